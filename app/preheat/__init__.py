@@ -1,0 +1,1 @@
+"""An OpenAI-compatible gateway with a per-tenant prompt cache."""

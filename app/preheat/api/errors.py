@@ -1,0 +1,42 @@
+"""Errors as OpenAI's clients expect them."""
+
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from preheat import errors
+
+_KINDS: dict[type[errors.RequestError], tuple[int, str, dict[str, str]]] = {
+    errors.InvalidRequest: (400, "invalid_request_error", {}),
+    errors.Unauthorized: (401, "invalid_request_error", {"WWW-Authenticate": "Bearer"}),
+    errors.Forbidden: (403, "invalid_request_error", {}),
+    errors.NotFound: (404, "invalid_request_error", {}),
+    errors.TooSlow: (408, "invalid_request_error", {"Connection": "close"}),
+    errors.TooLarge: (413, "invalid_request_error", {}),
+    errors.Overloaded: (429, "rate_limit_error", {"Retry-After": "1"}),
+    errors.Unavailable: (503, "server_error", {}),
+}
+
+
+def error_body(error: errors.RequestError) -> dict[str, Any]:
+    kind = _KINDS[type(error)][1]
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: errors.RequestError) -> JSONResponse:
+    status, _, headers = _KINDS[type(error)]
+    return JSONResponse(error_body(error), status, headers)
+
+
+async def on_request_error(request: Request, error: errors.RequestError) -> JSONResponse:
+    return error_response(error)
+
+
+async def on_routing_error(request: Request, error: HTTPException) -> JSONResponse:
+    path = request.scope["path"][:200]
+    message = f"{error.detail}: {request.method} {path}."
+    if error.status_code == 404 and not path.startswith("/v1/"):
+        message += " An OpenAI client's base_url must end in /v1."
+    return JSONResponse(error_body(errors.InvalidRequest(message)), error.status_code, error.headers)

@@ -1,0 +1,1 @@
+"""The embedded engine: Hugging Face checkpoints, computed on preheat's own devices."""

@@ -1,0 +1,137 @@
+"""Decides which sequences hold pages, and how many tokens each computes in a step."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import count
+
+from preheat.backends.embedded.sequence import Sequence
+from preheat.cache.identity import PAGE_SIZE, Namespace
+from preheat.cache.lease import Lease
+from preheat.cache.pool import PagePool
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.chat import PromptUsage
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, pool: PagePool, max_rows: int, max_sequences: int) -> None:
+        self.running: dict[Sequence, Lease] = {}
+        """The oldest first."""
+        self.preemptions = 0
+        self._cache = cache
+        self._pool = pool
+        self._max_rows = max_rows
+        self._max_sequences = max_sequences
+        self._waiting: dict[str, deque[Sequence]] = {}
+        self._last_turn: dict[str, int] = {}
+        self._turns = count(1)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter([*self.running, *(sequence for queue in self._waiting.values() for sequence in queue)])
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence. What it has computed stays cached."""
+        if lease := self.running.pop(sequence, None):
+            try:
+                lease.commit(sequence.tokens, sequence.computed)
+            finally:
+                lease.release()
+        else:
+            self._waiting[sequence.tenant].remove(sequence)
+            if not self._waiting[sequence.tenant]:
+                del self._waiting[sequence.tenant]
+
+    def admit(self) -> None:
+        """Start waiting sequences. Tenants take turns, the one with the fewest running first."""
+        if not self._waiting:
+            return
+        active = Counter(sequence.tenant for sequence in self.running)
+        queues = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
+        while queues:
+            tenant = min(queues, key=lambda name: (active[name], self._last_turn.get(name, 0)))
+            sequence = queues[tenant].popleft()
+            if not queues[tenant]:
+                del queues[tenant]
+            if self._follows_another(sequence):
+                continue
+            while not self._start(sequence):
+                # With a lead of two, the busiest tenant gives one up and is still not behind.
+                busiest, most = active.most_common(1)[0]
+                if most < active[tenant] + 2:
+                    return  # later ones wait too, or a stream of small requests would starve a large one
+                self._preempt_newest(busiest)
+                active[busiest] -= 1
+            active[tenant] += 1
+            self._last_turn[tenant] = next(self._turns)
+
+    def plan(self) -> dict[Sequence, int]:
+        """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill."""
+        for sequence in list(self.running):
+            while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
+                self._preempt_newest(self._pool.in_use.most_common(1)[0][0])
+
+        plan = {sequence: 1 for sequence in self.running if sequence.remaining == 1}
+        prefilling: dict[str, list[Sequence]] = {}
+        for sequence in self.running:
+            if sequence.remaining > 1:
+                prefilling.setdefault(sequence.tenant, []).append(sequence)
+        # Streams stall for as long as a step takes, so chunks are small while there are any.
+        budget = min(self._max_rows // 4, self._max_rows - len(plan)) if plan else self._max_rows
+        by_need = sorted(prefilling.values(), key=lambda group: sum(sequence.remaining for sequence in group))
+        for served, group in enumerate(by_need):
+            chunks = _share_out(group, budget // (len(by_need) - served))
+            budget -= sum(chunks.values())
+            plan |= chunks
+        return plan
+
+    def _follows_another(self, sequence: Sequence) -> bool:
+        """Whether to wait while a running sequence of the same namespace computes a prefix of this one."""
+        if sequence.follows:
+            leader, shared = sequence.follows
+            if leader in self.running and leader.computed < shared:
+                return True
+        leaders = [(other, sequence.common_prefix(other)) for other in self._prefilling(sequence.namespace)]
+        sequence.follows = None
+        if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
+            leader, shared = max(leaders, key=lambda pair: pair[1])
+            gain = shared - self._cache.cached_length(self._pool, sequence.namespace, sequence.tokens)
+            # A few tokens are cheaper to compute again than to wait a step for.
+            if gain >= PAGE_SIZE or (gain > 0 and shared == len(sequence.tokens)):
+                sequence.follows = (leader, shared)
+        return sequence.follows is not None
+
+    def _prefilling(self, namespace: Namespace) -> list[Sequence]:
+        return [s for s in self.running if s.computed < s.prompt_length and s.namespace == namespace]
+
+    def _start(self, sequence: Sequence) -> bool:
+        if len(self.running) == self._max_sequences:
+            return False
+        lease = self._cache.lease(self._pool, sequence.namespace, sequence.tokens)
+        if lease is None:
+            return False
+        self.remove(sequence)
+        self.running[sequence] = lease
+        sequence.computed = lease.cached
+        if lease.cached < sequence.usage.cached:
+            written = sequence.prompt_length - lease.matched
+            sequence.usage = PromptUsage(sequence.prompt_length, {"device": lease.cached}, written)
+        return True
+
+    def _preempt_newest(self, tenant: str) -> None:
+        """Its pages become cached ones, so it resumes from whichever are still there."""
+        victim = next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
+        self.remove(victim)
+        self._waiting.setdefault(tenant, deque()).appendleft(victim)
+        self.preemptions += 1
+
+
+def _share_out(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """One tenant's prefill. Short prompts go first, but the oldest always gets half, and so ends in time."""
+    oldest = sequences[0]
+    chunks = Counter({oldest: min(oldest.remaining, -(-budget // 2))})
+    short = sorted((s for s in sequences if s.remaining <= budget), key=lambda s: s.remaining)
+    for sequence in [*short, *sequences]:
+        chunks[sequence] += min(sequence.remaining - chunks[sequence], budget - chunks.total())
+    return +chunks

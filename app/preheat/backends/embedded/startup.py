@@ -1,0 +1,125 @@
+"""Brings the embedded models up: their files, their weights on the device, and their pools."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
+from preheat.backends.embedded.checkpoint import Checkpoint
+from preheat.backends.embedded.engine import Engine
+from preheat.backends.embedded.models import describe_model
+from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.scheduler import Scheduler
+from preheat.backends.embedded.worker import Worker
+from preheat.backends.hub import find_model, read_json
+from preheat.backends.text_files import TEXT_FILES, TextModel, read_text_model
+from preheat.cache.identity import ModelIdentity, pages_for
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.config import ModelSettings, Settings
+from preheat.devices import open_device
+from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, Span
+from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
+from preheat.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+LAYOUT_VERSION = 1
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+_MIN_PAGES = 2
+
+
+@dataclass(frozen=True)
+class _Files:
+    model: Model
+    text: TextModel
+    checkpoint: Checkpoint
+
+
+def open_embedded(
+    models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache
+) -> dict[str, EmbeddedBackend]:
+    files: dict[str, _Files] = {}
+    for name, model in models.items():
+        with _blaming(name):
+            files[name] = _fetch(model.source[0])
+    device = open_device(settings.device)
+
+    budget = settings.device_cache
+    parameters = sum(own.checkpoint.parameters for own in files.values())
+    room = device.room_for_pages(parameters)
+    if room is not None and room <= 0:
+        raise StartupError(
+            f"{', '.join(models)} does not fit in this machine's free memory: the CPU holds weights as "
+            f"float32, {format_size(parameters * 4)}. Use a GPU, or a smaller model."
+        )
+    if room is not None and room < budget:
+        logger.warning("Memory is short: the device cache is %s, not %s", format_size(room), format_size(budget))
+        budget = room
+
+    # Weights come first, so that only the pools have to shrink.
+    for name, own in files.items():
+        with _blaming(name):
+            own.model.load(own.checkpoint, device)
+    loaded = {}
+    for name, own in files.items():
+        with _blaming(name):
+            loaded[name] = _make_engine(own, device, budget // len(files), cache)
+    worker = Worker([model.engine for model in loaded.values()])
+    return {name: EmbeddedBackend(model, worker, device.name) for name, model in loaded.items()}
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OutOfDeviceMemory, MemoryError) as error:
+        raise StartupError(f"{name} does not fit on the device: {error}. Use a smaller model.") from error
+    except DeviceError as error:
+        raise StartupError(f"{name} cannot run on this GPU: {error}. Try --device cpu.") from error
+    except StartupError as error:
+        raise StartupError(f"{name}: {error}") from error
+
+
+def _fetch(source: str) -> _Files:
+    """Whatever can be refused is refused before the weights are downloaded."""
+    folder = find_model(source, TEXT_FILES)
+    model = describe_model(read_json(folder / "config.json"))
+    text = read_text_model(folder, model.vocabulary)
+    return _Files(model, text, Checkpoint(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
+
+
+def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCache) -> LoadedModel:
+    model = files.model
+    page_bytes = model.shape.page_elements * device.kv_element_bytes
+    if budget < _MIN_PAGES * page_bytes:
+        raise StartupError(
+            f"A device cache of {format_size(budget)} is too small: each {PAGE_SIZE} tokens take "
+            f"{format_size(page_bytes)}. Raise --device-cache."
+        )
+    store = allocate_store(model, device, budget // page_bytes)
+    scheduler = Scheduler(cache, cache.add_pool(store, page_bytes), device.max_rows, MAX_SEQUENCES)
+    layers = range(model.shape.layers)
+    identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
+    engine = Engine(model, store, scheduler)
+    return LoadedModel(engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
+
+
+def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
+    """The largest store, up to `pages`, beside which the model still runs."""
+    while True:
+        try:
+            return _warmed_up(model, device.store(model.shape, pages), device)
+        except OutOfDeviceMemory:
+            if pages <= _MIN_PAGES:
+                raise
+        pages = max(pages * 2 // 3, _MIN_PAGES)
+        logger.warning("The device is short of memory; trying a pool of %d pages", pages)
+
+
+def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
+    """Compile kernels and allocate scratch memory now, rather than during the first requests."""
+    for sequences, length in device.warm_up_batches:
+        # Nothing reads these results, so all the rows may share one page.
+        model.forward([Span([0] * length, 0, [0] * pages_for(length), True)] * sequences, store)
+    return store

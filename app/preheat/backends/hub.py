@@ -1,0 +1,50 @@
+"""Finds a model's files: in a folder, on the Hugging Face hub, or in the hub's offline cache."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from preheat.errors import StartupError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def find_model(source: str, files: Sequence[str]) -> Path:
+    """The folder that holds `source`. From the hub, only the files that match these patterns are fetched."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise StartupError(f"{source} is a file. Name a folder with config.json and safetensors weights.")
+    if not _HUB_ID.fullmatch(source):
+        raise StartupError(f"{source} is neither a folder nor a Hugging Face id, such as owner/name.")
+    try:
+        return Path(snapshot_download(source, allow_patterns=list(files)))
+    except GatedRepoError as error:
+        raise StartupError(f"{source} is gated: accept its terms on the hub, and set HF_TOKEN.") from error
+    except RepositoryNotFoundError as error:
+        raise StartupError(
+            f"{source} is not a folder, and the hub has no such model. Check the name; set HF_TOKEN if it is private."
+        ) from error
+    except Exception as error:  # the hub's client raises those of its HTTP and storage libraries too
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{source} is not a folder, and could not be fetched from the hub: {reason}") from error
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content

@@ -1,0 +1,113 @@
+"""Reads what a Hugging Face folder says about text: its tokenizer, chat template and generation defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+from tokenizers import AddedToken, Tokenizer
+
+from preheat.backends.hub import read_json
+from preheat.chat import Message, Sampling
+from preheat.errors import InvalidRequest, StartupError
+from preheat.text.template import ChatTemplate
+from preheat.text.tokenizer import ChatTokenizer
+
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
+
+
+@dataclass(frozen=True)
+class TextModel:
+    tokenizer: ChatTokenizer
+    end_tokens: frozenset[int]
+    defaults: Sampling
+    vocabulary: int
+    """The tokens that both the model and the tokenizer have. Either may be padded."""
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        tokens = self.tokenizer.encode_chat(messages)
+        if not tokens:
+            raise InvalidRequest("The model's chat template makes nothing of these messages.", param="messages")
+        if self.tokenizer.size > self.vocabulary and max(tokens) >= self.vocabulary:
+            raise InvalidRequest(f"The messages hold token {max(tokens)}, which the model lacks.", param="messages")
+        return tokens
+
+
+class _Generation(BaseModel):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+
+
+def read_text_model(folder: Path, vocabulary: int) -> TextModel:
+    config = read_json(folder / "special_tokens_map.json", required=False)
+    config |= read_json(folder / "tokenizer_config.json", required=False)
+    spellings = {
+        key: spelling
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(spelling := _spelling(value), str)
+    }
+    template = ChatTemplate(_template_source(folder, config), spellings)
+    try:
+        tokenizer = ChatTokenizer(_read_tokenizer(folder, config, spellings), template)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
+
+    path = folder / "generation_config.json"
+    path = path if path.exists() else folder / "config.json"
+    try:
+        generation = _Generation.model_validate(read_json(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(f"In {path.name}, {problem['loc'][0]}: {problem['msg']}.") from None
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    own_end = tokenizer.token_id(spellings.get("eos_token", ""))
+    defaults = generation.model_dump(exclude={"eos_token_id", "do_sample"})
+    if generation.do_sample is False:
+        defaults["temperature"] = 0.0
+    end_tokens = frozenset(token for token in [*ends, own_end] if token is not None)
+    return TextModel(tokenizer, end_tokens, Sampling(**defaults), min(vocabulary, tokenizer.size))
+
+
+def _spelling(token: object) -> object:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_tokenizer(folder: Path, config: Mapping[str, Any], spellings: Mapping[str, str]) -> Tokenizer:
+    """transformers also adds the tokens that only tokenizer_config.json lists, and so must we."""
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+    known = {token.content for token in tokenizer.compile().added_tokens.values()}
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    for _, entry in sorted((int(id_), entry) for id_, entry in config.get("added_tokens_decoder", {}).items()):
+        if entry["content"] not in known:
+            known.add(entry["content"])
+            tokenizer.add_tokens([AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})])
+    tokenizer.add_special_tokens([spelling for spelling in spellings.values() if spelling and spelling not in known])
+    return tokenizer
+
+
+def _template_source(folder: Path, config: Mapping[str, Any]) -> str:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    source = config.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
+        "chat_template"
+    )
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    if not isinstance(source, str):
+        raise StartupError(
+            "It has no chat template. Use an instruction-tuned model, or put a chat_template.jinja in its folder."
+        )
+    return source

@@ -1,0 +1,6 @@
+"""Settings, and where they come from."""
+
+from preheat.config.settings import DeviceChoice, ModelSettings, Settings, TenantSettings
+from preheat.config.sources import load_settings
+
+__all__ = ["DeviceChoice", "ModelSettings", "Settings", "TenantSettings", "load_settings"]

@@ -1,0 +1,181 @@
+"""The few operations that a model needs. A family is written once against them, and runs on any device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE = 16
+MAX_SEQUENCES = 64
+"""The most sequences in one step."""
+
+Floats = NDArray[np.float32]
+Weights = NDArray[Any]
+"""As a checkpoint stores them: bfloat16, float16 or float32."""
+
+# A device's own handles, opaque to the model: activations [rows, width], a linear layer, and small weights.
+Tensor = TypeVar("Tensor")
+Matrix = TypeVar("Matrix")
+Vector = TypeVar("Vector")
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def page_elements(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_size * PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Norm(Generic[Vector]):
+    """An RMS norm."""
+
+    gain: Vector
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Attention(Generic[Vector]):
+    layer: int
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    head_norm: Norm[Vector] | None = None
+    """Applied to each head before RoPE. Its gain is [2, head_size]: for queries, for keys."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's new tokens. The KV of its first `start` tokens is in `pages` already."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    wants_logits: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The spans of one step. Their tokens, laid end to end, are its rows."""
+
+    spans: Sequence[Span]
+    frequencies: Floats
+    """RoPE's angle per position, for each pair of dimensions."""
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return [token for span in self.spans for token in span.tokens]
+
+    @cached_property
+    def slots(self) -> list[int]:
+        return [
+            span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            for span in self.spans
+            for position in range(span.start, span.end)
+        ]
+
+    @cached_property
+    def rotations(self) -> Floats:
+        """[rows, 2, head_size / 2]: cosines and sines. A GPU's own are too coarse at large angles."""
+        positions = np.array([p for span in self.spans for p in range(span.start, span.end)], np.float32)
+        angles = positions[:, None] * self.frequencies
+        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+    @cached_property
+    def picks(self) -> list[int]:
+        """The last row of each span that wants logits."""
+        ends = np.cumsum([len(span.tokens) for span in self.spans])
+        return [int(end) - 1 for end, span in zip(ends, self.spans, strict=True) if span.wants_logits]
+
+
+class Step(ABC, Generic[Tensor, Matrix, Vector]):
+    """One batch on its way through a model. A result is valid until the same operation runs again."""
+
+    @abstractmethod
+    def embed(self, table: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, attention: Attention[Vector]) -> Tensor:
+        """Rotate queries and keys, store keys and values, and attend over each sequence's pages."""
+
+    @abstractmethod
+    def pick(self, x: Tensor) -> Tensor:
+        """The rows that want logits."""
+
+
+class Store(ABC, Generic[Tensor, Matrix, Vector]):
+    """A fixed pool of KV pages. Values are float16, however the device holds them."""
+
+    pages: int
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Step[Tensor, Matrix, Vector]: ...
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None: ...
+
+
+class Device(ABC, Generic[Tensor, Matrix, Vector]):
+    """Owned by one thread. Any operation raises `DeviceError` once the device is lost."""
+
+    name: str
+    max_rows: int
+    """The most tokens in one step."""
+    kv_element_bytes: int
+    warm_up_batches: Sequence[tuple[int, int]] = ((1, 2),)
+    """(sequences, tokens in each) of batches after which no other is slow to start."""
+
+    @abstractmethod
+    def room_for_pages(self, parameters: int) -> int | None:
+        """The bytes left for pages beside so many more weights, where the device can tell."""
+
+    @abstractmethod
+    def matrix(self, weights: Weights, bias: Weights | None = None) -> Matrix:
+        """Load a linear layer, or an embedding table, of [outputs, inputs]."""
+
+    @abstractmethod
+    def gated_matrix(self, weights: Weights, bias: Weights | None = None) -> Matrix:
+        """Load a layer that computes `silu(gate) * up`, from gate's outputs followed by up's."""
+
+    @abstractmethod
+    def vector(self, weights: Weights) -> Vector: ...
+
+    @abstractmethod
+    def store(self, shape: AttentionShape, pages: int) -> Store[Tensor, Matrix, Vector]:
+        """Allocate at most so many pages, or raise `OutOfDeviceMemory`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, norm: Norm[Vector]) -> Tensor:
+        """`matrix(norm(x))`"""
+
+    @abstractmethod
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
+        """`residual += matrix(x)`"""
+
+    @abstractmethod
+    def upload(self, rows: Floats) -> Tensor:
+        """Bring back rows that `Step.pick` once gave."""
+
+    @abstractmethod
+    def download(self, *tensors: Tensor) -> list[Floats]:
+        """Wait for all work so far, and read these results."""
+
+
+AnyDevice = Device[Any, Any, Any]
+AnyStore = Store[Any, Any, Any]

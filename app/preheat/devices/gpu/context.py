@@ -1,0 +1,156 @@
+"""One wgpu device: its buffers, compiled kernels and queue."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from preheat.devices.gpu.native import Launch, PublicCalls, fastest_calls
+from preheat.devices.gpu.shaders import Constants, shader_source
+from preheat.errors import DeviceError, OutOfDeviceMemory
+from preheat.sizes import GIB, MIB, format_size
+
+Buffer: TypeAlias = Any
+
+_STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+# The GPU starts on each submission while the next is recorded, and none is long enough to trip a watchdog.
+_LAUNCHES_PER_SUBMISSION = 24
+
+
+@cache
+def _adapters() -> list[Any]:
+    # Mesa's layer looks for a display, and complains on a server that has none.
+    os.environ.setdefault("NODEVICE_SELECT", "1")
+    # Not OpenGL, which lists the same cards again, with fewer abilities.
+    set_instance_extras(backends=["Primary"])
+    return list(wgpu.gpu.enumerate_adapters_sync())
+
+
+def find_adapter(*, allow_software: bool) -> Any:
+    adapters = _adapters()
+    if not adapters:
+        raise DeviceError("no Vulkan, Metal or Direct3D 12 adapter was found")
+    best = min(adapters, key=lambda adapter: _PREFERENCE.index(adapter.info["adapter_type"]))
+    if best.info["adapter_type"] == "CPU" and not allow_software:
+        raise DeviceError(f"the only GPU adapter, {best.info['device']}, is software, and slower than NumPy")
+    return best
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A compiled shader with its buffers bound."""
+
+    pipeline: Any
+    bind_group: Any
+
+    def over(self, x: int, y: int = 1, z: int = 1) -> Launch:
+        return Launch(self.pipeline, self.bind_group, (x, y, z))
+
+
+class Context:
+    def __init__(self, adapter: Any, limits: Mapping[str, int] | None = None, calls: PublicCalls | None = None) -> None:
+        """`limits` lowers the adapter's own, by their WebGPU names."""
+        self.name = f"{adapter.info['device']}, {adapter.info['backend_type']}"
+        self.is_software: bool = adapter.info["adapter_type"] == "CPU"
+        with _device_errors():
+            self.device = adapter.request_device_sync(required_limits=dict(limits or {}))
+        granted = self.device.limits
+        self.binding_limit: int = min(granted["max-storage-buffer-binding-size"], granted["max-buffer-size"], 2 * GIB)
+        self.workgroup_memory: int = granted["max-compute-workgroup-storage-size"]
+        self._calls = calls or fastest_calls()
+        self._pipelines: dict[tuple[object, ...], Any] = {}
+        self._launches: list[Launch] = []
+        self._readback: Buffer | None = None
+
+    def allocate(self, size: int) -> Buffer:
+        """A zeroed storage buffer."""
+        if size > self.binding_limit:
+            raise OutOfDeviceMemory(
+                f"a buffer of {format_size(size)} is over the adapter's limit, {format_size(self.binding_limit)}"
+            )
+        with _device_errors():
+            return self.device.create_buffer(size=size, usage=_STORAGE)
+
+    def constant(self, data: NDArray[Any]) -> Buffer:
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, data)
+        if data.nbytes > MIB:
+            self.read([(buffer, 4)])  # frees the staging copy, which would otherwise double a model's size
+        return buffer
+
+    def write(self, buffer: Buffer, data: NDArray[Any]) -> None:
+        """Takes effect after every kernel queued so far."""
+        self.submit()
+        with _device_errors():
+            self.device.queue.write_buffer(buffer, 0, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+
+    def kernel(self, name: str, constants: Constants, *buffers: Buffer) -> Kernel:
+        """Bind `buffers`, in the order of their bindings, to `shaders/<name>.wgsl`. Keep the result."""
+        key = (name, *constants.items())
+        with _device_errors():
+            if key not in self._pipelines:
+                module = self._calls.compile(self.device, shader_source(name, constants))
+                self._pipelines[key] = self.device.create_compute_pipeline(
+                    label=name, layout="auto", compute={"module": module, "entry_point": "main"}
+                )
+            pipeline = self._pipelines[key]
+            entries = [{"binding": i, "resource": {"buffer": buffer}} for i, buffer in enumerate(buffers)]
+            bind_group = self.device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+        return Kernel(pipeline, bind_group)
+
+    def enqueue(self, *launches: Launch) -> None:
+        self._launches += launches
+        if len(self._launches) >= _LAUNCHES_PER_SUBMISSION:
+            self.submit()
+
+    def submit(self) -> None:
+        if self._launches:
+            with _device_errors():
+                self.device.queue.submit([self._encode().finish()])
+
+    def read(self, sources: Sequence[tuple[Buffer, int]]) -> NDArray[np.uint8]:
+        """Wait for all queued work. Returns the first so many bytes of each buffer, end to end."""
+        total = max(sum(size for _, size in sources), 4)
+        with _device_errors():
+            if self._readback is None or self._readback.size < total:
+                self._readback = self.device.create_buffer(size=1 << total.bit_length(), usage=_READBACK)
+            encoder = self._encode()
+            encoder.clear_buffer(self._readback, 0, 4)  # mapping waits only for work that touches the buffer
+            offset = 0
+            for buffer, size in sources:
+                encoder.copy_buffer_to_buffer(buffer, 0, self._readback, offset, size)
+                offset += size
+            self.device.queue.submit([encoder.finish()])
+            self._readback.map_sync(self._calls.read_mode, 0, total)
+            data = np.array(self._readback.read_mapped(0, total, copy=False), np.uint8)
+            self._readback.unmap()
+        return data
+
+    def _encode(self) -> Any:
+        launches, self._launches = self._launches, []
+        encoder = self.device.create_command_encoder()
+        compute_pass = encoder.begin_compute_pass()
+        self._calls.record(compute_pass, launches)
+        compute_pass.end()
+        return encoder
+
+
+@contextmanager
+def _device_errors() -> Iterator[None]:
+    try:
+        yield
+    except (wgpu.GPUError, RuntimeError) as error:
+        message = " ".join(str(error).split())
+        # wgpu-native reports some failed allocations as validation errors.
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in message.lower():
+            raise OutOfDeviceMemory(message) from error
+        raise DeviceError(message) from error

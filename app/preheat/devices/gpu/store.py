@@ -1,0 +1,161 @@
+"""The GPU paged store, and the operations of a step that read or write it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Step, Store
+from preheat.devices.gpu.context import Buffer, Context, Kernel
+from preheat.devices.gpu.linear import GpuMatrix
+from preheat.devices.gpu.plan import EXTRA_PARTS, make_plan, plan_capacity
+from preheat.devices.gpu.shaders import Constants
+from preheat.devices.gpu.tensors import GpuTensor, Scratch
+from preheat.errors import DeviceError
+
+_MAX_HEAD_SIZE = 256
+_PREFILL_QUERIES = (32, 16, 8)
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """The buffers that hold some of one layer's KV heads, for every page."""
+
+    layout: Constants
+    keys: Buffer
+    values: Buffer
+
+
+class _ShardKernels(NamedTuple):
+    cache: Kernel
+    prefill: Kernel
+    decode: Kernel
+
+
+class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
+    def __init__(self, context: Context, scratch: Scratch, shape: AttentionShape, pages: int, max_rows: int) -> None:
+        if shape.head_size % 8 or shape.head_size > _MAX_HEAD_SIZE:
+            raise DeviceError(
+                f"head_dim is {shape.head_size}, and the GPU kernels need a multiple of 8, up to {_MAX_HEAD_SIZE}"
+            )
+        self.context = context
+        self.scratch = scratch
+        self.shape = shape
+        head_bytes = shape.head_size * PAGE_SIZE * 2
+        self.pages = min(pages, context.binding_limit // head_bytes)
+        self.shard_heads = max(
+            heads
+            for heads in range(1, shape.kv_heads + 1)
+            if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
+        )
+        # A query takes its own dimensions, 64 weights and 16 peaks of attention_prefill's workgroup memory.
+        query_bytes = (shape.head_size + 64 + 16) * 4
+        self.prefill_queries = next(n for n in _PREFILL_QUERIES if n * query_bytes <= context.workgroup_memory)
+
+        self.plan = context.allocate(plan_capacity(shape, max_rows, self.pages) * 4)
+        self._partial = context.allocate((max_rows + EXTRA_PARTS) * shape.heads * shape.head_size * 4)
+        self._softmax = context.allocate((max_rows + EXTRA_PARTS) * shape.heads * 8)
+        self._queries = scratch.tensor("queries", 0, shape.heads * shape.head_size)
+        self.attended = scratch.tensor("attended", 0, shape.heads * shape.head_size)
+        self.merge = context.kernel(
+            "attention_merge",
+            {"HEADS": shape.heads, "HEAD_SIZE": shape.head_size},
+            *(self.plan, self._partial, self._softmax, self.attended.buffer),
+        )
+
+        size = self.shard_heads * head_bytes * self.pages
+        self._layers = [
+            [
+                _Shard(self._layout(first), context.allocate(size), context.allocate(size))
+                for first in range(0, shape.kv_heads, self.shard_heads)
+            ]
+            for _ in range(shape.layers)
+        ]
+        self._copied = context.allocate(8)
+        groups = -(-self.shard_heads * head_bytes // 16 // 64)
+        self._copy = [
+            context.kernel("copy_page", shard.layout, self._copied, shard.keys, shard.values).over(groups)
+            for shards in self._layers
+            for shard in shards
+        ]
+        self._attention: dict[int, list[_ShardKernels]] = {}
+        self._simple: dict[tuple[str, Buffer], Kernel] = {}
+
+    def step(self, batch: Batch) -> "GpuStep":
+        return GpuStep(self, batch)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.context.write(self._copied, np.array([source, target], np.uint32))
+        self.context.enqueue(*self._copy)
+
+    def planned(self, name: str, constants: Constants, source: Buffer, result: Buffer) -> Kernel:
+        """A kernel that fills `result` from `source` as the plan says."""
+        if (name, source) not in self._simple:
+            self._simple[name, source] = self.context.kernel(name, constants, self.plan, source, result)
+        return self._simple[name, source]
+
+    def attention_kernels(self, qkv: GpuTensor, attention: Attention[Buffer]) -> list[_ShardKernels]:
+        if attention.layer not in self._attention:
+            shards = self._layers[attention.layer]
+            self._attention[attention.layer] = [self._bind(shard, qkv, attention) for shard in shards]
+        return self._attention[attention.layer]
+
+    def _bind(self, shard: _Shard, qkv: GpuTensor, attention: Attention[Buffer]) -> _ShardKernels:
+        kernel, norm = self.context.kernel, attention.head_norm
+        paged = (self._queries.buffer, shard.keys, shard.values)
+        normed = {**shard.layout, "NORMED": norm is not None, "EPSILON": norm.epsilon if norm else 0.0}
+        windowed = {**shard.layout, "WINDOW": attention.window or 0}
+        buffers = (self.plan, *paged, self._partial, self._softmax)
+        return _ShardKernels(
+            kernel("reshape_and_cache", normed, self.plan, qkv.buffer, norm.gain if norm else qkv.buffer, *paged),
+            kernel("attention_prefill", {**windowed, "QUERIES": self.prefill_queries}, *buffers),
+            kernel("attention_decode", windowed, *buffers),
+        )
+
+    def _layout(self, first_head: int) -> Constants:
+        return {
+            "HEAD_SIZE": self.shape.head_size,
+            "KV_HEADS": self.shard_heads,
+            "FIRST_KV_HEAD": first_head,
+            "ALL_KV_HEADS": self.shape.kv_heads,
+            "GROUP": self.shape.group,
+        }
+
+
+class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
+    def __init__(self, store: GpuStore, batch: Batch) -> None:
+        self._store = store
+        self._enqueue = store.context.enqueue
+        self._rows = len(batch.tokens)
+        self._picks = len(batch.picks)
+        self._plan = make_plan(batch, store.shape, store.prefill_queries)
+        store.context.write(store.plan, self._plan.words)
+
+    def embed(self, table: GpuMatrix) -> GpuTensor:
+        hidden = self._store.scratch.tensor("hidden", self._rows, table.inputs)
+        for slab in table.slabs:
+            constants = {
+                "BF16": table.bf16,
+                "WIDTH": table.inputs,
+                "TOKENS": slab.outputs,
+                "FIRST_TOKEN": slab.first,
+            }
+            self._enqueue(self._store.planned("embed", constants, slab.weights, hidden.buffer).over(self._rows))
+        return hidden
+
+    def attend(self, qkv: GpuTensor, attention: Attention[Buffer]) -> GpuTensor:
+        store, shape = self._store, self._store.shape
+        lanes = store.shard_heads * (shape.group + 2) * shape.head_size // 8
+        for kernels in store.attention_kernels(qkv, attention):
+            self._enqueue(kernels.cache.over(-(-lanes // 64), self._rows))
+            for kernel, grid in ((kernels.prefill, self._plan.prefill), (kernels.decode, self._plan.decode)):
+                if grid.tiles:
+                    self._enqueue(kernel.over(grid.tiles, store.shard_heads, grid.parts))
+        self._enqueue(store.merge.over(shape.heads, self._rows))
+        return GpuTensor(store.attended.buffer, self._rows, store.attended.width)
+
+    def pick(self, x: GpuTensor) -> GpuTensor:
+        picked = self._store.scratch.tensor("picked", self._picks, x.width, is_pick=True)
+        kernel = self._store.planned("pick_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
+        self._enqueue(kernel.over(self._picks))
+        return picked

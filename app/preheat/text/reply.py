@@ -1,0 +1,64 @@
+"""Turns a reply's tokens into text as they come."""
+
+from collections.abc import Sequence
+
+from preheat.text.tokenizer import ChatTokenizer
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        # The stop that is complete first wins, so that the result does not depend on how the text is cut.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = min((_start_of(stop, text) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of(stop: str, text: str) -> int:
+    """Where the longest end of `text` that `stop` starts with begins."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
+
+
+class ReplyText:
+    def __init__(self, tokenizer: ChatTokenizer, stops: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stream = tokenizer.decode_stream()
+        self._scanner = StopScanner(stops)
+        self._undecoded: list[int] = []
+
+    @property
+    def stopped(self) -> bool:
+        return self._scanner.stopped
+
+    def push(self, token: int) -> str:
+        """The text that this token makes certain. A character can span tokens."""
+        text = self._stream.step(token)
+        if text is None:
+            self._undecoded.append(token)
+            return ""
+        self._undecoded.clear()
+        return self._scanner.push(text)
+
+    def flush(self) -> str:
+        """What was still held back at the end. An unfinished character becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        return self._scanner.push(self._tokenizer.decode(self._undecoded)) + self._scanner.flush()

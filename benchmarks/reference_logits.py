@@ -1,0 +1,27 @@
+"""Writes transformers' float32 logits for a seeded random prompt, for `benchmarks.check_logits`.
+
+It needs PyTorch and transformers, and not preheat: run it in an environment of its own.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("output", help="a .npz file")
+    parser.add_argument("--tokens", type=int, default=8256)
+    arguments = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
+    count = arguments.tokens
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=count)
+    # Spans of every kind: short and long prefills, a warm request's 64 tokens, and decoding.
+    positions = [2, 9, 40, count // 2, count - 69, *range(count - 5, count)]
+    with torch.no_grad():
+        logits = model(torch.tensor(tokens[None], device=device)).logits[0, positions]
+    np.savez(arguments.output, tokens=tokens, positions=positions, logits=logits.cpu().numpy())

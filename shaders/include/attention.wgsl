@@ -1,0 +1,38 @@
+// What the two attention kernels share. Each workgroup covers one share of the keys (grid z) and leaves a
+// softmax that is not yet normalized, for attention_merge. Scores are in base 2.
+//
+//   queries  [rows, HEADS, HEAD_SIZE] f32, rotated and scaled
+//   partial  [parts, HEADS, HEAD_SIZE] f32: the sum of value * exp2(score - peak)
+//   softmax  [parts, HEADS] (peak, the sum of exp2(score - peak))
+
+const WINDOW: u32 = 0u;  // how many keys a query sees, its own included; 0 for all
+
+// A hidden score lies far below even the first peak, so that it weighs zero when nothing is visible.
+const FIRST_PEAK = -1e30f;
+const HIDDEN = -2e30f;
+
+@group(0) @binding(1) var<storage, read> queries: array<f32>;
+@group(0) @binding(2) var<storage, read> keys: array<vec4<u32>>;
+@group(0) @binding(3) var<storage, read> values: array<vec4<u32>>;
+@group(0) @binding(4) var<storage, read_write> partial: array<f32>;
+@group(0) @binding(5) var<storage, read_write> softmax: array<vec2<f32>>;
+
+fn mask(scores: vec4<f32>, key: u32, positions: vec4<u32>) -> vec4<f32> {
+    var seen = select(vec4(HIDDEN), scores, vec4(key) <= positions);
+    if WINDOW > 0u {
+        seen = select(vec4(HIDDEN), seen, vec4(key + WINDOW) > positions);
+    }
+    return seen;
+}
+
+// Of the blocks of `size` keys that queries at positions first to last see, the range that is this part's.
+fn share_of_blocks(first: u32, last: u32, size: u32, part: u32, parts: u32) -> vec2<u32> {
+    let begin = select(0u, (max(first + 1u, WINDOW) - WINDOW) / size, WINDOW > 0u);
+    let blocks = last / size + 1u - begin;
+    return begin + blocks * vec2(part, part + 1u) / parts;
+}
+
+// A block can reach past the last position. Its last page then stands in, so no foreign page is ever read.
+fn page_start(tile: Tile, index: u32, last: u32, kv_head: u32) -> u32 {
+    return head_start(plan.words[tile.table + min(index, last / PAGE_SIZE)], kv_head);
+}
