@@ -13,22 +13,27 @@ from preheat.backends.text_files import TEXT_FILES
 from tests.support.server import Server
 
 
-def bare_rate(model: str, rows: int, rounds: int) -> float:
-    """Tokens a second of the model's float32 matrix products alone, with one row of logits."""
-    config = LlamaConfig.read(read_json(find_model(model, TEXT_FILES) / "config.json"))
-    shape, width, inner = config.shape, config.hidden_size, config.intermediate_size
-    q_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    layer = [(q_width + 2 * kv_width, width), (width, q_width), (2 * inner, width), (width, inner)]
-    products = [(rows, size) for size in layer * shape.layers] + [(1, (config.vocab_size, width))]
-    random = np.random.default_rng(0)
-    pairs = [(random.random((n, size[1]), np.float32), random.random(size, np.float32)) for n, size in products]
-    times = []
-    for _ in range(rounds):
+class BareProducts:
+    """The model's float32 matrix products alone, with one row of logits."""
+
+    def __init__(self, model: str) -> None:
+        config = LlamaConfig.read(read_json(find_model(model, TEXT_FILES) / "config.json"))
+        shape, width, inner = config.shape, config.hidden_size, config.intermediate_size
+        q_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        layer = [(q_width + 2 * kv_width, width), (width, q_width), (2 * inner, width), (width, inner)]
+        self._random = np.random.default_rng(0)
+        self._layers = [self._random.random(size, np.float32) for size in layer * shape.layers]
+        self._head = self._random.random((config.vocab_size, width), np.float32)
+
+    def rate(self, rows: int, steps: int) -> float:
+        """Tokens a second."""
+        inputs = {n: self._random.random((rows, n), np.float32) for n in {w.shape[1] for w in self._layers}}
         start = time.perf_counter()
-        for x, weights in pairs:
-            x @ weights.T
-        times.append(time.perf_counter() - start)
-    return rows / median(times)
+        for _ in range(steps):
+            for weights in self._layers:
+                inputs[weights.shape[1]] @ weights.T
+            inputs[self._head.shape[1]][:1] @ self._head.T
+        return rows * steps / (time.perf_counter() - start)
 
 
 def main() -> None:
@@ -45,6 +50,8 @@ def main() -> None:
     prompts = Prompts(arguments.model)
     endless = dict.fromkeys(prompts.text.end_tokens, -100)
     cold, warm, repeat, long = [], [], [], []
+    bare = BareProducts(arguments.model) if arguments.device == "cpu" else None
+    bare_rates: dict[str, list[float]] = {"prefill": [], "decode": []}
     with Server(arguments.model, "--device", arguments.device) as server:
         print(server.log)
         for turn in range(arguments.rounds):
@@ -54,6 +61,9 @@ def main() -> None:
             repeat.append(timed(server.http, second, cache_salt=f"a{turn}"))
             [messages] = prompts.branches(arguments.context - arguments.new, arguments.new, 1)
             long.append(timed(server.http, messages, arguments.decode, cache_salt=f"b{turn}", logit_bias=endless))
+            if bare:  # in every round, since a machine's speed drifts
+                bare_rates["decode"].append(bare.rate(1, arguments.decode))
+                bare_rates["prefill"].append(bare.rate(arguments.context, 1))
 
     baseline = median(timing.first_token for timing in cold)
     for name, timings in (("cold", cold), ("warm", warm), ("repeat", repeat)):
@@ -64,14 +74,13 @@ def main() -> None:
             f"  {baseline / median(times):6.1f}x  {cached} of {timings[0].prompt_tokens} tokens cached"
         )
     rates = {
-        "prefill": (median(timing.prompt_tokens / timing.first_token for timing in long), arguments.context, 5),
-        "decode": (median(timing.decode_rate for timing in long), 1, 50),
+        "prefill": median(timing.prompt_tokens / timing.first_token for timing in long),
+        "decode": median(timing.decode_rate for timing in long),
     }
-    for name, (rate, rows, rounds) in rates.items():
+    for name, rate in rates.items():
         line = f"{name:8}{rate:9.1f} tokens/s at {arguments.context} tokens"
-        if arguments.device == "cpu":
-            bare = bare_rate(arguments.model, rows, rounds)
-            line += f", {rate / bare:.2f} of NumPy's bare {bare:.1f}"
+        if bare:
+            line += f", {rate / median(bare_rates[name]):.2f} of NumPy's bare {median(bare_rates[name]):.1f}"
         print(line)
 
 

@@ -59,7 +59,7 @@ class Gateway:
     def _place_in_queue(self, model: str, tenant: str) -> Iterator[None]:
         """A full queue still takes a tenant that has less than its share, so one cannot lock others out."""
         queue, limit = self._in_flight[model], self.settings.max_queue
-        share = limit // len({tenant, *queue})
+        share = max(limit // len({tenant, *queue}), 1)
         if queue.total() >= limit and queue[tenant] >= share:
             raise Overloaded(
                 f"The queue is full, at {limit} requests (--max-queue). Try again shortly.", code="queue_full"

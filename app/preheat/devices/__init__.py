@@ -4,7 +4,7 @@ import logging
 
 from preheat.config import DeviceChoice
 from preheat.devices.base import AnyDevice
-from preheat.devices.cpu import CpuDevice
+from preheat.devices.cpu.device import CpuDevice
 from preheat.errors import DeviceError, StartupError
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         if not context.is_software:  # which compiles slowly, and is for tests
             self.warm_up_batches = ((1, 1), (2, 1), (4, 1), (8, 1), (MAX_SEQUENCES, 2))
         self.context = context
-        self._scratch = Scratch(context, self.max_rows)
-        self._projector = Projector(context, self._scratch)
+        self.scratch = Scratch(context, self.max_rows)
+        self._projector = Projector(context, self.scratch)
 
     def room_for_pages(self, parameters: int) -> None:
         """wgpu does not report free memory."""
@@ -34,11 +34,11 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         return self.context.constant(weights.astype(np.float32))
 
     def store(self, shape: AttentionShape, pages: int) -> GpuStore:
-        return GpuStore(self.context, self._scratch, shape, pages, self.max_rows)
+        return GpuStore(self.context, self.scratch, shape, pages, self.max_rows)
 
     def linear(self, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer]) -> GpuTensor:
         role = "gated" if matrix.gated else "linear"
-        result = self._scratch.tensor(role, x.rows, matrix.width, is_pick=x.is_pick)
+        result = self.scratch.tensor(role, x.rows, matrix.width, is_pick=x.is_pick)
         self._projector.project(result, x, matrix, norm)
         return result
 
@@ -46,7 +46,7 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         self._projector.project(residual, x, matrix, None)
 
     def upload(self, rows: Floats) -> GpuTensor:
-        tensor = self._scratch.tensor("picked", len(rows), rows.shape[1], is_pick=True)
+        tensor = self.scratch.tensor("picked", len(rows), rows.shape[1], is_pick=True)
         self.context.write(tensor.buffer, rows)
         return tensor
 

@@ -17,7 +17,6 @@ _TILE_OUTPUTS, _TILE_INPUTS = 128, 16  # matmul.wgsl's
 _MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
 _FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
 _MAX_SPLITS = 16
-_MATVEC_LANES = 64
 _MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
 
 
@@ -97,7 +96,8 @@ class Projector:
                 "BF16": matrix.bf16,
                 "INPUTS": matrix.inputs,
                 "ROWS": rows,
-                "LANES": _MATVEC_LANES,
+                # More lanes keep more reads in flight, but each row adds to their final sum.
+                "LANES": 128 if rows <= 2 else 64,
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }

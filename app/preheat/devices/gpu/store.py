@@ -14,7 +14,7 @@ from preheat.devices.gpu.tensors import GpuTensor, Scratch
 from preheat.errors import DeviceError
 
 _MAX_HEAD_SIZE = 256
-_PREFILL_QUERIES = (32, 16, 8)
+_PREFILL_QUERIES = (16, 8)  # 32 and 64 are a tenth slower on an H200
 
 
 @dataclass(frozen=True)

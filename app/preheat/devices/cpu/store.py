@@ -1,100 +1,36 @@
-"""The CPU device: NumPy and its BLAS, in float32."""
+"""The CPU's paged store, and attention over it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.base import (
-    PAGE_SIZE,
-    Attention,
-    AttentionShape,
-    Batch,
-    Device,
-    Floats,
-    Norm,
-    Span,
-    Step,
-    Store,
-    Weights,
-)
-from preheat.errors import OutOfDeviceMemory
-from preheat.memory import available_memory
+from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Floats, Span, Step, Store
+from preheat.devices.cpu.cores import Cores
+from preheat.devices.cpu.layers import CpuMatrix, rms_norm
 
 _QUERY_BLOCK = 64  # keeps a block's scores in the CPU's cache, and skips most of the masked triangle
 _SHORT_RUN = 8  # in pages; below it, gathering costs less than one more matrix product
+_FEW_QUERIES = 4
 _FLOAT16_MAX = 65504.0
 
-
-@dataclass(frozen=True)
-class CpuMatrix:
-    weights: Floats
-    bias: Floats | None
-    gated: bool = False
-
-    def __call__(self, x: Floats) -> Floats:
-        y = x @ self.weights.T
-        if self.bias is not None:
-            y += self.bias
-        if not self.gated:
-            return y
-        gate, up = np.split(y, 2, axis=1)
-        result: Floats = np.negative(gate)
-        with np.errstate(over="ignore"):  # silu's limit, 0, is what dividing by infinity gives
-            np.exp(result, out=result)
-        result += 1
-        np.divide(gate, result, out=result)
-        result *= up
-        return result
-
-
-class CpuDevice(Device[Floats, CpuMatrix, Floats]):
-    name = "cpu"
-    max_rows = 512
-    kv_element_bytes = 4  # widening float16 at every step would cost more than the whole model
-
-    def room_for_pages(self, parameters: int) -> int:
-        return (available_memory() - parameters * 4) // 2
-
-    def matrix(self, weights: Weights, bias: Weights | None = None) -> CpuMatrix:
-        return CpuMatrix(self.vector(weights), None if bias is None else self.vector(bias))
-
-    def gated_matrix(self, weights: Weights, bias: Weights | None = None) -> CpuMatrix:
-        plain = self.matrix(weights, bias)
-        return CpuMatrix(plain.weights, plain.bias, gated=True)
-
-    def vector(self, weights: Weights) -> Floats:
-        return weights.astype(np.float32)
-
-    def store(self, shape: AttentionShape, pages: int) -> "CpuStore":
-        try:
-            return CpuStore(shape, pages)
-        except MemoryError as error:
-            raise OutOfDeviceMemory(str(error)) from error
-
-    def linear(self, x: Floats, matrix: CpuMatrix, norm: Norm[Floats]) -> Floats:
-        return matrix(_rms_norm(x, norm.gain, norm.epsilon))
-
-    def add_linear(self, residual: Floats, x: Floats, matrix: CpuMatrix) -> None:
-        residual += matrix(x)
-
-    def upload(self, rows: Floats) -> Floats:
-        return rows
-
-    def download(self, *tensors: Floats) -> list[Floats]:
-        return list(tensors)
+_Pieces = Sequence[tuple[int, Floats]]
+"""A sequence's KV in one layer: first positions, each with [2, kv_heads, positions, head_size] from there on."""
 
 
 class CpuStore(Store[Floats, CpuMatrix, Floats]):
-    def __init__(self, shape: AttentionShape, pages: int) -> None:
+    def __init__(self, shape: AttentionShape, pages: int, cores: Cores) -> None:
+        self.cores = cores
         self.shape = shape
         self.pages = pages
         # Slots come second to last, so that consecutive pages are one matrix that BLAS reads in place.
         self.kv = np.zeros((shape.layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_size), np.float32)
 
     def step(self, batch: Batch) -> "CpuStep":
+        self.cores.expect(len(batch.tokens))
         return CpuStep(self, batch)
 
     def copy_page(self, source: int, target: int) -> None:
@@ -122,29 +58,40 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
         return table.weights[self._batch.tokens]
 
     def attend(self, qkv: Floats, attention: Attention[Floats]) -> Floats:
-        shape = self._store.shape
+        shape, cores = self._store.shape, self._store.cores
         heads = qkv.reshape(len(qkv), -1, shape.head_size)
+        cores.run(partial(self._reshape_and_cache, heads, attention), cores.split(len(qkv)))
+
+        kv = self._store.kv[attention.layer]
+        queries = heads[:, : shape.heads].reshape(len(qkv), shape.kv_heads, shape.group, -1)
+        result = np.empty(queries.shape, np.float32)
+        blocks, row = [], 0
+        for span, runs in zip(self._batch.spans, self._runs, strict=True):
+            pieces = [(run.start, kv[:, :, run.slots]) for run in runs]
+            size = min(_QUERY_BLOCK, max(part.stop - part.start for part in cores.split(len(span.tokens))))
+            for position in range(span.start, span.end, size):
+                rows = slice(row, row + min(size, span.end - position))
+                blocks.append((rows, position, pieces))
+                row = rows.stop
+
+        def attend_block(block: tuple[slice, int, _Pieces]) -> None:
+            rows, position, pieces = block
+            result[rows] = _attend(queries[rows], position, pieces, attention.window)
+
+        cores.run(attend_block, blocks[::-1])  # the longest first
+        return result.reshape(len(qkv), -1)
+
+    def _reshape_and_cache(self, all_heads: Floats, attention: Attention[Floats], rows: slice) -> None:
+        shape, heads = self._store.shape, all_heads[rows]
         rotated = heads[:, : -shape.kv_heads]
         if norm := attention.head_norm:
             gain = np.repeat(norm.gain, (shape.heads, shape.kv_heads), axis=0)
-            rotated[:] = _rms_norm(rotated, gain, norm.epsilon)
-        _rotate(rotated, self._batch.rotations)
-
-        kv = self._store.kv[attention.layer]
+            rotated[:] = rms_norm(rotated, gain, norm.epsilon)
+        _rotate(rotated, self._batch.rotations[rows])
+        heads[:, : shape.heads] *= shape.head_size**-0.5
         new = heads[:, shape.heads :].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
-        kv[:, :, self._slots] = new.reshape(len(qkv), 2, shape.kv_heads, -1).transpose(1, 2, 0, 3)
-
-        queries = heads[:, : shape.heads] * np.float32(shape.head_size**-0.5)
-        queries = queries.reshape(len(qkv), shape.kv_heads, shape.group, -1)
-        result = np.empty_like(queries)
-        row = 0
-        for span, runs in zip(self._batch.spans, self._runs, strict=True):
-            pieces = [(run.start, kv[:, :, run.slots]) for run in runs]
-            for position in range(span.start, span.end, _QUERY_BLOCK):
-                rows = slice(row, row + min(_QUERY_BLOCK, span.end - position))
-                result[rows] = _attend(queries[rows], position, pieces, attention.window)
-                row = rows.stop
-        return result.reshape(len(qkv), -1)
+        by_head = new.reshape(len(heads), 2, shape.kv_heads, -1).transpose(1, 2, 0, 3)
+        self._store.kv[attention.layer][:, :, self._slots[rows]] = by_head
 
     def pick(self, x: Floats) -> Floats:
         return x[self._batch.picks]
@@ -164,8 +111,8 @@ def _runs(span: Span) -> list[_Run]:
     return runs
 
 
-def _attend(queries: Floats, position: int, pieces: Sequence[tuple[int, Floats]], window: int | None) -> Floats:
-    """Attention of [rows, kv_heads, group, head_size], from `position` on, over (first position, KV)."""
+def _attend(queries: Floats, position: int, pieces: _Pieces, window: int | None) -> Floats:
+    """Attention of [rows, kv_heads, group, head_size], from `position` on."""
     rows, kv_heads, group, size = queries.shape
     begin, end = max(position + 1 - window, 0) if window else 0, position + rows
     seen = []
@@ -177,7 +124,7 @@ def _attend(queries: Floats, position: int, pieces: Sequence[tuple[int, Floats]]
     stacked = queries.transpose(1, 0, 2, 3).reshape(kv_heads, rows * group, size)
     scores = np.empty((kv_heads, rows * group, end - begin), np.float32)
     for columns, (keys, _) in seen:
-        np.matmul(stacked, keys.transpose(0, 2, 1), out=scores[:, :, columns])
+        _multiply(stacked, keys.transpose(0, 2, 1), scores[:, :, columns])
     if rows > 1:
         own = np.arange(position, end).repeat(group)[:, None]
         np.copyto(scores[:, :, -rows:], -np.inf, where=np.arange(position, end) > own)
@@ -186,17 +133,20 @@ def _attend(queries: Floats, position: int, pieces: Sequence[tuple[int, Floats]]
     scores -= scores.max(axis=2, keepdims=True)
     np.exp(scores, out=scores)
 
-    result = np.zeros_like(stacked)
+    result = np.zeros(stacked.shape, np.float32)
     for columns, (_, values) in seen:
-        result += scores[:, :, columns] @ values
+        result += _multiply(scores[:, :, columns], values, np.empty_like(result))
     result /= scores.sum(axis=2, keepdims=True)
     return result.reshape(kv_heads, rows, group, size).transpose(1, 0, 2, 3)
 
 
-def _rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
-    result: Floats = x / np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + epsilon)
-    result *= gain
-    return result
+def _multiply(a: Floats, b: Floats, out: Floats) -> Floats:
+    """`a @ b` for each head. BLAS packs `b` before a matrix product, which a few rows do not repay."""
+    if a.shape[1] <= _FEW_QUERIES:
+        np.matmul(a[:, :, None], b[:, None], out=out[:, :, None])
+    else:
+        np.matmul(a, b, out=out)
+    return out
 
 
 def _rotate(heads: Floats, rotations: Floats) -> None:

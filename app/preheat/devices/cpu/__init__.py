@@ -1,0 +1,1 @@
+"""The CPU device: NumPy and its BLAS, in float32."""

@@ -1,0 +1,205 @@
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from preheat.api.chat_request import ChatBody
+from tests.support.chat import (
+    CHAT,
+    ENDLESS,
+    ask,
+    body,
+    cached,
+    fresh_key,
+    open_stream,
+    payloads,
+    post,
+    sdk,
+    text,
+    user,
+    wait_for_idle,
+)
+from tests.support.models import TINY_END, tiny
+from tests.support.server import Server
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def test_bodies_and_chunks_are_what_the_sdk_expects(tiny_server):
+    fields = {"max_tokens": 30, "temperature": 1, "seed": 3, "logit_bias": {TINY_END: -100}}
+    whole = ChatCompletion.model_validate(ask(tiny_server, **fields), strict=True)
+    with open_stream(tiny_server, stream_options={"include_usage": True}, **fields) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        *chunks, done = payloads(response.iter_lines())
+    first, *deltas, finish, usage = (ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks)
+    assert first.choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in deltas) == whole.choices[0].message.content
+    assert finish.choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    assert (usage.choices, usage.usage.total_tokens, done) == ([], whole.usage.total_tokens, "[DONE]")
+
+
+def test_a_stream_has_no_usage_chunk_unless_asked(tiny_server):
+    with open_stream(tiny_server) as response:
+        *chunks, _ = payloads(response.iter_lines())
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks)
+
+
+def test_nulls_unknown_fields_and_harmless_values_are_as_if_absent(tiny_server):
+    plain = {"messages": user("Hello"), "max_tokens": 4, "temperature": 0}
+    nulls = dict.fromkeys([*ChatBody.model_fields, "tools", "n", "response_format"]) | plain
+    harmless = {"tools": [], "tool_choice": "none", "n": 1, "response_format": {"type": "text"}, "stop": [""], "x": {}}
+    nulls["messages"] = [{"role": "user", "content": "Hello", "name": None, "tool_calls": None}]
+    assert text(ask(tiny_server, **nulls)) == text(ask(tiny_server, **harmless)) == text(ask(tiny_server))
+
+
+def test_either_token_limit_holds_and_without_one_the_context_does(tiny_server):
+    def length(**fields):
+        return ask(tiny_server, **ENDLESS | fields)["usage"]
+
+    assert length(max_tokens=3)["completion_tokens"] == 3
+    assert length(max_tokens=9, max_completion_tokens=5)["completion_tokens"] == 5
+    assert length(messages=user("§" * 2030))["total_tokens"] == 4096
+    assert length(messages=user("§" * 2030), max_tokens=10**30)["total_tokens"] == 4096
+
+
+def test_the_models_end_token_stops_the_reply(tiny_server):
+    answer = ask(tiny_server, logit_bias={TINY_END: 100})
+    assert (text(answer), answer["choices"][0]["finish_reason"]) == ("", "stop")
+
+
+def test_sampled_tokens_are_never_reused(tiny_server):
+    answers = [ask(tiny_server, temperature=2, max_tokens=12, logit_bias={TINY_END: -100}) for _ in range(3)]
+    assert len(set(map(text, answers))) == 3
+
+
+def test_curls_default_content_type_and_half_a_surrogate_pair_work(tiny_server):
+    key = fresh_key()
+    whole = ask(tiny_server, key, messages=user("cut \ufffd"))
+    headers = {"Content-Type": "application/x-www-form-urlencoded", "Authorization": f"bearer {key}"}
+    cut = tiny_server.http.post(CHAT, content=json.dumps(body(messages=user("cut \ud83d"))), headers=headers)
+    assert cached(cut.json()) == whole["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 2}, "n"),
+        ({"logprobs": True}, "logprobs"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+        ({"messages": None}, "messages"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hello"]}, "messages[0]"),
+        ({"messages": user("a") * 51}, "messages"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": user({"text": "a"})}, "messages[0].content"),
+        ({"messages": user(["a", {"type": "image_url", "image_url": {"url": "x"}}])}, "messages[0].content[1]"),
+        ({"temperature": 2.5}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"logit_bias": {"word": 1}}, "logit_bias.word"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"stop": ["a"] * 65}, "stop"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_or_unbuilt_field_is_refused_by_name(tiny_server, fields, param):
+    error = refusal(post(tiny_server, **fields))
+    assert error["param"] == param
+    assert param in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_beyond_the_context_is_refused_before_any_200(tiny_server, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        sdk(tiny_server).chat.completions.create(model="any", messages=user("§" * 3000), stream=stream)
+    assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "cannot be read as JSON"),
+        (b'{"messages": [', "column 15"),
+        (b"[]", "must be a JSON object"),
+        (b'{"a": "caf\xe9"}', "not UTF-8, at byte 10"),
+        (b"[" * 100_000, "nested more than 64"),
+        (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_body_that_is_not_a_json_object_is_explained(tiny_server, content, reason):
+    assert reason in refusal(tiny_server.http.post(CHAT, content=content))["message"]
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_a_body_over_the_limit_gets_413(tiny_server, announced):
+    content = b" " * (2 << 20)
+    response = tiny_server.http.post(CHAT, content=content if announced else iter([content]))
+    assert "1 MiB" in refusal(response, 413)["message"]
+
+
+def test_wrong_routes_get_openais_error_body(tiny_server):
+    assert "/v1" in refusal(tiny_server.http.post("/chat/completions"), 404)["message"]
+    refusal(tiny_server.http.get(CHAT), 405)
+
+
+def test_no_mutation_of_a_request_gives_a_500_or_leaks_a_page(tiny_server):
+    chance = random.Random(0)
+    odd = [None, True, -1, 0, 3, 1e308, -(10**40), float("inf"), "", "\0\ud800", "<|im_end|>", [], {}, [[]], {"": {}}]
+    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+    messages = [*user([{"type": "text", "text": "a"}]), {"role": "assistant", "name": "n", "tool_calls": [call]}]
+    valid = dict.fromkeys(ChatBody.model_fields) | body(messages=messages, temperature=1, logit_bias={"1": 1})
+
+    def mutated(value):
+        if not value or not isinstance(value, dict | list) or chance.random() < 0.15:
+            return chance.choice(odd)
+        copy = value.copy()
+        at = chance.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+        copy[at] = mutated(copy[at])
+        return copy
+
+    statuses = set()
+    for _ in range(600):
+        fields = mutated(valid) if chance.random() < 0.5 else valid | {"messages": mutated(messages)}
+        if isinstance(fields, dict):
+            fields = fields | {"max_completion_tokens": 2}
+        statuses.add(tiny_server.http.post(CHAT, content=json.dumps(fields)).status_code)
+    assert statuses == {200, 400}
+    wait_for_idle(tiny_server)
+    assert "Traceback" not in tiny_server.log
+
+
+def test_several_models_are_told_apart_by_name():
+    with Server(tiny("qwen3"), tiny("mistral"), "--device", "cpu") as server:
+        client = sdk(server)
+        assert [model.id for model in client.models.list()] == ["qwen3", "mistral"]
+        assert client.models.retrieve("mistral").id == "mistral"
+        answers = [ask(server, model=model) for model in ("qwen3", "mistral")]
+        assert [(answer["model"], cached(answer)) for answer in answers] == [("qwen3", 0), ("mistral", 0)]
+        error = refusal(post(server, model="gpt-4o"), 404)
+        assert (error["code"], "qwen3, mistral" in error["message"]) == ("model_not_found", True)
+
+
+def test_the_gpu_serves_the_cpus_text(adapter, tiny_server):
+    def questions(server):
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(lambda n: ask(server, key, messages=user("The lazy dog. " * 9 + n)), "abab"))
+
+    key = fresh_key()
+    with Server(tiny("qwen3"), "--device", "gpu", "--device-cache", "1MiB") as server:
+        answers = questions(server)
+        assert server.stats()["models"]["qwen3"]["device"].startswith("gpu")
+    assert list(map(text, answers)) == list(map(text, questions(tiny_server)))
+    assert sorted(map(cached, answers))[1] > 0

@@ -1,0 +1,114 @@
+import random
+
+import numpy as np
+import pytest
+
+from preheat.chat import Finished
+from preheat.devices import open_device
+from tests.support.engine import Rig
+
+CPU = open_device("cpu")
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(250), k=count)
+
+
+def test_an_exact_repeat_runs_no_layer():
+    rig = Rig("llama3", CPU)
+    first = rig.answer(tokens(50))
+    repeat = rig.answer(tokens(50))
+    assert rig.model.rows == 50
+    assert (repeat.usage.cached, repeat.usage.written) == (50, 0)
+    np.testing.assert_array_equal(repeat.reply.logits, first.reply.logits)
+
+
+@pytest.mark.parametrize("question", [0, 5])
+def test_a_burst_computes_its_common_prefix_once(question):
+    rig = Rig("llama3", CPU, max_rows=64)
+    burst = [rig.submit(tokens(203) + [250 + n] * question) for n in range(8)]
+    rig.run()
+    assert rig.model.rows == 203 + 8 * question
+    assert [sequence.usage.cached for sequence in burst] == [0] + [203] * 7
+
+
+def test_a_burst_survives_its_leaders_hang_up():
+    rig = Rig("llama3", CPU, max_rows=50)
+    leader, *others = (rig.submit([*tokens(200), 250 + n]) for n in range(4))
+    rig.engine.step()
+    leader.cancelled = True
+    rig.run()
+    assert rig.model.rows == 200 + 3
+    assert all(isinstance(sequence.reply.sent, Finished) for sequence in others)
+
+
+def test_tenants_share_no_work_in_flight():
+    rig = Rig("llama3", CPU)
+    both = [rig.submit(tokens(100), tenant=tenant) for tenant in "ab"]
+    rig.run()
+    assert rig.model.rows == 200
+    assert [sequence.usage.cached for sequence in both] == [0, 0]
+
+
+def test_tenants_split_a_steps_prefill_evenly():
+    rig = Rig("llama3", CPU, pages=256, max_rows=64)
+    flood = [rig.submit(tokens(300, seed), tenant="flood") for seed in range(6)]
+    other = rig.submit(tokens(300), tenant="other")
+    rig.engine.step()
+    assert other.computed == sum(sequence.computed for sequence in flood) == 32
+
+
+def test_a_short_prompt_passes_its_tenants_long_one():
+    rig = Rig("llama3", CPU, max_rows=64)
+    long, short = rig.submit(tokens(600)), rig.submit(tokens(20, seed=1))
+    rig.engine.step()
+    assert short.reply.ending
+    assert long.computed == 44
+
+
+def test_streams_advance_in_every_step_of_a_long_prefill():
+    rig = Rig("llama3", CPU, max_rows=64)
+    stream = rig.submit(tokens(5), script=range(100))
+    rig.engine.step()
+    long = rig.submit(tokens(600, seed=1))
+    for _ in range(10):
+        rig.engine.step()
+    assert len(stream.reply.logits) == 11
+    assert 0 < long.computed < 600
+
+
+@pytest.mark.parametrize("room", [{"max_sequences": 4}, {"pages": 8}])
+def test_a_tenant_that_fills_the_engine_makes_room_for_another(room):
+    rig = Rig("llama3", CPU, **room)
+    flood = [rig.submit(tokens(17, seed), script=range(12), tenant="flood") for seed in range(9)]
+    rig.engine.step()
+    other = rig.submit(tokens(17), tenant="other")
+    rig.engine.step()
+    assert other.reply.ending
+    rig.run()
+    assert all(sequence.reply.ending for sequence in flood)
+
+
+def test_a_prompt_as_large_as_the_pool_repeats_from_the_cache():
+    rig = Rig("llama3", CPU, pages=4)
+    first, repeat = rig.answer(tokens(61), [1, 2, 3]), rig.answer(tokens(61), [1, 2, 3])
+    assert repeat.usage.cached == 61
+    np.testing.assert_allclose(repeat.reply.logits, first.reply.logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_traffic_in_a_tiny_pool_gives_cold_logits(seed):
+    chance = random.Random(seed)
+    rig = Rig("qwen3", CPU, pages=9, max_rows=24, max_sequences=5)
+    sequences = []
+    for _ in range(60):
+        prompt = tokens(70, chance.randrange(2))[: chance.randint(1, 70)] + tokens(chance.choice([0, 0, 9]), 5)
+        sequences.append(rig.submit(prompt, tokens(chance.randint(1, 30), chance.randrange(3)), chance.choice("ab")))
+        if chance.random() < 0.2:
+            chance.choice(sequences).cancelled = True
+        for _ in range(chance.randrange(6)):
+            rig.engine.step()
+    rig.run()
+    for sequence in (sequence for sequence in sequences if not sequence.cancelled):
+        cold = Rig("qwen3", CPU).answer(sequence.tokens[:-1])
+        np.testing.assert_allclose(sequence.reply.logits[-1], cold.reply.logits[0], atol=0.01)

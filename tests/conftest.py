@@ -1,0 +1,45 @@
+import pytest
+
+from preheat.backends.hub import find_model
+from preheat.devices import open_device
+from preheat.devices.gpu.context import find_adapter
+from preheat.errors import PreheatError
+from tests.support.models import SMOLLM2, tiny
+from tests.support.needs import missing
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="session")
+def adapter():
+    try:
+        return find_adapter(allow_software=True)
+    except PreheatError as error:
+        missing(f"{error}; on Debian, mesa-vulkan-drivers has a software one")
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def device(request):
+    if request.param == "gpu":
+        request.getfixturevalue("adapter")
+    return open_device(request.param)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The real model's folder."""
+    try:
+        return find_model(SMOLLM2, ["*.json", "*.safetensors"])
+    except PreheatError as error:
+        missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def smollm2_server(smollm2):
+    with Server(SMOLLM2, "--device", "cpu", "--device-cache", "1GiB") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_server():
+    with Server(tiny("qwen3"), "--device", "cpu", "--max-body", "1MiB", "--max-messages", "50") as server:
+        yield server

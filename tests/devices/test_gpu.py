@@ -1,0 +1,158 @@
+"""The kernels against the CPU device, at shapes and limits that the tiny checkpoints do not reach."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from preheat.devices.base import Attention, AttentionShape, Batch, Norm, Span
+from preheat.devices.cpu.device import CpuDevice
+from preheat.devices.gpu import shaders
+from preheat.devices.gpu.context import Context
+from preheat.devices.gpu.device import GpuDevice
+from preheat.devices.gpu.native import PublicCalls
+from preheat.errors import DeviceError
+
+CPU = CpuDevice()
+WEBGPU_DEFAULTS = {
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-storage-buffers-per-shader-stage": 8,
+}
+
+
+@pytest.fixture(scope="module")
+def gpu(adapter):
+    return GpuDevice(Context(adapter, WEBGPU_DEFAULTS))
+
+
+def normal(seed, *shape, scale=1.0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def on(device, values):
+    """Activations for every token, where `upload` is for one row a sequence."""
+    if device is CPU:
+        return values.copy()
+    tensor = device.scratch.tensor("test", *values.shape)
+    device.context.write(tensor.buffer, values)
+    return tensor
+
+
+def projections(device, rows, inputs, outputs, dtype):
+    weights, bias = normal(0, outputs, inputs, scale=0.1).astype(dtype), normal(1, outputs)
+    norm = Norm(device.vector(normal(2, inputs)), 1e-5)
+    x = on(device, normal(3, rows, inputs))
+    plain = device.linear(x, device.matrix(weights, bias), norm)
+    device.add_linear(plain, x, device.matrix(weights))
+    return device.download(plain, device.linear(x, device.gated_matrix(weights, bias), norm))
+
+
+def assert_alike(ours, theirs, tolerance=2e-4):
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 13, 17, 130])
+def test_linear_layers_agree(gpu, rows):
+    case = (rows, 1104, 138, ml_dtypes.bfloat16)
+    assert_alike(projections(gpu, *case), projections(CPU, *case))
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_a_matrix_over_the_binding_limit_is_cut_into_slabs(adapter, rows):
+    gpu = GpuDevice(Context(adapter, calls=PublicCalls()))
+    case = (rows, 16, 600, np.float16)
+    for role, width in [("test", 16), ("normed", 16), ("linear", 600), ("gated", 300)]:
+        gpu.scratch.tensor(role, rows, width)
+    gpu.context.binding_limit = 16 * 2 * 300
+    table = normal(0, 600, 16).astype(np.float16)
+    assert len(gpu.matrix(table).slabs) == 2
+    assert_alike(projections(gpu, *case), projections(CPU, *case))
+
+    matrix = gpu.matrix(table)
+    gpu.context.binding_limit = 128 << 20
+    tokens = [0, 299, 300, 599]
+    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(Batch([Span(tokens, 0, [0], False)], normal(0, 8)))
+    np.testing.assert_array_equal(gpu.download(step.embed(matrix))[0], table[tokens])
+
+
+def attention(device, shape, window=None, pages=40):
+    """A long sequence in scattered pages, and a branch of it from a copied page."""
+    store = device.store(shape, pages)
+    table = [int(page) for page in np.random.default_rng(0).permutation(40) + pages - 40]
+    branch = [*table[:17], *table[30:]]
+    layer = Attention(0, window, Norm(device.vector(normal(1, 2, shape.head_size)), 1e-6))
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    steps = [[(0, 200, table)], [(200, 75, table)], [(275, 1, table), (275, 3, branch)], [(278, 1, branch)]]
+    results = []
+    for seed, spans in enumerate(steps):
+        if seed == 2:
+            store.copy_page(table[17], branch[17])
+        frequencies = 0.9 ** np.arange(shape.head_size // 2, dtype=np.float32)
+        batch = Batch([Span([0] * count, start, own, False) for start, count, own in spans], frequencies)
+        qkv = on(device, normal(seed, len(batch.tokens), width))
+        results += device.download(store.step(batch).attend(qkv, layer))
+    return results
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "window"), [(2, 2, 128, None), (7, 1, 80, 70), (4, 1, 64, 1), (1, 1, 256, None)]
+)
+def test_attention_agrees(gpu, heads, kv_heads, head_size, window):
+    shape = AttentionShape(1, heads, kv_heads, head_size)
+    # A key can round to the neighbouring float16 on the two devices.
+    assert_alike(attention(gpu, shape, window), attention(CPU, shape, window), 5e-3)
+
+
+def test_a_pool_over_the_binding_limit_is_spread_over_buffers(adapter):
+    gpu = GpuDevice(Context(adapter, {"max-storage-buffer-binding-size": 8 << 20}))
+    shape = AttentionShape(1, 4, 4, 16)
+    assert gpu.store(shape, 8000).shard_heads == 2
+    assert_alike(attention(gpu, shape, pages=8000), attention(CPU, shape), 5e-3)
+
+
+def test_a_skipped_slot_stores_nothing(gpu):
+    shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
+    store = gpu.store(shape, 1)
+    batch = Batch([Span([0], 0, [0], False)], np.zeros(8, np.float32))
+    first = gpu.download(store.step(batch).attend(on(gpu, normal(0, 1, 48)), layer))
+    batch.slots[0] = 0xFFFFFFFF
+    second = gpu.download(store.step(batch).attend(on(gpu, normal(1, 1, 48)), layer))
+    np.testing.assert_array_equal(second, first)
+    np.testing.assert_array_equal(first[0], normal(0, 1, 48)[:, 32:].astype(np.float16))
+
+
+def test_a_pages_earlier_owner_cannot_spoil_it(device):
+    shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
+    store, still = device.store(shape, 1), np.zeros(8, np.float32)
+    put = (lambda values: values) if device.name == "cpu" else (lambda values: on(device, values))
+    store.step(Batch([Span([0] * 16, 0, [0], False)], still)).attend(put(np.full((16, 48), 1e9, np.float32)), layer)
+    result = store.step(Batch([Span([0], 0, [0], False)], still)).attend(put(np.ones((1, 48), np.float32)), layer)
+    np.testing.assert_array_equal(device.download(result)[0], np.ones((1, 16)))
+
+
+def test_sizes_that_the_kernels_lack_are_refused(gpu):
+    with pytest.raises(DeviceError, match="multiple of 16"):
+        gpu.matrix(normal(0, 4, 24))
+    with pytest.raises(DeviceError, match="head_dim is 20"):
+        gpu.store(AttentionShape(1, 1, 1, 20), 1)
+
+
+def test_every_shader_runs(adapter):
+    ran = set()
+
+    class Watching(PublicCalls):
+        def record(self, compute_pass, launches):
+            ran.update(launch.pipeline.label for launch in launches)
+            super().record(compute_pass, launches)
+
+    gpu = GpuDevice(Context(adapter, calls=Watching()))
+    shape = AttentionShape(1, 2, 1, 16)
+    assert_alike(attention(gpu, shape), attention(CPU, shape), 5e-3)
+    for rows in (1, 20):
+        assert_alike(projections(gpu, rows, 64, 8, np.float16), projections(CPU, rows, 64, 8, np.float16))
+    table = normal(0, 4, 16).astype(np.float16)
+    step = gpu.store(shape, 1).step(Batch([Span([1, 3], 0, [0], True)], normal(0, 8)))
+    np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
+    assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

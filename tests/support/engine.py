@@ -1,0 +1,81 @@
+"""An engine that tests step by hand, with replies that follow a script and keep their logits."""
+
+from functools import cache
+
+from preheat.backends.embedded.checkpoint import Checkpoint
+from preheat.backends.embedded.engine import Engine
+from preheat.backends.embedded.models import describe_model
+from preheat.backends.embedded.scheduler import Scheduler
+from preheat.backends.embedded.sequence import Sequence
+from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.chat import Finished
+from tests.support.models import tiny
+
+IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")
+
+
+@cache
+def load(family, device):
+    checkpoint = Checkpoint(tiny(family))
+    model = describe_model(checkpoint.config)
+    model.load(checkpoint, device)
+    return model
+
+
+class ScriptedReply:
+    def __init__(self, script):
+        self.script = list(script)
+        self.logits = []
+        self.ending = None
+        self.sent = None
+
+    def advance(self, logits, usage):
+        self.logits.append(logits.copy())
+        if len(self.logits) == len(self.script):
+            self.ending = Finished("length", usage, len(self.script))
+        return self.script[len(self.logits) - 1]
+
+    def emit(self, event):
+        self.sent = event
+
+
+class CountingModel:
+    """Counts the tokens that go through a real model's layers."""
+
+    def __init__(self, model):
+        self.logits = model.logits
+        self.rows = 0
+        self._model = model
+
+    def forward(self, spans, store):
+        self.rows += sum(len(span.tokens) for span in spans)
+        return self._model.forward(spans, store)
+
+
+class Rig:
+    def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None):
+        model = load(family, device)
+        store = device.store(model.shape, pages)
+        self.cache = cache or PrefixCache({})
+        self.model = CountingModel(model)
+        pool = self.cache.add_pool(store, model.shape.page_elements * 2)
+        self.scheduler = Scheduler(self.cache, pool, max_rows, max_sequences)
+        self.engine = Engine(self.model, store, self.scheduler)
+
+    def submit(self, prompt, script=(0,), tenant="a"):
+        sequence = Sequence(prompt, derive_namespace(IDENTITY, Scope(tenant)), ScriptedReply(script))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def run(self):
+        for _ in range(10_000):
+            if not self.engine.step():
+                assert self.cache.pages().in_use == 0
+                return
+        raise AssertionError("the engine makes no progress")
+
+    def answer(self, prompt, script=(0,), tenant="a"):
+        sequence = self.submit(prompt, script, tenant)
+        self.run()
+        return sequence

@@ -1,0 +1,22 @@
+import json
+
+import pytest
+
+from preheat.safe_json import MAX_DEPTH, parse_json
+
+
+def test_depth_is_limited_and_brackets_in_strings_do_not_count():
+    deepest = "[" * MAX_DEPTH + json.dumps('\\"[{' * 500 + "\\") + "]" * MAX_DEPTH
+    assert parse_json(deepest) == json.loads(deepest)
+    with pytest.raises(ValueError, match="nested more than 64"):
+        parse_json('{"a\\\\":' + deepest + "}")
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character():
+    assert parse_json(rb'{"\udc00": "a\ud83d \ud83d\ude42"}') == {"\ufffd": "a\ufffd 🙂"}
+    assert parse_json(b'"\xed\xa0\xbd"') == "\ufffd"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_any_unicode_encoding_is_read(encoding):
+    assert parse_json('{"a": "é\n"}'.encode(encoding)) == {"a": "é\n"}
