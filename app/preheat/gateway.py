@@ -6,7 +6,9 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 
 from preheat.backends import open_backends
+from preheat.cache.books import Books
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.tiers.registry import open_tiers
 from preheat.chat import ChatRequest, Event, PromptUsage
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded
@@ -21,8 +23,11 @@ class Gateway:
         self.tenants = Tenants(settings)
         self.stats = Stats()
         quotas = {name: t.cache_quota for name, t in settings.tenants.items() if t.cache_quota is not None}
-        self.cache = PrefixCache(quotas)
+        self.cache = PrefixCache(Books(quotas, settings.cache_max_age))
         self.backends = open_backends(settings, self.cache)
+        models = {backend.identity.tag for backend in self.backends.values() if backend.identity}
+        self.cache.tiers += open_tiers(settings, self.cache.books, models) if models else ()
+        self.cache.start_upkeep()
         self.started = int(time.time())
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
 
@@ -54,6 +59,7 @@ class Gateway:
     def close(self) -> None:
         for backend in self.backends.values():
             backend.close()
+        self.cache.close()
 
     @contextmanager
     def _place_in_queue(self, model: str, tenant: str) -> Iterator[None]:

@@ -6,16 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.chat import CHAT, ENDLESS, ask, body, open_stream, payloads, post, user, wait_for_idle
 from tests.support.models import altered, tiny
-from tests.support.server import Server, clean_environment, wait_until
-
-FAULTY = Path(__file__).parents[1] / "support" / "faulty.py"
+from tests.support.server import FAULTY, Server, clean_environment, wait_until
 
 
 @pytest.fixture
@@ -122,7 +119,7 @@ def test_sigterm_lets_requests_finish(start, faults):
 
 
 def test_what_outlasts_the_drain_gets_an_error(start):
-    with start("--drain-seconds", "0") as server, ThreadPoolExecutor() as threads:
+    with start("--drain-time", "0") as server, ThreadPoolExecutor() as threads:
         whole = threads.submit(post, server, **ENDLESS)
         with open_stream(server, **ENDLESS) as response:
             wait_until(lambda: server.stats()["requests"] == 2)

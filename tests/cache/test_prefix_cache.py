@@ -1,10 +1,6 @@
 import pytest
 
-from tests.support.pages import PAGE_BYTES, Bench, namespace
-
-
-def pages(count, seed):
-    return [seed * 1000 + at for at in range(count * 16)]
+from tests.support.pages import Bench, namespace, pages
 
 
 def test_the_least_recently_used_prompt_goes_first_and_from_its_end():
@@ -13,7 +9,7 @@ def test_the_least_recently_used_prompt_goes_first_and_from_its_end():
         bench.serve("a", pages(4, seed))
     bench.serve("a", pages(3, 3))
     assert [bench.cached("a", pages(4, seed)) for seed in (1, 2, 3)] == [64, 16, 48]
-    assert bench.cache.tiers()["device"].evictions == 3
+    assert bench.cache.usage()["device"].evictions == 3
 
 
 def test_a_flood_costs_only_the_flooder():
@@ -39,7 +35,7 @@ def test_a_live_request_wins_room_from_anyone():
 
 
 def test_a_quota_bounds_what_stays_cached_and_is_the_tenants_share():
-    bench = Bench(20, {"a": 15 * PAGE_BYTES})
+    bench = Bench(20, {"a": 15})
     bench.serve("a", pages(18, 0))
     assert bench.cached("a", pages(18, 0)) == 15 * 16
     for seed in range(1, 20):

@@ -8,7 +8,7 @@ import pytest
 
 from preheat.cache.identity import Namespace
 from preheat.cache.lease import Lease
-from tests.support.pages import PAGE_BYTES, Bench, namespace, state
+from tests.support.pages import Bench, namespace, state
 
 SPACES = [namespace("a"), namespace("a", "salted"), namespace("b")]
 
@@ -35,7 +35,7 @@ class Simulation:
 
     def __init__(self, seed, pages):
         self.chance = random.Random(seed)
-        self.bench = Bench(pages, {"b": pages // 3 * PAGE_BYTES} if seed % 2 else {})
+        self.bench = Bench(pages, {"b": pages // 3} if seed % 2 else {})
         self.live = []
         self.seen = [[]]
         self.prefixes = set()
@@ -119,7 +119,7 @@ class Simulation:
         assert sorted([*pool.free, *owners]) == list(range(slots.pages))
         counts, leased = self.bench.cache.pages(), {page for r in self.live for page in r.lease.pages}
         assert (counts.free, counts.in_use) == (len(pool.free), len(leased))
-        assert all(node.holders or node.children for node in self.bench.cache.index)
+        assert all(node.holders or node.children for node in self.bench.books.index)
 
 
 @pytest.mark.parametrize("pages", [9, 24, 2000], ids=["tiny", "tight", "roomy"])
@@ -139,4 +139,4 @@ def test_the_match_is_the_longest_and_no_page_is_lost_or_shared(seed, pages):
     while simulation.live:
         simulation.end(simulation.live[0])
     simulation.check()
-    assert (simulation.bench.cache.tiers()["device"].evictions > 0) == (pages < 2000)
+    assert (simulation.bench.cache.usage()["device"].evictions > 0) == (pages < 2000)

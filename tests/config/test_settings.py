@@ -5,7 +5,7 @@ import pytest
 from preheat.config import load_settings
 from preheat.config.settings import DEFAULT_MODEL
 from preheat.errors import StartupError
-from preheat.sizes import parse_size
+from preheat.units import parse_duration, parse_size
 
 EXAMPLE = """
 admin_key = "env:PREHEAT_ADMIN_KEY"
@@ -81,6 +81,7 @@ def test_models_come_from_arguments_the_file_or_the_default(load, tmp_path):
         ({"flags": {"device": "gpuu"}}, "--device: 'gpuu' is not one of auto, gpu, cpu; did you mean gpu"),
         ({"flags": {"device_cache": "lots"}}, "--device-cache: 'lots' is not a size"),
         ({"flags": {"shared_cache": "valkey://localhost"}}, "--shared-cache: the shared tier is not built"),
+        ({"flags": {"cache_max_age": "soon"}}, "--cache-max-age: 'soon' is not a duration"),
         ({"PORT": "70000"}, "PREHEAT_PORT: .*65535"),
         ({"DEVICE_CASHE": "1g"}, "PREHEAT_DEVICE_CASHE; did you mean PREHEAT_DEVICE_CACHE"),
     ],
@@ -108,3 +109,21 @@ def test_sizes_read_as_people_write_them(text, size):
 def test_a_doubtful_size_is_refused(text):
     with pytest.raises(ValueError, match="not a size"):
         parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("0.5s", 0.5), ("1h30m", 5400), ("7 Days", 604800), ("2 min", 120), ("1w", 604800)],
+)
+def test_durations_read_as_people_write_them(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "-1d", "1 month", "1h30", "5ms", "1,5h", "inf"])
+def test_a_doubtful_duration_is_refused(text):
+    with pytest.raises(ValueError, match="not a duration"):
+        parse_duration(text)
+
+
+def test_a_relative_cache_folder_is_beside_the_file(load, tmp_path):
+    assert load("cache_dir = 'kv'").cache_dir == tmp_path / "kv"

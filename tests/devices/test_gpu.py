@@ -112,6 +112,25 @@ def test_a_pool_over_the_binding_limit_is_spread_over_buffers(adapter):
     assert_alike(attention(gpu, shape, pages=8000), attention(CPU, shape), 5e-3)
 
 
+@pytest.mark.parametrize("limit", [128 << 20, 8 << 20])
+def test_pages_move_between_the_devices_bit_for_bit(adapter, limit):
+    gpu = GpuDevice(Context(adapter, {"max-storage-buffer-binding-size": limit}))
+    shape, pages = AttentionShape(2, 4, 4, 16), list(range(7999, 7999 - 3 * 40, -3))
+    widths = [16] * 39 + [5]
+    rows = [
+        normal(page, width, 2 * 2 * 4 * 16).astype("<f2").view(np.uint8)
+        for page, width in zip(pages, widths, strict=True)
+    ]
+    batch = Batch([Span([0], sum(widths), pages, False)], np.zeros(8, np.float32))
+    results = []
+    for device in (gpu, CPU):
+        store = device.store(shape, 8000)
+        store.write_pages(pages, rows)
+        np.testing.assert_array_equal(np.concatenate(store.read_pages(pages, widths)), np.concatenate(rows))
+        results.append(device.download(store.step(batch).attend(on(device, normal(0, 1, 192)), Attention(1))))
+    assert_alike(*results)
+
+
 def test_a_skipped_slot_stores_nothing(gpu):
     shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
     store = gpu.store(shape, 1)
@@ -155,4 +174,6 @@ def test_every_shader_runs(adapter):
     table = normal(0, 4, 16).astype(np.float16)
     step = gpu.store(shape, 1).step(Batch([Span([1, 3], 0, [0], True)], normal(0, 8)))
     np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
+    store = gpu.store(shape, 1)
+    store.write_pages([0], store.read_pages([0], [16]))
     assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

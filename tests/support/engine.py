@@ -7,6 +7,8 @@ from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
+from preheat.backends.embedded.startup import row_layout
+from preheat.cache.books import Books
 from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.chat import Finished
@@ -57,9 +59,9 @@ class Rig:
     def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None):
         model = load(family, device)
         store = device.store(model.shape, pages)
-        self.cache = cache or PrefixCache({})
+        self.cache = cache or PrefixCache(Books())
         self.model = CountingModel(model)
-        pool = self.cache.add_pool(store, model.shape.page_elements * 2)
+        pool = self.cache.add_pool(store, model.shape.page_elements * 2, row_layout(model.shape))
         self.scheduler = Scheduler(self.cache, pool, max_rows, max_sequences)
         self.engine = Engine(self.model, store, self.scheduler)
 
@@ -69,7 +71,7 @@ class Rig:
         return sequence
 
     def run(self):
-        for _ in range(10_000):
+        for _ in range(1_000_000):
             if not self.engine.step():
                 assert self.cache.pages().in_use == 0
                 return

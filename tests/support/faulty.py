@@ -2,6 +2,7 @@
 
 hold    steps wait while it exists, once they have made the file `held`
 lose    the next step finds its GPU destroyed
+slow    reading a snapshot waits while it exists, once it has made the file `held`
 bug     the next step raises
 
 The file `submitted` holds the number of requests that have reached the engine.
@@ -14,6 +15,8 @@ from pathlib import Path
 
 from preheat.backends.embedded.models.llama import Llama
 from preheat.backends.embedded.worker import Worker
+from preheat.cache.snapshot import folder
+from preheat.cache.tiers import disk
 from preheat.cli import main
 
 FAULTS = Path(os.environ["FAULTS"])
@@ -25,10 +28,19 @@ def counted_submit(*arguments):
     (FAULTS / "submitted").write_text(str(next(submissions)))
 
 
-def faulty_forward(model, spans, store):
-    while (FAULTS / "hold").exists():
+def wait_while(fault):
+    while (FAULTS / fault).exists():
         (FAULTS / "held").touch()
         time.sleep(0.01)
+
+
+def faulty_load(path):
+    wait_while("slow")
+    return folder.load(path)
+
+
+def faulty_forward(model, spans, store):
+    wait_while("hold")
     if (FAULTS / "lose").exists():
         store.context.device.destroy()
     if (FAULTS / "bug").exists():
@@ -39,4 +51,5 @@ def faulty_forward(model, spans, store):
 
 if __name__ == "__main__":
     Llama.forward, Worker.submit = faulty_forward, counted_submit
+    disk.load = faulty_load
     main()

@@ -1,12 +1,21 @@
 """Pages with no device behind them. Each slot remembers the namespace and prefix that it was computed for."""
 
-from itertools import count
+import time
+from collections import Counter
 
+import numpy as np
+
+from preheat.cache.books import Books
 from preheat.cache.identity import PAGE_SIZE, Scope, derive_namespace
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.rows import RowLayout
+from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.tiers.disk import DiskTier
+from preheat.cache.tiers.ram import RamTier
 from tests.support.engine import IDENTITY
 
-PAGE_BYTES = 100
+LAYOUT = RowLayout("test", ((256, 128), (64, 64)))
+PAGE_BYTES = LAYOUT.token_bytes * PAGE_SIZE
 
 
 def namespace(tenant, salt=""):
@@ -14,41 +23,103 @@ def namespace(tenant, salt=""):
 
 
 def state(space, tokens, position):
-    return hash((space.key, *tokens[: position + 1]))
+    return hash((int.from_bytes(space.key), *tokens[: position + 1]))
 
 
 class Slots:
     def __init__(self, pages):
         self.pages = pages
-        self.content = [[None] * PAGE_SIZE for _ in range(pages)]
+        self.content = np.zeros((pages, PAGE_SIZE), np.int64)
 
     def copy_page(self, source, target):
-        self.content[target] = list(self.content[source])
+        self.content[target] = self.content[source]
+
+    def read_pages(self, pages, widths):
+        rows = [self.content[page, :width, None] for page, width in zip(pages, widths, strict=True)]
+        return [np.tile(own.view(np.uint8), LAYOUT.token_bytes // 8) for own in rows]
+
+    def write_pages(self, pages, rows):
+        for page, own in zip(pages, rows, strict=True):
+            words = own.view(np.int64)
+            assert (words == words[:, :1]).all()
+            self.content[page, : len(own)] = words[:, 0]
 
     def compute(self, lease, space, tokens, start, end):
         for position in range(start, end):
-            self.content[lease.pages[position // PAGE_SIZE]][position % PAGE_SIZE] = state(space, tokens, position)
+            self.content[lease.pages[position // PAGE_SIZE], position % PAGE_SIZE] = state(space, tokens, position)
 
     def holds(self, lease, space, tokens, length):
-        found = [self.content[lease.pages[at // PAGE_SIZE]][at % PAGE_SIZE] for at in range(length)]
+        found = self.content[lease.pages].ravel()[:length].tolist()
         return found == [state(space, tokens, at) for at in range(length)]
 
 
-class Bench:
-    def __init__(self, pages, quotas=None):
-        self.cache = PrefixCache(quotas or {}, clock=count().__next__)
-        self.slots = Slots(pages)
-        self.pool = self.cache.add_pool(self.slots, PAGE_BYTES)
+class Clock:
+    """The real time at first, as files have it, and then a millisecond later at each reading."""
 
-    def serve(self, tenant, tokens):
-        """A whole request. Returns how many tokens were cached."""
-        space = namespace(tenant)
+    def __init__(self):
+        self.now = time.time()
+
+    def __call__(self):
+        self.now += 0.001
+        return self.now
+
+
+class Bench:
+    """A cache whose device is `Slots`. Budgets are in pages."""
+
+    def __init__(self, pages, quotas=None, ram=0, disk=0, folder=None, max_age=1e9, queue_bytes=1 << 30):
+        self.clock = Clock()
+        self.books = Books({name: pages * PAGE_BYTES for name, pages in (quotas or {}).items()}, max_age, self.clock)
+        self.cache = PrefixCache(self.books)
+        self.slots = Slots(pages)
+        self.pool = self.cache.add_pool(self.slots, PAGE_BYTES, LAYOUT)
+        self.ram = RamTier(self.books, ram * PAGE_BYTES) if ram else None
+        self.disk = None
+        if disk:
+            self.disk = DiskTier(self.books, disk * PAGE_BYTES, SnapshotFolder(folder), queue_bytes, {IDENTITY.tag})
+        self.cache.tiers += filter(None, [self.ram, self.disk])
+        self.promoted = Counter()
+
+    def lease(self, space, tokens):
+        """As the scheduler does: a lease that loads is traded for one that computes."""
         lease = self.cache.lease(self.pool, space, tokens)
+        while lease and lease.promotion:
+            while lease.promotion.state == "loading":
+                time.sleep(0 if lease.promote() else 0.0002)
+            self.promoted += lease.promoted
+            lease.release(used=False)
+            lease = self.cache.lease(self.pool, space, tokens, load=lease.promotion.state == "failed")
+        return lease
+
+    def serve(self, tenant, tokens, salt="", save=True):
+        """A whole request. Returns how many tokens were cached, having checked their state."""
+        space = namespace(tenant, salt)
+        lease = self.lease(space, tokens)
         assert self.slots.holds(lease, space, tokens, lease.cached)
         self.slots.compute(lease, space, tokens, lease.cached, len(tokens))
         lease.commit(tokens, len(tokens), b"activation")
         lease.release()
+        if save:
+            self.save()
         return lease.cached
 
-    def cached(self, tenant, tokens):
-        return self.cache.cached_length(self.pool, namespace(tenant), tokens)
+    def save(self):
+        while self.pool.save_some(hurry=True):
+            pass
+        assert not self.disk or self.disk.flush()
+
+    def cached(self, tenant, tokens, salt=""):
+        return self.cache.match(namespace(tenant, salt), tokens).length
+
+    def faults(self):
+        return dict(+self.disk.faults.counts)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cache.close()
+
+
+def pages(count, seed):
+    return [seed * 100_000 + at for at in range(count * PAGE_SIZE)]

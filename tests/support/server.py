@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 
 START_SECONDS = 600
+FAULTY = Path(__file__).with_name("faulty.py")
 
 
 def clean_environment(**extra):
@@ -32,8 +33,10 @@ class Server:
         self._folder = tempfile.TemporaryDirectory(prefix="preheat-server-")
         self._log = Path(self._folder.name, "log")
         command = [sys.executable, *map(str, program), "serve", "--port", "0", *map(str, arguments)]
+        self.cache_dir = Path(self._folder.name, "cache")  # unless the arguments name one
+        env = clean_environment(PREHEAT_CACHE_DIR=str(self.cache_dir), **env or {})
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=clean_environment(**env or {}))
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             self.url = wait_until(self._announced_url, START_SECONDS)
         except BaseException:

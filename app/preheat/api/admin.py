@@ -1,5 +1,6 @@
 """The operator's routes."""
 
+import asyncio
 from dataclasses import asdict
 from typing import Any
 
@@ -7,16 +8,22 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
 from preheat.api.auth import api_key
-from preheat.cache.prefix_cache import TierUsage
+from preheat.cache.prefix_cache import PageCounts, PrefixCache, TierUsage
+from preheat.errors import Forbidden, InvalidRequest, NotFound, Unavailable
 from preheat.gateway import Gateway
 from preheat.stats import Traffic
 
 _TIERS = ("device", "ram", "disk", "shared")
 _OFF = TierUsage(0, 0, 0)
 
+_Holdings = tuple[PageCounts, dict[str, TierUsage]]
+
 
 def admin_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
+
+    async def known_tenants() -> set[str]:
+        return {*gateway.settings.tenants, *gateway.stats.tenants, *await asyncio.to_thread(gateway.cache.tenants)}
 
     @router.get("/health")
     async def health() -> JSONResponse:
@@ -27,22 +34,51 @@ def admin_routes(gateway: Gateway) -> APIRouter:
     @router.get("/cache/stats")
     async def cache_stats(request: Request) -> JSONResponse:
         viewer = gateway.tenants.admin_view(api_key(request.headers))
-        names = [viewer] if viewer else sorted({*gateway.settings.tenants, *gateway.stats.tenants})
+        names = [viewer] if viewer else sorted(await known_tenants())
+        held = await asyncio.to_thread(_holdings, gateway.cache, [viewer, *names])
+        figures = {name: _figures(gateway.stats.traffic(name), own) for name, own in held.items()}
         models = {
             name: {"kind": backend.kind, "device": backend.device, "context": backend.context}
             | _counts(gateway.stats.traffic(viewer, name))
             for name, backend in gateway.backends.items()
         }
-        tenants = {name: _figures(gateway, name) for name in names}
-        return JSONResponse(_figures(gateway, viewer) | {"tenants": tenants, "models": models})
+        return JSONResponse(figures[viewer] | {"tenants": {name: figures[name] for name in names}, "models": models})
+
+    @router.delete("/cache")
+    async def purge(request: Request) -> JSONResponse:
+        viewer = gateway.tenants.admin_view(api_key(request.headers))
+        # A slip here must not widen the purge to everything.
+        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
+        if has_body or [key for key, _ in request.query_params.multi_items()] not in ([], ["tenant"]):
+            raise InvalidRequest("DELETE /cache takes no body, and one optional parameter: ?tenant=NAME.")
+        tenant = request.query_params.get("tenant", viewer)
+        if viewer is not None and tenant != viewer:
+            raise Forbidden("A tenant's key purges only its own pages.", param="tenant")
+        if viewer is None and tenant is not None and tenant not in await known_tenants():
+            raise NotFound(f"There is no tenant {tenant[:200]!r}. /cache/stats lists them.", param="tenant")
+        try:
+            freed = await asyncio.to_thread(gateway.cache.purge, tenant)
+        except OSError as error:
+            reason = error.strerror or "the disk is too slow"
+            raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
+        return JSONResponse({"tenant": tenant, "purged_bytes": {name: freed.get(name, 0) for name in _TIERS}})
 
     return router
 
 
-def _figures(gateway: Gateway, tenant: str | None) -> dict[str, Any]:
-    traffic, usage = gateway.stats.traffic(tenant), gateway.cache.tiers(tenant)
-    tiers = {name: asdict(usage.get(name, _OFF)) | {"hit_tokens": traffic.hits[name]} for name in _TIERS}
-    return _counts(traffic) | {"pages": asdict(gateway.cache.pages(tenant)), "tiers": tiers}
+def _holdings(cache: PrefixCache, tenants: list[str | None]) -> dict[str | None, _Holdings]:
+    with cache.books.lock:  # so that the tenants' figures add up to the totals
+        return {tenant: (cache.pages(tenant), cache.usage(tenant)) for tenant in tenants}
+
+
+def _figures(traffic: Traffic, holdings: _Holdings) -> dict[str, Any]:
+    pages, usage = holdings
+    tiers = {}
+    for name in _TIERS:
+        own = asdict(usage.get(name, _OFF))
+        details = own.pop("details")
+        tiers[name] = own | {"hit_tokens": traffic.hits[name]} | details
+    return _counts(traffic) | {"pages": asdict(pages), "tiers": tiers}
 
 
 def _counts(traffic: Traffic) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from preheat.errors import InvalidRequest, TooLarge, TooSlow
 from preheat.safe_json import parse_json
-from preheat.sizes import KIB, format_size
+from preheat.units import KIB, format_size
 
 Parsed = TypeVar("Parsed")
 

@@ -1,6 +1,7 @@
 """The server process: its socket, its banner, and an orderly end."""
 
 import asyncio
+import gc
 import logging
 import socket
 from contextlib import closing
@@ -13,7 +14,7 @@ from preheat.api.auth import is_loopback
 from preheat.config import Settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
-from preheat.sizes import format_size
+from preheat.units import format_duration, format_size
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ def serve(settings: Settings) -> None:
         )
     # Bound first, so that a taken port is reported before a long download.
     with _bind(settings.host, settings.port) as listener, closing(Gateway(settings)) as gateway:
+        gc.freeze()  # the index can be millions of objects, and each full collection would visit them all
         _Server(gateway).run([listener])
 
 
@@ -52,7 +54,7 @@ class _Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             timeout_keep_alive=75,  # longer than clients' pools keep a connection, so they close first
-            timeout_graceful_shutdown=int(gateway.settings.drain_seconds) + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=int(gateway.settings.drain_time) + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
         self._gateway = gateway
@@ -68,7 +70,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self._gateway.settings.drain_seconds
+        seconds = self._gateway.settings.drain_time
         if self.server_state.tasks:
             logger.info("Stopping: %d requests get %g s to finish", len(self.server_state.tasks), seconds)
         drain = asyncio.create_task(super().shutdown(sockets))
@@ -78,11 +80,17 @@ class _Server(uvicorn.Server):
 
 
 def _banner(gateway: Gateway, host: str, port: int) -> str:
-    tenants = gateway.settings.tenants
+    tenants, usage = gateway.settings.tenants, gateway.cache.usage()
     rows = [("model", f"{name}: {backend.summary}") for name, backend in gateway.backends.items()]
     rows += [("device", name) for name in dict.fromkeys(backend.device for backend in gateway.backends.values())]
-    budgets = (f"{name} {format_size(tier.capacity_bytes)}" for name, tier in gateway.cache.tiers().items())
-    rows.append(("cache", ", ".join(budgets) + "; prompts stay until evicted or the server stops"))
+    budgets = (f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items())
+    rows.append(("cache", ", ".join(budgets)))
+    age = f"up to {format_duration(gateway.settings.cache_max_age)} after their last use"
+    if "disk" not in usage:
+        rows.append(("prompts", f"stay in memory only, {age}"))
+    else:
+        locked = "" if usage["disk"].details["writable"] else " (read-only for now)"
+        rows.append(("prompts", f"stay in {gateway.settings.cache_dir}{locked}, {age}"))
     rows.append(("tenants", ", ".join(tenants) or "open mode: each API key has a cache of its own"))
     lines = [f"  {label:<8} {text}" for label, text in rows]
     return "\n".join([f"preheat is serving at http://{host}:{port}/v1", *lines])

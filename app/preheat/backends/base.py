@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 
-from preheat.cache.identity import Scope
+from preheat.cache.identity import ModelIdentity, Scope
 from preheat.chat import ChatRequest, Event
 
 
@@ -12,6 +12,8 @@ class Backend(ABC):
 
     kind: str
     device: str
+    identity: ModelIdentity | None = None
+    """Of the state that it keeps in the cache, if it keeps any."""
     context: int
     """The most tokens of prompt and reply together."""
 

@@ -23,6 +23,11 @@ class ModelIdentity:
     layers: range
     settings: str
 
+    @property
+    def tag(self) -> int:
+        """64 bits of the fingerprint, which tell an operator whose snapshot it is. Matching never relies on it."""
+        return int.from_bytes(self.fingerprint[:8], "little")
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -37,6 +42,8 @@ class Scope:
 class Namespace:
     key: Key
     tenant: str
+    model: int
+    """`ModelIdentity.tag`"""
 
 
 def derive_namespace(model: ModelIdentity, scope: Scope) -> Namespace:
@@ -52,7 +59,7 @@ def derive_namespace(model: ModelIdentity, scope: Scope) -> Namespace:
     hasher = blake3()
     for field in (b"preheat namespace v1", model.fingerprint, *(text.encode() for text in fields)):
         hasher.update(len(field).to_bytes(8, "little") + field)
-    return Namespace(Key(hasher.digest()), scope.tenant)
+    return Namespace(Key(hasher.digest()), scope.tenant, model.tag)
 
 
 def page_key(parent: Key, tokens: bytes) -> Key:

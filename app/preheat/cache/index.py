@@ -7,8 +7,8 @@ A node's tokens never change. It stays while a tier holds it, or one of its desc
 """
 
 from bisect import bisect_left
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace, page_key
@@ -17,24 +17,50 @@ PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
 _TOKENS = attrgetter("tokens")
 
 
+@dataclass(eq=False, slots=True)
+class Use:
+    """One request's use of a run of pages, as the eviction policy records it."""
+
+    tenant: str
+    time: float
+    kind: int
+    reuses: int
+    pages: int
+    was_last: bool
+    """Whether the request's whole pages ended here."""
+    returns: list[tuple[float, int]] = field(default_factory=list)
+    """Each later request that took some of the pages over: after how long, and how many."""
+
+    @property
+    def waiting(self) -> int:
+        return self.pages - sum(pages for _, pages in self.returns)
+
+
 class Node:
-    __slots__ = ("activations", "children", "holders", "key", "namespace", "parent", "tokens", "used")
+    __slots__ = ("activations", "children", "depth", "holders", "key", "namespace", "parent", "tokens", "use", "used")
 
     def __init__(self, namespace: Namespace, parent: "Node | None", tokens: bytes) -> None:
         self.namespace = namespace
         self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else -1  # its place in a page table
         self.tokens = tokens
         self.key: Key = page_key(parent.key, tokens) if parent else namespace.key
         # Sorted by tokens, so that the closest to any tokens is next to where they would go.
         self.children: list[Node] = []
         self.holders = 0
         self.used = 0.0
+        self.use: Use | None = None
         # The last activation of each prompt that ended in this page, by how many of its tokens it took.
         self.activations: dict[int, bytes] | None = None
 
     @property
     def width(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def kind(self) -> int:
+        """Its class, for the eviction policy."""
+        return self.use.kind if self.use else 0
 
     def keep_activations(self, activations: dict[int, bytes] | None) -> None:
         if activations:
@@ -60,6 +86,9 @@ class Node:
         return [node for node in found if node]
 
 
+Usable = Callable[[Node], bool]
+
+
 @dataclass(frozen=True)
 class Match:
     nodes: list[Node]
@@ -70,10 +99,13 @@ class Match:
 
 
 class PrefixIndex:
-    def __init__(self) -> None:
+    def __init__(self, on_forget: Callable[[Node, int], None]) -> None:
+        """`on_forget` hears of each page that leaves, and of how many are left."""
+        self.size = 0
+        self._on_forget = on_forget
         self._roots: dict[Key, Node] = {}
 
-    def match(self, namespace: Namespace, tokens: bytes, usable: Container[Node]) -> Match:
+    def match(self, namespace: Namespace, tokens: bytes, usable: Usable) -> Match:
         """The longest prefix of `tokens` whose pages are all usable."""
         parent = self._roots.get(namespace.key)
         if parent is None or not tokens:
@@ -82,7 +114,7 @@ class PrefixIndex:
         last_page = (len(tokens) - 1) // PAGE_BYTES * PAGE_BYTES
         for at in range(0, last_page, PAGE_BYTES):
             node = parent.child(tokens[at : at + PAGE_BYTES])
-            if node is None or node not in usable:
+            if node is None or not usable(node):
                 break
             nodes.append(parent := node)
 
@@ -90,7 +122,7 @@ class PrefixIndex:
         rest = tokens[at : at + PAGE_BYTES]
         if at == last_page:
             for node in parent.extensions(rest):
-                if node in usable and (found := (node.activations or {}).get(len(rest) // TOKEN_BYTES)):
+                if usable(node) and (found := (node.activations or {}).get(len(rest) // TOKEN_BYTES)):
                     return Match([*nodes, node], len(tokens) // TOKEN_BYTES, found)
         node, shared = _closest_child(parent, rest, usable)
         return Match([*nodes, node] if node else nodes, len(nodes) * PAGE_SIZE + shared)
@@ -106,27 +138,40 @@ class PrefixIndex:
         if node is None:
             node = Node(parent.namespace, parent, tokens)
             parent.children.insert(bisect_left(parent.children, tokens, key=_TOKENS), node)
+            self.size += 1
         return node
 
     def prune(self, node: Node) -> None:
         """Forget a node, and then its ancestors, while no tier holds them and nothing hangs below."""
         while not node.holders and not node.children:
             if node.parent is None:
-                del self._roots[node.key]
+                if self._roots.get(node.key) is node:
+                    del self._roots[node.key]
                 return
             siblings = node.parent.children
             del siblings[bisect_left(siblings, node.tokens, key=_TOKENS)]
+            self.size -= 1
+            self._on_forget(node, self.size)
             node = node.parent
 
+    def detach(self, tenant: str | None) -> list[Node]:
+        """Put a tenant's nodes, or all, beyond any match. Returns them, parents first."""
+        roots = [root for root in self._roots.values() if tenant in (None, root.namespace.tenant)]
+        for root in roots:
+            del self._roots[root.key]
+        return list(_descend(roots))
+
     def __iter__(self) -> Iterator[Node]:
-        """Every node, roots included, parents before their children."""
-        stack = list(self._roots.values())
-        while stack:
-            yield (node := stack.pop())
-            stack += node.children
+        return _descend(list(self._roots.values()))
 
 
-def _closest_child(parent: Node, tokens: bytes, usable: Container[Node]) -> tuple[Node | None, int]:
+def _descend(stack: list[Node]) -> Iterator[Node]:
+    while stack:
+        yield (node := stack.pop())
+        stack += node.children
+
+
+def _closest_child(parent: Node, tokens: bytes, usable: Usable) -> tuple[Node | None, int]:
     children = parent.children
     middle = bisect_left(children, tokens, key=_TOKENS)
     best: tuple[Node | None, int] = (None, 0)
@@ -135,7 +180,7 @@ def _closest_child(parent: Node, tokens: bytes, usable: Container[Node]) -> tupl
             shared = _shared_tokens(children[at].tokens, tokens)
             if shared <= best[1]:
                 break
-            if children[at] in usable:
+            if usable(children[at]):
                 best = (children[at], shared)
     return best
 

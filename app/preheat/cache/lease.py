@@ -1,14 +1,12 @@
 """A running sequence's hold on device pages."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens, pages_for
 from preheat.cache.index import Match, Node
 from preheat.cache.pool import PagePool
-
-if TYPE_CHECKING:
-    from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.promotion import Promotion
 
 
 class Lease:
@@ -17,23 +15,32 @@ class Lease:
 
     Whole pages are never written again. The tail may be published while the sequence still appends to it:
     others read only the rows that its node names, and from a copy.
+
+    A lease with a `promotion` computes nothing. It brings pages up from the lower tiers, and is then traded for
+    one that finds them on the device.
     """
 
-    def __init__(self, cache: "PrefixCache", pool: PagePool, namespace: Namespace, match: Match) -> None:
+    def __init__(self, pool: PagePool, namespace: Namespace, match: Match) -> None:
+        """`match` is of pages on the device."""
+        self.namespace = namespace
         self.matched = match.length
         self.activation = match.activation
         """If set, every token is cached, and this gives the next one's logits."""
         self.cached = match.length
         """How many tokens need no computing."""
-        self._cache = cache
+        self.pages: list[int] = []
+        self.promotion: Promotion | None = None
+        self.promoted: Counter[str] = Counter()
+        """The tokens that the promotion has brought up, by tier."""
+        self.purged = False
+        """Its tenant's cache has been purged. It keeps its pages, but publishes and leaves nothing."""
+        self.released = False
         self._pool = pool
-        self._namespace = namespace
+        self._books = pool.books
         self._whole: list[Node] = []
         self._tail: Node | None = None
         self._pinned: Node | None = None
         self._prompt_end = (match.length, match.activation)
-        self._released = False
-        self.pages: list[int] = []
 
     def take(self, match: Match, length: int) -> bool:
         """Hold the match, and room for `length` tokens in all. Called once, by the cache."""
@@ -45,26 +52,40 @@ class Lease:
         self._pin()
         # Even if making room evicts this page, nothing can overwrite it before the copy.
         partial = places[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
-        if not self.grow(length):
-            self.release()
-            return False
-        if partial is not None and partial != self.pages[len(self._whole)]:
-            try:
-                self._pool.store.copy_page(partial, self.pages[len(self._whole)])
-            except BaseException:
-                self.release()
-                raise
-        return True
+        taken = False
+        try:
+            if self.grow(length):
+                if partial is not None and partial != self.pages[len(self._whole)]:
+                    self._pool.store.copy_page(partial, self.pages[len(self._whole)])
+                taken = True
+        finally:
+            if not taken:
+                self.release(used=False)
+        return taken
 
     def grow(self, length: int) -> bool:
         """Have room for so many tokens. False if leases hold the whole pool."""
         missing = pages_for(length) - len(self.pages)
         if missing <= 0:
             return True
-        with self._cache.lock:
-            pages = self._pool.allocate(self._namespace.tenant, missing)
+        with self._books.lock:
+            pages = self._pool.allocate(self.namespace.tenant, missing)
         self.pages += pages or ()
         return pages is not None
+
+    def promote(self) -> bool:
+        """Put the promotion's next pages on the device, if they have arrived. Returns whether it did."""
+        if self.promotion is None or (arrived := self.promotion.take()) is None:
+            return False
+        read, rows = arrived
+        first = len(self._whole)
+        with self._pool.speeds.upload.measuring(sum(page.nbytes for page in rows)):
+            self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
+        with self._books.lock:
+            for node in () if self.purged else read.nodes:
+                self._publish(node.tokens).keep_activations(node.activations)
+                self.promoted[read.tier.name] += min(node.width, self.promotion.length - node.depth * PAGE_SIZE)
+        return True
 
     def commit(self, tokens: Sequence[int], length: int, activation: bytes | None = None) -> None:
         """Publish the first `length` tokens, which are computed. Pass a prompt's last activation with it.
@@ -73,7 +94,9 @@ class Lease:
         """
         if activation is not None:
             self._prompt_end = (length, activation)
-        with self._cache.lock:
+        with self._books.lock:
+            if self.purged or self.promotion:
+                return
             inherited = self._withdraw_tail()
             for start in range(len(self._whole) * PAGE_SIZE, length, PAGE_SIZE):
                 node = self._publish(pack_tokens(tokens[start : min(start + PAGE_SIZE, length)]))
@@ -83,15 +106,32 @@ class Lease:
                 if last is not None and start < end <= start + PAGE_SIZE:
                     node.keep_activations({end - start: last})
 
-    def release(self) -> None:
-        with self._cache.lock:
-            if self._released:
+    def release(self, *, used: bool = True) -> None:
+        """Its pages will go down the tiers. `used` means that its request has ended, and will not lease again."""
+        pool, books = self._pool, self._books
+        with books.lock:
+            if self.released:
                 raise RuntimeError("a lease was released twice")
-            self._released = True
-            published = len(self._whole) + (self._tail is not None)
-            self._pool.give_back(self._namespace.tenant, self.pages[published:])
-            self._pool.move_pin(self._pinned, None)
-            self._pool.enforce_quota(self._namespace.tenant)
+            self.released = True
+            if self.promotion:
+                self.promotion.stop(self.promotion.state)
+            path = [*self._whole, self._tail] if self._tail else self._whole
+            pool.give_back(self.namespace.tenant, self.pages[len(path) :])
+            pool.move_pin(self._pinned, None)
+            if self.purged:
+                for node in reversed(path):
+                    if node not in pool.ledger.pins:
+                        pool.drop(node)
+                return
+            pool.save_later(path)
+            if used and path:
+                now = books.clock()
+                for node in path:
+                    node.used = now
+                books.policy.observe(path, now)
+                for tier in pool.tiers:
+                    tier.touch(path)
+                pool.enforce_quota(self.namespace.tenant)
 
     def _withdraw_tail(self) -> dict[int, bytes] | None:
         """The tail's node is about to be replaced by a longer one. Returns its activations."""
@@ -103,23 +143,23 @@ class Lease:
         return tail.activations
 
     def _publish(self, tokens: bytes) -> Node:
-        pool, index, at = self._pool, self._cache.index, len(self._whole)
+        pool, index, at = self._pool, self._books.index, len(self._whole)
         places = pool.ledger.places
-        parent = self._whole[-1] if self._whole else index.root(self._namespace)
+        parent = self._whole[-1] if self._whole else index.root(self.namespace)
         node = next((node for node in parent.extensions(tokens) if node in places), None)
         is_new = node is None
         node = node or index.add(parent, tokens)
-        node.used = self._cache.clock()
+        node.used = self._books.clock()
         if is_new:
             pool.publish(node, self.pages[at])
             for shorter in node.shorter_siblings():
                 node.keep_activations(shorter.activations)
-                if shorter in places and shorter not in pool.ledger.pins:
+                if shorter in places and shorter not in pool.ledger.pins and shorter not in pool.unsaved:
                     pool.drop(shorter)
 
         if node.width == PAGE_SIZE and node.tokens == tokens:
             if not is_new:
-                pool.give_back(self._namespace.tenant, [self.pages[at]])
+                pool.give_back(self.namespace.tenant, [self.pages[at]])
                 self.pages[at] = places[node]
             self._whole.append(node)
         elif is_new:

@@ -2,38 +2,42 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
-from preheat.cache.index import Node, PrefixIndex
+from preheat.cache.books import Books
+from preheat.cache.index import Node
+from preheat.cache.policy import CLASSES
 
 Place = TypeVar("Place")
 
 
 class Ledger(Generic[Place]):
-    def __init__(self, index: PrefixIndex, capacity: int, quotas: Mapping[str, int]) -> None:
+    def __init__(self, books: Books, capacity: int) -> None:
         self.capacity = capacity
+        self.used = 0
         self.places: dict[Node, Place] = {}
         self.pins: dict[Node, int] = {}
         self.usage: Counter[str] = Counter()
         """Bytes, for each tenant that has any."""
         self.evictions: Counter[str] = Counter()
-        self._index = index
-        self._quotas = quotas
+        self._books = books
+        self._quotas = books.quotas
         self._held_children: dict[Node | None, int] = {}
-        # For each tenant, a heap of pages that were leaves. An entry is checked when it comes to the top.
-        self._leaves: dict[str, list[tuple[float, int, Node]]] = {}
+        # For each tenant and class, a heap of pages that were leaves, by age. Each is checked at the top.
+        self._leaves: dict[tuple[str, int], list[tuple[float, int, Node]]] = {}
         self._queued: set[Node] = set()
         self._order = count()
 
     def charge(self, tenant: str, size: int) -> None:
+        self.used += size
         self.usage[tenant] += size
         if not self.usage[tenant]:
             del self.usage[tenant]
 
-    def over_quota(self, tenant: str) -> bool:
-        return tenant in self._quotas and self.usage[tenant] > self._quotas[tenant]
+    def over_quota(self, tenant: str, more: int = 0) -> bool:
+        return tenant in self._quotas and self.usage[tenant] + more > self._quotas[tenant]
 
     def add(self, node: Node, place: Place) -> None:
         self.places[node] = place
@@ -48,7 +52,7 @@ class Ledger(Generic[Place]):
         if node.parent and not self._held_children[node.parent]:
             del self._held_children[node.parent]
             self._offer(node.parent)
-        self._index.prune(node)
+        self._books.index.prune(node)
         if len(self._queued) > 2 * len(self.places) + 64:
             self._drop_stale_entries()
         return place
@@ -75,9 +79,10 @@ class Ledger(Generic[Place]):
         self._offer(tip)
         return freed
 
-    def victims(self, newcomer: str) -> Iterator[Node]:
+    def victims(self, newcomer: str, *, must_fit: bool) -> Iterator[Node]:
         """Pages to evict for `newcomer`, always from the tenant furthest over its share.
 
+        Unless the newcomer must fit, they end where it is furthest over itself, and has nothing left to give.
         The caller removes each before it asks for the next.
         """
         shares = self.shares({newcomer, *self.usage})
@@ -88,20 +93,23 @@ class Ledger(Generic[Place]):
             if node := self.victim(tenant):
                 yield node
                 heapq.heapreplace(slack, (shares[tenant] - self.usage[tenant], tenant))
-            else:
-                heapq.heappop(slack)
+            elif heapq.heappop(slack)[1] == newcomer and not must_fit:
+                return
 
     def victim(self, tenant: str) -> Node | None:
         """The tenant's least valuable leaf, which the caller removes."""
-        heap = self._leaves.get(tenant, [])
-        while heap:
-            rank, _, node = heapq.heappop(heap)
-            self._queued.remove(node)
-            if self._is_evictable(node) and node.used <= rank:
-                self.evictions[tenant] += 1
-                return node
-            self._offer(node)
-        return None
+        now, worth = self._books.clock(), self._books.policy.worth
+        while True:
+            queued = [(kind, heap) for kind in range(CLASSES) if (heap := self._leaves.get((tenant, kind)))]
+            stale = next((heap for kind, heap in queued if not self._is_current(heap[0], kind)), None)
+            if stale is None:
+                break
+            self._offer(self._pop(stale))
+        if not queued:
+            return None
+        self.evictions[tenant] += 1
+        heaps = [heap for _, heap in queued]
+        return self._pop(min(heaps, key=lambda heap: (worth(heap[0][2], now), heap[0])) if heaps[1:] else heaps[0])
 
     def shares(self, tenants: set[str]) -> dict[str, float]:
         """Quotas are shares while together they fit, and the others split the rest. Else all split evenly."""
@@ -114,10 +122,19 @@ class Ledger(Generic[Place]):
     def _is_evictable(self, node: Node) -> bool:
         return node in self.places and node not in self._held_children and node not in self.pins
 
+    def _is_current(self, entry: tuple[float, int, Node], kind: int) -> bool:
+        used, _, node = entry
+        return (node.used, node.kind) == (used, kind) and self._is_evictable(node)
+
+    def _pop(self, heap: list[tuple[float, int, Node]]) -> Node:
+        node = heapq.heappop(heap)[2]
+        self._queued.remove(node)
+        return node
+
     def _offer(self, node: Node) -> None:
         if node not in self._queued and self._is_evictable(node):
             self._queued.add(node)
-            heap = self._leaves.setdefault(node.namespace.tenant, [])
+            heap = self._leaves.setdefault((node.namespace.tenant, node.kind), [])
             heapq.heappush(heap, (node.used, next(self._order), node))
 
     def _drop_stale_entries(self) -> None:

@@ -1,14 +1,23 @@
-"""The cache's one owner: every change to the index and the tiers' books happens under its lock."""
+"""The cache as backends and the gateway see it."""
 
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from preheat.cache.identity import Namespace, pack_tokens
-from preheat.cache.index import PrefixIndex
+from preheat.cache.books import Books
+from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
+from preheat.cache.index import Match, Node
 from preheat.cache.lease import Lease
+from preheat.cache.ledger import Ledger
 from preheat.cache.pool import PagePool, PageStore
+from preheat.cache.promotion import Promotion, plan_reads
+from preheat.cache.rows import RowLayout
+from preheat.cache.tiers.base import AnyTier, Read
+
+_PURGE_SECONDS = 60
+_UPKEEP_SECONDS = 2.0
+_SLICE = 4096  # pages that a long job handles before it lets go of the lock
 
 
 @dataclass(frozen=True)
@@ -24,53 +33,145 @@ class TierUsage:
     bytes: int
     capacity_bytes: int
     evictions: int
+    details: Mapping[str, object] = field(default_factory=dict)
 
 
 class PrefixCache:
-    def __init__(self, quotas: Mapping[str, int], clock: Callable[[], float] = time.time) -> None:
-        self.lock = threading.RLock()
-        self.index = PrefixIndex()
-        self.clock = clock
-        self._quotas = quotas
-        self._pools: list[PagePool] = []
+    """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
-    def add_pool(self, store: PageStore, page_bytes: int) -> PagePool:
+    def __init__(self, books: Books) -> None:
+        self.books = books
+        self.tiers: list[AnyTier] = []
+        """Under the device, the fastest first."""
+        self._pools: list[PagePool] = []
+        self._leases: list[Lease] = []
+        self._closed = threading.Event()
+
+    def add_pool(self, store: PageStore, page_bytes: int, layout: RowLayout) -> PagePool:
         """Add one model's pages to the device tier."""
-        self._pools.append(PagePool(self.index, store, page_bytes, self._quotas))
+        self._pools.append(PagePool(self.books, self.tiers, store, page_bytes, layout))
         return self._pools[-1]
 
-    def cached_length(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int]) -> int:
-        with self.lock:
-            return self.index.match(namespace, pack_tokens(tokens), pool.ledger.places).length
+    def match(self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None) -> Match:
+        """The longest cached prefix, in any tier or in one pool. It changes nothing."""
+        with self.books.lock:
+            fresh = self.books.fresh()
+            usable = fresh if pool is None else lambda node: node in pool.ledger.places and fresh(node)
+            return self.books.index.match(namespace, pack_tokens(tokens), usable)
 
-    def lease(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int]) -> Lease | None:
-        """The longest cached prefix, and room for the rest. None if other leases leave too little."""
-        with self.lock:
-            match = self.index.match(namespace, pack_tokens(tokens), pool.ledger.places)
-            now = self.clock()
-            for node in match.nodes:
+    def lease(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], *, load: bool = True) -> Lease | None:
+        """The longest prefix on the device, and room for the rest. None if other leases leave too little.
+
+        If the lower tiers have more that is worth loading, the lease comes with a promotion.
+        """
+        with self.books.lock:
+            match = self.match(namespace, tokens, pool)
+            longest = self.match(namespace, tokens) if load and self.tiers and not match.activation else match
+            reads: list[Read] = []
+            if longest.length > match.length or longest.activation is not match.activation:
+                held = next(at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places)
+                gain = longest.length - match.length
+                if reads := plan_reads(self.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds):
+                    match = Match(longest.nodes[:held], held * PAGE_SIZE)
+            now = self.books.clock()
+            for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
-            lease = Lease(self, pool, namespace, match)
-            return lease if lease.take(match, len(tokens)) else None
+
+            lease = Lease(pool, namespace, match)
+            if not lease.take(match, len(tokens)):
+                return None
+            lease.promotion = Promotion(reads, longest.length, pool.speeds) if reads else None
+            self._leases = [*(live for live in self._leases if not live.released), lease]
+            return lease
+
+    def purge(self, tenant: str | None) -> dict[str, int]:
+        """Remove a tenant's pages, or all, from every tier. Returns the bytes, by tier, once they are gone.
+
+        Raises `OSError` if a tier could not delete them.
+        """
+        with self.books.lock:
+            before = {name: usage.bytes for name, usage in self.usage(tenant).items()}
+            for lease in self._leases:
+                lease.purged |= tenant in (None, lease.namespace.tenant)
+            nodes = self.books.index.detach(tenant)
+            for pool in self._pools:
+                for node in nodes:
+                    pool.unsaved.pop(node, None)
+            for node in reversed(nodes):
+                node.use = None
+                self._drop(node)
+            self.books.policy.forget(tenant)
+            pending = [future for tier in self.tiers if (future := tier.purge(tenant))]
+        for future in pending:
+            future.result(_PURGE_SECONDS)
+        return before
+
+    def expire(self) -> None:
+        """Drop the pages that are past their age. No look-up matches them even before."""
+        with self.books.lock:
+            held = [node for ledger in self._ledgers() for node in ledger.places]
+        oldest = self.books.clock() - self.books.max_age
+        expired = sorted({node for node in held if node.used < oldest}, key=lambda node: -node.depth)
+        for at in range(0, len(expired), _SLICE):
+            with self.books.lock:
+                for node in expired[at : at + _SLICE]:
+                    if node.used < oldest:
+                        self._drop(node)
+
+    def start_upkeep(self) -> None:
+        threading.Thread(target=self._upkeep, name="cache-upkeep", daemon=True).start()
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            for tier in self.tiers:
+                tier.close()
 
     def pages(self, tenant: str | None = None) -> PageCounts:
         """Of the device tier. To a tenant, every page that is not its own looks free."""
-        with self.lock:
+        with self.books.lock:
             total = sum(pool.store.pages for pool in self._pools)
             held = sum(_of(pool.ledger.usage, tenant) // pool.page_bytes for pool in self._pools)
             in_use = sum(_of(pool.in_use, tenant) for pool in self._pools)
         return PageCounts(total, total - held, held - in_use, in_use)
 
-    def tiers(self, tenant: str | None = None) -> dict[str, TierUsage]:
-        with self.lock:
-            ledgers = [pool.ledger for pool in self._pools]
-            return {
-                "device": TierUsage(
-                    sum(_of(ledger.usage, tenant) for ledger in ledgers),
-                    sum(ledger.capacity for ledger in ledgers),
-                    sum(_of(ledger.evictions, tenant) for ledger in ledgers),
-                )
-            }
+    def usage(self, tenant: str | None = None) -> dict[str, TierUsage]:
+        def total(ledgers: list[Ledger[Any]], details: Mapping[str, object]) -> TierUsage:
+            return TierUsage(
+                sum(_of(ledger.usage, tenant) for ledger in ledgers),
+                sum(ledger.capacity for ledger in ledgers),
+                sum(_of(ledger.evictions, tenant) for ledger in ledgers),
+                details if tenant is None else {},
+            )
+
+        with self.books.lock:
+            lower = {tier.name: total([tier.ledger], tier.details) for tier in self.tiers}
+            return {"device": total([pool.ledger for pool in self._pools], {}), **lower}
+
+    def tenants(self) -> set[str]:
+        with self.books.lock:
+            return {tenant for ledger in self._ledgers() for tenant in ledger.usage}
+
+    def _ledgers(self) -> list[Ledger[Any]]:
+        return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in self.tiers)]
+
+    def _drop(self, node: Node) -> None:
+        """From every tier, unless a lease holds it."""
+        for pool in self._pools:
+            if node in pool.ledger.places and node not in pool.ledger.pins:
+                pool.drop(node)
+        for tier in self.tiers:
+            if node in tier.ledger.places:
+                tier.drop(node)
+
+    def _upkeep(self) -> None:
+        swept = self.books.clock()
+        while not self._closed.wait(_UPKEEP_SECONDS):
+            for tier in self.tiers:
+                tier.maintain()
+            if self.books.clock() - swept > min(self.books.max_age / 100, 600):
+                swept = self.books.clock()
+                self.expire()
 
 
 def _of(counts: Mapping[str, int], tenant: str | None) -> int:

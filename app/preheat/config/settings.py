@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from preheat.sizes import GIB, MIB, parse_size
+from preheat.units import DAY, GIB, MIB, parse_duration, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -27,6 +28,10 @@ PartitionField = Literal["prompt_cache_key", "user", "safety_identifier"]
 
 def nearest(word: str, valid: Iterable[str]) -> str:
     return get_close_matches(word.lower(), list(valid), n=1, cutoff=0)[0]
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "preheat"
 
 
 def _one_of(choices: Any) -> BeforeValidator:
@@ -51,6 +56,8 @@ def _resolve_secret(secret: SecretStr) -> SecretStr:
 
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
+Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 Secret = Annotated[SecretStr, AfterValidator(_resolve_secret)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -92,6 +99,16 @@ class Settings(Section):
         "auto", description="Where to compute: auto takes a hardware GPU if there is one."
     )
     device_cache: Size = Field(4 * GIB, gt=0, description="The device's pool of pages. It shrinks if it does not fit.")
+    ram_cache: Size | None = Field(
+        None, description="The RAM tier; 0 turns it off. [default: a quarter of the memory that the models leave]"
+    )
+    disk_cache: Size | None = Field(
+        None, description="The disk tier; 0 turns it off. [default: a quarter of the free space, up to 64 GiB]"
+    )
+    cache_dir: Folder = Field(
+        default_factory=default_cache_dir, description="The disk tier's folder. [default: ~/.cache/preheat]"
+    )
+    cache_max_age: Duration = Field(7 * DAY, gt=0, description="How long an unused prompt stays cached, in any tier.")
     shared_cache: None = Field(None, description="A tier that replicas share. Not built yet.")
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
@@ -99,9 +116,7 @@ class Settings(Section):
     max_body: Size = Field(16 * MIB, gt=0, description="The largest request body.")
     max_messages: int = Field(10_000, gt=0, description="The most messages in a request.")
     max_queue: int = Field(256, gt=0, description="The most requests that a model runs or keeps waiting.")
-    drain_seconds: float = Field(
-        30, ge=0, allow_inf_nan=False, description="How long requests get to finish after SIGTERM."
-    )
+    drain_time: Duration = Field(30, description="How long requests get to finish after SIGTERM.")
     admin_key: Secret | None = None
     model: Annotated[list[Text], _one_or_many] = []
     models: dict[Text, ModelSettings] = {}

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from preheat.config.settings import Settings
+from preheat.config.settings import Settings, default_cache_dir
 from preheat.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ _VARIABLES = {_PREFIX + key.upper(): key for key in Settings.model_fields if key
 
 def load_settings(flags: Mapping[str, object], config_file: str | None = None) -> Settings:
     """`flags` holds the options that were given, by their keys."""
-    config_file = config_file or os.environ.get(f"{_PREFIX}CONFIG")
-    values = _read_file(Path(config_file).expanduser()) if config_file else {}
+    config_file, values = _file_values(config_file)
     origins: dict[str, str] = {}
     _check_variables(mentioned=repr(values))
     for variable, key in _VARIABLES.items():
@@ -40,6 +39,17 @@ def load_settings(flags: Mapping[str, object], config_file: str | None = None) -
             origin = origins.get(path) or ": ".join(filter(None, [config_file, path]))
             lines.append(f"{origin}: {problem['msg'].removeprefix('Value error, ')}")
         raise StartupError("\n".join(lines)) from None
+
+
+def configured_cache_dir(config_file: str | None) -> Path:
+    """The one setting that the `cache` commands need. They must work without the file's secrets."""
+    named = os.environ.get(f"{_PREFIX}CACHE_DIR") or _file_values(config_file)[1].get("cache_dir")
+    return Path(str(named)).expanduser() if named else default_cache_dir()
+
+
+def _file_values(config_file: str | None) -> tuple[str | None, dict[str, Any]]:
+    config_file = config_file or os.environ.get(f"{_PREFIX}CONFIG")
+    return config_file, _read_file(Path(config_file).expanduser()) if config_file else {}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -64,6 +74,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """A relative path in the file means one beside the file, wherever preheat was started."""
+    if isinstance(values.get("cache_dir"), str):
+        values["cache_dir"] = str(folder / os.path.expanduser(values["cache_dir"]))
     models = values.get("models")
     places = [
         (values, "model"),

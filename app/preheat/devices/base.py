@@ -14,6 +14,7 @@ MAX_SEQUENCES = 64
 """The most sequences in one step."""
 
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 Weights = NDArray[Any]
 """As a checkpoint stores them: bfloat16, float16 or float32."""
 
@@ -129,6 +130,14 @@ class Store(ABC, Generic[Tensor, Matrix, Vector]):
 
     @abstractmethod
     def copy_page(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
+        """The first so many tokens of each page: [tokens, layers, 2, kv_heads, head_size] float16, a row a token."""
+
+    @abstractmethod
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
+        """The reverse of `read_pages`, from any device."""
 
 
 class Device(ABC, Generic[Tensor, Matrix, Vector]):

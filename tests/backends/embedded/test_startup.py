@@ -18,7 +18,7 @@ from tests.support.models import altered, tiny
 
 
 def start(source, **settings):
-    Gateway(Settings(**{"model": str(source), "device": "cpu"} | settings)).close()
+    Gateway(Settings(**{"model": str(source), "device": "cpu", "disk_cache": 0} | settings)).close()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class EmbeddedBackend(Backend):
     def __init__(self, model: LoadedModel, worker: Worker, device: str) -> None:
         self.device = device
         self.context = min(model.context, model.pool_tokens)
+        self.identity = model.identity
         self._model = model
         self._worker = worker
 

@@ -20,8 +20,9 @@ _DTYPES = ("BF16", "F16", "F32")
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config: Mapping[str, Any] = read_json(folder / "config.json")
         self._files = _weight_files(folder)
+        self._versions = self._file_versions()
+        self.config: Mapping[str, Any] = read_json(folder / "config.json")
         self._readers: dict[str, Any] = {}
         for path in self._files:
             try:
@@ -38,11 +39,17 @@ class Checkpoint:
         return sum(prod(reader.get_slice(name).get_shape()) for name, reader in self._readers.items())
 
     def fingerprint(self) -> bytes:
-        """A hash of the bytes of the weights and the configuration."""
+        """A hash of the bytes of the weights and the configuration. Take it after loading them."""
         hasher = blake3(derive_key_context="preheat checkpoint v1")
         for path in (self.folder / "config.json", *self._files):
             hasher.update(blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
+        if self._file_versions() != self._versions:  # the hash would name weights that were not loaded
+            raise StartupError(f"The files in {self.folder} changed while they were loading. Start again.")
         return hasher.digest()
+
+    def _file_versions(self) -> list[tuple[int, int, int]]:
+        found = (path.stat() for path in (self.folder / "config.json", *self._files) if path.exists())
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
 
     def tensor(self, name: str, *shape: int) -> Weights:
         if name not in self._readers:

@@ -1,12 +1,26 @@
 """Runs one model's sequences, a step at a time."""
 
+import time
+from enum import IntEnum
+
 import numpy as np
 
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
+from preheat.chat import Finished
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
+
+_SHARE_FOR_SAVING = 0.25
+_MEASURED_ROWS = 64  # a smaller step tells little of the speed of prefill
+
+
+class Progress(IntEnum):
+    IDLE = 0
+    WAITING = 1
+    """For a lower tier."""
+    WORKED = 2
 
 
 class Engine:
@@ -15,21 +29,32 @@ class Engine:
         self._model = model
         self._store = store
 
-    def step(self) -> bool:
-        """Returns whether there was anything to do."""
-        sequences = list(self.scheduler)
-        for sequence in sequences:
+    def step(self) -> Progress:
+        started = time.monotonic()
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        for sequence in scheduler:
             if sequence.cancelled:
-                self.scheduler.remove(sequence)
-        self.scheduler.admit()
+                scheduler.remove(sequence)
+        scheduler.admit()
+        worked = scheduler.promote()
         self._answer_repeats()
-        if plan := self.scheduler.plan():
+        if plan := scheduler.plan():
             self._compute(plan)
-        return bool(sequences)
+        # One run of pages goes down in each step, and more after a long one, which has made more.
+        deadline = time.monotonic() + (time.monotonic() - started) * _SHARE_FOR_SAVING
+        saved = pool.save_some()
+        while saved and time.monotonic() < deadline and pool.save_some():
+            pass
+        if worked or plan or saved:
+            return Progress.WORKED
+        return Progress.WAITING if pool.unsaved or list(scheduler) else Progress.IDLE
 
-    def fail_all(self, error: RequestError) -> None:
+    def fail_all(self, error: RequestError, *, save: bool) -> None:
+        """Without `save`, this does not touch the device."""
         for sequence in self.scheduler:
-            self._end(sequence, error)
+            self._end(sequence, error, used=save)
+        if not save:
+            self.scheduler.pool.forgo_saving()
 
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""
@@ -51,7 +76,10 @@ class Engine:
             )
             for s, length in plan.items()
         ]
+        started = time.monotonic()
         output = self._model.forward(spans, self._store)
+        if max(plan.values()) >= _MEASURED_ROWS:
+            self.scheduler.pool.speeds.compute.record(sum(plan.values()), time.monotonic() - started)
         rows = zip(output.activations, output.logits, strict=True) if output else iter(())
         for sequence, span in zip(plan, spans, strict=True):
             sequence.computed = span.end
@@ -70,11 +98,10 @@ class Engine:
             self._end(sequence, error)
         else:
             if sequence.reply.ending:
-                self.scheduler.remove(sequence)
-                sequence.reply.emit(sequence.reply.ending)
+                self._end(sequence, sequence.reply.ending)
 
-    def _end(self, sequence: Sequence, error: RequestError) -> None:
+    def _end(self, sequence: Sequence, last: Finished | RequestError, *, used: bool = True) -> None:
         try:
-            self.scheduler.remove(sequence)
+            self.scheduler.remove(sequence, used=used)
         finally:
-            sequence.reply.emit(error)
+            sequence.reply.emit(last)

@@ -9,7 +9,6 @@ from preheat.cache.identity import PAGE_SIZE, Namespace
 from preheat.cache.lease import Lease
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.chat import PromptUsage
 
 
 class Scheduler:
@@ -18,7 +17,7 @@ class Scheduler:
         """The oldest first."""
         self.preemptions = 0
         self._cache = cache
-        self._pool = pool
+        self.pool = pool
         self._max_rows = max_rows
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[Sequence]] = {}
@@ -31,17 +30,15 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, used: bool = True) -> None:
         """Forget a sequence. What it has computed stays cached."""
         if lease := self.running.pop(sequence, None):
             try:
                 lease.commit(sequence.tokens, sequence.computed)
             finally:
-                lease.release()
+                lease.release(used=used)
         else:
-            self._waiting[sequence.tenant].remove(sequence)
-            if not self._waiting[sequence.tenant]:
-                del self._waiting[sequence.tenant]
+            self._stop_waiting(sequence)
 
     def admit(self) -> None:
         """Start waiting sequences. Tenants take turns, the one with the fewest running first."""
@@ -66,15 +63,33 @@ class Scheduler:
             active[tenant] += 1
             self._last_turn[tenant] = next(self._turns)
 
+    def promote(self) -> bool:
+        """Bring one more run of pages up for each sequence that is loading. Returns whether any moved."""
+        moved = False
+        for sequence, lease in list(self.running.items()):
+            if lease.promotion is None:
+                continue
+            moved |= lease.promote()
+            if lease.promotion.state != "loading":
+                moved = True
+                sequence.promoted += lease.promoted
+                lease.release(used=False)
+                del self.running[sequence]
+                # After a failure, the next longest match may be in another snapshot.
+                if not self._lease(sequence, load=lease.promotion.state == "failed"):
+                    self._waiting.setdefault(sequence.tenant, deque()).appendleft(sequence)
+        return moved
+
     def plan(self) -> dict[Sequence, int]:
         """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill."""
         for sequence in list(self.running):
             while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
-                self._preempt_newest(self._pool.in_use.most_common(1)[0][0])
+                self._preempt_newest(self.pool.in_use.most_common(1)[0][0])
 
-        plan = {sequence: 1 for sequence in self.running if sequence.remaining == 1}
+        ready = [sequence for sequence, lease in self.running.items() if not lease.promotion]
+        plan = {sequence: 1 for sequence in ready if sequence.remaining == 1}
         prefilling: dict[str, list[Sequence]] = {}
-        for sequence in self.running:
+        for sequence in ready:
             if sequence.remaining > 1:
                 prefilling.setdefault(sequence.tenant, []).append(sequence)
         # Streams stall for as long as a step takes, so chunks are small while there are any.
@@ -96,7 +111,7 @@ class Scheduler:
         sequence.follows = None
         if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
             leader, shared = max(leaders, key=lambda pair: pair[1])
-            gain = shared - self._cache.cached_length(self._pool, sequence.namespace, sequence.tokens)
+            gain = shared - self._cache.match(sequence.namespace, sequence.tokens, self.pool).length
             # A few tokens are cheaper to compute again than to wait a step for.
             if gain >= PAGE_SIZE or (gain > 0 and shared == len(sequence.tokens)):
                 sequence.follows = (leader, shared)
@@ -106,23 +121,29 @@ class Scheduler:
         return [s for s in self.running if s.computed < s.prompt_length and s.namespace == namespace]
 
     def _start(self, sequence: Sequence) -> bool:
-        if len(self.running) == self._max_sequences:
+        if len(self.running) == self._max_sequences or not self._lease(sequence, load=True):
             return False
-        lease = self._cache.lease(self._pool, sequence.namespace, sequence.tokens)
-        if lease is None:
-            return False
-        self.remove(sequence)
-        self.running[sequence] = lease
-        sequence.computed = lease.cached
-        if lease.cached < sequence.usage.cached:
-            written = sequence.prompt_length - lease.matched
-            sequence.usage = PromptUsage(sequence.prompt_length, {"device": lease.cached}, written)
+        self._stop_waiting(sequence)
         return True
+
+    def _lease(self, sequence: Sequence, *, load: bool) -> bool:
+        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, load=load)
+        if lease:
+            self.running[sequence] = lease
+            sequence.computed = lease.cached
+            if not lease.promotion:
+                sequence.count_hits(lease.cached, lease.matched)
+        return lease is not None
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self._waiting[sequence.tenant].remove(sequence)
+        if not self._waiting[sequence.tenant]:
+            del self._waiting[sequence.tenant]
 
     def _preempt_newest(self, tenant: str) -> None:
         """Its pages become cached ones, so it resumes from whichever are still there."""
         victim = next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
-        self.remove(victim)
+        self.remove(victim, used=False)
         self._waiting.setdefault(tenant, deque()).appendleft(victim)
         self.preemptions += 1
 

@@ -16,11 +16,12 @@ from preheat.backends.hub import find_model, read_json
 from preheat.backends.text_files import TEXT_FILES, TextModel, read_text_model
 from preheat.cache.identity import ModelIdentity, pages_for
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.rows import RowLayout
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
-from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, Span
+from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Span
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
-from preheat.sizes import format_size
+from preheat.units import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -98,11 +99,17 @@ def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCac
             f"{format_size(page_bytes)}. Raise --device-cache."
         )
     store = allocate_store(model, device, budget // page_bytes)
-    scheduler = Scheduler(cache, cache.add_pool(store, page_bytes), device.max_rows, MAX_SEQUENCES)
+    scheduler = Scheduler(
+        cache, cache.add_pool(store, page_bytes, row_layout(model.shape)), device.max_rows, MAX_SEQUENCES
+    )
     layers = range(model.shape.layers)
     identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
     engine = Engine(model, store, scheduler)
     return LoadedModel(engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
+
+
+def row_layout(shape: AttentionShape) -> RowLayout:
+    return RowLayout("f16", ((shape.kv_heads * shape.head_size * 2,) * 2,) * shape.layers)
 
 
 def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:

@@ -2,17 +2,21 @@
 
 import logging
 import threading
+import time
 
-from preheat.backends.embedded.engine import Engine
+from preheat.backends.embedded.engine import Engine, Progress
 from preheat.backends.embedded.sequence import Sequence
 from preheat.errors import DeviceError, Unavailable
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.001
+
 
 class Worker:
     def __init__(self, engines: list[Engine]) -> None:
         self.fault: str | None = None
+        self._lost = False
         self._engines = engines
         self._arrivals: list[tuple[Engine, Sequence]] = []
         self._changed = threading.Condition()
@@ -36,27 +40,39 @@ class Worker:
             self._changed.notify()
 
     def _run(self) -> None:
-        busy = False
+        progress = Progress.IDLE
         while True:
             with self._changed:
-                if not busy:
-                    self._changed.wait_for(lambda: self._arrivals or self.fault)
+                if progress != Progress.WORKED:
+                    timeout = _POLL_SECONDS if progress == Progress.WAITING else None
+                    self._changed.wait_for(lambda: self._arrivals or self.fault, timeout)
                 arrivals, self._arrivals, fault = self._arrivals, [], self.fault
             for engine, sequence in arrivals:
                 engine.scheduler.add(sequence)
             if fault:
-                for engine in self._engines:
-                    engine.fail_all(Unavailable(fault))
-                return
-            busy = sum(self._step(engine) for engine in self._engines) > 0
+                return self._finish(Unavailable(fault))
+            progress = max([self._step(engine) for engine in self._engines])
 
-    def _step(self, engine: Engine) -> bool:
+    def _finish(self, error: Unavailable) -> None:
+        """Fail what is left, and write all that is unsaved down the tiers."""
+        for engine in self._engines:
+            try:
+                engine.fail_all(error, save=not self._lost)
+            except DeviceError:
+                engine.fail_all(error, save=False)
+        for engine in self._engines:
+            while (progress := self._step(engine)) != Progress.IDLE:
+                time.sleep(_POLL_SECONDS if progress == Progress.WAITING else 0)
+
+    def _step(self, engine: Engine) -> Progress:
         try:
             return engine.step()
         except DeviceError as error:
             logger.error("The device is lost: %s", error)
+            self._lost = True
             self._set_fault(f"The device is lost, and the server needs a restart: {error}")
+            engine.fail_all(Unavailable(str(self.fault)), save=False)
         except Exception:  # the thread must outlive a bug, or every later request would hang
             logger.exception("A step failed")
-            engine.fail_all(Unavailable("The engine failed; the server's log has the cause."))
-        return True
+            engine.fail_all(Unavailable("The engine failed; the server's log has the cause."), save=False)
+        return Progress.WORKED

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Floats, Span, Step, Store
+from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Floats, Span, Step, Store
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.layers import CpuMatrix, rms_norm
 
@@ -36,6 +36,21 @@ class CpuStore(Store[Floats, CpuMatrix, Floats]):
     def copy_page(self, source: int, target: int) -> None:
         by_page = self.kv.reshape(-1, self.pages, PAGE_SIZE * self.shape.head_size)
         by_page[:, target] = by_page[:, source]
+
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
+        rows = [np.empty((width, self.shape.page_elements // PAGE_SIZE * 2), np.uint8) for width in widths]
+        for page, own in zip(pages, rows, strict=True):
+            np.copyto(*self._views(page, own), casting="same_kind")
+        return rows
+
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
+        for page, own in zip(pages, rows, strict=True):
+            np.copyto(*self._views(page, own)[::-1])
+
+    def _views(self, page: int, rows: Bytes) -> tuple[NDArray[np.float16], Floats]:
+        """Rows, and their place in a page, in the same shape."""
+        held = np.moveaxis(self.kv[:, :, :, page * PAGE_SIZE : page * PAGE_SIZE + len(rows)], 3, 0)
+        return rows.view("<f2").reshape(held.shape), held
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One wgpu device: its buffers, compiled kernels and queue."""
 
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,15 +13,17 @@ import wgpu
 from numpy.typing import NDArray
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
+from preheat.devices.base import Bytes
 from preheat.devices.gpu.native import Launch, PublicCalls, fastest_calls
 from preheat.devices.gpu.shaders import Constants, shader_source
 from preheat.errors import DeviceError, OutOfDeviceMemory
-from preheat.sizes import GIB, MIB, format_size
+from preheat.units import GIB, MIB, format_size
 
 Buffer: TypeAlias = Any
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_UPLOAD = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # The GPU starts on each submission while the next is recorded, and none is long enough to trip a watchdog.
 _LAUNCHES_PER_SUBMISSION = 24
@@ -70,6 +73,7 @@ class Context:
         self._pipelines: dict[tuple[object, ...], Any] = {}
         self._launches: list[Launch] = []
         self._readback: Buffer | None = None
+        self._uploads: deque[Buffer | None] = deque([None, None])
 
     def allocate(self, size: int) -> Buffer:
         """A zeroed storage buffer."""
@@ -117,12 +121,18 @@ class Context:
             with _device_errors():
                 self.device.queue.submit([self._encode().finish()])
 
-    def read(self, sources: Sequence[tuple[Buffer, int]]) -> NDArray[np.uint8]:
+    def read(self, sources: Sequence[tuple[Buffer, int]]) -> Bytes:
         """Wait for all queued work. Returns the first so many bytes of each buffer, end to end."""
+        with self.reading(sources) as data:
+            return data.copy()
+
+    @contextmanager
+    def reading(self, sources: Sequence[tuple[Buffer, int]]) -> Iterator[Bytes]:
+        """Like `read`, but the bytes are the staging buffer's own, and must not outlive the block."""
         total = max(sum(size for _, size in sources), 4)
         with _device_errors():
             if self._readback is None or self._readback.size < total:
-                self._readback = self.device.create_buffer(size=1 << total.bit_length(), usage=_READBACK)
+                self._readback = self.device.create_buffer(size=1 << (total - 1).bit_length(), usage=_READBACK)
             encoder = self._encode()
             encoder.clear_buffer(self._readback, 0, 4)  # mapping waits only for work that touches the buffer
             offset = 0
@@ -131,9 +141,25 @@ class Context:
                 offset += size
             self.device.queue.submit([encoder.finish()])
             self._readback.map_sync(self._calls.read_mode, 0, total)
-            data = np.array(self._readback.read_mapped(0, total, copy=False), np.uint8)
-            self._readback.unmap()
-        return data
+            try:
+                yield np.frombuffer(self._readback.read_mapped(0, total, copy=False), np.uint8)
+            finally:
+                self._readback.unmap()
+
+    def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
+        """Like `write`, for many bytes: two staging buffers take turns, one filled while the other is copied."""
+        with _device_errors():
+            staging = self._uploads.popleft()
+            if staging is None or staging.size < buffer.size:
+                staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
+            self._uploads.append(staging)
+            staging.map_sync("WRITE")
+            for at, part in enumerate(parts):
+                staging.write_mapped(part, at * stride)
+            staging.unmap()
+            encoder = self._encode()
+            encoder.copy_buffer_to_buffer(staging, 0, buffer, 0, len(parts) * stride)
+            self.device.queue.submit([encoder.finish()])
 
     def _encode(self) -> Any:
         launches, self._launches = self._launches, []

@@ -1,13 +1,12 @@
 """The GPU paged store, and the operations of a step that read or write it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Step, Store
+from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Step, Store
 from preheat.devices.gpu.context import Buffer, Context, Kernel
 from preheat.devices.gpu.linear import GpuMatrix
+from preheat.devices.gpu.mover import PageMover, Shard
 from preheat.devices.gpu.plan import EXTRA_PARTS, make_plan, plan_capacity
 from preheat.devices.gpu.shaders import Constants
 from preheat.devices.gpu.tensors import GpuTensor, Scratch
@@ -15,15 +14,6 @@ from preheat.errors import DeviceError
 
 _MAX_HEAD_SIZE = 256
 _PREFILL_QUERIES = (16, 8)  # 32 and 64 are a tenth slower on an H200
-
-
-@dataclass(frozen=True)
-class _Shard:
-    """The buffers that hold some of one layer's KV heads, for every page."""
-
-    layout: Constants
-    keys: Buffer
-    values: Buffer
 
 
 class _ShardKernels(NamedTuple):
@@ -66,18 +56,12 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
         size = self.shard_heads * head_bytes * self.pages
         self._layers = [
             [
-                _Shard(self._layout(first), context.allocate(size), context.allocate(size))
+                Shard(self._layout(first), context.allocate(size), context.allocate(size))
                 for first in range(0, shape.kv_heads, self.shard_heads)
             ]
             for _ in range(shape.layers)
         ]
-        self._copied = context.allocate(8)
-        groups = -(-self.shard_heads * head_bytes // 16 // 64)
-        self._copy = [
-            context.kernel("copy_page", shard.layout, self._copied, shard.keys, shard.values).over(groups)
-            for shards in self._layers
-            for shard in shards
-        ]
+        self._mover = PageMover(context, shape, self._layers)
         self._attention: dict[int, list[_ShardKernels]] = {}
         self._simple: dict[tuple[str, Buffer], Kernel] = {}
 
@@ -85,8 +69,13 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
         return GpuStep(self, batch)
 
     def copy_page(self, source: int, target: int) -> None:
-        self.context.write(self._copied, np.array([source, target], np.uint32))
-        self.context.enqueue(*self._copy)
+        self._mover.copy(source, target)
+
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
+        return self._mover.read(pages, widths)
+
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
+        self._mover.write(pages, rows)
 
     def planned(self, name: str, constants: Constants, source: Buffer, result: Buffer) -> Kernel:
         """A kernel that fills `result` from `source` as the plan says."""
@@ -100,7 +89,7 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             self._attention[attention.layer] = [self._bind(shard, qkv, attention) for shard in shards]
         return self._attention[attention.layer]
 
-    def _bind(self, shard: _Shard, qkv: GpuTensor, attention: Attention[Buffer]) -> _ShardKernels:
+    def _bind(self, shard: Shard, qkv: GpuTensor, attention: Attention[Buffer]) -> _ShardKernels:
         kernel, norm = self.context.kernel, attention.head_norm
         paged = (self._queries.buffer, shard.keys, shard.values)
         normed = {**shard.layout, "NORMED": norm is not None, "EPSILON": norm.epsilon if norm else 0.0}

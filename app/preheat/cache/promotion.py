@@ -1,0 +1,102 @@
+"""Brings pages up from the lower tiers, where that beats computing them."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from itertools import groupby
+from typing import Literal
+
+from preheat.cache.identity import PAGE_SIZE
+from preheat.cache.index import Node
+from preheat.cache.rate import Rate
+from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.tiers.base import AnyTier, Read
+
+_AHEAD = 8  # reads under way at once
+_NOISE = 0.01  # seconds; the estimates cannot tell smaller differences, and loading spares the device
+_PATIENCE = (1.0, 10.0)  # the least and the most seconds to wait for one read
+
+State = Literal["loading", "done", "failed", "given up"]
+
+
+class Speeds:
+    """Of one model on its engine."""
+
+    def __init__(self) -> None:
+        self.compute = Rate()
+        """Prompt tokens a second."""
+        self.upload = Rate(16 << 20, 0.004)
+        """Bytes of rows a second, from the host's memory into the engine."""
+
+
+def plan_reads(
+    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: Speeds
+) -> list[Read]:
+    """Read each page from the first tier that has it, up to where the time saved is greatest.
+
+    `tokens` is how many of the pages' tokens would otherwise be computed.
+    """
+    by_tier = groupby(nodes, lambda node: next(tier for tier in tiers if node in tier.ledger.places))
+    reads = [read for tier, own in by_tier for read in tier.reads(list(own), layout)]
+    per_token = speeds.compute.seconds_for(1)
+    if per_token is None:
+        return reads
+    saved, pages, seconds = [0.0], 0, 0.0
+    for read in reads:
+        pages += len(read.nodes)
+        seconds += read.seconds + (speeds.upload.seconds_for(len(read.nodes) * PAGE_SIZE * layout.token_bytes) or 0)
+        saved.append(min(pages * PAGE_SIZE, tokens) * per_token - seconds)
+    enough = max(saved) - _NOISE
+    return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
+
+
+class Promotion:
+    """Reads that run ahead on the tiers' threads, and are taken in order."""
+
+    def __init__(self, reads: Sequence[Read], length: int, speeds: Speeds) -> None:
+        self.length = length
+        """Where the match ends, which may be inside the last page."""
+        self.state: State = "loading"
+        self._speeds = speeds
+        self._planned = deque(reads)
+        self._started: deque[tuple[Read, Future[Sequence[Rows] | None]]] = deque()
+        self._progressed = time.monotonic()
+        self._start_more()
+
+    def take(self) -> tuple[Read, Sequence[Rows]] | None:
+        """The next read's pages, if they are here. It never waits."""
+        if self.state != "loading":
+            return None
+        read, future = self._started[0]
+        if not future.done():
+            if time.monotonic() - self._progressed > self._patience():
+                read.tier.faults.report("slow_reads", f"The {read.tier.name} tier is slow, so a prompt is computed")
+                self.stop("given up")
+            return None
+        if future.exception() or (rows := future.result()) is None:
+            self.stop("given up" if future.exception() else "failed")
+            return None
+        self._started.popleft()
+        self._progressed = time.monotonic()
+        self._start_more()
+        if not self._started:
+            self.state = "done"
+        return read, rows
+
+    def stop(self, state: State) -> None:
+        self.state = state
+        for _, future in self._started:
+            future.cancel()
+        self._started.clear()
+
+    def _patience(self) -> float:
+        """As long as it would take to compute what is left."""
+        left = [*(read for read, _ in self._started), *self._planned]
+        seconds = self._speeds.compute.seconds_for(sum(len(read.nodes) for read in left) * PAGE_SIZE)
+        return _PATIENCE[1] if seconds is None else min(max(seconds, _PATIENCE[0]), _PATIENCE[1])
+
+    def _start_more(self) -> None:
+        while self._planned and len(self._started) < _AHEAD:
+            read = self._planned.popleft()
+            self._started.append((read, read.start()))

@@ -1,0 +1,29 @@
+"""Model state as the lower tiers see it: opaque bytes, a row for each token."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat.cache.identity import PAGE_SIZE
+from preheat.units import MIB
+
+Rows = NDArray[np.uint8]
+"""[tokens, token_bytes]. A row is each layer's key and then its value, from the first layer to the last."""
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    dtype: str
+    layers: tuple[tuple[int, int], ...]
+    """The bytes of one token's key and value, in each layer."""
+
+    @cached_property
+    def token_bytes(self) -> int:
+        return sum(key + value for key, value in self.layers)
+
+    @property
+    def run_pages(self) -> int:
+        """How many pages move between tiers at once, and so make a snapshot."""
+        return min(max(32 * MIB // (self.token_bytes * PAGE_SIZE), 4), 32)

@@ -1,0 +1,158 @@
+"""A whole snapshot: the header, then a FlatBuffer with the state."""
+
+import io
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import Any, Self
+
+import flatbuffers
+import numpy as np
+from blake3 import blake3
+
+from preheat.cache.identity import PAGE_SIZE, Namespace
+from preheat.cache.index import Node
+from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.snapshot import snapshot_generated
+from preheat.cache.snapshot.header import (
+    FORMAT_VERSION,
+    MAX_HEADER,
+    DamagedSnapshot,
+    Run,
+    encode_header,
+    header_size,
+    read_header,
+)
+
+schema: Any = snapshot_generated
+
+_ATTENTION = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    run: Run
+    layout: RowLayout
+    rows: Sequence[Rows]
+    """In pieces of any length."""
+    activations: Mapping[int, bytes]
+    """By how many of the run's tokens the prompt took."""
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> Self:
+        """Of consecutive pages of the index."""
+        first = nodes[0]
+        assert first.parent
+        run = Run(first.namespace, first.parent.key, first.depth * PAGE_SIZE, b"".join(n.tokens for n in nodes))
+        activations = {
+            at * PAGE_SIZE + width: data
+            for at, node in enumerate(nodes)
+            for width, data in (node.activations or {}).items()
+        }
+        return cls(run, layout, rows, activations)
+
+    def restore_activations(self, nodes: Sequence[Node]) -> None:
+        """Give those of its pages that are in the index their activations back."""
+        for node in nodes if self.activations else ():
+            start = node.depth * PAGE_SIZE - self.run.token_start
+            node.keep_activations(
+                {n - start: data for n, data in self.activations.items() if 0 < n - start <= node.width}
+            )
+
+    @property
+    def size_bound(self) -> int:
+        """At most so many bytes, encoded."""
+        run = self.run
+        tables = 64 * (len(self.layout.layers) + len(self.activations)) + 256
+        described = header_size(run) * 2 + len(self.layout.dtype)
+        return run.length * self.layout.token_bytes + sum(map(len, self.activations.values())) + tables + described
+
+
+class Encoder:
+    """Reuses its memory, so a result is valid until the next call. Large copies leave the GIL free."""
+
+    def __init__(self) -> None:
+        self._builder = flatbuffers.Builder(0)
+
+    def encode(self, snapshot: Snapshot) -> tuple[bytes, memoryview]:
+        """The header and the body."""
+        if len(self._builder.Bytes) < snapshot.size_bound:
+            self._builder = flatbuffers.Builder(snapshot.size_bound * 9 // 8)
+        builder, run = self._builder, snapshot.run
+        builder.Clear()
+        rows = np.concatenate(snapshot.rows)
+        planes = [self._vector(rows[:, columns]) for columns in _columns(snapshot.layout)]
+        layers = [
+            self._table("LayerData", TypeTag=_ATTENTION, KData=keys, VData=values)
+            for keys, values in zip(planes[::2], planes[1::2], strict=True)
+        ]
+        activations = [
+            self._table("Activation", Length=length, Data=builder.CreateByteVector(data))
+            for length, data in sorted(snapshot.activations.items())
+        ]
+        entry = self._table(
+            "KvCacheEntry",
+            ModelFingerprint=run.namespace.model,
+            SeqLen=run.length,
+            Tokens=builder.CreateNumpyVector(np.frombuffer(run.tokens, "<u4")),
+            Layers=builder.CreateVectorOfTables(layers),
+            FormatVersion=FORMAT_VERSION,
+            TenantId=builder.CreateString(run.namespace.tenant),
+            NamespaceHash=builder.CreateByteVector(run.namespace.key),
+            ParentKey=builder.CreateByteVector(run.parent_key),
+            TokenStart=run.token_start,
+            Dtype=builder.CreateString(snapshot.layout.dtype),
+            LastActivations=builder.CreateVectorOfTables(activations),
+        )
+        builder.Finish(entry)
+        body = memoryview(builder.Bytes)[builder.Head() :]
+        return encode_header(run, body), body
+
+    def _table(self, name: str, **fields: int) -> int:
+        getattr(schema, f"{name}Start")(self._builder)
+        for field, value in fields.items():
+            getattr(schema, f"{name}Add{field}")(self._builder, value)
+        return int(getattr(schema, f"{name}End")(self._builder))
+
+    def _vector(self, plane: Rows) -> int:
+        builder = self._builder
+        builder.StartVector(1, plane.size, 16)
+        builder.head -= plane.size
+        np.frombuffer(builder.Bytes, np.uint8, plane.size, builder.head).reshape(plane.shape)[:] = plane
+        return int(builder.EndVector())
+
+
+def decode(data: bytes | memoryview) -> Snapshot:
+    """Raises `DamagedSnapshot` or `NewerSnapshot`. Nothing is parsed before its checksum has held."""
+    view = memoryview(data)
+    header = read_header(io.BytesIO(view[:MAX_HEADER]).read)
+    body = view[header.size :]
+    if len(body) != header.body_size:
+        raise DamagedSnapshot(f"its body has {len(body)} bytes, not {header.body_size}")
+    if blake3(body).digest() != header.body_checksum:
+        raise DamagedSnapshot("its body fails its checksum")
+    try:
+        return _parse(schema.KvCacheEntry.GetRootAs(body), header.run, len(body))
+    except (struct.error, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+        raise DamagedSnapshot(f"its body is malformed ({error})") from None
+
+
+def _parse(entry: Any, expected: Run, size: int) -> Snapshot:
+    namespace = Namespace(entry.NamespaceHashAsNumpy().tobytes(), entry.TenantId().decode(), entry.ModelFingerprint())
+    run = Run(namespace, entry.ParentKeyAsNumpy().tobytes(), entry.TokenStart(), entry.TokensAsNumpy().tobytes())
+    if run != expected or entry.SeqLen() != run.length:
+        raise ValueError("it disagrees with the header")
+    layers = [entry.Layers(at) for at in range(entry.LayersLength())]
+    planes = [data.reshape(run.length, -1) for layer in layers for data in (layer.KDataAsNumpy(), layer.VDataAsNumpy())]
+    if any(layer.TypeTag() != _ATTENTION for layer in layers) or sum(plane.size for plane in planes) > size:
+        raise ValueError("its layers are not attention state")
+    widths = [plane.shape[1] for plane in planes]
+    layout = RowLayout(entry.Dtype().decode(), tuple(zip(widths[::2], widths[1::2], strict=True)))
+    ends = (entry.LastActivations(at) for at in range(entry.LastActivationsLength()))
+    activations = {end.Length(): end.DataAsNumpy().tobytes() for end in ends}
+    return Snapshot(run, layout, [np.concatenate(planes, axis=1)], activations)
+
+
+def _columns(layout: RowLayout) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(chain.from_iterable(layout.layers), initial=0))]

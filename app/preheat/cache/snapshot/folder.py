@@ -1,0 +1,103 @@
+"""A folder of snapshots: `<hash of the tenant>/<random name>.snapshot`. No other file is ever touched."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from blake3 import blake3
+from filelock import FileLock, Timeout
+
+from preheat.cache.snapshot.codec import Snapshot, decode
+from preheat.cache.snapshot.header import DamagedSnapshot, Header, read_header
+
+_LOCK = "preheat.lock"
+_TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
+_SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
+PARTIAL = ".partial"
+
+
+class FolderInUse(OSError):
+    pass
+
+
+class SnapshotFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = FileLock(path / _LOCK, blocking=False, mode=0o600, thread_local=False)
+
+    def acquire(self) -> None:
+        """Become the folder's one writer, or raise `OSError`. The system lets go when the process ends."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise FolderInUse("another preheat process is using it") from None
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def scan(self, tenant: str | None = None) -> tuple[list[str], list[str]]:
+        """The paths of our files, unfinished ones included, and of anything else. Links are never ours."""
+        ours: list[str] = []
+        foreign = []
+        for top in _entries(self.path):
+            if not (_TENANT_FOLDER.fullmatch(top.name) and top.is_dir(follow_symlinks=False)):
+                foreign += [top.path] if top.name != _LOCK else []
+            elif tenant is None or top.name == _tenant_folder(tenant):
+                for entry in _entries(top.path):
+                    is_ours = _SNAPSHOT.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
+                    (ours if is_ours else foreign).append(entry.path)
+        return ours, foreign
+
+    def new_path(self, tenant: str) -> str:
+        return os.path.join(self.path, _tenant_folder(tenant), f"{secrets.token_hex(16)}.snapshot")
+
+    def write(self, path: str, parts: Iterable[bytes | memoryview]) -> None:
+        """The file appears whole or not at all. If a power cut leaves it hollow, its checksums tell."""
+        for folder in (self.path, Path(path).parent):
+            folder.mkdir(0o700, exist_ok=True)
+        try:
+            with open(path + PARTIAL, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.writelines(parts)
+            os.replace(path + PARTIAL, path)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(path + PARTIAL)
+            raise
+
+    def purge(self, tenant: str | None) -> tuple[int, int]:
+        """Delete one tenant's snapshots, or all, of any version. Returns how many, and their bytes."""
+        paths, size = self.scan(tenant)[0], 0
+        for path in paths:
+            with suppress(FileNotFoundError):
+                size += os.stat(path).st_size
+                os.unlink(path)
+        return len(paths), size
+
+
+def inspect(path: str) -> tuple[Header, os.stat_result]:
+    """Check a file as far as its header and length tell."""
+    with open(path, "rb") as file:
+        header, status = read_header(file.read), os.fstat(file.fileno())
+    if status.st_size != header.size + header.body_size:
+        raise DamagedSnapshot(f"it has {status.st_size} bytes, not {header.size + header.body_size}")
+    return header, status
+
+
+def load(path: str) -> Snapshot:
+    with open(path, "rb", buffering=0) as file:
+        data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)  # NumPy asks for huge pages, which fill faster
+        return decode(data.data[: file.readinto(data.data)])
+
+
+def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        yield from entries
+
+
+def _tenant_folder(tenant: str) -> str:
+    return f"tenant-{blake3(tenant.encode()).hexdigest(16)}"

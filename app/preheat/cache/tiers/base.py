@@ -1,0 +1,125 @@
+"""What the cache asks of a tier. Methods run under the cache's lock, and never wait, unless they say so."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from preheat.cache.books import Books
+from preheat.cache.index import Node
+from preheat.cache.ledger import Ledger, Place
+from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.tiers.faults import Faults
+
+
+@dataclass(frozen=True)
+class Read:
+    """Consecutive pages that a tier fetches in one go."""
+
+    tier: "AnyTier"
+    nodes: Sequence[Node]
+    seconds: float
+    """How long it should take."""
+    start: Callable[[], Future[Sequence[Rows] | None]]
+    """Gives each page's rows; or None, once the tier no longer claims them; or fails, if they may yet be there."""
+
+
+class Tier(ABC, Generic[Place]):
+    name: str
+
+    def __init__(self, books: Books, capacity: int) -> None:
+        self.books = books
+        self.ledger: Ledger[Place] = Ledger(books, capacity)
+        self.faults = Faults()
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        """What the operator's figures show besides bytes and hits."""
+        return {}
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a write would be dropped now, and might not be in a moment."""
+        return False
+
+    def lacks(self, node: Node) -> bool:
+        """Whether it has neither this page nor a longer one that starts like it."""
+        places = self.ledger.places
+        if node in places or node.parent is None:
+            return False
+        return not any(longer in places for longer in node.parent.extensions(node.tokens))
+
+    def wants(self, node: Node) -> bool:
+        """Whether it lacks this page, and has the one before."""
+        return self.lacks(node) and node.parent is not None and not self.lacks(node.parent)
+
+    def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        """Keep as many of these consecutive pages as follow on from what it holds, and fit."""
+        while (first := next((at for at, node in enumerate(nodes) if self.wants(node)), None)) is not None:
+            last = next((at for at in range(first, len(nodes)) if not self.lacks(nodes[at])), len(nodes))
+            if not self._write_run(nodes[first:last], rows[first:last], layout):
+                return
+
+    def _write_run(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> bool:
+        """Returns whether all of it fitted."""
+        parent, count = nodes[0].parent or nodes[0], len(nodes)
+        self.ledger.pin(parent)
+        while count and not self.make_room(parent.namespace.tenant, self._size(nodes[:count], rows[:count], layout)):
+            count -= 1
+        if count:
+            self._keep(nodes[:count], rows[:count], layout)
+        self.ledger.unpin(parent)
+        for shorter in (shorter for node in nodes[:count] for shorter in node.shorter_siblings()):
+            if shorter in self.ledger.places:
+                self.drop(shorter)
+        return count == len(nodes)
+
+    def make_room(self, tenant: str, size: int) -> bool:
+        """Evict until `size` more bytes fit, but never from a tenant that is less over its share than this one."""
+        ledger = self.ledger
+        ledger.charge(tenant, size)
+        while ledger.over_quota(tenant) and (node := ledger.victim(tenant)):
+            self.drop(node)
+        victims = ledger.victims(tenant, must_fit=False)
+        while not ledger.over_quota(tenant) and ledger.used > ledger.capacity and (node := next(victims, None)):
+            self.drop(node)
+        fits = ledger.used <= ledger.capacity and not ledger.over_quota(tenant)
+        ledger.charge(tenant, -size)
+        return fits
+
+    @abstractmethod
+    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
+        """How to fetch these consecutive pages, which it holds."""
+
+    @abstractmethod
+    def drop(self, node: Node) -> None: ...
+
+    @abstractmethod
+    def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
+        """The most bytes that keeping these pages can take."""
+
+    @abstractmethod
+    def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        """Enter the pages in the ledger. There is room."""
+
+    def touch(self, nodes: Sequence[Node]) -> None:
+        """A request has used these pages, wherever it found them."""
+
+    def purge(self, tenant: str | None) -> Future[Any] | None:
+        """The tenant's pages, or all, have been dropped. Drop whatever else is left of them."""
+
+    def maintain(self) -> None:
+        """Called every few seconds, without the lock. It may wait."""
+
+    def close(self) -> None:
+        """Called without the lock. It waits for writes."""
+
+
+AnyTier = Tier[Any]
+
+
+def ready(rows: Sequence[Rows] | None) -> Future[Sequence[Rows] | None]:
+    future: Future[Sequence[Rows] | None] = Future()
+    future.set_result(rows)
+    return future

@@ -1,0 +1,52 @@
+"""Opens the tiers that the settings ask for, with budgets that suit the machine where they name none."""
+
+import gc
+import os
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from preheat.cache.books import Books
+from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.tiers.base import AnyTier
+from preheat.cache.tiers.disk import DiskTier
+from preheat.cache.tiers.ram import RamTier
+from preheat.config import Settings
+from preheat.memory import available_memory
+from preheat.units import GIB
+
+_MOST_DISK = 64 * GIB
+_MOST_QUEUED = 1 * GIB
+
+
+def _ram(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+    budget = available_memory() // 4 if settings.ram_cache is None else settings.ram_cache
+    return RamTier(books, budget) if budget else None
+
+
+def _disk(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+    folder = SnapshotFolder(settings.cache_dir)
+    budget = min(_disk_space(folder) // 4, _MOST_DISK) if settings.disk_cache is None else settings.disk_cache
+    queue_bytes = min(available_memory() // 8, _MOST_QUEUED)
+    return DiskTier(books, budget, folder, queue_bytes, models) if settings.disk_cache != 0 else None
+
+
+def _disk_space(folder: SnapshotFolder) -> int:
+    """Free space, and what the cache takes already: else the budget would shrink at every restart."""
+    space = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if os.path.exists(path))).free
+    if space < 4 * _MOST_DISK:
+        with suppress(OSError):
+            space += sum(map(os.path.getsize, folder.scan()[0]))
+    return space
+
+
+TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk]
+"""The fastest first."""
+
+
+def open_tiers(settings: Settings, books: Books, models: Collection[int]) -> list[AnyTier]:
+    gc.disable()  # indexing a folder makes millions of objects, and no garbage
+    try:
+        return [tier for opener in TIERS if (tier := opener(settings, books, models))]
+    finally:
+        gc.enable()

@@ -1,0 +1,30 @@
+"""The `preheat` command."""
+
+import logging
+from typing import Any
+
+import click
+
+from preheat.cli.cache import cache
+from preheat.cli.serve import serve
+from preheat.errors import StartupError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, cache],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="preheat")
+def main() -> None:
+    """An OpenAI-compatible gateway with a per-tenant prompt cache."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("preheat").setLevel(logging.INFO)

@@ -1,0 +1,72 @@
+"""Start-up and look-up times with many pages on disk. The files are real, with tiny rows."""
+
+import argparse
+import gc
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from preheat.cache.books import Books
+from preheat.cache.identity import PAGE_SIZE, Key, Namespace, pack_tokens, page_key
+from preheat.cache.index import PAGE_BYTES
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.rows import RowLayout
+from preheat.cache.snapshot.codec import Encoder, Snapshot
+from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.snapshot.header import Run
+from preheat.cache.tiers.registry import open_tiers
+from preheat.config import Settings
+
+_NAMESPACE = Namespace(Key(bytes(32)), "benchmark", 0)
+_LAYOUT = RowLayout("none", ((1, 1),))
+_LONG, _SHORT = 32768, 4096
+
+
+def fill(folder: SnapshotFolder, pages: int, file_pages: int) -> list[int]:
+    """One prompt of 32,768 tokens, which it returns, and then shorter ones: all siblings, the worst case."""
+    random, encoder = np.random.default_rng(0), Encoder()
+    lengths = [_LONG] + [_SHORT] * -(-(pages * PAGE_SIZE - _LONG) // _SHORT)
+    prompts = [random.integers(50_000, size=length) for length in lengths]
+    for prompt in prompts:
+        key = _NAMESPACE.key
+        for start in range(0, len(prompt), file_pages * PAGE_SIZE):
+            run = Run(_NAMESPACE, key, start, pack_tokens(prompt[start : start + file_pages * PAGE_SIZE]))
+            snapshot = Snapshot(run, _LAYOUT, [np.zeros((run.length, 2), np.uint8)], {})
+            folder.write(folder.new_path(_NAMESPACE.tenant), encoder.encode(snapshot))
+            for at in range(0, len(run.tokens), PAGE_BYTES):
+                key = page_key(key, run.tokens[at : at + PAGE_BYTES])
+    return prompts[0].tolist()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pages", nargs="+", type=int, default=[200_000, 2_000_000])
+    parser.add_argument("--file-pages", type=int, default=32, help="pages in each snapshot")
+    arguments = parser.parse_args()
+    caches = []
+    for pages in arguments.pages:
+        with tempfile.TemporaryDirectory() as path:
+            prompt = fill(SnapshotFolder(Path(path)), pages, arguments.file_pages)
+            cache = PrefixCache(Books())
+            start = time.perf_counter()
+            cache.tiers += open_tiers(Settings(cache_dir=path, disk_cache="1t"), cache.books, {0})
+            print(f"{cache.books.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
+            cache.close()
+            gc.freeze()
+            caches.append(cache)
+
+    times: list[list[float]] = [[] for _ in caches]
+    for _ in range(200):  # in turns, since a machine's speed drifts
+        for cache, own in zip(caches, times, strict=True):
+            start = time.perf_counter()
+            length = cache.match(_NAMESPACE, prompt).length
+            own.append(time.perf_counter() - start)
+    for cache, own in zip(caches, times, strict=True):
+        print(f"{cache.books.index.size:9,} pages: look-up of {length:,} tokens {median(own) * 1000:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()
