@@ -145,7 +145,7 @@ def test_a_purge_catches_running_requests_and_writes_in_flight(bench, tmp_path, 
     monkeypatch.setattr(own.disk.folder, "write", lambda *what: (writing.set(), go_on.wait(), write(*what)))
     for seed in (1, 2, 3):  # one being written, one queued, and one still only on the device
         own.serve("a", pages(3, seed), save=False)
-    own.pool.save_some(), own.pool.save_some(), writing.wait()
+    own.pool.unsaved.advance(wait=True), own.pool.unsaved.advance(wait=True), writing.wait()
     running = own.lease(space, tokens)
 
     purge = threading.Thread(target=own.cache.purge, args=["a"])

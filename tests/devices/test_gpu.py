@@ -126,7 +126,7 @@ def test_pages_move_between_the_devices_bit_for_bit(adapter, limit):
     for device in (gpu, CPU):
         store = device.store(shape, 8000)
         store.write_pages(pages, rows)
-        np.testing.assert_array_equal(np.concatenate(store.read_pages(pages, widths)), np.concatenate(rows))
+        np.testing.assert_array_equal(np.concatenate(store.read_pages(pages, widths)()), np.concatenate(rows))
         results.append(device.download(store.step(batch).attend(on(device, normal(0, 1, 192)), Attention(1))))
     assert_alike(*results)
 
@@ -175,5 +175,5 @@ def test_every_shader_runs(adapter):
     step = gpu.store(shape, 1).step(Batch([Span([1, 3], 0, [0], True)], normal(0, 8)))
     np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
     store = gpu.store(shape, 1)
-    store.write_pages([0], store.read_pages([0], [16]))
+    store.write_pages([0], store.read_pages([0], [16])())
     assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

@@ -36,7 +36,7 @@ class Slots:
 
     def read_pages(self, pages, widths):
         rows = [self.content[page, :width, None] for page, width in zip(pages, widths, strict=True)]
-        return [np.tile(own.view(np.uint8), LAYOUT.token_bytes // 8) for own in rows]
+        return [np.tile(own.view(np.uint8), LAYOUT.token_bytes // 8) for own in rows].copy
 
     def write_pages(self, pages, rows):
         for page, own in zip(pages, rows, strict=True):
@@ -104,7 +104,7 @@ class Bench:
         return lease.cached
 
     def save(self):
-        while self.pool.save_some(hurry=True):
+        while self.pool.unsaved.advance(wait=True, force=True):
             pass
         assert not self.disk or self.disk.flush()
 

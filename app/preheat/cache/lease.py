@@ -123,7 +123,7 @@ class Lease:
                     if node not in pool.ledger.pins:
                         pool.drop(node)
                 return
-            pool.save_later(path)
+            pool.unsaved.add(path)
             if used and path:
                 now = books.clock()
                 for node in path:

@@ -1,19 +1,17 @@
 """The device tier. Each page is free, private to one lease, or held for a node of the index."""
 
 import heapq
-import time
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from preheat.cache.books import Books
+from preheat.cache.demotion import Demotion
 from preheat.cache.index import Node
 from preheat.cache.ledger import Ledger
 from preheat.cache.promotion import Speeds
 from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.tiers.base import AnyTier
-
-_WAIT_FOR_TIER = 5.0  # seconds that pages wait on the device for a tier that is behind
 
 
 class PageStore(Protocol):
@@ -23,7 +21,7 @@ class PageStore(Protocol):
 
     def copy_page(self, source: int, target: int) -> None: ...
 
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Rows]: ...
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Rows]]: ...
 
     def write_pages(self, pages: Sequence[int], rows: Sequence[Rows]) -> None: ...
 
@@ -43,8 +41,7 @@ class PagePool:
         """For each tenant, the pages that its leases hold, shared or private."""
         # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
         self.free = list(range(store.pages))
-        self.unsaved: OrderedDict[Node, float] = OrderedDict()
-        """Pages that a lower tier still lacks, parents first, with the time since when."""
+        self.unsaved = Demotion(books, tiers, layout, self._start_read)
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:
         """Private pages, evicting cached ones for them. None, with nothing evicted, if leases hold too many."""
@@ -73,7 +70,7 @@ class PagePool:
     def withdraw(self, node: Node) -> int:
         """Make a node's page private again."""
         self.in_use[node.namespace.tenant] += 1
-        self.unsaved.pop(node, None)
+        self.unsaved.forget(node)
         return self.ledger.remove(node)
 
     def drop(self, node: Node) -> None:
@@ -89,45 +86,13 @@ class PagePool:
         while self.ledger.over_quota(tenant) and (node := self.ledger.victim(tenant)):
             self._evict(node)
 
-    def save_later(self, path: Iterable[Node]) -> None:
-        now = time.monotonic()
-        for node in path:
-            if node not in self.unsaved and any(tier.lacks(node) for tier in self.tiers):
-                self.unsaved[node] = now
-
-    def save_some(self, *, hurry: bool = False) -> bool:
-        """Write the oldest run of unsaved pages to the lower tiers. Returns whether it did."""
-        with self.books.lock:
-            run: list[Node] = []
-            for node, since in self.unsaved.items():
-                if run and (node.parent is not run[-1] or len(run) == self.layout.run_pages):
-                    break
-                is_held_up = any(tier.is_behind for tier in self.tiers) and time.monotonic() - since < _WAIT_FOR_TIER
-                if is_held_up and not hurry:
-                    return False
-                run.append(node)
-            pages = [self.ledger.places[node] for node in run]
-            tiers = [tier for tier in self.tiers if any(map(tier.wants, run))]
-        if not run:
-            return False
-        # Another thread can drop these pages meanwhile, but only this one can overwrite them.
-        rows = self.store.read_pages(pages, [node.width for node in run]) if tiers else []
-        with self.books.lock:
-            kept = next((at for at, node in enumerate(run) if node not in self.unsaved), len(run))
-            for node in run[:kept]:
-                del self.unsaved[node]
-            for tier in tiers if kept else ():
-                tier.write(run[:kept], rows[:kept], self.layout)
-        return True
-
-    def forgo_saving(self) -> None:
-        with self.books.lock:
-            self.unsaved.clear()
-
     def _evict(self, node: Node) -> None:
         while node in self.unsaved:
-            self.save_some(hurry=True)
+            self.unsaved.advance(wait=True, force=True)
         self.drop(node)
+
+    def _start_read(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
+        return self.store.read_pages([self.ledger.places[node] for node in nodes], [node.width for node in nodes])
 
     def _charge_private(self, tenant: str, pages: int) -> None:
         self.in_use[tenant] += pages

@@ -96,7 +96,7 @@ class PrefixCache:
             nodes = self.books.index.detach(tenant)
             for pool in self._pools:
                 for node in nodes:
-                    pool.unsaved.pop(node, None)
+                    pool.unsaved.forget(node)
             for node in reversed(nodes):
                 node.use = None
                 self._drop(node)

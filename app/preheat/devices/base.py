@@ -1,7 +1,7 @@
 """The few operations that a model needs. A family is written once against them, and runs on any device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -132,8 +132,10 @@ class Store(ABC, Generic[Tensor, Matrix, Vector]):
     def copy_page(self, source: int, target: int) -> None: ...
 
     @abstractmethod
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
-        """The first so many tokens of each page: [tokens, layers, 2, kv_heads, head_size] float16, a row a token."""
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
+        """Capture the first so many tokens of each page. Any thread may then call the result, once, for the slow
+        part. Each page is [tokens, layers, 2, kv_heads, head_size] float16, a row a token.
+        """
 
     @abstractmethod
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:

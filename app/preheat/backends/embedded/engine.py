@@ -12,7 +12,7 @@ from preheat.chat import Finished
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
 
-_SHARE_FOR_SAVING = 0.25
+_SAVE_WITHIN = 0.5  # seconds
 _MEASURED_ROWS = 64  # a smaller step tells little of the speed of prefill
 
 
@@ -30,7 +30,6 @@ class Engine:
         self._store = store
 
     def step(self) -> Progress:
-        started = time.monotonic()
         scheduler, pool = self.scheduler, self.scheduler.pool
         for sequence in scheduler:
             if sequence.cancelled:
@@ -40,10 +39,9 @@ class Engine:
         self._answer_repeats()
         if plan := scheduler.plan():
             self._compute(plan)
-        # One run of pages goes down in each step, and more after a long one, which has made more.
-        deadline = time.monotonic() + (time.monotonic() - started) * _SHARE_FOR_SAVING
-        saved = pool.save_some()
-        while saved and time.monotonic() < deadline and pool.save_some():
+        saved = pool.unsaved.advance()
+        # One run a step costs requests little, but does not keep up with prefill.
+        while pool.unsaved.lag > _SAVE_WITHIN and pool.unsaved.advance(wait=True):
             pass
         if worked or plan or saved:
             return Progress.WORKED
@@ -54,7 +52,7 @@ class Engine:
         for sequence in self.scheduler:
             self._end(sequence, error, used=save)
         if not save:
-            self.scheduler.pool.forgo_saving()
+            self.scheduler.pool.unsaved.clear()
 
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""

@@ -14,6 +14,7 @@ from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.hub import find_model, read_json
 from preheat.backends.text_files import TEXT_FILES, TextModel, read_text_model
+from preheat.cache.demotion import COPIES_AHEAD
 from preheat.cache.identity import ModelIdentity, pages_for
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rows import RowLayout
@@ -125,8 +126,11 @@ def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
 
 
 def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
-    """Compile kernels and allocate scratch memory now, rather than during the first requests."""
+    """Compile kernels and allocate scratch and staging memory now, rather than during the first requests."""
     for sequences, length in device.warm_up_batches:
         # Nothing reads these results, so all the rows may share one page.
         model.forward([Span([0] * length, 0, [0] * pages_for(length), True)] * sequences, store)
+    run = range(min(row_layout(model.shape).run_pages, store.pages))
+    for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(COPIES_AHEAD)]:
+        store.write_pages(run, collect())
     return store

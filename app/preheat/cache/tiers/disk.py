@@ -25,9 +25,9 @@ from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.snapshot.codec import Encoder, Snapshot
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
+from preheat.cache.threads import Threads
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.survey import survey
-from preheat.cache.tiers.threads import Threads
 from preheat.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -265,6 +265,15 @@ class DiskTier(Tier[_File]):
         except OSError as error:
             self.faults.report("write_errors", f"Cannot delete {path}: {error.strerror}")
 
+    def _discard_missing(self) -> None:
+        """Files seldom go alone. Those that the ledger still claimed would not be written again."""
+        with self.books.lock:
+            written = [file for file in self._files.values() if not file.unwritten]
+        present = set(self.folder.scan()[0])
+        for file in written:
+            if file.path not in present:
+                self._discard(file)
+
     def _load(self, file: _File, pages: slice, layout: RowLayout) -> Sequence[Rows] | None:
         try:
             with self.read_rate.measuring(file.size):
@@ -274,6 +283,7 @@ class DiskTier(Tier[_File]):
         except FileNotFoundError:
             if not file.deleted:
                 self.faults.report("missing", f"{file.path} has disappeared, so its tokens are computed again")
+                self._discard_missing()
         except (DamagedSnapshot, NewerSnapshot) as error:
             self.faults.report("damaged", f"{file.path} is damaged, so its tokens are computed again: {error}")
         except (OSError, MemoryError) as error:

@@ -1,6 +1,6 @@
 """The CPU's paged store, and attention over it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -37,20 +37,23 @@ class CpuStore(Store[Floats, CpuMatrix, Floats]):
         by_page = self.kv.reshape(-1, self.pages, PAGE_SIZE * self.shape.head_size)
         by_page[:, target] = by_page[:, source]
 
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
-        rows = [np.empty((width, self.shape.page_elements // PAGE_SIZE * 2), np.uint8) for width in widths]
-        for page, own in zip(pages, rows, strict=True):
-            np.copyto(*self._views(page, own), casting="same_kind")
-        return rows
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
+        copies = [self._by_token(page, width).copy() for page, width in zip(pages, widths, strict=True)]
+        return lambda: [_narrow(copy.reshape(len(copy), -1)) for copy in copies]
 
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         for page, own in zip(pages, rows, strict=True):
-            np.copyto(*self._views(page, own)[::-1])
+            held = self._by_token(page, len(own))
+            held[:] = own.view("<f2").reshape(held.shape)
 
-    def _views(self, page: int, rows: Bytes) -> tuple[NDArray[np.float16], Floats]:
-        """Rows, and their place in a page, in the same shape."""
-        held = np.moveaxis(self.kv[:, :, :, page * PAGE_SIZE : page * PAGE_SIZE + len(rows)], 3, 0)
-        return rows.view("<f2").reshape(held.shape), held
+    def _by_token(self, page: int, width: int) -> Floats:
+        return np.moveaxis(self.kv[:, :, :, page * PAGE_SIZE : page * PAGE_SIZE + width], 3, 0)
+
+
+def _narrow(values: Floats) -> Bytes:
+    rows = np.empty((len(values), values.shape[1] * 2), np.uint8)
+    rows.view("<f2")[:] = values
+    return rows
 
 
 @dataclass(frozen=True)

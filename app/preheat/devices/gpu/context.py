@@ -1,9 +1,9 @@
 """One wgpu device: its buffers, compiled kernels and queue."""
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -72,7 +72,7 @@ class Context:
         self._calls = calls or fastest_calls()
         self._pipelines: dict[tuple[object, ...], Any] = {}
         self._launches: list[Launch] = []
-        self._readback: Buffer | None = None
+        self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
         self._uploads: deque[Buffer | None] = deque([None, None])
 
     def allocate(self, size: int) -> Buffer:
@@ -123,28 +123,36 @@ class Context:
 
     def read(self, sources: Sequence[tuple[Buffer, int]]) -> Bytes:
         """Wait for all queued work. Returns the first so many bytes of each buffer, end to end."""
-        with self.reading(sources) as data:
+        with self.stage(sources) as data:
             return data.copy()
 
-    @contextmanager
-    def reading(self, sources: Sequence[tuple[Buffer, int]]) -> Iterator[Bytes]:
-        """Like `read`, but the bytes are the staging buffer's own, and must not outlive the block."""
+    def stage(self, sources: Sequence[tuple[Buffer, int]]) -> AbstractContextManager[Bytes]:
+        """Like `read`, without the last copy. Any thread may enter the result; the bytes are valid inside it."""
         total = max(sum(size for _, size in sources), 4)
+        size = max(1 << (total - 1).bit_length(), MIB)
+        spare = self._readbacks[size]
         with _device_errors():
-            if self._readback is None or self._readback.size < total:
-                self._readback = self.device.create_buffer(size=1 << (total - 1).bit_length(), usage=_READBACK)
+            if spare:
+                staging = spare.pop()
+                staging.unmap()
+            else:
+                staging = self.device.create_buffer(size=size, usage=_READBACK)
             encoder = self._encode()
-            encoder.clear_buffer(self._readback, 0, 4)  # mapping waits only for work that touches the buffer
+            encoder.clear_buffer(staging, 0, 4)  # mapping waits only for work that touches the buffer
             offset = 0
-            for buffer, size in sources:
-                encoder.copy_buffer_to_buffer(buffer, 0, self._readback, offset, size)
-                offset += size
+            for buffer, own in sources:
+                encoder.copy_buffer_to_buffer(buffer, 0, staging, offset, own)
+                offset += own
             self.device.queue.submit([encoder.finish()])
-            self._readback.map_sync(self._calls.read_mode, 0, total)
-            try:
-                yield np.frombuffer(self._readback.read_mapped(0, total, copy=False), np.uint8)
-            finally:
-                self._readback.unmap()
+            staging.map_sync(self._calls.read_mode, 0, total)
+            data = np.frombuffer(staging.read_mapped(0, total, copy=False), np.uint8)
+
+        @contextmanager
+        def lend() -> Iterator[Bytes]:
+            yield data
+            spare.append(staging)
+
+        return lend()
 
     def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
         """Like `write`, for many bytes: two staging buffers take turns, one filled while the other is copied."""
@@ -154,8 +162,7 @@ class Context:
                 staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
             self._uploads.append(staging)
             staging.map_sync("WRITE")
-            for at, part in enumerate(parts):
-                staging.write_mapped(part, at * stride)
+            self._calls.fill(staging, parts, stride)
             staging.unmap()
             encoder = self._encode()
             encoder.copy_buffer_to_buffer(staging, 0, buffer, 0, len(parts) * stride)

@@ -1,6 +1,6 @@
 """Moves whole pages: within the store, out of it, and into it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,15 +45,22 @@ class PageMover:
     def copy(self, source: int, target: int) -> None:
         self._run(self._copy, [source, target], 1)
 
-    def read(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
-        rows: list[Bytes] = []
+    def read(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
+        batches = []
         for at in range(0, len(pages), self._batch):
             own = pages[at : at + self._batch]
             self._run(self._gather, own, len(own))
-            with self._context.reading([(self._rows, len(own) * self._page_bytes)]) as data:
-                by_page = data.reshape(len(own), PAGE_SIZE, -1)
-                rows += [page[:width].copy() for page, width in zip(by_page, widths[at:], strict=False)]
-        return rows
+            batches.append(self._context.stage([(self._rows, len(own) * self._page_bytes)]))
+
+        def collect() -> list[Bytes]:
+            rows: list[Bytes] = []
+            for batch in batches:
+                with batch as data:
+                    by_page = data.reshape(-1, PAGE_SIZE, self._page_bytes // PAGE_SIZE)
+                    rows += [page[:width].copy() for page, width in zip(by_page, widths[len(rows) :], strict=False)]
+            return rows
+
+        return collect
 
     def write(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         for at in range(0, len(pages), self._batch):

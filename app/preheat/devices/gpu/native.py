@@ -2,11 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import numpy as np
 import wgpu
 
+from preheat.devices.base import Bytes
+
 logger = logging.getLogger(__name__)
+
+_COPY_THREADS = 4
 
 
 class Launch(NamedTuple):
@@ -27,6 +33,10 @@ class PublicCalls:
             compute_pass.set_bind_group(0, bind_group)
             compute_pass.dispatch_workgroups(*grid)
 
+    def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
+        for at, part in enumerate(parts):
+            mapped.write_mapped(part, at * stride)
+
 
 class PrivateCalls(PublicCalls):
     read_mode = "READ_NOSYNC"  # spares an empty submission before each mapping
@@ -35,6 +45,7 @@ class PrivateCalls(PublicCalls):
         from wgpu.backends.wgpu_native import _api
 
         self._api = _api
+        self._copiers = ThreadPoolExecutor(_COPY_THREADS, thread_name_prefix="upload")
         self._create_trusted = _api.libf.wgpuDeviceCreateShaderModuleTrusted
 
     def compile(self, device: Any, source: str) -> Any:
@@ -58,6 +69,16 @@ class PrivateCalls(PublicCalls):
             lib.wgpuComputePassEncoderSetPipeline(target, pipeline._internal)
             lib.wgpuComputePassEncoderSetBindGroup(target, 0, bind_group._internal, 0, null)
             lib.wgpuComputePassEncoderDispatchWorkgroups(target, *grid)
+
+    def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
+        """Copy on several threads: one alone reaches a third of what the bus carries."""
+        memory = np.frombuffer(mapped._experimental_get_mapped_range(), np.uint8)
+
+        def copy(first: int) -> None:
+            for at in range(first, len(parts), _COPY_THREADS):
+                memory[at * stride :][: parts[at].size] = parts[at].ravel()
+
+        list(self._copiers.map(copy, range(_COPY_THREADS)))
 
 
 def fastest_calls() -> PublicCalls:

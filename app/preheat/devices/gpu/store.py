@@ -1,6 +1,6 @@
 """The GPU paged store, and the operations of a step that read or write it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Step, Store
@@ -71,7 +71,7 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
     def copy_page(self, source: int, target: int) -> None:
         self._mover.copy(source, target)
 
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> list[Bytes]:
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
         return self._mover.read(pages, widths)
 
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:

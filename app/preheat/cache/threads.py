@@ -1,8 +1,9 @@
-"""Threads for work that can hang, as a disk's can."""
+"""Threads for background work, which can hang, as a disk's can."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -15,10 +16,11 @@ class Threads:
     def __init__(self, name: str, count: int) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._count = count
-        for _ in range(count):
-            threading.Thread(target=self._work, name=name, daemon=True).start()
+        self._unstarted = [threading.Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
 
     def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        with suppress(IndexError):
+            self._unstarted.pop().start()
         future: Future[Result] = Future()
         self._jobs.put((future, job))
         return future
