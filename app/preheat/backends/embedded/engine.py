@@ -12,7 +12,8 @@ from preheat.chat import Finished
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
 
-_SAVE_WITHIN = 0.5  # seconds
+_SHARE_FOR_SAVING = 0.05
+_SAVE_WITHIN = 1.0  # seconds
 _MEASURED_ROWS = 64  # a smaller step tells little of the speed of prefill
 
 
@@ -30,6 +31,7 @@ class Engine:
         self._store = store
 
     def step(self) -> Progress:
+        started = time.monotonic()
         scheduler, pool = self.scheduler, self.scheduler.pool
         for sequence in scheduler:
             if sequence.cancelled:
@@ -39,10 +41,7 @@ class Engine:
         self._answer_repeats()
         if plan := scheduler.plan():
             self._compute(plan)
-        saved = pool.unsaved.advance()
-        # One run a step costs requests little, but does not keep up with prefill.
-        while pool.unsaved.lag > _SAVE_WITHIN and pool.unsaved.advance(wait=True):
-            pass
+        saved = self._save(time.monotonic() - started)
         if worked or plan or saved:
             return Progress.WORKED
         return Progress.WAITING if pool.unsaved or list(scheduler) else Progress.IDLE
@@ -53,6 +52,16 @@ class Engine:
             self._end(sequence, error, used=save)
         if not save:
             self.scheduler.pool.unsaved.clear()
+
+    def _save(self, step_seconds: float) -> bool:
+        """One run of pages in each step, more after a long one, and all that are overdue."""
+        unsaved = self.scheduler.pool.unsaved
+        deadline = time.monotonic() + step_seconds * _SHARE_FOR_SAVING
+        moved = unsaved.advance()
+        while (overdue := unsaved.lag > _SAVE_WITHIN) or time.monotonic() < deadline:
+            if not unsaved.advance(wait=overdue):
+                break
+        return moved
 
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""
