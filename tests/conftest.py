@@ -1,9 +1,12 @@
+import shutil
+
 import pytest
 
 from preheat.backends.hub import find_model
 from preheat.devices import open_device
 from preheat.devices.gpu.context import find_adapter
 from preheat.errors import PreheatError
+from tests.support.gguf_files import write_tiny
 from tests.support.models import SMOLLM2, tiny
 from tests.support.needs import missing
 from tests.support.server import Server
@@ -37,6 +40,18 @@ def smollm2():
 def smollm2_server(smollm2):
     with Server(SMOLLM2, "--device", "cpu", "--device-cache", "1GiB") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    return shutil.which("llama-server") or missing("llama-server is not on PATH; conda-forge's llama.cpp has it")
+
+
+@pytest.fixture(scope="session")
+def gguf(tmp_path_factory):
+    """Tiny GGUF models, by architecture."""
+    folder = tmp_path_factory.mktemp("gguf")
+    return {name: write_tiny(folder / f"{name}.gguf", name) for name in ("llama", "lfm2", "gemma2")}
 
 
 @pytest.fixture(scope="session")

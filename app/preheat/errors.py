@@ -54,5 +54,9 @@ class Overloaded(RequestError):
     pass
 
 
+class BadGateway(RequestError):
+    pass
+
+
 class Unavailable(RequestError):
     pass

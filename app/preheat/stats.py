@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from preheat.chat import PromptUsage
+from preheat.chat import PromptUsage, UpstreamUsage
 
 
 @dataclass
@@ -12,6 +12,9 @@ class Traffic:
     prompt_tokens: int = 0
     hits: Counter[str] = field(default_factory=Counter)
     """Cached tokens, by tier."""
+    unknown_requests: int = 0
+    """Those whose upstream did not say how much it had cached."""
+    unknown_tokens: int = 0
 
     @property
     def cached_tokens(self) -> int:
@@ -19,7 +22,8 @@ class Traffic:
 
     @property
     def hit_rate(self) -> float:
-        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
+        known = self.prompt_tokens - self.unknown_tokens
+        return self.cached_tokens / known if known else 0.0
 
 
 class Stats:
@@ -31,12 +35,18 @@ class Stats:
     def tenants(self) -> set[str]:
         return {tenant for tenant, _ in self._traffic if tenant is not None}
 
-    def record(self, tenant: str, model: str, usage: PromptUsage) -> None:
+    def record(self, tenant: str, model: str, usage: PromptUsage | UpstreamUsage) -> None:
         for key in ((tenant, model), (tenant, None), (None, model), (None, None)):
             traffic = self._traffic[key]
             traffic.requests += 1
-            traffic.prompt_tokens += usage.tokens
-            traffic.hits.update(usage.hits)
+            traffic.prompt_tokens += usage.tokens or 0
+            if isinstance(usage, PromptUsage):
+                traffic.hits.update(usage.hits)
+            elif usage.cached is not None:
+                traffic.hits["upstream"] += usage.cached
+            else:
+                traffic.unknown_requests += 1
+                traffic.unknown_tokens += usage.tokens or 0
 
     def traffic(self, tenant: str | None = None, model: str | None = None) -> Traffic:
         return self._traffic.get((tenant, model)) or Traffic()

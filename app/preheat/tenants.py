@@ -1,12 +1,11 @@
 """Who is asking. The API key alone decides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from blake3 import blake3
 
 from preheat.cache.identity import Scope
-from preheat.chat import ChatRequest
 from preheat.config import Settings
 from preheat.errors import Forbidden, Unauthorized
 
@@ -19,9 +18,8 @@ class Tenant:
     name: str
     partition_by: Sequence[str] = ()
 
-    def scope(self, request: ChatRequest) -> Scope:
-        partition = tuple((field, request.labels.get(field, "")) for field in self.partition_by)
-        return Scope(self.name, request.cache_salt, partition)
+    def scope(self, salt: str, labels: Mapping[str, str]) -> Scope:
+        return Scope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
 
 
 class Tenants:

@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from preheat.api.chat_request import ChatBody
+from preheat.api.chat_request import ChatBody, Envelope
 from tests.support.chat import (
     CHAT,
     ENDLESS,
@@ -54,7 +54,7 @@ def test_a_stream_has_no_usage_chunk_unless_asked(tiny_server):
 
 def test_nulls_unknown_fields_and_harmless_values_are_as_if_absent(tiny_server):
     plain = {"messages": user("Hello"), "max_tokens": 4, "temperature": 0}
-    nulls = dict.fromkeys([*ChatBody.model_fields, "tools", "n", "response_format"]) | plain
+    nulls = dict.fromkeys([*ChatBody.model_fields, *Envelope.model_fields, "tools", "n", "response_format"]) | plain
     harmless = {"tools": [], "tool_choice": "none", "n": 1, "response_format": {"type": "text"}, "stop": [""], "x": {}}
     nulls["messages"] = [{"role": "user", "content": "Hello", "name": None, "tool_calls": None}]
     assert text(ask(tiny_server, **nulls)) == text(ask(tiny_server, **harmless)) == text(ask(tiny_server))
@@ -160,7 +160,9 @@ def test_no_mutation_of_a_request_gives_a_500_or_leaks_a_page(tiny_server):
     odd = [None, True, -1, 0, 3, 1e308, -(10**40), float("inf"), "", "\0\ud800", "<|im_end|>", [], {}, [[]], {"": {}}]
     call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
     messages = [*user([{"type": "text", "text": "a"}]), {"role": "assistant", "name": "n", "tool_calls": [call]}]
-    valid = dict.fromkeys(ChatBody.model_fields) | body(messages=messages, temperature=1, logit_bias={"1": 1})
+    valid = dict.fromkeys([*ChatBody.model_fields, *Envelope.model_fields]) | body(
+        messages=messages, temperature=1, logit_bias={"1": 1}
+    )
 
     def mutated(value):
         if not value or not isinstance(value, dict | list) or chance.random() < 0.15:

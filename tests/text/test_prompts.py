@@ -13,7 +13,7 @@ from tests.support.models import FAMILIES, FIXTURES, altered, tiny
 
 
 def encode(folder, messages):
-    return read_text_model(folder, 10**6).prompt(parse_chat({"messages": messages}, 100)[1].messages)
+    return read_text_model(folder, 10**6).prompt(parse_chat({"messages": messages}, 100).messages)
 
 
 def plain(folder):

@@ -38,7 +38,13 @@ def admin_routes(gateway: Gateway) -> APIRouter:
         held = await asyncio.to_thread(_holdings, gateway.cache, [viewer, *names])
         figures = {name: _figures(gateway.stats.traffic(name), own) for name, own in held.items()}
         models = {
-            name: {"kind": backend.kind, "device": backend.device, "context": backend.context}
+            name: {
+                "kind": backend.kind,
+                "device": backend.device,
+                "context": backend.context,
+                "isolation": backend.isolation,
+            }
+            | dict({} if viewer else backend.details)
             | _counts(gateway.stats.traffic(viewer, name))
             for name, backend in gateway.backends.items()
         }
@@ -57,7 +63,7 @@ def admin_routes(gateway: Gateway) -> APIRouter:
         if viewer is None and tenant is not None and tenant not in await known_tenants():
             raise NotFound(f"There is no tenant {tenant[:200]!r}. /cache/stats lists them.", param="tenant")
         try:
-            freed = await asyncio.to_thread(gateway.cache.purge, tenant)
+            freed = await gateway.purge(tenant)
         except OSError as error:
             reason = error.strerror or "the disk is too slow"
             raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
@@ -87,4 +93,5 @@ def _counts(traffic: Traffic) -> dict[str, Any]:
         "prompt_tokens": traffic.prompt_tokens,
         "cached_tokens": traffic.cached_tokens,
         "hit_rate": traffic.hit_rate,
+        "unknown": {"requests": traffic.unknown_requests, "prompt_tokens": traffic.unknown_tokens},
     }

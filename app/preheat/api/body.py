@@ -1,8 +1,7 @@
 """Reads a request's body within limits, as JSON whatever its content type says."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -11,13 +10,11 @@ from preheat.errors import InvalidRequest, TooLarge, TooSlow
 from preheat.safe_json import parse_json
 from preheat.units import KIB, format_size
 
-Parsed = TypeVar("Parsed")
-
 BODY_SECONDS = 60
 _PARSE_INLINE = 64 * KIB
 
 
-async def read_body(request: Request, limit: int, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
+async def read_body(request: Request, limit: int) -> dict[str, Any]:
     too_large = TooLarge(f"The body is larger than {format_size(limit)} (--max-body).", code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -34,11 +31,9 @@ async def read_body(request: Request, limit: int, parse: Callable[[dict[str, Any
         raise TooSlow(f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body was complete.") from None
-
-    def decode() -> Parsed:
-        return parse(_json_object(bytes(body)))
-
-    return decode() if len(body) <= _PARSE_INLINE else await asyncio.to_thread(decode)
+    return (
+        _json_object(bytes(body)) if len(body) <= _PARSE_INLINE else await asyncio.to_thread(_json_object, bytes(body))
+    )
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""The body of `POST /v1/chat/completions`."""
+"""Request bodies: the fields that every route shares, and all of `POST /v1/chat/completions`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -57,6 +57,8 @@ class _Part(_Wire):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None
+    input_audio: Any = None
 
 
 def _as_parts(content: Any) -> Any:
@@ -89,11 +91,26 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class ChatBody(_Wire):
+class Envelope(_Wire):
+    """What the gateway itself needs of any request."""
+
     model: str | None = None
-    messages: Annotated[list[_Message], Field(fail_fast=True, min_length=1)]
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    previous_response_id: str | None = None
+    cache_salt: str = ""
+    prompt_cache_key: str = ""
+    user: str = ""
+    safety_identifier: str = ""
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The fields that a tenant may partition its cache by."""
+        return {name: getattr(self, name) for name in get_args(PartitionField)}
+
+
+class ChatBody(_Wire):
+    messages: Annotated[list[_Message], Field(fail_fast=True, min_length=1)]
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     stop: Annotated[list[_Stop], Field(fail_fast=True, max_length=MAX_STOPS), BeforeValidator(_as_list)] = []
@@ -106,13 +123,16 @@ class ChatBody(_Wire):
     frequency_penalty: _Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
-    cache_salt: str = ""
-    prompt_cache_key: str = ""
-    user: str = ""
-    safety_identifier: str = ""
 
 
-def parse_chat(fields: Mapping[str, Any], max_messages: int) -> tuple[ChatBody, ChatRequest]:
+def parse_envelope(fields: Mapping[str, Any]) -> Envelope:
+    try:
+        return Envelope.model_validate(fields)
+    except ValidationError as error:
+        raise _invalid(error) from None
+
+
+def parse_chat(fields: Mapping[str, Any], max_messages: int, media: Collection[str] = ()) -> ChatRequest:
     for name, harmless in _NOT_BUILT.items():
         if fields.get(name) is not None and fields[name] not in harmless:
             raise InvalidRequest(
@@ -130,14 +150,11 @@ def parse_chat(fields: Mapping[str, Any], max_messages: int) -> tuple[ChatBody, 
         body = ChatBody.model_validate(fields)
     except ValidationError as error:
         raise _invalid(error) from None
-    return body, ChatRequest(
-        model=body.model,
-        messages=tuple(_message(message, f"messages[{at}]") for at, message in enumerate(body.messages)),
+    return ChatRequest(
+        messages=tuple(_message(message, f"messages[{at}]", media) for at, message in enumerate(body.messages)),
         sampling=Sampling(**{name: getattr(body, name) for name in Sampling.__dataclass_fields__}),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=tuple(stop for stop in body.stop if stop),
-        cache_salt=body.cache_salt,
-        labels={name: getattr(body, name) for name in get_args(PartitionField)},
     )
 
 
@@ -151,11 +168,12 @@ def _invalid(error: ValidationError) -> InvalidRequest:
     return InvalidRequest(f"Invalid {param}: {reason}.", code="invalid_value", param=param)
 
 
-def _message(wire: _Message, place: str) -> Message:
+def _message(wire: _Message, place: str, media: Collection[str]) -> Message:
     if wire.content is None and wire.role in ("system", "developer", "user"):
         param = f"{place}.content"
         raise InvalidRequest(f"{param} is required.", code="missing_required_parameter", param=param)
-    texts = [_text(part, f"{place}.content[{at}]") for at, part in enumerate(wire.content or ())]
+    parts = [_part(part, f"{place}.content[{at}]", media) for at, part in enumerate(wire.content or ())]
+    texts = [part["text"] for part in parts if "text" in part]
     calls = [(call.id, call.function) for call in wire.tool_calls]
     if wire.function_call:
         calls.append(("", wire.function_call))
@@ -166,13 +184,25 @@ def _message(wire: _Message, place: str) -> Message:
         reasoning=wire.reasoning_content,
         tool_calls=tuple(ToolCall(id_, function.name, _arguments(function.arguments)) for id_, function in calls),
         tool_call_id=wire.tool_call_id,
+        parts=tuple(parts) if len(texts) < len(parts) else (),
     )
+
+
+def _part(part: _Part, place: str, media: Collection[str]) -> dict[str, Any]:
+    if part.type not in media:
+        return {"type": "text", "text": _text(part, place)}
+    content = getattr(part, part.type)
+    content = {"url": content} if isinstance(content, str) else content
+    # The engine would fetch any other URL, from inside the operator's network.
+    if not isinstance(content, dict) or not (part.type != "image_url" or str(content.get("url")).startswith("data:")):
+        raise InvalidRequest(f"{place} must hold its data itself, an image as a data: URL.", param=place)
+    return {"type": part.type, part.type: content}
 
 
 def _text(part: _Part, place: str) -> str:
     if part.type not in ("text", "refusal"):
         raise InvalidRequest(
-            f"{place} is of type {part.type[:40]!r}, and this model reads only text.",
+            f"{place} is of type {part.type[:40]!r}, which this model cannot read.",
             code="unsupported_content",
             param=place,
         )

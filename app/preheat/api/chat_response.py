@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from preheat.chat import Event, Finished, PromptUsage, TextDelta
+from preheat.chat import ChatEvent, Finished, PromptUsage, TextDelta
 
 
 class ChatWriter:
@@ -12,14 +12,14 @@ class ChatWriter:
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._include_usage = include_usage
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
+    def whole(self, events: list[ChatEvent]) -> dict[str, Any]:
         [end] = (event for event in events if isinstance(event, Finished))
         content = "".join(event.text for event in events if isinstance(event, TextDelta))
         message = {"role": "assistant", "content": content, "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": end.reason}
         return {**self._head, "object": "chat.completion", "choices": [choice], "usage": _usage(end)}
 
-    def chunks(self, event: Event) -> list[dict[str, Any]]:
+    def chunks(self, event: ChatEvent) -> list[dict[str, Any]]:
         match event:
             case PromptUsage():
                 return [self._chunk({"role": "assistant", "content": ""})]

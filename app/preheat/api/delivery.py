@@ -11,8 +11,8 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from preheat.api.errors import error_body, error_response
-from preheat.chat import Event
-from preheat.errors import RequestError
+from preheat.chat import ChatEvent, Event, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.errors import BadGateway, RequestError
 
 KEEP_ALIVE_SECONDS = 3.0
 _STREAM_HEADERS = [
@@ -23,9 +23,9 @@ _STREAM_HEADERS = [
 
 
 class Writer(Protocol):
-    def whole(self, events: list[Event]) -> dict[str, Any]: ...
+    def whole(self, events: list[ChatEvent]) -> dict[str, Any]: ...
 
-    def chunks(self, event: Event) -> list[dict[str, Any]]: ...
+    def chunks(self, event: ChatEvent) -> list[dict[str, Any]]: ...
 
 
 class _Answer(Response):
@@ -58,46 +58,68 @@ class _Answer(Response):
 
 class WholeAnswer(_Answer):
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = [event async for event in self._events]
-        await JSONResponse(self._writer.whole(events))(scope, receive, send)
+        events = [event async for event in self._events if not isinstance(event, UpstreamUsage)]
+        match events:
+            case [RelayedBody(status, headers, content)]:
+                response = Response(content, status, headers)
+            case [RelayedEvent(), *_]:
+                raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
+            case _:
+                response = JSONResponse(self._writer.whole([e for e in events if isinstance(e, ChatEvent)]))
+        await response(scope, receive, send)
 
 
 class StreamedAnswer(_Answer):
     """The 200 waits for the first event or keep-alive, so that an early error gets its own status."""
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, idle = False, True
-
-        async def write(text: str, *, more: bool = True) -> None:
-            nonlocal started
-            if not started:
-                started = True
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        async def keep_alive() -> None:
-            nonlocal idle
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if idle:
-                    await write(": keep-alive\n\n")
-                idle = True
-
-        ticker = asyncio.create_task(keep_alive())
+        stream = _Stream(send)
+        ticker = asyncio.create_task(stream.keep_alive())
+        ending = b""  # an upstream sends its own
         try:
             async for event in self._events:
-                idle = False
-                await write("".join(map(_data, self._writer.chunks(event))))
-            ending = "data: [DONE]\n\n"
+                if isinstance(event, RelayedEvent):
+                    await stream.write(event.content)
+                elif isinstance(event, RelayedBody) and not stream.started:
+                    ticker.cancel()
+                    return await Response(event.content, event.status, event.headers)(scope, receive, send)
+                elif isinstance(event, RelayedBody):
+                    raise BadGateway(
+                        f"The upstream answered {event.status}: {event.content[:2000].decode(errors='replace')}"
+                    )
+                elif not isinstance(event, UpstreamUsage):
+                    await stream.write(b"".join(map(_data, self._writer.chunks(event))))
+                    ending = b"data: [DONE]\n\n"
         except RequestError as error:
-            if not started:
+            if not stream.started:
                 raise
             ending = _data(error_body(error))
         finally:
             ticker.cancel()
-        await write(ending, more=False)
+        return await stream.write(ending, more=False)
 
 
-def _data(payload: dict[str, Any]) -> str:
+class _Stream:
+    def __init__(self, send: Send) -> None:
+        self.started = False
+        self._send = send
+        self._silent = True
+
+    async def write(self, content: bytes, *, more: bool = True) -> None:
+        self._silent = False
+        if not self.started:
+            self.started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._send({"type": "http.response.body", "body": content, "more_body": more})
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._silent:
+                await self.write(b": keep-alive\n\n")
+            self._silent = True
+
+
+def _data(payload: dict[str, Any]) -> bytes:
     # ASCII only: some clients split lines at U+2028 and its kin.
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()

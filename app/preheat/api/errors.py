@@ -16,17 +16,22 @@ _KINDS: dict[type[errors.RequestError], tuple[int, str, dict[str, str]]] = {
     errors.TooSlow: (408, "invalid_request_error", {"Connection": "close"}),
     errors.TooLarge: (413, "invalid_request_error", {}),
     errors.Overloaded: (429, "rate_limit_error", {"Retry-After": "1"}),
+    errors.BadGateway: (502, "server_error", {}),
     errors.Unavailable: (503, "server_error", {}),
 }
 
 
+def _kind(error: errors.RequestError) -> tuple[int, str, dict[str, str]]:
+    return next(kind for cls, kind in _KINDS.items() if isinstance(error, cls))
+
+
 def error_body(error: errors.RequestError) -> dict[str, Any]:
-    kind = _KINDS[type(error)][1]
+    kind = _kind(error)[1]
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(error: errors.RequestError) -> JSONResponse:
-    status, _, headers = _KINDS[type(error)]
+    status, _, headers = _kind(error)
     return JSONResponse(error_body(error), status, headers)
 
 

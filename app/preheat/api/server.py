@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
-from contextlib import closing
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
@@ -28,9 +28,18 @@ def serve(settings: Settings) -> None:
             "or pass --allow-remote."
         )
     # Bound first, so that a taken port is reported before a long download.
-    with _bind(settings.host, settings.port) as listener, closing(Gateway(settings)) as gateway:
-        gc.freeze()  # the index can be millions of objects, and each full collection would visit them all
-        _Server(gateway).run([listener])
+    with _bind(settings.host, settings.port) as listener:
+        _raise_file_limit()
+        _Server(Gateway(settings)).run([listener])
+
+
+def _raise_file_limit() -> None:
+    """A relayed stream takes two sockets, and the usual limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 10240)), hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -59,6 +68,14 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._gateway = gateway
 
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            await self._gateway.start()
+            gc.freeze()  # the index can be millions of objects, and each full collection would visit them all
+            await super().serve(sockets)
+        finally:
+            await self._gateway.close()
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
@@ -75,22 +92,21 @@ class _Server(uvicorn.Server):
             logger.info("Stopping: %d requests get %g s to finish", len(self.server_state.tasks), seconds)
         drain = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([drain], timeout=seconds)
-        await asyncio.to_thread(self._gateway.close)
+        await self._gateway.close()
         await drain
 
 
 def _banner(gateway: Gateway, host: str, port: int) -> str:
-    tenants, usage = gateway.settings.tenants, gateway.cache.usage()
-    rows = [("model", f"{name}: {backend.summary}") for name, backend in gateway.backends.items()]
-    rows += [("device", name) for name in dict.fromkeys(backend.device for backend in gateway.backends.values())]
-    budgets = (f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items())
-    rows.append(("cache", ", ".join(budgets)))
-    age = f"up to {format_duration(gateway.settings.cache_max_age)} after their last use"
-    if "disk" not in usage:
-        rows.append(("prompts", f"stay in memory only, {age}"))
-    else:
-        locked = "" if usage["disk"].details["writable"] else " (read-only for now)"
-        rows.append(("prompts", f"stay in {gateway.settings.cache_dir}{locked}, {age}"))
-    rows.append(("tenants", ", ".join(tenants) or "open mode: each API key has a cache of its own"))
-    lines = [f"  {label:<8} {text}" for label, text in rows]
-    return "\n".join([f"preheat is serving at http://{host}:{port}/v1", *lines])
+    settings, backends, usage = gateway.settings, gateway.backends, gateway.cache.usage()
+    rows = [("model", f"{name}: {backend.summary}") for name, backend in backends.items()]
+    rows += [("device", name) for name in dict.fromkeys(backend.device for backend in backends.values()) if name]
+    if budgets := [f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items() if tier.capacity_bytes]:
+        place = "memory only"
+        if "disk" in usage:
+            place = f"{settings.cache_dir}{'' if usage['disk'].details['writable'] else ' (read-only for now)'}"
+        rows.append(("cache", ", ".join(budgets)))
+        rows.append(
+            ("prompts", f"stay in {place}, up to {format_duration(settings.cache_max_age)} after their last use")
+        )
+    rows.append(("tenants", ", ".join(settings.tenants) or "open mode: each API key is a tenant"))
+    return "\n".join([f"preheat is serving at http://{host}:{port}/v1", *(f"  {k:<8} {text}" for k, text in rows)])

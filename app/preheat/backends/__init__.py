@@ -5,28 +5,36 @@ from typing import NamedTuple
 
 from preheat.backends.base import Backend
 from preheat.backends.embedded.startup import open_embedded
+from preheat.backends.llamacpp.backend import open_llamacpp
+from preheat.backends.llamacpp.gguf import is_gguf
+from preheat.backends.upstream.backend import open_upstreams
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
+from preheat.config.settings import is_url
 from preheat.errors import StartupError
 
 
 class Kind(NamedTuple):
-    serves: Callable[[ModelSettings], bool]
+    serves: Callable[[str], bool]
     open: Callable[[Mapping[str, ModelSettings], Settings, PrefixCache], Mapping[str, Backend]]
     """Gets all of its models at once, since they may share a device."""
+    keys: tuple[str, ...] = ()
+    """What a model's table may set besides `source`."""
 
 
 KINDS = [
-    Kind(lambda model: len(model.source) == 1 and "://" not in model.source[0], open_embedded),
+    Kind(is_url, open_upstreams, ("api_key", "upstream_model", "upstream_kind", "tokenizer")),
+    Kind(is_gguf, open_llamacpp, ("llama_args",)),
+    Kind(lambda source: True, open_embedded),
 ]
 
 
 def open_backends(settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
     models = settings.served_models
-    kinds = {name: next((kind for kind in KINDS if kind.serves(model)), None) for name, model in models.items()}
+    kinds = {name: next(kind for kind in KINDS if kind.serves(model.source[0])) for name, model in models.items()}
     for name, kind in kinds.items():
-        if kind is None:
-            raise StartupError(f"{name}: upstream servers are not built yet. Name one Hugging Face id, or one folder.")
+        for key in models[name].model_fields_set - {"source", *kind.keys}:
+            raise StartupError(f"models.{name}.{key} does not apply to a source like {models[name].source[0]}.")
     backends: dict[str, Backend] = {}
     for kind in KINDS:
         if own := {name: model for name, model in models.items() if kinds[name] is kind}:

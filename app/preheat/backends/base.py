@@ -1,21 +1,39 @@
 """The one interface that every kind of backend has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
+from typing import Literal
 
 from preheat.cache.identity import ModelIdentity, Scope
-from preheat.chat import ChatRequest, Event
+from preheat.chat import Call, Event
+
+Isolation = Literal["enforced", "delegated", "absent"]
 
 
 class Backend(ABC):
-    """Answers for one model."""
+    """Answers for one configured source. The event loop owns it."""
 
     kind: str
-    device: str
+    device: str | None = None
+    context: int | None = None
+    """The most tokens of prompt and reply together."""
     identity: ModelIdentity | None = None
     """Of the state that it keeps in the cache, if it keeps any."""
-    context: int
-    """The most tokens of prompt and reply together."""
+
+    @property
+    def isolation(self) -> Isolation:
+        """Who keeps tenants' caches apart: preheat, the engine at preheat's request, or no one."""
+        return "enforced"
+
+    @property
+    def names(self) -> list[str] | None:
+        """The models that it offers, if they are not simply its configured name."""
+        return None
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        """What the operator's figures show besides the above."""
+        return {}
 
     @property
     @abstractmethod
@@ -28,9 +46,18 @@ class Backend(ABC):
         """A line for the start-up banner."""
 
     @abstractmethod
-    def chat(self, request: ChatRequest, scope: Scope) -> AsyncGenerator[Event, None]:
+    def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
         """The answer's events, or a `RequestError`. Closing the generator stops the work."""
 
+    def knows_response(self, tenant: str, response_id: str) -> bool:
+        return False
+
+    async def start(self) -> None:  # noqa: B027
+        """Whatever part of start-up needs the event loop."""
+
+    async def forget(self, tenant: str | None) -> None:  # noqa: B027
+        """A tenant's cache, or all, is about to be purged. Drop what the backend itself holds of it."""
+
     @abstractmethod
-    def close(self) -> None:
-        """Fail the requests that are left, and stop. It may block, and may be called again."""
+    async def close(self) -> None:
+        """Fail the requests that are left, save what is unsaved, and stop. It may be called again."""

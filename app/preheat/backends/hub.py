@@ -20,7 +20,7 @@ def find_model(source: str, files: Sequence[str]) -> Path:
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise StartupError(f"{source} is a file. Name a folder with config.json and safetensors weights.")
+        raise StartupError(f"{source} is a file, and no GGUF. Name a GGUF, or a folder with safetensors weights.")
     if not _HUB_ID.fullmatch(source):
         raise StartupError(f"{source} is neither a folder nor a Hugging Face id, such as owner/name.")
     try:

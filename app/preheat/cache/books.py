@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from preheat.cache.index import Node, PrefixIndex
 from preheat.cache.policy import Policy
@@ -24,6 +24,12 @@ class Books:
         self.clock = clock
         self.policy = policy or Policy()
         self.index = PrefixIndex(self.policy.remember)
+
+    def record_use(self, path: Sequence[Node]) -> None:
+        now = self.clock()
+        for node in path:
+            node.used = now
+        self.policy.observe(path, now)
 
     def fresh(self) -> Callable[[Node], bool]:
         """A test for pages that some tier holds, and that are not past their age."""

@@ -71,5 +71,12 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
     return np.asarray(tokens, "<u4").tobytes()
 
 
+def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:
+        return length
+    return int((np.asarray(a[:length]) != np.asarray(b[:length])).argmax())
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)

@@ -132,6 +132,9 @@ class PrefixIndex:
             self._roots[namespace.key] = Node(namespace, None, b"")
         return self._roots[namespace.key]
 
+    def first_pages(self, namespace: Namespace) -> list[Node]:
+        return self._roots[namespace.key].children if namespace.key in self._roots else []
+
     def add(self, parent: Node, tokens: bytes) -> Node:
         """The child with these tokens, made if need be. The caller has a tier hold it."""
         node = parent.child(tokens)

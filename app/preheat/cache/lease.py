@@ -125,10 +125,7 @@ class Lease:
                 return
             pool.unsaved.add(path)
             if used and path:
-                now = books.clock()
-                for node in path:
-                    node.used = now
-                books.policy.observe(path, now)
+                books.record_use(path)
                 for tier in pool.tiers:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)

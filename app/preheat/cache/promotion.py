@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from itertools import groupby
 from typing import Literal
@@ -14,7 +15,7 @@ from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.tiers.base import AnyTier, Read
 
 _AHEAD = 8  # reads under way at once
-_NOISE = 0.01  # seconds; the estimates cannot tell smaller differences, and loading spares the device
+NOISE = 0.01  # seconds; the estimates cannot tell smaller differences, and loading spares the device
 _PATIENCE = (1.0, 10.0)  # the least and the most seconds to wait for one read
 
 State = Literal["loading", "done", "failed", "given up"]
@@ -29,13 +30,16 @@ class Speeds:
         self.upload = Rate(16 << 20, 0.004)
         """Bytes of rows a second, from the host's memory into the engine."""
 
+    def upload_seconds(self, size: int) -> float:
+        return self.upload.seconds_for(size) or 0.0
+
 
 def plan_reads(
-    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: Speeds
+    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: Speeds, held: int = 0
 ) -> list[Read]:
     """Read each page from the first tier that has it, up to where the time saved is greatest.
 
-    `tokens` is how many of the pages' tokens would otherwise be computed.
+    Of the pages' first `tokens`, all but the first `held` would otherwise be computed.
     """
     by_tier = groupby(nodes, lambda node: next(tier for tier in tiers if node in tier.ledger.places))
     reads = [read for tier, own in by_tier for read in tier.reads(list(own), layout)]
@@ -45,9 +49,9 @@ def plan_reads(
     saved, pages, seconds = [0.0], 0, 0.0
     for read in reads:
         pages += len(read.nodes)
-        seconds += read.seconds + (speeds.upload.seconds_for(len(read.nodes) * PAGE_SIZE * layout.token_bytes) or 0)
-        saved.append(min(pages * PAGE_SIZE, tokens) * per_token - seconds)
-    enough = max(saved) - _NOISE
+        seconds += read.seconds + speeds.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
+        saved.append((min(pages * PAGE_SIZE, tokens) - held) * per_token - seconds)
+    enough = max(saved) - NOISE
     return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
 
 
@@ -64,13 +68,15 @@ class Promotion:
         self._progressed = time.monotonic()
         self._start_more()
 
-    def take(self) -> tuple[Read, Sequence[Rows]] | None:
-        """The next read's pages, if they are here. It never waits."""
+    def take(self, *, wait: bool = False) -> tuple[Read, Sequence[Rows]] | None:
+        """The next read's pages, if they are here, or with `wait`, if they come in time."""
         if self.state != "loading":
             return None
         read, future = self._started[0]
+        if wait:
+            futures.wait([future], self._patience())
         if not future.done():
-            if time.monotonic() - self._progressed > self._patience():
+            if wait or time.monotonic() - self._progressed > self._patience():
                 read.tier.faults.report("slow_reads", f"The {read.tier.name} tier is slow, so a prompt is computed")
                 self.stop("given up")
             return None

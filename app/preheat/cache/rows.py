@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from preheat.cache.identity import PAGE_SIZE
 from preheat.units import MIB
 
+OPAQUE = "opaque"
+"""The dtype of a whole snapshot, whose rows are not its tokens'."""
+
 Rows = NDArray[np.uint8]
 """[tokens, token_bytes]. A row is each layer's key and then its value, from the first layer to the last."""
 

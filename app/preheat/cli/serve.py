@@ -13,9 +13,11 @@ _METAVARS = {
     "host": "HOST",
     "device": "auto|gpu|cpu",
     "cache_dir": "DIR",
+    "llama_server": "PATH",
+    "llama_args": "FLAGS",
     "shared_cache": "URL",
     **dict.fromkeys(("device_cache", "ram_cache", "disk_cache", "max_body"), "SIZE"),
-    **dict.fromkeys(("cache_max_age", "drain_time"), "TIME"),
+    **dict.fromkeys(("cache_max_age", "drain_time", "upstream_timeout"), "TIME"),
 }
 _FORMATS: dict[str, Callable[[Any], str]] = {"SIZE": format_size, "TIME": format_duration}
 
@@ -44,7 +46,7 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--config", metavar="FILE", help="A TOML file of settings, models and tenants.")
 @_settings_options
 def serve(config: str | None, **flags: Any) -> None:
-    """Serve each MODEL: a Hugging Face id, or a folder."""
+    """Serve each MODEL: a Hugging Face id, a folder, a GGUF, or the URL of an OpenAI-compatible server."""
     settings = load_settings({key: value for key, value in flags.items() if value not in (None, ())}, config)
     from preheat.api import server  # slow to import, and --help needs none of it
 

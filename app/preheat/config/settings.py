@@ -1,6 +1,7 @@
 """Every setting, with its default and its meaning. The command line's options are made from these."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -21,8 +22,10 @@ from pydantic import (
 from preheat.units import DAY, GIB, MIB, parse_duration, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+UNNAMED_POOL = "upstream"
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
+UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
 PartitionField = Literal["prompt_cache_key", "user", "safety_identifier"]
 
 
@@ -32,6 +35,10 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "preheat"
+
+
+def is_url(source: str) -> bool:
+    return "://" in source
 
 
 def _one_of(choices: Any) -> BeforeValidator:
@@ -61,6 +68,7 @@ Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(pat
 Secret = Annotated[SecretStr, AfterValidator(_resolve_secret)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Words = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
 
 
 class Section(BaseModel):
@@ -82,6 +90,16 @@ class Section(BaseModel):
 class ModelSettings(Section):
     source: Annotated[list[Text], _one_or_many, Field(min_length=1)]
     api_key: Secret | None = None
+    upstream_model: Text | None = None
+    upstream_kind: Annotated[UpstreamKind, _one_of(UpstreamKind)] | None = None
+    tokenizer: Text | None = None
+    llama_args: Words = []
+
+    @model_validator(mode="after")
+    def _only_urls_pool(self) -> Self:
+        if len(self.source) > 1 and not all(map(is_url, self.source)):
+            raise ValueError("several sources must all be URLs")
+        return self
 
 
 class TenantSettings(Section):
@@ -110,14 +128,19 @@ class Settings(Section):
     )
     cache_max_age: Duration = Field(7 * DAY, gt=0, description="How long an unused prompt stays cached, in any tier.")
     shared_cache: None = Field(None, description="A tier that replicas share. Not built yet.")
+    llama_server: Text = Field("llama-server", description="The program that runs GGUF models.")
+    llama_args: Words = Field([], description='More flags for it, such as "-np 8 -c 65536".')
+    upstream_timeout: Duration = Field(600, gt=0, description="How long an upstream may stay silent.")
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
     )
     max_body: Size = Field(16 * MIB, gt=0, description="The largest request body.")
     max_messages: int = Field(10_000, gt=0, description="The most messages in a request.")
-    max_queue: int = Field(256, gt=0, description="The most requests that a model runs or keeps waiting.")
+    max_queue: int = Field(1024, gt=0, description="The most requests that a model runs or keeps waiting.")
     drain_time: Duration = Field(30, description="How long requests get to finish after SIGTERM.")
     admin_key: Secret | None = None
+    salt_key: Secret | None = None
+    upstream_key: Secret | None = None
     model: Annotated[list[Text], _one_or_many] = []
     models: dict[Text, ModelSettings] = {}
     tenants: dict[Text, TenantSettings] = {}
@@ -143,8 +166,14 @@ class Settings(Section):
         if self.models and not self.model:
             return self.models
         served: dict[str, ModelSettings] = {}
-        for source in dict.fromkeys(self.model or [DEFAULT_MODEL]):
-            short = os.path.basename(os.path.abspath(source)) if os.path.isdir(source) else source
+        sources = list(dict.fromkeys(self.model or [DEFAULT_MODEL]))
+        urls = [source for source in sources if is_url(source)]
+        for source in sources:
+            if source in urls:  # together they are one pool
+                served[UNNAMED_POOL] = ModelSettings(source=urls, api_key=self.upstream_key)
+                continue
+            is_local = os.path.exists(source)
+            short = os.path.basename(os.path.abspath(source)).removesuffix(".gguf") if is_local else source
             name = source if source in self.models or short in served else short
             served[name] = self.models.get(source) or ModelSettings(source=[source])
         return served

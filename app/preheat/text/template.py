@@ -46,13 +46,7 @@ class ChatTemplate:
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in message.tool_calls
         ]
-        optional = {
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": message.tool_call_id,
-        }
-        return {"role": role, "content": message.content} | {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": message.content} | message.optional_fields(calls)
 
 
 class _GenerationTag(Extension):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import numpy as np
@@ -18,7 +19,7 @@ from tests.support.models import altered, tiny
 
 
 def start(source, **settings):
-    Gateway(Settings(**{"model": str(source), "device": "cpu", "disk_cache": 0} | settings)).close()
+    asyncio.run(Gateway(Settings(**{"model": str(source), "device": "cpu"} | settings)).close())
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_a_damaged_folder_is_refused_with_the_files_name(tmp_path, file, named, 
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("./no/such/folder", "neither a folder"), (__file__, "is a file"), ("http://127.0.0.1:1/v1", "not built")],
+    [("./no/such/folder", "neither a folder"), (__file__, "is a file")],
 )
 def test_a_wrong_source_is_explained(source, message):
     with pytest.raises(StartupError, match=message):

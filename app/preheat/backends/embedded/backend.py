@@ -12,7 +12,7 @@ from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.text_files import TextModel
 from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
-from preheat.chat import ChatRequest, Event, Finished
+from preheat.chat import Call, Event, Finished
 from preheat.errors import RequestError
 
 
@@ -27,6 +27,7 @@ class LoadedModel:
 
 class EmbeddedBackend(Backend):
     kind = "embedded"
+    context: int
 
     def __init__(self, model: LoadedModel, worker: Worker, device: str) -> None:
         self.device = device
@@ -44,7 +45,7 @@ class EmbeddedBackend(Backend):
         capped = f" (of {self._model.context:,}; raise --device-cache)" if self.context < self._model.context else ""
         return f"context {self.context:,} tokens{capped}, room for {self._model.pool_tokens:,} on the device"
 
-    async def chat(self, request: ChatRequest, scope: Scope) -> AsyncGenerator[Event, None]:
+    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
 
@@ -52,7 +53,7 @@ class EmbeddedBackend(Backend):
             with suppress(RuntimeError):  # the loop has closed, so no one is listening
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        sequence = await asyncio.to_thread(self._prepare, request, scope, emit)
+        sequence = await asyncio.to_thread(self._prepare, call, scope, emit)
         self._worker.submit(self._model.engine, sequence)
         try:
             while True:
@@ -65,11 +66,11 @@ class EmbeddedBackend(Backend):
         finally:
             sequence.cancelled = True
 
-    def close(self) -> None:
-        self._worker.stop()
+    async def close(self) -> None:
+        await asyncio.to_thread(self._worker.stop)
 
-    def _prepare(self, request: ChatRequest, scope: Scope, emit: Emit) -> Sequence:
-        model = self._model
+    def _prepare(self, call: Call, scope: Scope, emit: Emit) -> Sequence:
+        model, request = self._model, call.chat(media=())
         prompt = model.text.prompt(request.messages)
         reply = Reply(request, prompt, model.text, self.context, emit)
         return Sequence(prompt, derive_namespace(model.identity, scope), reply)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.text_files import TextModel
-from preheat.chat import ChatRequest, Event, Finished, PromptUsage, TextDelta
+from preheat.chat import ChatRequest, Event, Finished, PromptUsage, TextDelta, check_room
 from preheat.devices.base import Floats
-from preheat.errors import InvalidRequest, RequestError
+from preheat.errors import RequestError
 from preheat.text.reply import ReplyText
 
 Emit = Callable[[Event | RequestError], None]
@@ -14,13 +14,7 @@ Emit = Callable[[Event | RequestError], None]
 
 class Reply:
     def __init__(self, request: ChatRequest, prompt: Sequence[int], text: TextModel, context: int, emit: Emit) -> None:
-        if len(prompt) >= context:
-            raise InvalidRequest(
-                f"This model's maximum context length is {context} tokens, and the messages take {len(prompt)}, "
-                "which leaves none for a reply. Shorten the messages.",
-                code="context_length_exceeded",
-                param="messages",
-            )
+        check_room(len(prompt), context)
         self.emit = emit
         self.ending: Finished | None = None
         """Set with the last token. The engine sends it once the sequence's pages are back in the cache."""

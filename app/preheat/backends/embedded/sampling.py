@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.chat import Sampling
+from preheat.chat import Sampling, check_bias
 from preheat.devices.base import Floats
-from preheat.errors import InvalidRequest, Unavailable
+from preheat.errors import Unavailable
 
 _GREEDY_BELOW = 1e-5
 
@@ -17,12 +17,7 @@ class Sampler:
     """Applies bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
 
     def __init__(self, asked: Sampling, defaults: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
-        for token in asked.logit_bias:
-            if not 0 <= token < vocabulary:
-                raise InvalidRequest(
-                    f"logit_bias names token {token}, but this model's tokens are 0 to {vocabulary - 1}.",
-                    param="logit_bias",
-                )
+        check_bias(asked, vocabulary)
         self._asked = asked
         self._vocabulary = vocabulary
         self._temperature = _first(asked.temperature, defaults.temperature, 1.0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from preheat.backends.embedded.sequence import Sequence
-from preheat.cache.identity import PAGE_SIZE, Namespace
+from preheat.cache.identity import PAGE_SIZE, Namespace, common_prefix
 from preheat.cache.lease import Lease
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
@@ -107,7 +107,9 @@ class Scheduler:
             leader, shared = sequence.follows
             if leader in self.running and leader.computed < shared:
                 return True
-        leaders = [(other, sequence.common_prefix(other)) for other in self._prefilling(sequence.namespace)]
+        leaders = [
+            (other, common_prefix(sequence.tokens, other.tokens)) for other in self._prefilling(sequence.namespace)
+        ]
         sequence.follows = None
         if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
             leader, shared = max(leaders, key=lambda pair: pair[1])

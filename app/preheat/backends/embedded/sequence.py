@@ -4,8 +4,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 
-import numpy as np
-
 from preheat.backends.embedded.reply import Reply
 from preheat.cache.identity import Namespace
 from preheat.chat import PromptUsage
@@ -36,16 +34,6 @@ class Sequence:
 
     def count_hits(self, cached: int, matched: int) -> None:
         """Usage follows the poorest of its leases: after a preemption, it may have to compute what it first found."""
-        if cached >= self._least_cached:
-            return
-        self._least_cached = left = cached
-        hits = {}
-        for tier, tokens in {"device": max(cached - self.promoted.total(), 0), **self.promoted}.items():
-            hits[tier] = min(tokens, left)
-            left -= hits[tier]
-        self.usage = PromptUsage(self.prompt_length, hits, self.prompt_length - matched)
-
-    def common_prefix(self, other: "Sequence") -> int:
-        length = min(len(self.tokens), len(other.tokens))
-        differs = np.asarray(self.tokens[:length]) != np.asarray(other.tokens[:length])
-        return int(differs.argmax()) if differs.any() else length
+        if cached < self._least_cached:
+            self._least_cached = cached
+            self.usage = PromptUsage.of(self.prompt_length, cached, self.promoted, self.prompt_length - matched)

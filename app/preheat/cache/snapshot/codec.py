@@ -13,7 +13,7 @@ from blake3 import blake3
 
 from preheat.cache.identity import PAGE_SIZE, Namespace
 from preheat.cache.index import Node
-from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.rows import OPAQUE, RowLayout, Rows
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.header import (
     FORMAT_VERSION,
@@ -27,7 +27,7 @@ from preheat.cache.snapshot.header import (
 
 schema: Any = snapshot_generated
 
-_ATTENTION = 0
+_ATTENTION, _OPAQUE = 0, 3
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Encoder:
         rows = np.concatenate(snapshot.rows)
         planes = [self._vector(rows[:, columns]) for columns in _columns(snapshot.layout)]
         layers = [
-            self._table("LayerData", TypeTag=_ATTENTION, KData=keys, VData=values)
+            self._table("LayerData", TypeTag=_type_tag(snapshot.layout.dtype), KData=keys, VData=values)
             for keys, values in zip(planes[::2], planes[1::2], strict=True)
         ]
         activations = [
@@ -144,14 +144,25 @@ def _parse(entry: Any, expected: Run, size: int) -> Snapshot:
     if run != expected or entry.SeqLen() != run.length:
         raise ValueError("it disagrees with the header")
     layers = [entry.Layers(at) for at in range(entry.LayersLength())]
-    planes = [data.reshape(run.length, -1) for layer in layers for data in (layer.KDataAsNumpy(), layer.VDataAsNumpy())]
-    if any(layer.TypeTag() != _ATTENTION for layer in layers) or sum(plane.size for plane in planes) > size:
-        raise ValueError("its layers are not attention state")
+    planes = [
+        data.reshape(run.length, data.size // run.length)
+        for layer in layers
+        for data in (layer.KDataAsNumpy(), layer.VDataAsNumpy())
+    ]
+    if (
+        any(layer.TypeTag() != _type_tag(entry.Dtype().decode()) for layer in layers)
+        or sum(plane.size for plane in planes) > size
+    ):
+        raise ValueError("its layers are of an unknown kind")
     widths = [plane.shape[1] for plane in planes]
     layout = RowLayout(entry.Dtype().decode(), tuple(zip(widths[::2], widths[1::2], strict=True)))
     ends = (entry.LastActivations(at) for at in range(entry.LastActivationsLength()))
     activations = {end.Length(): end.DataAsNumpy().tobytes() for end in ends}
     return Snapshot(run, layout, [np.concatenate(planes, axis=1)], activations)
+
+
+def _type_tag(dtype: str) -> int:
+    return _OPAQUE if dtype == OPAQUE else _ATTENTION
 
 
 def _columns(layout: RowLayout) -> list[slice]:

@@ -15,6 +15,7 @@ from preheat.cache.snapshot.codec import Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, Header, read_header
 
 _LOCK = "preheat.lock"
+SECRET_FILE = "preheat.key"
 _TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
 _SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
 PARTIAL = ".partial"
@@ -46,7 +47,7 @@ class SnapshotFolder:
         foreign = []
         for top in _entries(self.path):
             if not (_TENANT_FOLDER.fullmatch(top.name) and top.is_dir(follow_symlinks=False)):
-                foreign += [top.path] if top.name != _LOCK else []
+                foreign += [top.path] if top.name not in (_LOCK, SECRET_FILE) else []
             elif tenant is None or top.name == _tenant_folder(tenant):
                 for entry in _entries(top.path):
                     is_ours = _SNAPSHOT.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)

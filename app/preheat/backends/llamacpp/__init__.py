@@ -1,0 +1,1 @@
+"""GGUF models, on an unmodified llama-server whose KV lives in preheat's cache."""

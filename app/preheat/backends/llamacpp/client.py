@@ -1,0 +1,93 @@
+"""llama-server's HTTP API, over its socket."""
+
+import json
+import secrets
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from preheat.backends.sse import event_data, split_events
+from preheat.errors import InvalidRequest, RequestError, Unavailable
+
+
+class LlamaClient:
+    def __init__(self, socket: Path) -> None:
+        self._folder = socket.parent
+        # It closes a connection after a few requests, and a new one costs little on a local socket.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False)
+
+    async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        with _lost_connection():
+            response = await self._send(path, body)
+            return json.loads((await response.aread()).decode(errors="replace"))
+
+    async def stream(self, path: str, body: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        with _lost_connection():
+            response = await self._send(path, {**body, "stream": True})
+            try:
+                async for event in split_events(response.aiter_raw()):
+                    if (data := event_data(event)).startswith(b"{"):
+                        chunk = json.loads(data.decode(errors="replace"))
+                        if "error" in chunk:
+                            raise _failure(chunk)
+                        yield chunk
+            finally:
+                await response.aclose()
+
+    async def erase(self, slot: int) -> None:
+        await self.call(f"/slots/{slot}?action=erase", {})
+
+    async def save(self, slot: int, file: Path) -> None:
+        await self.call(f"/slots/{slot}?action=save", {"filename": file.name})
+
+    async def restore(self, slot: int, file: Path) -> None:
+        await self.erase(slot)
+        await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
+
+    @contextmanager
+    def slot_file(self) -> Iterator[Path]:
+        """A name for a slot's file. It holds a prompt, so it goes as soon as it has been used."""
+        path = self._folder / f"{secrets.token_hex(8)}.slot"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    async def _send(self, path: str, body: Mapping[str, Any] | None) -> httpx.Response:
+        request = httpx.Request("GET" if body is None else "POST", f"http://localhost{path}", json=body)
+        response = await self._transport.handle_async_request(request)
+        if response.status_code != 200:
+            content = await response.aread()
+            try:
+                raise _failure(json.loads(content))
+            except ValueError:
+                raise Unavailable(f"llama-server answered {path} with {response.status_code}.") from None
+        return response
+
+
+def _failure(body: Mapping[str, Any]) -> RequestError:
+    error = body.get("error") or {}
+    message = f"llama-server: {error.get('message', 'unknown error')}"
+    if error.get("type") == "exceed_context_size_error":
+        return InvalidRequest(message, code="context_length_exceeded", param="messages")
+    return InvalidRequest(message) if error.get("code") == 400 else Unavailable(message)
+
+
+class EngineLost(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("llama-server has stopped, and is being restarted. Try again shortly.", code="engine_lost")
+
+
+@contextmanager
+def _lost_connection() -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise EngineLost from error

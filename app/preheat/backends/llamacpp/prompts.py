@@ -1,0 +1,79 @@
+"""A request's tokens, from the GGUF's own template and tokenizer."""
+
+from collections import OrderedDict
+from itertools import accumulate, pairwise
+
+from blake3 import blake3
+
+from preheat.backends.llamacpp.client import EngineLost, LlamaClient
+from preheat.backends.llamacpp.wire import messages_body
+from preheat.cache.identity import Namespace, common_prefix
+from preheat.chat import ChatRequest
+from preheat.errors import InvalidRequest, RequestError
+
+_REMEMBERED_TOKENS = 1 << 20
+
+
+class Prompts:
+    """llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU, so earlier turns are remembered.
+
+    It cuts text at special tokens before all else. So what follows an end token is tokenized the same alone.
+    """
+
+    def __init__(self, client: LlamaClient, end_spelling: str, end_token: int | None) -> None:
+        self._client = client
+        self._end_spelling = end_spelling
+        self._end_token = end_token
+        # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
+        self._pieces: OrderedDict[bytes, tuple[str, list[int]]] = OrderedDict()
+        self._remembered = 0
+
+    async def tokens(self, request: ChatRequest, namespace: Namespace) -> list[int]:
+        return await self._tokenize(await self._render(request), namespace)
+
+    async def history_length(self, request: ChatRequest, namespace: Namespace, tokens: list[int]) -> int:
+        """How many of the tokens come before the generation prompt."""
+        history = await self._tokenize(await self._render(request, add_generation_prompt=False), namespace)
+        return common_prefix(history, tokens)
+
+    def forget(self, tenant: str | None) -> None:
+        self._pieces = OrderedDict((key, own) for key, own in self._pieces.items() if tenant not in (None, own[0]))
+        self._remembered = sum(len(tokens) for _, tokens in self._pieces.values())
+
+    async def _render(self, request: ChatRequest, **options: bool) -> str:
+        try:
+            return str((await self._client.call("/apply-template", messages_body(request) | options))["prompt"])
+        except EngineLost:
+            raise
+        except RequestError as error:  # a template's refusal comes as a 500
+            raise InvalidRequest(f"The chat template refused these messages. {error}", param="messages") from None
+
+    async def _tokenize(self, text: str, namespace: Namespace) -> list[int]:
+        first, *later = text.split(self._end_spelling) if self._end_token is not None else [text]
+        pieces = [first, *(self._end_spelling + piece for piece in later)]
+        keys = list(
+            accumulate(pieces, lambda key, piece: blake3(key + piece.encode()).digest(), initial=bytes(namespace.key))
+        )[1:]
+        tokens: list[int] = []
+        known = 0
+        while known < len(keys) and keys[known] in self._pieces:
+            self._pieces.move_to_end(keys[known])
+            tokens += self._pieces[keys[known]][1]
+            known += 1
+        if known == len(keys):
+            return tokens
+
+        body = {"content": "".join(pieces[known:]), "add_special": not known, "parse_special": True}
+        new: list[int] = (await self._client.call("/tokenize", body))["tokens"]
+        cuts = [0] * (not known) + [at for at, token in enumerate(new) if token == self._end_token] + [len(new)]
+        if len(cuts) - 1 == len(keys) - known:
+            for key, (start, end) in zip(keys[known:], pairwise(cuts), strict=True):
+                self._remember(key, namespace.tenant, new[start:end])
+        return tokens + new
+
+    def _remember(self, key: bytes, tenant: str, tokens: list[int]) -> None:
+        if key not in self._pieces:
+            self._pieces[key] = (tenant, tokens)
+            self._remembered += len(tokens)
+        while self._remembered > _REMEMBERED_TOKENS:
+            self._remembered -= len(self._pieces.popitem(last=False)[1][1])

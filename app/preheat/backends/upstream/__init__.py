@@ -1,0 +1,1 @@
+"""Pools of OpenAI-compatible servers, which keep their own caches."""

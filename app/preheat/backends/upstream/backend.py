@@ -1,0 +1,219 @@
+"""Relays requests to a pool of replicas."""
+
+import asyncio
+import json
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+import httpx
+
+from preheat.backends.base import Backend, Isolation
+from preheat.backends.hub import find_model
+from preheat.backends.sse import event_data, split_events
+from preheat.backends.text_files import TEXT_FILES, read_text_model
+from preheat.backends.upstream.prefixes import prefix_keys
+from preheat.backends.upstream.replica import Replica, describe
+from preheat.backends.upstream.router import Router
+from preheat.backends.upstream.salt import Salts
+from preheat.backends.upstream.watch import Watch
+from preheat.cache.identity import Scope
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.chat import Call, Event, RelayedBody, RelayedEvent, unknown_response
+from preheat.config import ModelSettings, Settings
+from preheat.errors import BadGateway, InvalidRequest, Unavailable
+
+_CHECK_EVERY = 2.0
+_REMEMBERED_RESPONSES = 100_000
+_HEADERS_UP = ("accept", "openai-beta", "traceparent", "tracestate")
+_HEADERS_DOWN = ("content-type", "retry-after", "retry-after-ms", "x-request-id")
+
+
+def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
+    salts = Salts(settings)
+    return {
+        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings.upstream_timeout)
+        for name, model in models.items()
+    }
+
+
+class _Refused(Exception):
+    """This replica gave nothing that the client has seen, so another may be tried."""
+
+    def __init__(self, reason: str, answer: RelayedBody | None = None) -> None:
+        super().__init__(reason)
+        self.answer = answer
+
+
+class UpstreamBackend(Backend):
+    kind = "upstream"
+
+    def __init__(self, name: str | None, model: ModelSettings, salts: Salts, timeout: float) -> None:
+        """With no `name`, it offers the upstream's own models."""
+        self._name = name
+        self._upstream_model = model.upstream_model
+        self._salts = salts
+        self._replicas = [Replica(url, model, timeout) for url in dict.fromkeys(model.source)]
+        self._router = Router(self._replicas)
+        self._text = read_text_model(find_model(model.tokenizer, TEXT_FILES), 2**32) if model.tokenizer else None
+        self._responses: OrderedDict[tuple[str, str], Replica] = OrderedDict()
+        self._closed = False
+        self._checks: list[asyncio.Task[None]] = []
+
+    @property
+    def isolation(self) -> Isolation:
+        return "delegated" if all(r.traits.isolation == "delegated" for r in self._replicas) else "absent"
+
+    @property
+    def names(self) -> list[str] | None:
+        return None if self._name else list(dict.fromkeys(name for r in self._replicas for name in r.models))
+
+    @property
+    def fault(self) -> str | None:
+        return f"No upstream is up: {self._replicas[0].fault}." if all(r.fault for r in self._replicas) else None
+
+    @property
+    def summary(self) -> str:
+        replicas = ", ".join(f"{r.name} ({'down' if r.fault else r.kind})" for r in self._replicas)
+        return f"{replicas}; isolation between tenants is {self.isolation}"
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        counts = ("kind", "fault", "in_flight", "requests", "failures")
+        return {"replicas": {r.name: {name: getattr(r, name) for name in counts} for r in self._replicas}}
+
+    def knows_response(self, tenant: str, response_id: str) -> bool:
+        return (tenant, response_id) in self._responses
+
+    async def start(self) -> None:
+        await asyncio.gather(*(replica.check() for replica in self._replicas))
+        self._checks = [asyncio.create_task(_keep_checking(replica)) for replica in self._replicas]
+
+    async def forget(self, tenant: str | None) -> None:
+        self._router.forget(tenant)
+        self._responses = OrderedDict(item for item in self._responses.items() if tenant not in (None, item[0][0]))
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._checks:
+            task.cancel()
+        for replica in self._replicas:
+            await replica.close()
+
+    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+        salt = self._salts.of(scope)
+        untried = self._candidates(call, scope.tenant)
+        keys: list[bytes] = []
+        if len(self._replicas) > 1 and call.route != "embeddings":
+            arguments = (call, salt, self._text)
+            keys = await asyncio.to_thread(prefix_keys, *arguments) if self._text else prefix_keys(*arguments)
+        while True:
+            replica = self._router.choose(keys, [r for r in untried if not r.fault] or untried)
+            self._router.record(keys, scope.tenant, replica)
+            untried.remove(replica)
+            replica.in_flight += 1
+            try:
+                async with aclosing(self._relay(replica, call, scope.tenant, salt)) as events:
+                    async for event in events:
+                        yield event
+                return
+            except _Refused as refusal:
+                if self._closed:
+                    raise Unavailable("The server is shutting down.") from None
+                if untried:
+                    continue
+                if refusal.answer is None:
+                    raise BadGateway(f"The upstream gave no answer: {refusal}.", code="upstream_failed") from None
+                yield refusal.answer
+                return
+            finally:
+                replica.in_flight -= 1
+
+    def _candidates(self, call: Call, tenant: str) -> list[Replica]:
+        if call.route == "responses" and call.fields.get("conversation"):
+            raise InvalidRequest(
+                "A conversation cannot be bound to a tenant. Use previous_response_id.", param="conversation"
+            )
+        if call.response_id is not None:
+            if not self.knows_response(tenant, call.response_id):
+                raise unknown_response(call.response_id)
+            return [self._responses[tenant, call.response_id]]
+        model = call.fields.get("model")
+        return [r for r in self._replicas if not self._name and model in r.models] or list(self._replicas)
+
+    def _body(self, replica: Replica, call: Call, salt: str) -> bytes:
+        if call.route.startswith("responses/"):
+            return b""
+        fields = dict(call.fields)
+        name = self._upstream_model or self._name or fields.get("model")
+        if not self._upstream_model and name not in replica.models and len(replica.models) == 1:
+            name = replica.models[0]
+        if name is not None:
+            fields["model"] = name
+        fields.pop("cache_salt", None)  # it is preheat's own field, and is in the salt
+        if replica.traits.salt_field and call.route != "embeddings":
+            hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
+            fields[replica.traits.salt_field] = self._salts.of(Scope(salt, hint)) if hint else salt
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    async def _relay(self, replica: Replica, call: Call, tenant: str, salt: str) -> AsyncGenerator[Event, None]:
+        if not replica.can_be_salted:
+            await replica.check()
+            if not replica.can_be_salted:
+                raise _Refused(replica.fault or "it does not list its models")
+        headers = {name: call.headers[name] for name in _HEADERS_UP if name in call.headers}
+        choices = call.fields.get("n")
+        watch, sent = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False
+        route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
+        try:
+            async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
+                if not (response.is_success and "text/event-stream" in response.headers.get("content-type", "")):
+                    answer = await _whole(response)
+                    replica.requests += 1
+                    if response.is_success:
+                        watch.body(answer.content)
+                        self._bind(tenant, watch, replica)
+                        yield watch.usage
+                    yield answer
+                    return
+                async for event in split_events(response.aiter_bytes()):
+                    if b"[DONE]" in event and event_data(event) == b"[DONE]" and not watch.is_whole:
+                        break
+                    watch.event(event)
+                    self._bind(tenant, watch, replica)
+                    if not sent and event_data(event):
+                        sent = True
+                        replica.requests += 1
+                    yield RelayedEvent(event)
+            problem = "its stream ended with no finish reason"
+        except httpx.HTTPError as error:
+            replica.set_fault(problem := describe(error))
+        if not sent:
+            raise _Refused(problem)
+        yield watch.usage
+        if not watch.is_whole:
+            raise BadGateway(f"The upstream did not finish its answer: {problem}.", code="upstream_failed")
+
+    def _bind(self, tenant: str, watch: Watch, replica: Replica) -> None:
+        if watch.response_id:
+            self._responses[tenant, watch.response_id] = replica
+            if len(self._responses) > _REMEMBERED_RESPONSES:
+                self._responses.popitem(last=False)
+
+
+async def _whole(response: httpx.Response) -> RelayedBody:
+    status, headers = response.status_code, response.headers
+    answer = RelayedBody(
+        status, {name: headers[name] for name in _HEADERS_DOWN if name in headers}, await response.aread()
+    )
+    if status == 401 or response.is_redirect:  # no fault of the client's, and its text may quote our key
+        raise _Refused("it refuses preheat's key" if status == 401 else "it redirects elsewhere")
+    if status == 429 or status >= 500:
+        raise _Refused(f"it answers {status}", answer)
+    return answer
+
+
+async def _keep_checking(replica: Replica) -> None:
+    while True:
+        await asyncio.sleep(_CHECK_EVERY)
+        await replica.check()

@@ -1,0 +1,51 @@
+"""Reads along with a relayed answer, for its usage, its id and whether it is whole."""
+
+import json
+import re
+from typing import Any
+
+from preheat.backends.sse import event_data
+from preheat.chat import UpstreamUsage
+
+# Inside a JSON string these quotes would be escaped. So most events, which are only text, are never parsed.
+_NOTABLE = re.compile(rb'"finish_reason"\s*:\s*"|"(?:usage|response)"\s*:\s*\{|"error"')
+_RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
+
+
+class Watch:
+    def __init__(self, choices: int) -> None:
+        self.usage = UpstreamUsage(None, None)
+        self.response_id: str | None = None
+        self._unfinished = choices
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every choice has its finish reason, or the upstream has itself reported an error."""
+        return self._unfinished <= 0
+
+    def event(self, event: bytes) -> None:
+        if _NOTABLE.search(event) or b"response." in event[:64]:
+            self.body(event_data(event))
+
+    def body(self, content: bytes) -> None:
+        try:
+            message = json.loads(content)
+        except (ValueError, RecursionError):
+            return
+        if _get(message, "error") or _get(message, "type") in _RESPONSE_ENDS:
+            self._unfinished = 0
+        if isinstance(choices := _get(message, "choices"), list):
+            self._unfinished -= sum(bool(_get(choice, "finish_reason")) for choice in choices)
+        message = _get(message, "response") or message
+        if _get(message, "object") == "response" and isinstance(message.get("id"), str):
+            self.response_id = message["id"]
+        for name in ("prompt_tokens", "input_tokens"):
+            if isinstance(tokens := _get(message, "usage", name), int):
+                cached = _get(message, "usage", f"{name}_details", "cached_tokens")
+                self.usage = UpstreamUsage(tokens, cached if isinstance(cached, int) else None)
+
+
+def _get(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,149 @@
+"""The cache for an engine that keeps its own state, and can import and export it. There is no device tier."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from blake3 import blake3
+
+from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
+from preheat.cache.index import PAGE_BYTES, Node
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.promotion import NOISE, Promotion, Speeds, plan_reads
+from preheat.cache.rows import OPAQUE, RowLayout, Rows
+from preheat.units import GIB
+
+_LARGEST_WHOLE = 1 * GIB  # a FlatBuffer ends at 2 GiB
+
+
+@dataclass(frozen=True)
+class Fetched:
+    rows: Rows
+    hits: Counter[str]
+    """Tokens by tier, in the order of the prompt."""
+
+    @property
+    def length(self) -> int:
+        return self.hits.total()
+
+
+class PagedExchange:
+    """For state that can be cut at any token. `fetch` and `store` wait, and copy much: call them from a thread."""
+
+    def __init__(self, cache: PrefixCache, layout: RowLayout, speeds: Speeds) -> None:
+        self._cache = cache
+        self._books = cache.books
+        self._layout = layout
+        self._speeds = speeds
+
+    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
+        return self._cache.match(namespace, tokens).length
+
+    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Fetched | None:
+        """The longest prefix, if loading it beats computing all but the `held` tokens. None loads it regardless."""
+        while True:
+            with self._books.lock:
+                match = self._cache.match(namespace, tokens)
+                if match.length <= (held or 0):
+                    return None
+                speeds = Speeds() if held is None else self._speeds
+                reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, speeds, held or 0)
+                if not reads:
+                    return None
+                promotion = Promotion(reads, match.length, speeds)
+            pages: list[Rows] = []
+            hits: Counter[str] = Counter()
+            while arrived := promotion.take(wait=True):
+                read, rows = arrived
+                pages += rows
+                hits[read.tier.name] += min(sum(map(len, rows)), match.length - hits.total())
+            if promotion.state != "failed":  # else the next longest match may be in another snapshot
+                return Fetched(np.concatenate(pages)[: hits.total()], hits) if hits.total() > (held or 0) else None
+
+    def store(
+        self, namespace: Namespace, tokens: Sequence[int], rows: Callable[[slice], Rows], wanted: Callable[[], bool]
+    ) -> None:
+        """Keep the pages that a tier lacks. `rows` gives some tokens' state; `wanted` turns false before a purge."""
+        books, tiers, packed, run = self._books, self._cache.tiers, pack_tokens(tokens), self._layout.run_pages
+        with books.lock:
+            if not (tokens and tiers and wanted()):
+                return
+            path = [books.index.root(namespace)]
+            for at in range(0, len(packed), PAGE_BYTES):
+                path.append(books.index.add(path[-1], packed[at : at + PAGE_BYTES]))
+            del path[0]
+            # An anchor keeps the path in the index while the lock is free. It makes no page match.
+            anchor = books.index.add(path[-1], b"")
+            anchor.holders += 1
+            books.record_use(path)
+            for tier in tiers:
+                tier.touch(path)
+            first = next((at for at, node in enumerate(path) if any(tier.lacks(node) for tier in tiers)), len(path))
+        try:
+            for at in range(first, len(path), run):
+                nodes = path[at : at + run]
+                pages = [rows(slice(node.depth * PAGE_SIZE, node.depth * PAGE_SIZE + node.width)) for node in nodes]
+                with books.lock:
+                    for tier in tiers if wanted() else ():
+                        tier.write(nodes, pages, self._layout)
+        finally:
+            with books.lock:
+                anchor.holders -= 1
+                books.index.prune(anchor)
+
+
+class WholeExchange:
+    """For state that cannot be cut. A snapshot is one page, whose 16 "tokens" are a label:
+
+    the prefix's length, the state's size, six zeros, and the hash of the prefix's tokens.
+    """
+
+    def __init__(self, cache: PrefixCache, speeds: Speeds) -> None:
+        self._cache = cache
+        self._speeds = speeds
+
+    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
+        return next((label[0] for label in self._labels(namespace, tokens)), 0)
+
+    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
+        """The longest snapshot of a prefix of `tokens`, as one row, if loading it beats computing."""
+        for label in self._labels(namespace, tokens):
+            length, size = label[:2]
+            computing = self._speeds.compute.seconds_for(length - held)
+            if length <= held or (computing is not None and computing + NOISE < self._speeds.upload_seconds(size)):
+                return None
+            if found := self._pages(size).fetch(namespace, label, None):
+                return Fetched(found.rows.reshape(1, -1)[:, :size], Counter(dict.fromkeys(found.hits, length)))
+        return None
+
+    def store(self, namespace: Namespace, tokens: Sequence[int], state: Rows, wanted: Callable[[], bool]) -> None:
+        def padded(_: slice) -> Rows:
+            rows = np.zeros((PAGE_SIZE, -(-state.size // PAGE_SIZE)), np.uint8)
+            rows.reshape(-1)[: state.size] = state
+            return rows
+
+        if state.size <= _LARGEST_WHOLE:
+            self._pages(state.size).store(namespace, _label(tokens, state.size), padded, wanted)
+
+    def _pages(self, size: int) -> PagedExchange:
+        return PagedExchange(self._cache, RowLayout(OPAQUE, ((-(-size // PAGE_SIZE), 0),)), self._speeds)
+
+    def _labels(self, namespace: Namespace, tokens: Sequence[int]) -> list[list[int]]:
+        """Of the snapshots that `tokens` start with, the longest first."""
+        with self._cache.books.lock:
+            fresh = self._cache.books.fresh()
+            nodes: list[Node] = [node for node in self._cache.books.index.first_pages(namespace) if fresh(node)]
+        labels = sorted(np.frombuffer(node.tokens, "<u4").tolist() for node in nodes)
+        packed, hasher, hashed, found = pack_tokens(tokens), blake3(), 0, []
+        for label in labels:
+            if label[0] <= len(tokens):
+                hasher.update(packed[hashed * 4 : label[0] * 4])
+                hashed = label[0]
+                if hasher.digest() == pack_tokens(label[8:]):
+                    found.append(label)
+        return found[::-1]
+
+
+def _label(tokens: Sequence[int], size: int) -> list[int]:
+    return [len(tokens), size, *[0] * 6, *np.frombuffer(blake3(pack_tokens(tokens)).digest(), "<u4").tolist()]
