@@ -18,7 +18,7 @@ _WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "child"
 @dataclass(frozen=True)
 class Timing:
     first_token: float
-    """Seconds from sending the request to the first chunk, which the server sends with the first token."""
+    """Seconds to the first chunk, which both preheat and llama-server send with the first token."""
     total: float
     prompt_tokens: int
     cached_tokens: int
@@ -72,6 +72,6 @@ def timed(http: httpx.Client, messages: list[dict[str, str]], max_tokens: int = 
                 chunks.append(json.loads(line.removeprefix("data: ")))
     total = time.perf_counter() - start
     usage = chunks.pop()["usage"]
-    text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return Timing(first or total, total, usage["prompt_tokens"], cached, usage["completion_tokens"], text)

@@ -53,6 +53,10 @@ def _write(path, architecture, numbers, tokens, merges, pre, template, tensors):
         writer.add_tensor(
             f"{name}.weight", values.astype(np.float32 if "norm" in name or "conv.conv" in name else np.float16)
         )
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -86,6 +90,32 @@ def write_tiny(path, architecture="llama", seed=0):
         tensors["token_embd"] *= 0.1
     tensors.get("output", tensors["token_embd"])[[token not in string.ascii_letters for token in tokens]] *= 0.05
     return _write(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", CHATML, tensors)
+
+
+def write_projector(path):
+    """A LLaVA-style vision encoder for the tiny models. An image becomes 4 tokens."""
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    writer.add_string("clip.projector_type", "mlp")
+    numbers = {"image_size": 16, "patch_size": 8, "embedding_length": 32, "feed_forward_length": 64}
+    for key, value in (numbers | {"projection_dim": 128, "block_count": 2, "attention.head_count": 1}).items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    writer.add_array("clip.vision.image_mean", [0.5] * 3)
+    writer.add_array("clip.vision.image_std", [0.5] * 3)
+    layer = {f"attn_{name}": (32, 32) for name in ("q", "k", "v", "out")}
+    layer |= {"ln1": (32,), "ln2": (32,), "ffn_up": (64, 32), "ffn_down": (32, 64)}
+    shapes = {f"v.blk.{at}.{name}": shape for at in range(2) for name, shape in layer.items()}
+    shapes |= {"mm.0": (128, 32), "mm.2": (128, 128)}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", random.normal(0, 0.3, shape).astype(np.float32))
+        writer.add_tensor(f"{name}.bias", np.zeros(shape[0], np.float32))
+    writer.add_tensor("v.patch_embd.weight", random.normal(0, 0.3, (32, 3, 8, 8)).astype(np.float16))
+    writer.add_tensor("v.position_embd.weight", np.zeros((5, 32), np.float32))
+    writer.add_tensor("v.class_embd", np.zeros(32, np.float32))
+    return _finish(writer, path)
 
 
 def convert(folder, path):

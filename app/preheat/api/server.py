@@ -59,6 +59,7 @@ class _Server(uvicorn.Server):
             create_app(gateway),
             lifespan="off",
             ws="none",
+            proxy_headers=False,
             log_config=None,
             log_level="warning",
             access_log=False,

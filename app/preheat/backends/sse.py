@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterable, AsyncIterator
 
-_END = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
+_END = re.compile(rb"(?:\r\n|\n|\r(?=[^\n])){2}")
 _LONGEST_EVENT = 64 << 20
 
 
@@ -11,7 +11,7 @@ async def split_events(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     """Each event as soon as it is whole, byte for byte, with its blank line. A cut-off one is dropped."""
     pending = bytearray()
     async for chunk in chunks:
-        searched, start = max(len(pending) - 3, 0), 0
+        searched, start = max(len(pending) - 4, 0), 0
         pending += chunk
         for end in [found.end() for found in _END.finditer(pending, searched)]:
             yield bytes(pending[start:end])

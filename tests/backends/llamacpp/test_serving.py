@@ -1,5 +1,6 @@
 """A real llama-server, managed by a real preheat."""
 
+import base64
 import json
 import os
 import random
@@ -16,7 +17,7 @@ import pytest
 
 from preheat.backends.llamacpp.keeper import IDLE_SECONDS
 from tests.support.chat import ask, cached, fresh_key, open_stream, payloads, post, sdk, text, user
-from tests.support.gguf_files import convert, write_tiny
+from tests.support.gguf_files import convert, write_projector, write_tiny
 from tests.support.llama import PlainLlama
 from tests.support.models import FIXTURES
 from tests.support.server import Server, clean_environment, wait_until
@@ -229,6 +230,24 @@ def test_a_failed_self_test_falls_back_to_safe_serving(gguf, tmp_path, fault, re
             assert cached(answer) == known
         assert [cached(conversation.cold(server)) for _ in range(3)] == [0, 0, 0]
     assert not list(tmp_path.rglob("*.snapshot"))
+
+
+def test_a_request_with_media_is_served_from_a_clean_slot(gguf, tmp_path):
+    def looking_at(url):
+        return [SYSTEM, *user(["What is this?", {"type": "image_url", "image_url": {"url": url}}])]
+
+    picture = (
+        "data:image/x-portable-pixmap;base64," + base64.b64encode(b"P6 16 16 255 " + bytes(range(256)) * 3).decode()
+    )
+    with serve(gguf["llama"], tmp_path / "cache", f"--mmproj {write_projector(tmp_path / 'mmproj.gguf')}") as server:
+        plain = ask(server, messages=[SYSTEM, *user("What is this?")])
+        answers = [ask(server, key, messages=looking_at(picture)) for key in (None, None, "other", "other")]
+        assert {(cached(answer), text(answer)) for answer in answers} == {(0, text(answers[0]))}
+        assert prompt_tokens(answers[0]) >= prompt_tokens(plain) + 4
+        assert details(server)["media_requests"] == 4
+        assert "has media" in server.log
+        assert cached(ask(server, "third", messages=[SYSTEM, *user("What is this?")])) == 0
+        assert "data: URL" in post(server, messages=looking_at(f"{server.url}/health")).text
 
 
 def test_other_weights_or_flags_never_hit(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.keeper import Keeper
-from preheat.backends.llamacpp.slots import Contents, Slot
+from preheat.backends.llamacpp.slots import Slot
 from preheat.backends.llamacpp.wire import prefill_body
 from preheat.cache.identity import Namespace, common_prefix
 from preheat.chat import Event, Finished, PromptUsage, TextDelta
@@ -145,7 +145,9 @@ class Job:
         raise EngineLost
 
     async def _compute(self, slot: Slot, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
-        own = slot.contents or Contents(self.namespace, [])
+        own = slot.contents
+        assert own, "a slot is prepared before it computes"
+        assert own.namespace == self.namespace
         # A slot that we think is empty must reuse nothing, even if erasing it failed.
         body = body | {"cache_prompt": bool(own.tokens), "return_progress": True}
         own.tokens, own.unsaved = list(body.get("prompt", ())), True

@@ -96,7 +96,7 @@ class Keeper:
     def _usable(self, slot: Slot, namespace: Namespace, tokens: Sequence[int]) -> int:
         shared = slot.shares(namespace, tokens)
         if self.state.can_rewind or not slot.contents:
-            return min(shared, len(tokens) - 1)
+            return shared - (0 < shared == len(tokens))  # the last token must run, for its logits
         # A hybrid model serves only a strict extension, and some builds abort at a prompt that equals the slot.
         if shared == len(slot.contents.tokens):
             return shared if shared < len(tokens) else 0

@@ -7,9 +7,8 @@
         V transposed, layers         2 u32. Version 4 adds two rotation sizes
         each layer's K               type i32, row bytes u64, a row for each cell
         each layer's V               likewise; or type, element bytes, width, and the data by dimension
-    trailer                          4 bytes in version 4
 
-Sliding-window and hybrid models have a second section before the trailer.
+Sliding-window and hybrid models have a second section after that.
 """
 
 import struct
@@ -23,7 +22,7 @@ from numpy.typing import NDArray
 from preheat.cache.rows import RowLayout, Rows
 
 _MAGIC = 0x67677371
-_TRAILER_BYTES = {2: 0, 4: 4}
+_VERSIONS = (2, 4)
 _CELL_WORDS = (3, 5, 6)
 
 
@@ -56,7 +55,6 @@ class SlotFormat:
     section_head: bytes
     planes: tuple[Plane, ...]
     """Every layer's keys, then every layer's values."""
-    trailer: bytes
 
     @property
     def layers(self) -> list[tuple[Plane, Plane]]:
@@ -82,7 +80,7 @@ class SlotFormat:
                 data = part.view(f"u{plane.element_bytes}").T if plane.element_bytes else part
                 file.write(plane.head)
                 file.write(np.ascontiguousarray(data).data)
-            file.write(bytes(4 * (self.streams - 1)) + self.trailer)
+            file.write(bytes(4 * (self.streams - 1)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ def read_tokens(data: Rows) -> list[int]:
 
 def _read_tokens(reader: _Reader) -> tuple[int, list[int]]:
     magic, version, count = reader.words(3)
-    if magic != _MAGIC or version not in _TRAILER_BYTES:
+    if magic != _MAGIC or version not in _VERSIONS:
         raise UnknownSlotFile(f"its version, {version}, is not known" if magic == _MAGIC else "its magic is not known")
     words = reader.words(count)
     if version == 4 and (words[:3] != [-1, 1, count - 4] or words[-1]):
@@ -157,10 +155,9 @@ def parse(data: Rows) -> SlotState:
             views.append(reader.take(count * planes[-1].row_bytes).reshape(count, planes[-1].row_bytes))
     if any(reader.words(streams - stream - 1)):
         raise UnknownSlotFile("it has several streams' state")
-    trailer = reader.take(_TRAILER_BYTES[version]).tobytes()
     if reader.at < len(data):
         raise MoreThanAttention("it has more than attention state")
-    return SlotState(SlotFormat(version, streams, cell, section_head, tuple(planes), trailer), tokens, order, views)
+    return SlotState(SlotFormat(version, streams, cell, section_head, tuple(planes)), tokens, order, views)
 
 
 def _read_cells(reader: _Reader, tokens: list[int]) -> tuple[tuple[int | str, ...], NDArray[np.intp]]:

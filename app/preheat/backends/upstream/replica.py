@@ -6,7 +6,7 @@ import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from functools import cache
+from functools import cache, lru_cache
 
 import httpx
 
@@ -59,12 +59,13 @@ class Replica:
     async def request(
         self, method: str, route: str, body: bytes = b"", headers: Mapping[str, str] | None = None, timeout: float = 0
     ) -> AsyncIterator[httpx.Response]:
-        path, _, query = route.partition("?")
-        joined = b"&".join(filter(None, [self._url.query, query.encode()]))
-        url = self._url.copy_with(path=f"{self._path}/{path}", query=joined or None)
         limits = httpx.Timeout(timeout or self._timeout, connect=_CONNECT_SECONDS).as_dict()
         request = httpx.Request(
-            method, url, content=body, headers={**(headers or {}), **self._headers}, extensions={"timeout": limits}
+            method,
+            _url_of(self._url, self._path, route),
+            content=body,
+            headers={**(headers or {}), **self._headers},
+            extensions={"timeout": limits},
         )
         transport = self._spare.pop() if self._spare else httpx.AsyncHTTPTransport(_trust(), proxy=self._proxy)
         self._busy.add(transport)
@@ -119,6 +120,12 @@ def describe(error: httpx.HTTPError) -> str:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
         return "its certificate is not trusted" if "CERTIFICATE" in str(error) else "it cannot be reached"
     return "it timed out" if isinstance(error, httpx.TimeoutException) else "its connection broke"
+
+
+@lru_cache(maxsize=256)
+def _url_of(base: httpx.URL, prefix: str, route: str) -> httpx.URL:
+    path, _, query = route.partition("?")
+    return base.copy_with(path=f"{prefix}/{path}", query=b"&".join(filter(None, [base.query, query.encode()])) or None)
 
 
 @cache
