@@ -3,7 +3,10 @@
 import argparse
 import shlex
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,11 +14,13 @@ from typing import Any
 from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
 from preheat.backends.hub import find_model
+from preheat.backends.llamacpp.keeper import IDLE_SECONDS
 from tests.support.gguf_files import convert
 from tests.support.llama import PlainLlama
 from tests.support.server import Server
 
 _REPLY = 16
+_BIAS = {2: -100, 655: 100}  # a reply of one word over and over: the same on both, and valid text on any weights
 
 
 def talk(server: Any, script: list[list[str]], system: str, history: dict[int, list[Any]]) -> Iterator[Timing]:
@@ -26,9 +31,6 @@ def talk(server: Any, script: list[list[str]], system: str, history: dict[int, l
             messages.append({"role": "user", "content": question})
             yield (timing := timed(server.http, messages, _REPLY, logit_bias=_BIAS))
             messages.append({"role": "assistant", "content": timing.text})
-
-
-_BIAS = {2: -100, 655: 100}  # a reply of one word over and over: the same on both, and valid text on any weights
 
 
 def main() -> None:
@@ -52,45 +54,56 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         gguf = convert(find_model(arguments.model, ["*.json", "*.safetensors"]), Path(folder, "model.gguf"))
-        ours = ("--llama-server", arguments.llama_server, "--llama-args", shlex.join(flags), "--cache-dir", folder)
+        ours = (
+            "--llama-server",
+            arguments.llama_server,
+            "--llama-args",
+            shlex.join(flags),
+            "--cache-dir",
+            f"{folder}/kv",
+        )
 
-        def start() -> tuple[Server, PlainLlama]:
-            return Server(gguf, *ours), PlainLlama(arguments.llama_server, gguf, *flags, "-sps", 0, "--cache-ram", -1)
+        def start(stack: ExitStack) -> dict[str, Any]:
+            plain = (arguments.llama_server, gguf, *flags, "--cache-ram", -1)
+            return {
+                "preheat": stack.enter_context(Server(gguf, *ours)),
+                "-sps 0": stack.enter_context(PlainLlama(*plain, "-sps", 0)),
+                "default -sps": stack.enter_context(PlainLlama(*plain, "--slot-save-path", f"{folder}/")),
+            }
 
-        histories: tuple[dict[int, list[Any]], ...] = ({}, {})
-        preheat, plain = start()
-        with preheat, plain:
-            print(preheat.log)
-            # Round by round in turns, since a machine's speed drifts.
-            rounds: tuple[list[Timing], ...] = ([], [])
-            for at in range(0, arguments.turns, 1 if count > 1 else 10):
-                for server, history, own in zip((preheat, plain), histories, rounds, strict=True):
-                    own += talk(server, script[:-1][at : at + (1 if count > 1 else 10)], system, history)
-                    while server is preheat and settle(preheat) + settle(preheat) + settle(preheat) > 0.1:
-                        pass
-            ram = preheat.stats()["tiers"]["ram"]["bytes"]
+        histories: defaultdict[str, dict[int, list[Any]]] = defaultdict(dict)
+        turns: defaultdict[str, list[Timing]] = defaultdict(list)
+        with ExitStack() as stack:
+            servers = start(stack)
+            print(servers["preheat"].log)
+            # Several conversations go round by round in turns, since a machine's speed drifts. One goes back to back.
+            for batch in [[questions] for questions in script[:-1]] if count > 1 else [script[:-1]]:
+                for name, server in servers.items():
+                    turns[name] += talk(server, batch, system, histories[name])
+                    if name == "preheat":  # its idle saves must not slow the others down
+                        time.sleep(IDLE_SECONDS)
+                        settle(server)
             # What llama-server keeps for a conversation is its slot's state, as a save writes it.
-            with PlainLlama(arguments.llama_server, gguf, *flags, "--slot-save-path", f"{folder}/") as sizer:
-                timed(sizer.http, histories[1][0][:-1], _REPLY, logit_bias=_BIAS, id_slot=0)
-                whole = sizer.http.post("/slots/0?action=save", json={"filename": "size"}).json()["n_written"] * count
-        preheat, plain = start()
-        with preheat, plain:
-            restarted = [
-                next(talk(server, script[-1:], system, own))
-                for server, own in zip((preheat, plain), histories, strict=True)
-            ]
+            saves = (server.http.post(f"/slots/{n}?action=save", json={"filename": "size"}) for n in range(2))
+            ram = dict.fromkeys(servers, max(save.json()["n_written"] for save in saves) * count)
+            ram["preheat"] = servers["preheat"].stats()["tiers"]["ram"]["bytes"]
+        with ExitStack() as stack:
+            restarted = {
+                name: next(talk(own, script[-1:], system, histories[name])) for name, own in start(stack).items()
+            }
 
-    warm = [median(timing.first_token for timing in own[count:]) * 1000 for own in rounds]
-    computed = [median(timing.prompt_tokens - timing.cached_tokens for timing in own[count:]) for own in rounds]
-    after = [timing.first_token * 1000 for timing in restarted]
-    print("| | preheat | llama-server | ratio |\n|---|--:|--:|--:|")
-    for name, (a, b) in {
-        "warm first token, ms": warm,
-        "tokens computed in a warm turn": computed,
-        "RAM to hold them all, MiB": (ram / 2**20, whole / 2**20),
-        "first token after a restart, ms": after,
-    }.items():
-        print(f"| {name} | {a:,.1f} | {b:,.1f} | {a / b:.2f} |")
+    rows = {
+        "warm first token, ms": [median(t.first_token for t in own[count:]) * 1000 for own in turns.values()],
+        "tokens computed in a warm turn": [
+            median(t.prompt_tokens - t.cached_tokens for t in own[count:]) for own in turns.values()
+        ],
+        "RAM to hold them all, MiB": [size / 2**20 for size in ram.values()],
+        "first token after a restart, ms": [timing.first_token * 1000 for timing in restarted.values()],
+        "tokens computed after a restart": [t.prompt_tokens - t.cached_tokens for t in restarted.values()],
+    }
+    print(f"| | {' | '.join(turns)} | over the better |\n|---|--:|--:|--:|--:|")
+    for name, values in rows.items():
+        print(f"| {name} | {' | '.join(f'{value:,.1f}' for value in values)} | {values[0] / min(values[1:]):.2f} |")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from blake3 import blake3
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
 from preheat.cache.index import PAGE_BYTES, Node
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.promotion import NOISE, Promotion, Speeds, plan_reads
+from preheat.cache.promotion import Promotion, Speeds, plan_reads
 from preheat.cache.rows import OPAQUE, RowLayout, Rows
 from preheat.units import GIB
 
@@ -110,8 +110,7 @@ class WholeExchange:
         """The longest snapshot of a prefix of `tokens`, as one row, if loading it beats computing."""
         for label in self._labels(namespace, tokens):
             length, size = label[:2]
-            computing = self._speeds.compute.seconds_for(length - held)
-            if length <= held or (computing is not None and computing + NOISE < self._speeds.upload_seconds(size)):
+            if length <= held or not self._speeds.favour_loading(size, length - held):
                 return None
             if found := self._pages(size).fetch(namespace, label, None):
                 return Fetched(found.rows.reshape(1, -1)[:, :size], Counter(dict.fromkeys(found.hits, length)))

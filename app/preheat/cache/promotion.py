@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
 
@@ -15,23 +16,29 @@ from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.tiers.base import AnyTier, Read
 
 _AHEAD = 8  # reads under way at once
-NOISE = 0.01  # seconds; the estimates cannot tell smaller differences, and loading spares the device
 _PATIENCE = (1.0, 10.0)  # the least and the most seconds to wait for one read
 
 State = Literal["loading", "done", "failed", "given up"]
 
 
+@dataclass(frozen=True)
 class Speeds:
     """Of one model on its engine."""
 
-    def __init__(self) -> None:
-        self.compute = Rate()
-        """Prompt tokens a second."""
-        self.upload = Rate(16 << 20, 0.004)
-        """Bytes of rows a second, from the host's memory into the engine."""
+    compute: Rate = field(default_factory=Rate)
+    """Prompt tokens a second."""
+    upload: Rate = field(default_factory=lambda: Rate(16 << 20, 0.004))
+    """Bytes of rows a second, from the host's memory into the engine."""
+    noise: float = 0.01
+    """Seconds that the estimates cannot tell apart. Within them loading wins, since it spares the device."""
 
     def upload_seconds(self, size: int) -> float:
         return self.upload.seconds_for(size) or 0.0
+
+    def favour_loading(self, size: int, tokens: int) -> bool:
+        """So many bytes, against computing so many tokens."""
+        computing = self.compute.seconds_for(tokens)
+        return computing is None or self.upload_seconds(size) <= computing + self.noise
 
 
 def plan_reads(
@@ -51,7 +58,7 @@ def plan_reads(
         pages += len(read.nodes)
         seconds += read.seconds + speeds.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
         saved.append((min(pages * PAGE_SIZE, tokens) - held) * per_token - seconds)
-    enough = max(saved) - NOISE
+    enough = max(saved) - speeds.noise
     return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
 
 

@@ -17,13 +17,12 @@ from preheat.backends.llamacpp.job import Job
 from preheat.backends.llamacpp.keeper import IDLE_SECONDS, Keeper
 from preheat.backends.llamacpp.process import LlamaProcess, find_program
 from preheat.backends.llamacpp.prompts import Prompts
-from preheat.backends.llamacpp.self_test import examine
+from preheat.backends.llamacpp.self_test import examine, measure
 from preheat.backends.llamacpp.slots import Slots
 from preheat.backends.llamacpp.state import Pages, Snapshots, State
 from preheat.backends.llamacpp.wire import messages_body, sampling_body
 from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.promotion import Speeds
 from preheat.chat import Call, ChatRequest, Event, Finished, check_bias, check_room
 from preheat.config import ModelSettings, Settings
 from preheat.errors import RequestError, StartupError, Unavailable
@@ -57,7 +56,6 @@ class LlamaBackend(Backend):
         self._cache = cache
         self._process = LlamaProcess(program)
         self._client = LlamaClient(self._process.socket)
-        self._speeds = Speeds()
         self._fault: str | None = "llama-server is starting."
         self._jobs: list[Job] = []
         self._counts = Counter(restarts=0, media_requests=0)
@@ -156,6 +154,8 @@ class LlamaBackend(Backend):
             process.start(command_line(self._model, self._flags, process.socket, process.folder))
             props = await self._wait_until_ready()
             findings = await examine(client, props["total_slots"])
+            self.context = props["default_generation_settings"]["n_ctx"]
+            speeds = await measure(client, findings, self.context)
             self._vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
             end = (await client.call("/tokenize", {"content": props["eos_token"], "parse_special": True}))["tokens"]
             if fingerprint != await asyncio.to_thread(content_hash, self._model):
@@ -167,14 +167,13 @@ class LlamaBackend(Backend):
                 f"llama-server cannot serve {self._model}. {said if isinstance(error, EngineLost) else error}"
             ) from error
 
-        self.context = props["default_generation_settings"]["n_ctx"]
         self._build, self._fallback = props["build_info"], findings.fallback
         self._media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
         state = State()
         if findings.format:
-            state = Pages(self._cache, self._speeds, findings.format)
+            state = Pages(self._cache, speeds, findings.format)
         elif findings.whole:
-            state = Snapshots(self._cache, self._speeds)
+            state = Snapshots(self._cache, speeds)
         else:
             logger.warning("%s falls back to slot affinity, with nothing in the tiers: %s", self._model, self._fallback)
         # A whole snapshot names its number of slots. Pages are put into a new file each time.
@@ -182,7 +181,7 @@ class LlamaBackend(Backend):
         settings = [self._build, self.context, layout, await asyncio.to_thread(state_settings, self._flags)]
         self.identity = ModelIdentity(fingerprint, LAYOUT_VERSION, state.mode, range(0), json.dumps(settings))
         self._prompts = Prompts(client, props["eos_token"], end[0] if len(end) == 1 else None)
-        self._keeper = Keeper(client, Slots(props["total_slots"]), state, self._speeds, self._cache.books.max_age)
+        self._keeper = Keeper(client, Slots(props["total_slots"]), state, speeds, self._cache.books.max_age)
         self._fault = None
 
     async def _wait_until_ready(self) -> Mapping[str, Any]:

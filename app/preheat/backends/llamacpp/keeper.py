@@ -46,8 +46,10 @@ class Keeper:
         """Leave the longest usable prefix in the slot, and nothing of another namespace. Returns it by tier."""
         if time.monotonic() - slot.used > self._max_age:
             slot.contents = None
-        if not slot.is_continued_by(namespace, tokens):
-            await self.save(slot)
+        if slot.contents and not slot.is_continued_by(namespace, tokens):
+            length = len(slot.contents.tokens)
+            if self._repays_a_save(length, length - self._usable(slot, namespace, tokens)):
+                await self.save(slot)
         held = self._usable(slot, namespace, tokens)
         await self._save_longer(namespace, tokens, held)
         if self.state.is_kept and (hits := await self._restore(slot, namespace, tokens[:-1], held)):
@@ -93,6 +95,10 @@ class Keeper:
         if saves := [task for slot, task in self._saves.items() if slot.is_continued_by(namespace, tokens)]:
             await asyncio.wait(saves)
 
+    def _repays_a_save(self, length: int, gain: int) -> bool:
+        """No request waits for a save of tokens that would be computed again rather than restored."""
+        return self.speeds.favour_loading(length * self.state.token_bytes, gain)
+
     def _usable(self, slot: Slot, namespace: Namespace, tokens: Sequence[int]) -> int:
         shared = slot.shares(namespace, tokens)
         if self.state.can_rewind or not slot.contents:
@@ -107,7 +113,8 @@ class Keeper:
         idle = [slot for slot in self.slots.all if slot in self._saves or not slot.holder]
         unsaved = [slot for slot in idle if slot in self._saves or (slot.contents and slot.contents.unsaved)]
         best = max(unsaved, key=lambda slot: self._usable(slot, namespace, tokens), default=None)
-        if best and (length := self._usable(best, namespace, tokens)) >= held + PAGE_SIZE:
+        length = self._usable(best, namespace, tokens) if best else 0
+        if best and length >= held + PAGE_SIZE and self._repays_a_save(length, length - held):
             self._save_in_background(best, unless_cached=(namespace, tokens, length - PAGE_SIZE))
             if best in self._saves:
                 await asyncio.wait([self._saves[best]])

@@ -22,6 +22,8 @@ class State:
     is_kept = False
     can_rewind = False
     """Whether a slot is known to serve a prompt that shares only the start of its tokens."""
+    token_bytes = 0
+    """Where that is known."""
 
     def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
         return 0
@@ -43,6 +45,7 @@ class Pages(State):
     is_kept = can_rewind = True
 
     def __init__(self, cache: PrefixCache, speeds: Speeds, format_: SlotFormat) -> None:
+        self.token_bytes = format_.layout.token_bytes
         self._format = format_
         self._exchange = PagedExchange(cache, format_.layout, speeds)
 
