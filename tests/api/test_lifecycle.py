@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ import pytest
 from tests.support.chat import CHAT, ENDLESS, ask, body, open_stream, payloads, post, user, wait_for_idle
 from tests.support.models import altered, tiny
 from tests.support.server import FAULTY, Server, clean_environment, wait_until
+from tests.support.upstream import Upstream
 
 
 @pytest.fixture
@@ -127,6 +129,18 @@ def test_what_outlasts_the_drain_gets_an_error(start):
             assert "shutting down" in payloads(response.iter_lines())[-1]["error"]["message"]
         assert whole.result().status_code == 503
         assert server.process.wait(60) == 0
+
+
+def test_a_relayed_request_that_outlasts_the_drain_gets_an_error():
+    gate = threading.Event()
+    with Upstream() as upstream, Server(upstream.url, "--drain-time", "0") as server, ThreadPoolExecutor() as threads:
+        upstream.answer = lambda _: [gate]
+        waiting = threads.submit(post, server)
+        wait_until(lambda: upstream.received)
+        server.process.terminate()
+        assert waiting.result().status_code == 503
+        assert server.process.wait(60) == 0
+        gate.set()
 
 
 def refused(*arguments):

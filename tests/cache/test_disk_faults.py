@@ -5,13 +5,17 @@ import os
 import shutil
 import stat
 import threading
+from types import SimpleNamespace
 
 import pytest
 from blake3 import blake3
 
 from preheat.cache import promotion
+from preheat.cache.books import Books
 from preheat.cache.snapshot.folder import inspect
 from preheat.cache.tiers import disk
+from preheat.cache.tiers.registry import open_tiers
+from preheat.config import Settings
 from tests.support.pages import Bench, pages
 
 PROMPT = pages(96, 1)  # three files
@@ -183,6 +187,13 @@ def test_a_full_disk_loses_nothing_and_recovers(tmp_path, files, monkeypatch, ca
         bench.serve("a", pages(2, 2))
     with opened(tmp_path) as bench:
         assert (bench.cached("a", PROMPT), bench.cached("a", pages(2, 2))) == (len(PROMPT), 32)
+
+
+def test_starting_on_a_full_disk_evicts_nothing(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    [tier] = open_tiers(Settings(cache_dir=tmp_path, ram_cache=0), Books(), ())
+    tier.close()
+    assert all(path.exists() for path in files)
 
 
 def test_writes_are_dropped_and_counted_when_the_disk_cannot_keep_up(tmp_path, monkeypatch, caplog):

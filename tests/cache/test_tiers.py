@@ -199,6 +199,14 @@ def test_a_prefix_is_loaded_only_where_that_beats_computing_it(bench, tokens_a_s
     assert own.serve("a", pages(40, 1)) == cached
 
 
+def test_a_load_that_gains_nothing_is_not_even_begun(bench):
+    own = bench(ram=500)
+    own.serve("a", pages(64, 1)), own.serve("a", pages(64, 2))
+    own.pool.speeds.upload.record(1e9, 30)  # 8 ms for each of its two runs: either alone is within the noise
+    own.pool.speeds.compute.record(1e6, 1)
+    assert own.serve("a", pages(64, 1)) == 0
+
+
 def test_eviction_between_look_up_and_load_is_a_miss_and_no_fault(bench, monkeypatch):
     bench(disk=500).serve("a", pages(4, 1))
     own, load = bench(disk=500), disk.load

@@ -22,7 +22,9 @@ def find_model(source: str, files: Sequence[str]) -> Path:
     if folder.exists():
         raise StartupError(f"{source} is a file, and no GGUF. Name a GGUF, or a folder with safetensors weights.")
     if not _HUB_ID.fullmatch(source):
-        raise StartupError(f"{source} is neither a folder nor a Hugging Face id, such as owner/name.")
+        raise StartupError(
+            f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
+        )
     try:
         return Path(snapshot_download(source, allow_patterns=list(files)))
     except GatedRepoError as error:

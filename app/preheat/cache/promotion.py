@@ -58,6 +58,8 @@ def plan_reads(
         pages += len(read.nodes)
         seconds += read.seconds + speeds.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
         saved.append((min(pages * PAGE_SIZE, tokens) - held) * per_token - seconds)
+    if max(saved) <= 0 and seconds > speeds.noise:
+        return []
     enough = max(saved) - speeds.noise
     return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
 

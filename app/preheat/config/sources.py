@@ -77,14 +77,13 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     if isinstance(values.get("cache_dir"), str):
         values["cache_dir"] = str(folder / os.path.expanduser(values["cache_dir"]))
     models = values.get("models")
-    places = [
-        (values, "model"),
-        *((m, "source") for m in (models.values() if isinstance(models, dict) else ())),
-    ]
+    tables = models.values() if isinstance(models, dict) else ()
+    places = [(values, "model"), (values, "llama_server")]
+    places += [(table, key) for table in tables for key in ("source", "tokenizer")]
     for table, key in places:
         source = table.get(key) if isinstance(table, dict) else None
         if isinstance(source, str) and source and os.path.exists(folder / source):
-            table[key] = str(folder / source)
+            table[key] = os.path.abspath(folder / source)
 
 
 def _check_variables(mentioned: str) -> None:

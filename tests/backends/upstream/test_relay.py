@@ -49,7 +49,7 @@ def pool(running):
 def test_bodies_pass_unchanged_both_ways_and_the_clients_headers_stay_here(pool, route):
     image = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
     sent = body(model="real-name", messages=user([image]), tools=[{"z": 1, "a": None}], n=2, novel={"é": 0.1})
-    headers = bearer("client-key") | {"Cookie": "c=d", "X-Secret": "1", "traceparent": "t"}
+    headers = bearer("client-key") | {"Cookie": "c=d", "X-Secret": "1", "traceparent": "t", "tracestate": b"\xe9"}
     for _ in range(2):
         response = pool.server.http.post(f"/v1/{route}", json=sent, headers=headers)
     assert response.content == json.dumps({"choices": [{"finish_reason": "stop"}], "usage": USAGE}, indent=1).encode()
@@ -58,7 +58,7 @@ def test_bodies_pass_unchanged_both_ways_and_the_clients_headers_stay_here(pool,
     assert bool(got.body.pop("cache_salt", None)) == (route != "embeddings")
     assert (got.path, json.dumps(got.body)) == (f"/v1/{route}", json.dumps(sent))
     assert (got.headers["authorization"], got.headers["traceparent"]) == ("Bearer ours", "t")
-    assert not {"cookie", "x-secret"} & got.headers.keys()
+    assert not {"cookie", "x-secret", "tracestate"} & got.headers.keys()
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,7 @@ class LlamaBackend(Backend):
             status = await asyncio.to_thread(self._process.kill)
             logger.error("llama-server ended with status %s, and is being restarted", status)
             # Old jobs must fail against the old process: they know nothing of the new one's slots.
-            while self._jobs or self._keeper.save_free_slots(float("inf")):
+            while any(job.is_running for job in self._jobs) or self._keeper.save_free_slots(float("inf")):
                 await asyncio.sleep(_TICK / 5)
             self._counts["restarts"] += 1
             pause = 0.5

@@ -45,6 +45,11 @@ class Job:
         self._hits: Counter[str] = Counter()
         self._cached: int | None = None
 
+    @property
+    def is_running(self) -> bool:
+        """Its client may go on reading its events for long after."""
+        return not (self.task and self.task.done())
+
     async def begin(self, earlier: list["Job"]) -> None:
         """Wait for an earlier job that is computing this one's prefix, and then for a slot."""
         keeper = self._keeper

@@ -161,7 +161,7 @@ class UpstreamBackend(Backend):
             await replica.check()
             if not replica.can_be_salted:
                 raise _Refused(replica.fault or "it does not list its models")
-        headers = {name: call.headers[name] for name in _HEADERS_UP if name in call.headers}
+        headers = {name: call.headers[name] for name in _HEADERS_UP if _is_plain(call.headers.get(name))}
         choices = call.fields.get("n")
         watch, sent = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
@@ -204,13 +204,17 @@ class UpstreamBackend(Backend):
 async def _whole(response: httpx.Response) -> RelayedBody:
     status, headers = response.status_code, response.headers
     answer = RelayedBody(
-        status, {name: headers[name] for name in _HEADERS_DOWN if name in headers}, await response.aread()
+        status, {name: headers[name] for name in _HEADERS_DOWN if _is_plain(headers.get(name))}, await response.aread()
     )
     if status == 401 or response.is_redirect:  # no fault of the client's, and its text may quote our key
         raise _Refused("it refuses preheat's key" if status == 401 else "it redirects elsewhere")
     if status == 429 or status >= 500:
         raise _Refused(f"it answers {status}", answer)
     return answer
+
+
+def _is_plain(header: str | None) -> bool:
+    return header is not None and header.isascii() and header.isprintable()
 
 
 async def _keep_checking(replica: Replica) -> None:

@@ -25,19 +25,20 @@ def _ram(settings: Settings, books: Books, models: Collection[int]) -> AnyTier |
 
 
 def _disk(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
-    folder = SnapshotFolder(settings.cache_dir)
-    budget = min(_disk_space(folder) // 4, _MOST_DISK) if settings.disk_cache is None else settings.disk_cache
-    queue_bytes = min(available_memory() // 8, _MOST_QUEUED)
-    return DiskTier(books, budget, folder, queue_bytes, models) if settings.disk_cache != 0 else None
+    if settings.disk_cache == 0:
+        return None
+    folder, queue_bytes = SnapshotFolder(settings.cache_dir), min(available_memory() // 8, _MOST_QUEUED)
+    return DiskTier(books, settings.disk_cache or _disk_budget(folder), folder, queue_bytes, models)
 
 
-def _disk_space(folder: SnapshotFolder) -> int:
-    """Free space, and what the cache takes already: else the budget would shrink at every restart."""
-    space = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if os.path.exists(path))).free
-    if space < 4 * _MOST_DISK:
+def _disk_budget(folder: SnapshotFolder) -> int:
+    """What the cache takes counts as free, and always fits: a restart on a fuller disk must not evict it."""
+    free = shutil.disk_usage(next(path for path in (folder.path, *folder.path.parents) if os.path.exists(path))).free
+    taken = 0
+    if free < 4 * _MOST_DISK:
         with suppress(OSError):
-            space += sum(map(os.path.getsize, folder.scan()[0]))
-    return space
+            taken = sum(map(os.path.getsize, folder.scan()[0]))
+    return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
 TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk]
