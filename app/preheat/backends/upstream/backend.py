@@ -6,14 +6,14 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
-import httpx
+import aiohttp
 
 from preheat.backends.base import Backend, Isolation
 from preheat.backends.hub import find_model
 from preheat.backends.sse import event_data, split_events
 from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.backends.upstream.prefixes import prefix_keys
-from preheat.backends.upstream.replica import Replica, describe
+from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
 from preheat.backends.upstream.watch import Watch
@@ -167,16 +167,16 @@ class UpstreamBackend(Backend):
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
         try:
             async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
-                if not (response.is_success and "text/event-stream" in response.headers.get("content-type", "")):
+                if not (response.status == 200 and response.content_type == "text/event-stream"):
                     answer = await _whole(response)
                     replica.requests += 1
-                    if response.is_success:
+                    if response.ok:
                         watch.body(answer.content)
                         self._bind(tenant, watch, replica)
                         yield watch.usage
                     yield answer
                     return
-                async for event in split_events(response.aiter_bytes()):
+                async for event in split_events(response.content.iter_any()):
                     if b"[DONE]" in event and event_data(event) == b"[DONE]" and not watch.is_whole:
                         break
                     watch.event(event)
@@ -186,7 +186,7 @@ class UpstreamBackend(Backend):
                         replica.requests += 1
                     yield RelayedEvent(event)
             problem = "its stream ended with no finish reason"
-        except httpx.HTTPError as error:
+        except CONNECTION_ERRORS as error:
             replica.set_fault(problem := describe(error))
         if not sent:
             raise _Refused(problem)
@@ -201,12 +201,12 @@ class UpstreamBackend(Backend):
                 self._responses.popitem(last=False)
 
 
-async def _whole(response: httpx.Response) -> RelayedBody:
-    status, headers = response.status_code, response.headers
+async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
+    status, headers = response.status, response.headers
     answer = RelayedBody(
-        status, {name: headers[name] for name in _HEADERS_DOWN if _is_plain(headers.get(name))}, await response.aread()
+        status, {name: headers[name] for name in _HEADERS_DOWN if _is_plain(headers.get(name))}, await response.read()
     )
-    if status == 401 or response.is_redirect:  # no fault of the client's, and its text may quote our key
+    if status == 401 or 300 <= status < 400:  # no fault of the client's, and its text may quote our key
         raise _Refused("it refuses preheat's key" if status == 401 else "it redirects elsewhere")
     if status == 429 or status >= 500:
         raise _Refused(f"it answers {status}", answer)
