@@ -1,15 +1,32 @@
-"""A request and its answer's events, as they pass between the API and any backend."""
+"""A request, as it passes from the API to any backend."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from preheat.errors import InvalidRequest, NotFound
 
-CHAT_ROUTE = "chat/completions"
-
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-FinishReason = Literal["stop", "length"]
+Schema = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Of something that ends up in the prompt."""
+
+    place: str = ""
+    """In the request's body, as in `messages[0].content`."""
+    ttl: float | None = None
+    """Set if a cache breakpoint follows it."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """One part of a message's text."""
+
+    start: int
+    end: int
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -17,6 +34,7 @@ class ToolCall:
     id: str
     name: str
     arguments: Mapping[str, Any]
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,7 @@ class Message:
     tool_call_id: str | None = None
     parts: tuple[Mapping[str, Any], ...] = ()
     """All of its content, in OpenAI's form, if that includes media."""
+    sections: tuple[Section, ...] = ()
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
         """Those that are set, by the names that chat templates know."""
@@ -39,6 +58,47 @@ class Message:
             "tool_call_id": self.tool_call_id,
         }
         return {key: value for key, value in fields.items() if value}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+    origin: Origin = Origin()
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """As chat templates know it."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a chat template gets."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a reply may be."""
+
+    tools: tuple[Tool, ...] = ()
+    """Those that it may call."""
+    must_call: bool = False
+    parallel: bool = True
+    schema: Schema | None = None
+    """For its text."""
+    schema_place: str = ""
+
+    @property
+    def is_forced(self) -> bool:
+        return self.must_call or self.schema is not None
 
 
 @dataclass(frozen=True)
@@ -57,11 +117,34 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Caching:
+    whole: bool = True
+    """Whether all of it is cached, or only what its breakpoints end."""
+    ttl: float | None = None
+    """The least lifetime of the whole prompt."""
+    in_memory: bool = False
+    max_age: float = float("inf")
+
+
+Prompt = Conversation | str | tuple[int, ...]
+"""Text and tokens are taken as they are."""
+
+
+@dataclass(frozen=True)
 class ChatRequest:
-    messages: tuple[Message, ...]
+    prompts: Sequence[Prompt]
+    place: str = "messages"
+    """The field that holds them."""
+    choices: int = 1
+    """For each prompt."""
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
+    """0 only fills the cache."""
     stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    """How many alternatives go with each token's own."""
+    format: Format = Format()
+    caching: Caching = Caching()
 
 
 @dataclass(frozen=True)
@@ -77,97 +160,34 @@ class Call:
     response_id: str | None
     """The stored response that it continues, or asks about."""
     parse: Callable[[Collection[str]], ChatRequest]
-
-    def chat(self, media: Collection[str]) -> ChatRequest:
-        """`media` are the types of part, besides text, that the model reads."""
-        if self.route != CHAT_ROUTE:
-            raise NotFound(f"This model answers only on /v1/{CHAT_ROUTE}.", code="unsupported_route")
-        return self.parse(media)
+    """Takes the types of part, besides text, that the model reads."""
 
 
-def check_room(prompt: int, context: int) -> None:
+def sorted_keys(value: Any) -> Any:
+    """A JSON value that is the same however its sender ordered it. `required` is a set, in a schema."""
+    if isinstance(value, Mapping):
+        value = {key: sorted_keys(value[key]) for key in sorted(value)}
+        return value | ({"required": sorted(value["required"], key=str)} if type(value.get("required")) is list else {})
+    return list(map(sorted_keys, value)) if isinstance(value, list) else value
+
+
+def check_room(prompt: int, context: int, place: str) -> None:
     if prompt >= context:
         raise InvalidRequest(
-            f"This model's maximum context length is {context} tokens, and the messages take {prompt}, "
-            "which leaves none for a reply. Shorten the messages.",
+            f"This model's maximum context length is {context} tokens, and the prompt takes {prompt}, "
+            f"which leaves none for a reply. Shorten the {place}.",
             code="context_length_exceeded",
-            param="messages",
+            param=place,
         )
 
 
-def check_bias(sampling: Sampling, vocabulary: int) -> None:
-    for token in sampling.logit_bias:
+def check_tokens(tokens: Collection[int], vocabulary: int, place: str) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < vocabulary:
             raise InvalidRequest(
-                f"logit_bias names token {token}, but this model's tokens are 0 to {vocabulary - 1}.",
-                param="logit_bias",
+                f"{place} has token {token}, but this model's tokens are 0 to {vocabulary - 1}.", param=place
             )
 
 
 def unknown_response(response_id: str) -> NotFound:
     return NotFound(f"There is no response {response_id[:200]!r} for this key.", code="response_not_found")
-
-
-@dataclass(frozen=True)
-class PromptUsage:
-    """The first event: the prompt is computed."""
-
-    tokens: int
-    hits: Mapping[str, int]
-    """The tokens that this request did not compute, by the tier that they came from."""
-    written: int
-
-    @classmethod
-    def of(cls, tokens: int, cached: int, loaded: Mapping[str, int], written: int) -> Self:
-        """`loaded` came from the lower tiers, in the prompt's order. The rest of `cached` was on the device."""
-        hits = {}
-        for tier, count in {"device": max(cached - sum(loaded.values()), 0), **loaded}.items():
-            hits[tier] = min(count, cached)
-            cached -= hits[tier]
-        return cls(tokens, hits, written)
-
-    @property
-    def cached(self) -> int:
-        return sum(self.hits.values())
-
-
-@dataclass(frozen=True)
-class TextDelta:
-    text: str
-
-
-@dataclass(frozen=True)
-class Finished:
-    """The last event."""
-
-    reason: FinishReason
-    prompt: PromptUsage
-    completion_tokens: int
-
-
-@dataclass(frozen=True)
-class RelayedBody:
-    """An upstream's whole answer, as it gave it."""
-
-    status: int
-    headers: Mapping[str, str]
-    content: bytes
-
-
-@dataclass(frozen=True)
-class RelayedEvent:
-    """One event of an upstream's stream, as it gave it."""
-
-    content: bytes
-
-
-@dataclass(frozen=True)
-class UpstreamUsage:
-    """For the figures alone. None is what the upstream did not say."""
-
-    tokens: int | None
-    cached: int | None
-
-
-ChatEvent = PromptUsage | TextDelta | Finished
-Event = ChatEvent | RelayedBody | RelayedEvent | UpstreamUsage

@@ -11,9 +11,10 @@ from preheat.cache.books import Books
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.tiers.registry import open_tiers
-from preheat.chat import Call, Event, PromptUsage, UpstreamUsage, unknown_response
+from preheat.chat import Call, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded
+from preheat.events import Event, Started, UpstreamUsage
 from preheat.stats import Stats
 from preheat.tenants import Tenant, Tenants
 
@@ -69,7 +70,7 @@ class Gateway:
         with self._place_in_queue(model, scope.tenant):
             async with aclosing(self.backends[model].answer(call, scope)) as events:
                 async for event in events:
-                    if isinstance(event, PromptUsage | UpstreamUsage) and not call.route.startswith("responses/"):
+                    if isinstance(event, Started | UpstreamUsage) and not call.route.startswith("responses/"):
                         self.stats.record(scope.tenant, model, event)
                     yield event
 

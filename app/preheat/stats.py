@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from preheat.chat import PromptUsage, UpstreamUsage
+from preheat.events import Cause, Started, UpstreamUsage
 
 
 @dataclass
@@ -12,6 +12,7 @@ class Traffic:
     prompt_tokens: int = 0
     hits: Counter[str] = field(default_factory=Counter)
     """Cached tokens, by tier."""
+    lost: Counter[Cause] = field(default_factory=Counter)
     unknown_requests: int = 0
     """Those whose upstream did not say how much it had cached."""
     unknown_tokens: int = 0
@@ -35,12 +36,14 @@ class Stats:
     def tenants(self) -> set[str]:
         return {tenant for tenant, _ in self._traffic if tenant is not None}
 
-    def record(self, tenant: str, model: str, usage: PromptUsage | UpstreamUsage) -> None:
+    def record(self, tenant: str, model: str, event: Started | UpstreamUsage) -> None:
+        usage = event.usage if isinstance(event, Started) else event
         for key in ((tenant, model), (tenant, None), (None, model), (None, None)):
             traffic = self._traffic[key]
             traffic.requests += 1
             traffic.prompt_tokens += usage.tokens or 0
-            if isinstance(usage, PromptUsage):
+            traffic.lost.update(event.lost)
+            if not isinstance(usage, UpstreamUsage):
                 traffic.hits.update(usage.hits)
             elif usage.cached is not None:
                 traffic.hits["upstream"] += usage.cached

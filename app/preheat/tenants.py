@@ -17,6 +17,8 @@ ANONYMOUS = "anonymous"
 class Tenant:
     name: str
     partition_by: Sequence[str] = ()
+    sees_cached_text: bool = False
+    """Whether an explanation may quote its other prompts, which a colleague may have sent."""
 
     def scope(self, salt: str, labels: Mapping[str, str]) -> Scope:
         return Scope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
@@ -29,7 +31,7 @@ class Tenants:
         self.is_open = not settings.tenants
         self._admin = _digest(settings.admin_key.get_secret_value()) if settings.admin_key else None
         self._by_key = {
-            _digest(key.get_secret_value()): Tenant(name, tenant.partition_by)
+            _digest(key.get_secret_value()): Tenant(name, tenant.partition_by, tenant.explain_cached_text)
             for name, tenant in settings.tenants.items()
             for key in tenant.keys
         }

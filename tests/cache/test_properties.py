@@ -43,8 +43,8 @@ class Simulation:
         ledger = self.bench.pool.ledger
         choose = ledger.victim
 
-        def victim(tenant):
-            if node := choose(tenant):
+        def victim(tenant, may_go=None):
+            if node := choose(tenant, may_go):
                 self.forget(node)
             return node
 

@@ -5,16 +5,17 @@ import json
 from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Protocol
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from preheat.api.errors import error_body, error_response
-from preheat.chat import ChatEvent, Event, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.api.errors import error_response
+from preheat.api.wire.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
+from preheat.events import ChatEvent, Event, RelayedBody, RelayedEvent, Started, UpstreamUsage
 
 KEEP_ALIVE_SECONDS = 3.0
+_SLOWEST_FIRST = ("upstream", "shared", "disk", "ram", "device")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,17 +23,11 @@ _STREAM_HEADERS = [
 ]
 
 
-class Writer(Protocol):
-    def whole(self, events: list[ChatEvent]) -> dict[str, Any]: ...
-
-    def chunks(self, event: ChatEvent) -> list[dict[str, Any]]: ...
-
-
 class _Answer(Response):
-    def __init__(self, events: AsyncGenerator[Event, None], writer: Writer) -> None:
+    def __init__(self, events: AsyncGenerator[Event, None], translator: Translator) -> None:
         super().__init__()
         self._events = events
-        self._writer = writer
+        self._translator = translator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def deliver() -> None:
@@ -58,14 +53,15 @@ class _Answer(Response):
 
 class WholeAnswer(_Answer):
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = [event async for event in self._events if not isinstance(event, UpstreamUsage)]
-        match events:
+        events = [event async for event in self._events]
+        match [event for event in events if not isinstance(event, UpstreamUsage)]:
             case [RelayedBody(status, headers, content)]:
                 response = Response(content, status, headers)
             case [RelayedEvent(), *_]:
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
-                response = JSONResponse(self._writer.whole([e for e in events if isinstance(e, ChatEvent)]))
+                response = JSONResponse(self._translator.whole([e for e in events if isinstance(e, ChatEvent)]))
+        response.raw_headers += _cache_headers(events[0])
         await response(scope, receive, send)
 
 
@@ -88,12 +84,13 @@ class StreamedAnswer(_Answer):
                         f"The upstream answered {event.status}: {event.content[:2000].decode(errors='replace')}"
                     )
                 elif not isinstance(event, UpstreamUsage):
-                    await stream.write(b"".join(map(_data, self._writer.chunks(event))))
-                    ending = b"data: [DONE]\n\n"
+                    stream.headers = _cache_headers(event)
+                    await stream.write(b"".join(map(_data, self._translator.chunks(event))))
+                    ending = self._translator.ending
         except RequestError as error:
             if not stream.started:
                 raise
-            ending = _data(error_body(error))
+            ending = b"".join(map(_data, self._translator.failure(error)))
         finally:
             ticker.cancel()
         return await stream.write(ending, more=False)
@@ -102,6 +99,7 @@ class StreamedAnswer(_Answer):
 class _Stream:
     def __init__(self, send: Send) -> None:
         self.started = False
+        self.headers: list[tuple[bytes, bytes]] = []
         self._send = send
         self._silent = True
 
@@ -109,7 +107,7 @@ class _Stream:
         self._silent = False
         if not self.started:
             self.started = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self.headers})
         await self._send({"type": "http.response.body", "body": content, "more_body": more})
 
     async def keep_alive(self) -> None:
@@ -120,6 +118,19 @@ class _Stream:
             self._silent = True
 
 
-def _data(payload: dict[str, Any]) -> bytes:
+def _data(payload: Json) -> bytes:
+    name = f"event: {payload['type']}\n" if "type" in payload else ""
     # ASCII only: some clients split lines at U+2028 and its kin.
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
+    return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
+
+
+def _cache_headers(event: Event) -> list[tuple[bytes, bytes]]:
+    match event:
+        case Started(usage):
+            hits = usage.hits
+        case UpstreamUsage(cached=int(cached)):
+            hits = {"upstream": cached}
+        case _:
+            return []
+    slowest = next((tier for tier in _SLOWEST_FIRST if hits.get(tier)), "none")
+    return [(b"x-preheat-cached-tokens", b"%d" % sum(hits.values())), (b"x-preheat-cache-tier", slowest.encode())]

@@ -1,70 +1,144 @@
-"""OpenAI's routes. Those below are all that can reach an upstream."""
+"""OpenAI's routes, and the one that explains their hits. Those below are all that can reach an upstream."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from preheat.api.auth import api_key
 from preheat.api.body import read_body
-from preheat.api.chat_request import Envelope, parse_chat, parse_envelope
-from preheat.api.chat_response import ChatWriter
 from preheat.api.delivery import StreamedAnswer, WholeAnswer
-from preheat.chat import CHAT_ROUTE, Call
+from preheat.api.stored import answer_stored
+from preheat.api.wire.chat import ChatTranslator
+from preheat.api.wire.completions import CompletionsTranslator
+from preheat.api.wire.fields import Envelope
+from preheat.api.wire.responses.request import Continuing
+from preheat.api.wire.responses.store import ResponseStore
+from preheat.api.wire.responses.translator import ResponsesTranslator
+from preheat.api.wire.translator import Translator
+from preheat.cache.identity import Scope
+from preheat.chat import Call
+from preheat.events import Explanation
 from preheat.gateway import Gateway
+from preheat.tenants import Tenant
 
-_WITH_BODY = (CHAT_ROUTE, "completions", "embeddings", "responses")
-_OF_A_RESPONSE = (("GET", ""), ("DELETE", ""), ("POST", "/cancel"), ("GET", "/input_items"))
+_WITH_BODY = {
+    "chat/completions": "Answer a conversation",
+    "completions": "Continue text or tokens",
+    "embeddings": "Embed text, on an upstream",
+    "responses": "Create a response",
+}
+_OF_A_RESPONSE = {
+    ("GET", ""): "Get a response",
+    ("DELETE", ""): "Delete a response",
+    ("POST", "/cancel"): "Cancel an upstream's background response",
+    ("GET", "/input_items"): "List a response's input",
+}
+
+Endpoint = Callable[..., Awaitable[Response]]
 
 
-def inference_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+@dataclass(frozen=True)
+class _Addressed:
+    model: str
+    call: Call
+    scope: Scope
+    translator: Translator
+    is_streamed: bool
+
+
+def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
+    router = APIRouter()
     settings = gateway.settings
 
-    def endpoint(route: str) -> Callable[[Request], Awaitable[Response]]:
+    def address(
+        request: Request, tenant: Tenant, route: str, fields: dict[str, Any], response_id: str | None = None
+    ) -> _Addressed:
+        envelope = Envelope.read(fields)
+        scope = tenant.scope(envelope.cache_salt, envelope.labels)
+        previous = None
+        if route == "responses":
+            response_id = Continuing.read(fields).previous_response_id
+            previous = found if (found := store.get(tenant.name, response_id)) and found.body else None
+        model = gateway.resolve(envelope.model, tenant, None if previous else response_id)
+        translator: Translator
+        if route == "responses":
+            translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous)
+        else:
+            kind = CompletionsTranslator if route == "completions" else ChatTranslator
+            translator = kind(fields, model, settings.max_messages)
+        call = Call(request.method, route, fields, request.url.query, request.headers, response_id, translator.parse)
+        return _Addressed(model, call, scope, translator, envelope.stream)
+
+    def deliver(to: _Addressed) -> Response:
+        events = gateway.answer(to.model, to.call, to.scope)
+        return (StreamedAnswer if to.is_streamed else WholeAnswer)(events, to.translator)
+
+    def with_body(route: str) -> Endpoint:
         async def answer(request: Request) -> Response:
             tenant = gateway.tenants.identify(api_key(request.headers))
-            if response_id := request.path_params.get("id"):
-                fields: dict[str, Any] = {}
-                envelope = Envelope(stream=request.query_params.get("stream") == "true")
-            else:
-                fields = await read_body(request, settings.max_body)
-                envelope = parse_envelope(fields)
-                response_id = envelope.previous_response_id if route == "responses" else None
-            call = Call(
-                method=request.method,
-                route=route.format(id=response_id),
-                fields=fields,
-                query=request.url.query,
-                headers=request.headers,
-                response_id=response_id,
-                parse=partial(parse_chat, fields, settings.max_messages),
-            )
-            model = gateway.resolve(envelope.model, tenant, response_id)
-            writer = ChatWriter(model, include_usage=envelope.stream_options.include_usage)
-            events = gateway.answer(model, call, tenant.scope(envelope.cache_salt, envelope.labels))
-            return (StreamedAnswer if envelope.stream else WholeAnswer)(events, writer)
+            return deliver(address(request, tenant, route, await read_body(request, settings.max_body)))
 
         return answer
 
-    for route in _WITH_BODY:
-        router.add_api_route(f"/{route}", endpoint(route), methods=["POST"])
-    for method, suffix in _OF_A_RESPONSE:
-        router.add_api_route(f"/responses/{{id}}{suffix}", endpoint(f"responses/{{id}}{suffix}"), methods=[method])
+    def of_a_response(action: str) -> Endpoint:
+        async def answer(request: Request, id: str) -> Response:
+            tenant = gateway.tenants.identify(api_key(request.headers))
+            if (stored := store.get(tenant.name, id)) and stored.body:
+                return JSONResponse(answer_stored(request, action, store, tenant.name, stored))
+            fields = {"stream": request.query_params.get("stream") == "true"}
+            return deliver(address(request, tenant, f"responses/{id}{action}", fields, id))
+
+        return answer
+
+    for route, summary in _WITH_BODY.items():
+        router.add_api_route(f"/v1/{route}", with_body(route), methods=["POST"], summary=summary)
+    for (method, action), summary in _OF_A_RESPONSE.items():
+        router.add_api_route(f"/v1/responses/{{id}}{action}", of_a_response(action), methods=[method], summary=summary)
+
+    @router.post("/cache/explain", summary="Say how much of a request would hit, and why the rest would not")
+    async def explain(request: Request) -> Response:
+        tenant = gateway.tenants.identify(api_key(request.headers))
+        fields = await read_body(request, settings.max_body)
+        to = address(request, tenant, _route_of(fields), fields)
+        explanation = await gateway.backends[to.model].explain(to.call, to.scope)
+        return JSONResponse({"model": to.model} | _explained(explanation, tenant))
 
     def describe(name: str, model: str) -> dict[str, Any]:
         card = {"id": name, "object": "model", "created": gateway.started, "owned_by": "preheat"}
         return card | {"max_model_len": gateway.backends[model].context}
 
-    @router.get("/models")
+    @router.get("/v1/models", summary="List the models")
     async def list_models(request: Request) -> dict[str, Any]:
         gateway.tenants.identify(api_key(request.headers))
         return {"object": "list", "data": [describe(*names) for names in gateway.offered.items()]}
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}", summary="Describe a model")
     async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
         model = gateway.resolve(name, gateway.tenants.identify(api_key(request.headers)))
         return describe(name if name in gateway.offered else model, model)
 
     return router
+
+
+def _route_of(fields: dict[str, Any]) -> str:
+    given = {name for name, value in fields.items() if value is not None}
+    if "messages" not in given and given & {"input", "instructions", "previous_response_id"}:
+        return "responses"
+    return "completions" if "prompt" in given and "messages" not in given else "chat/completions"
+
+
+def _explained(explanation: Explanation, tenant: Tenant) -> dict[str, Any]:
+    unit, divergence = explanation.unit, explanation.divergence and asdict(explanation.divergence)
+    if divergence and not tenant.sees_cached_text:
+        divergence["cached_after"] = None
+    return {
+        f"prompt_{unit}": explanation.length,
+        f"cached_{unit}": sum(explanation.tiers.values()),
+        "tiers": explanation.tiers,
+        "reason": next((cause for cause in explanation.lost if cause != "recomputed"), None),
+        f"lost_{unit}": explanation.lost,
+        "divergence": divergence,
+    } | ({"replica": explanation.replica} if unit == "characters" else {})

@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     open: Callable[[Mapping[str, ModelSettings], Settings, PrefixCache], Mapping[str, Backend]]
     """Gets all of its models at once, since they may share a device."""
     keys: tuple[str, ...] = ()
-    """What a model's table may set besides `source`."""
+    """What a model's table may set besides `source` and `sort_tools`."""
 
 
 KINDS = [
@@ -33,7 +33,7 @@ def open_backends(settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
     models = settings.served_models
     kinds = {name: next(kind for kind in KINDS if kind.serves(model.source[0])) for name, model in models.items()}
     for name, kind in kinds.items():
-        for key in models[name].model_fields_set - {"source", *kind.keys}:
+        for key in models[name].model_fields_set - {"source", "sort_tools", *kind.keys}:
             raise StartupError(f"models.{name}.{key} does not apply to a source like {models[name].source[0]}.")
     backends: dict[str, Backend] = {}
     for kind in KINDS:

@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Literal
 
 from preheat.cache.identity import ModelIdentity, Scope
-from preheat.chat import Call, Event
+from preheat.chat import Call
+from preheat.events import Event, Explanation
 
 Isolation = Literal["enforced", "delegated", "absent"]
 
@@ -48,6 +49,10 @@ class Backend(ABC):
     @abstractmethod
     def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
         """The answer's events, or a `RequestError`. Closing the generator stops the work."""
+
+    @abstractmethod
+    async def explain(self, call: Call, scope: Scope) -> Explanation:
+        """What of the call would hit, and why the rest would not. It computes and changes nothing."""
 
     def knows_response(self, tenant: str, response_id: str) -> bool:
         return False

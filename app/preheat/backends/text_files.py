@@ -1,15 +1,20 @@
 """Reads what a Hugging Face folder says about text: its tokenizer, chat template and generation defaults."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
 from pydantic import BaseModel, Field, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
 from preheat.backends.hub import read_json
-from preheat.chat import Message, Sampling
+from preheat.backends.local.task import Prompter
+from preheat.cache.identity import Namespace
+from preheat.chat import Conversation, Sampling, check_tokens
 from preheat.errors import InvalidRequest, StartupError
 from preheat.text.template import ChatTemplate
 from preheat.text.tokenizer import ChatTokenizer
@@ -24,20 +29,47 @@ TEXT_FILES = (
 )
 
 
-@dataclass(frozen=True)
-class TextModel:
+@dataclass
+class TextModel(Prompter):
     tokenizer: ChatTokenizer
     end_tokens: frozenset[int]
     defaults: Sampling
     vocabulary: int
     """The tokens that both the model and the tokenizer have. Either may be padded."""
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        tokens = self.tokenizer.encode_chat(messages)
-        if not tokens:
-            raise InvalidRequest("The model's chat template makes nothing of these messages.", param="messages")
-        if self.tokenizer.size > self.vocabulary and max(tokens) >= self.vocabulary:
-            raise InvalidRequest(f"The messages hold token {max(tokens)}, which the model lacks.", param="messages")
+    def __post_init__(self) -> None:
+        self.template = self.tokenizer.template.source if self.tokenizer.template else ""
+
+    @cached_property
+    def byte_vocabulary(self) -> LLTokenizer:
+        """Each token's bytes. It takes up to a second to make."""
+        try:
+            return LLTokenizer(self.tokenizer.definition, eos_token=sorted(self.end_tokens))
+        except ValueError as error:
+            raise InvalidRequest(f"This model's tokenizer allows no logprobs or forced formats: {error}.") from None
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        return self.tokenizer.encode(self.tokenizer.render(conversation))
+
+    async def render(self, conversation: Conversation) -> str:
+        return await asyncio.to_thread(self.tokenizer.render, conversation)
+
+    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+        return self._known(await asyncio.to_thread(self.tokenizer.encode, rendered))
+
+    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+        return self._known(await asyncio.to_thread(self.tokenizer.encode_raw, text))
+
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return await asyncio.to_thread(self.tokenizer.decode, tokens, special=True)
+
+    async def token_of(self, spelling: str) -> int | None:
+        token = self.tokenizer.token_id(spelling)
+        return token if token is not None and token < self.vocabulary else None
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        if self.tokenizer.size > self.vocabulary:
+            check_tokens(tokens, self.vocabulary, "messages")
         return tokens
 
 
@@ -59,7 +91,8 @@ def read_text_model(folder: Path, vocabulary: int) -> TextModel:
         for key, value in config.items()
         if key.endswith("_token") and isinstance(spelling := _spelling(value), str)
     }
-    template = ChatTemplate(_template_source(folder, config), spellings)
+    source = _template_source(folder, config)
+    template = ChatTemplate(source, spellings) if source else None
     try:
         tokenizer = ChatTokenizer(_read_tokenizer(folder, config, spellings), template)
     except (OSError, ValueError) as error:
@@ -98,7 +131,7 @@ def _read_tokenizer(folder: Path, config: Mapping[str, Any], spellings: Mapping[
     return tokenizer
 
 
-def _template_source(folder: Path, config: Mapping[str, Any]) -> str:
+def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
     source = config.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
@@ -106,8 +139,4 @@ def _template_source(folder: Path, config: Mapping[str, Any]) -> str:
     )
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    if not isinstance(source, str):
-        raise StartupError(
-            "It has no chat template. Use an instruction-tuned model, or put a chat_template.jinja in its folder."
-        )
-    return source
+    return source if isinstance(source, str) else None

@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
+from preheat.cache.finding import Finding
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
 from preheat.cache.index import PAGE_BYTES, Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.promotion import Promotion, Speeds, plan_reads
 from preheat.cache.rows import OPAQUE, RowLayout, Rows
+from preheat.cache.terms import Pin, Terms
 from preheat.units import GIB
 
 _LARGEST_WHOLE = 1 * GIB  # a FlatBuffer ends at 2 GiB
@@ -28,6 +31,15 @@ class Fetched:
         return self.hits.total()
 
 
+class Deposit(NamedTuple):
+    """Whose state is being stored."""
+
+    namespace: Namespace
+    terms: Terms
+    wanted: Callable[[], bool]
+    """It turns false before a purge."""
+
+
 class PagedExchange:
     """For state that can be cut at any token. `fetch` and `store` wait, and copy much: call them from a thread."""
 
@@ -37,8 +49,8 @@ class PagedExchange:
         self._layout = layout
         self._speeds = speeds
 
-    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        return self._cache.match(namespace, tokens).length
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+        return self._cache.find(namespace, tokens)
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Fetched | None:
         """The longest prefix, if loading it beats computing all but the `held` tokens. None loads it regardless."""
@@ -61,13 +73,13 @@ class PagedExchange:
             if promotion.state != "failed":  # else the next longest match may be in another snapshot
                 return Fetched(np.concatenate(pages)[: hits.total()], hits) if hits.total() > (held or 0) else None
 
-    def store(
-        self, namespace: Namespace, tokens: Sequence[int], rows: Callable[[slice], Rows], wanted: Callable[[], bool]
-    ) -> None:
-        """Keep the pages that a tier lacks. `rows` gives some tokens' state; `wanted` turns false before a purge."""
+    def store(self, deposit: Deposit, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
+        """Keep the pages that a tier lacks. `rows` gives some tokens' state."""
+        namespace, terms, wanted = deposit
+        tokens = tokens[: terms.limit]
         books, tiers, packed, run = self._books, self._cache.tiers, pack_tokens(tokens), self._layout.run_pages
         with books.lock:
-            if not (tokens and tiers and wanted()):
+            if not (tokens and wanted()):
                 return
             path = [books.index.root(namespace)]
             for at in range(0, len(packed), PAGE_BYTES):
@@ -77,6 +89,8 @@ class PagedExchange:
             anchor = books.index.add(path[-1], b"")
             anchor.holders += 1
             books.record_use(path)
+            books.claim(path, terms)
+            books.pin(namespace.tenant, path, terms)
             for tier in tiers:
                 tier.touch(path)
             first = next((at for at, node in enumerate(path) if any(tier.lacks(node) for tier in tiers)), len(path))
@@ -103,8 +117,10 @@ class WholeExchange:
         self._cache = cache
         self._speeds = speeds
 
-    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        return next((label[0] for label in self._labels(namespace, tokens)), 0)
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+        for label in self._labels(namespace, tokens):
+            return Finding(dict.fromkeys(self._cache.find(namespace, label).held, label[0]), label[0])
+        return Finding()
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
         """The longest snapshot of a prefix of `tokens`, as one row, if loading it beats computing."""
@@ -116,14 +132,16 @@ class WholeExchange:
                 return Fetched(found.rows.reshape(1, -1)[:, :size], Counter(dict.fromkeys(found.hits, length)))
         return None
 
-    def store(self, namespace: Namespace, tokens: Sequence[int], state: Rows, wanted: Callable[[], bool]) -> None:
+    def store(self, deposit: Deposit, tokens: Sequence[int], state: Rows) -> None:
         def padded(_: slice) -> Rows:
             rows = np.zeros((PAGE_SIZE, -(-state.size // PAGE_SIZE)), np.uint8)
             rows.reshape(-1)[: state.size] = state
             return rows
 
-        if state.size <= _LARGEST_WHOLE:
-            self._pages(state.size).store(namespace, _label(tokens, state.size), padded, wanted)
+        if state.size <= _LARGEST_WHOLE and len(tokens) <= deposit.terms.limit:
+            pins = tuple(Pin(PAGE_SIZE, pin.seconds) for pin in deposit.terms.pins if pin.length >= len(tokens))
+            deposit = deposit._replace(terms=Terms(deposit.terms.retention, pins=pins))
+            self._pages(state.size).store(deposit, _label(tokens, state.size), padded)
 
     def _pages(self, size: int) -> PagedExchange:
         return PagedExchange(self._cache, RowLayout(OPAQUE, ((-(-size // PAGE_SIZE), 0),)), self._speeds)

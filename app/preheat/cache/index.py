@@ -7,11 +7,12 @@ A node's tokens never change. It stays while a tier holds it, or one of its desc
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace, page_key
+from preheat.cache.terms import Retention
 
 PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
 _TOKENS = attrgetter("tokens")
@@ -37,7 +38,10 @@ class Use:
 
 
 class Node:
-    __slots__ = ("activations", "children", "depth", "holders", "key", "namespace", "parent", "tokens", "use", "used")
+    __slots__ = (
+        "activations", "children", "depth", "holders", "key", "namespace", "parent", "pinned_until", "retention",
+        "tokens", "use", "used",
+    )  # fmt: skip
 
     def __init__(self, namespace: Namespace, parent: "Node | None", tokens: bytes) -> None:
         self.namespace = namespace
@@ -50,6 +54,8 @@ class Node:
         self.holders = 0
         self.used = 0.0
         self.use: Use | None = None
+        self.retention: Retention | None = None
+        self.pinned_until = 0.0
         # The last activation of each prompt that ended in this page, by how many of its tokens it took.
         self.activations: dict[int, bytes] | None = None
 
@@ -105,14 +111,14 @@ class PrefixIndex:
         self._on_forget = on_forget
         self._roots: dict[Key, Node] = {}
 
-    def match(self, namespace: Namespace, tokens: bytes, usable: Usable) -> Match:
-        """The longest prefix of `tokens` whose pages are all usable."""
-        parent = self._roots.get(namespace.key)
+    def match(self, namespace: Namespace, tokens: bytes, usable: Usable, known: Sequence[Node] = ()) -> Match:
+        """The longest prefix of `tokens` whose pages are all usable. It goes on from `known`, which are not its last."""
+        parent = known[-1] if known else self._roots.get(namespace.key)
         if parent is None or not tokens:
             return Match([], 0)
-        nodes: list[Node] = []
+        nodes = list(known)
         last_page = (len(tokens) - 1) // PAGE_BYTES * PAGE_BYTES
-        for at in range(0, last_page, PAGE_BYTES):
+        for at in range(len(nodes) * PAGE_BYTES, last_page, PAGE_BYTES):
             node = parent.child(tokens[at : at + PAGE_BYTES])
             if node is None or not usable(node):
                 break

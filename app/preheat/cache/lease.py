@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from preheat.cache.finding import Finding
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens, pages_for
 from preheat.cache.index import Match, Node
 from preheat.cache.pool import PagePool
 from preheat.cache.promotion import Promotion
+from preheat.cache.terms import Terms
 
 
 class Lease:
@@ -20,10 +22,11 @@ class Lease:
     one that finds them on the device.
     """
 
-    def __init__(self, pool: PagePool, namespace: Namespace, match: Match) -> None:
+    def __init__(self, pool: PagePool, namespace: Namespace, match: Match, terms: Terms) -> None:
         """`match` is of pages on the device."""
         self.namespace = namespace
         self.matched = match.length
+        self.finding = Finding()
         self.activation = match.activation
         """If set, every token is cached, and this gives the next one's logits."""
         self.cached = match.length
@@ -37,9 +40,11 @@ class Lease:
         self.released = False
         self._pool = pool
         self._books = pool.books
+        self._terms = terms
         self._whole: list[Node] = []
         self._tail: Node | None = None
-        self._pinned: Node | None = None
+        self._cover: Node | None = None  # another prompt's longer page, which stands in for a tail
+        self._guarded: Node | None = None
         self._prompt_end = (match.length, match.activation)
 
     def take(self, match: Match, length: int) -> bool:
@@ -49,7 +54,7 @@ class Lease:
         self._whole = match.nodes[: self.cached // PAGE_SIZE]
         places = self._pool.ledger.places
         self.pages = [places[node] for node in self._whole]
-        self._pin()
+        self._guard()
         # Even if making room evicts this page, nothing can overwrite it before the copy.
         partial = places[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
         taken = False
@@ -92,18 +97,17 @@ class Lease:
 
         A page that turns out to be cached already is swapped for that one, so `pages` may change.
         """
-        if activation is not None:
+        if activation is not None and length <= self._terms.limit:
             self._prompt_end = (length, activation)
+        length = min(length, self._terms.limit)
         with self._books.lock:
             if self.purged or self.promotion:
                 return
-            inherited = self._withdraw_tail()
             for start in range(len(self._whole) * PAGE_SIZE, length, PAGE_SIZE):
-                node = self._publish(pack_tokens(tokens[start : min(start + PAGE_SIZE, length)]))
-                node.keep_activations(inherited)
-                inherited = None
+                page = pack_tokens(tokens[start : min(start + PAGE_SIZE, length)])
+                node = self._extend_tail(self._tail, page) if self._tail else self._publish(page)
                 end, last = self._prompt_end
-                if last is not None and start < end <= start + PAGE_SIZE:
+                if last is not None and start < end <= start + node.width:
                     node.keep_activations({end - start: last})
 
     def release(self, *, used: bool = True) -> None:
@@ -117,12 +121,17 @@ class Lease:
                 self.promotion.stop(self.promotion.state)
             path = [*self._whole, self._tail] if self._tail else self._whole
             pool.give_back(self.namespace.tenant, self.pages[len(path) :])
-            pool.move_pin(self._pinned, None)
+            pool.move_guard(self._guarded, None)
             if self.purged:
                 for node in reversed(path):
-                    if node not in pool.ledger.pins:
+                    if node not in pool.ledger.guarded:
                         pool.drop(node)
                 return
+            if not self.promotion:  # its last page may go on with another request's tokens
+                books.claim(path, self._terms)
+            if used and not self.promotion:
+                cover = [self._cover] if self._cover and self._cover in pool.ledger.places else []
+                books.pin(self.namespace.tenant, path + cover, self._terms)
             pool.unsaved.add(path)
             if used and path:
                 books.record_use(path)
@@ -130,14 +139,18 @@ class Lease:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)
 
-    def _withdraw_tail(self) -> dict[int, bytes] | None:
-        """The tail's node is about to be replaced by a longer one. Returns its activations."""
-        tail, self._tail = self._tail, None
-        if tail is None:
-            return None
-        self._pin()
+    def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
+        if tokens == tail.tokens:
+            return tail
+        assert tail.parent
+        heir = self._books.index.add(tail.parent, tokens)  # first, so that it takes over any pin
+        self._tail = None
+        self._guard()
         self._pool.withdraw(tail)
-        return tail.activations
+        node = self._publish(tokens)
+        node.keep_activations(tail.activations)
+        self._books.index.prune(heir)
+        return node
 
     def _publish(self, tokens: bytes) -> Node:
         pool, index, at = self._pool, self._books.index, len(self._whole)
@@ -151,7 +164,7 @@ class Lease:
             pool.publish(node, self.pages[at])
             for shorter in node.shorter_siblings():
                 node.keep_activations(shorter.activations)
-                if shorter in places and shorter not in pool.ledger.pins and shorter not in pool.unsaved:
+                if shorter in places and shorter not in pool.ledger.guarded and shorter not in pool.unsaved:
                     pool.drop(shorter)
 
         if node.width == PAGE_SIZE and node.tokens == tokens:
@@ -161,10 +174,11 @@ class Lease:
             self._whole.append(node)
         elif is_new:
             self._tail = node
-        self._pin()
+        self._cover = None if node is self._tail or node in self._whole[-1:] else node
+        self._guard()
         return node
 
-    def _pin(self) -> None:
+    def _guard(self) -> None:
         tip = self._tail or (self._whole[-1] if self._whole else None)
-        self._pool.move_pin(self._pinned, tip)
-        self._pinned = tip
+        self._pool.move_guard(self._guarded, tip)
+        self._guarded = tip

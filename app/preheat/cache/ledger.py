@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -12,13 +12,15 @@ from preheat.cache.policy import CLASSES
 
 Place = TypeVar("Place")
 
+_PINNED = CLASSES  # one more class, which goes last, by deadline
+
 
 class Ledger(Generic[Place]):
     def __init__(self, books: Books, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
         self.places: dict[Node, Place] = {}
-        self.pins: dict[Node, int] = {}
+        self.guarded: dict[Node, int] = {}
         self.usage: Counter[str] = Counter()
         """Bytes, for each tenant that has any."""
         self.evictions: Counter[str] = Counter()
@@ -57,58 +59,59 @@ class Ledger(Generic[Place]):
             self._drop_stale_entries()
         return place
 
-    def pin(self, node: Node) -> int:
+    def guard(self, node: Node) -> int:
         """Protect a page and its ancestors. Returns how many were not protected before."""
         newly = 0
         while node.parent:
-            self.pins[node] = self.pins.get(node, 0) + 1
-            if self.pins[node] > 1:
+            self.guarded[node] = self.guarded.get(node, 0) + 1
+            if self.guarded[node] > 1:
                 break
             node, newly = node.parent, newly + 1
         return newly
 
-    def unpin(self, node: Node) -> int:
+    def unguard(self, node: Node) -> int:
         """Returns how many pages are no longer protected."""
         tip, freed = node, 0
         while node.parent:
-            self.pins[node] -= 1
-            if self.pins[node]:
+            self.guarded[node] -= 1
+            if self.guarded[node]:
                 break
-            del self.pins[node]
+            del self.guarded[node]
             node, freed = node.parent, freed + 1
         self._offer(tip)
         return freed
 
-    def victims(self, newcomer: str, *, must_fit: bool) -> Iterator[Node]:
+    def victims(self, newcomer: str, *, must_fit: bool, may_go: Callable[[Node], bool] | None = None) -> Iterator[Node]:
         """Pages to evict for `newcomer`, always from the tenant furthest over its share.
 
         Unless the newcomer must fit, they end where it is furthest over itself, and has nothing left to give.
-        The caller removes each before it asks for the next.
+        `may_go` is for its own pinned pages. The caller removes each before it asks for the next.
         """
         shares = self.shares({newcomer, *self.usage})
         slack = [(shares[tenant] - used, tenant) for tenant, used in self.usage.items()]
         heapq.heapify(slack)
         while slack:
             tenant = slack[0][1]
-            if node := self.victim(tenant):
+            if node := self.victim(tenant, may_go if tenant == newcomer else None):
                 yield node
                 heapq.heapreplace(slack, (shares[tenant] - self.usage[tenant], tenant))
             elif heapq.heappop(slack)[1] == newcomer and not must_fit:
                 return
 
-    def victim(self, tenant: str) -> Node | None:
-        """The tenant's least valuable leaf, which the caller removes."""
+    def victim(self, tenant: str, may_go: Callable[[Node], bool] | None = None) -> Node | None:
+        """The tenant's least valuable leaf, which the caller removes. A pinned one must pass `may_go`, if given."""
         now, worth = self._books.clock(), self._books.policy.worth
         while True:
-            queued = [(kind, heap) for kind in range(CLASSES) if (heap := self._leaves.get((tenant, kind)))]
+            queued = [(kind, heap) for kind in range(CLASSES + 1) if (heap := self._leaves.get((tenant, kind)))]
             stale = next((heap for kind, heap in queued if not self._is_current(heap[0], kind)), None)
             if stale is None:
                 break
             self._offer(self._pop(stale))
-        if not queued:
+        heaps = [heap for kind, heap in queued if kind != _PINNED]
+        heaps = heaps or [heap for _, heap in queued if may_go is None or may_go(heap[0][2])]
+        if not heaps:
             return None
         self.evictions[tenant] += 1
-        heaps = [heap for _, heap in queued]
         return self._pop(min(heaps, key=lambda heap: (worth(heap[0][2], now), heap[0])) if heaps[1:] else heaps[0])
 
     def shares(self, tenants: set[str]) -> dict[str, float]:
@@ -120,11 +123,15 @@ class Ledger(Generic[Place]):
         return {tenant: quotas.get(tenant, even) for tenant in tenants}
 
     def _is_evictable(self, node: Node) -> bool:
-        return node in self.places and node not in self._held_children and node not in self.pins
+        return node in self.places and node not in self._held_children and node not in self.guarded
 
     def _is_current(self, entry: tuple[float, int, Node], kind: int) -> bool:
-        used, _, node = entry
-        return (node.used, node.kind) == (used, kind) and self._is_evictable(node)
+        time, _, node = entry
+        return self._rank(node) == (kind, time) and self._is_evictable(node)
+
+    def _rank(self, node: Node) -> tuple[int, float]:
+        is_pinned = node.pinned_until and node.pinned_until > self._books.clock()
+        return (_PINNED, node.pinned_until) if is_pinned else (node.kind, node.used)
 
     def _pop(self, heap: list[tuple[float, int, Node]]) -> Node:
         node = heapq.heappop(heap)[2]
@@ -134,8 +141,8 @@ class Ledger(Generic[Place]):
     def _offer(self, node: Node) -> None:
         if node not in self._queued and self._is_evictable(node):
             self._queued.add(node)
-            heap = self._leaves.setdefault((node.namespace.tenant, node.kind), [])
-            heapq.heappush(heap, (node.used, next(self._order), node))
+            kind, time = self._rank(node)
+            heapq.heappush(self._leaves.setdefault((node.namespace.tenant, kind), []), (time, next(self._order), node))
 
     def _drop_stale_entries(self) -> None:
         self._queued = {node for node in self._queued if self._is_evictable(node)}

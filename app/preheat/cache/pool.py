@@ -76,11 +76,11 @@ class PagePool:
     def drop(self, node: Node) -> None:
         self.give_back(node.namespace.tenant, [self.withdraw(node)])
 
-    def move_pin(self, old: Node | None, new: Node | None) -> None:
+    def move_guard(self, old: Node | None, new: Node | None) -> None:
         if new:
-            self.in_use[new.namespace.tenant] += self.ledger.pin(new)
+            self.in_use[new.namespace.tenant] += self.ledger.guard(new)
         if old:
-            self.in_use[old.namespace.tenant] -= self.ledger.unpin(old)
+            self.in_use[old.namespace.tenant] -= self.ledger.unguard(old)
 
     def enforce_quota(self, tenant: str) -> None:
         while self.ledger.over_quota(tenant) and (node := self.ledger.victim(tenant)):

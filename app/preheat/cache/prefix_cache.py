@@ -1,11 +1,13 @@
 """The cache as backends and the gateway see it."""
 
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from preheat.cache.books import Books
+from preheat.cache.finding import Finding, continuation
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
 from preheat.cache.index import Match, Node
 from preheat.cache.lease import Lease
@@ -13,6 +15,7 @@ from preheat.cache.ledger import Ledger
 from preheat.cache.pool import PagePool, PageStore
 from preheat.cache.promotion import Promotion, plan_reads
 from preheat.cache.rows import RowLayout
+from preheat.cache.terms import USUAL_TERMS, Terms
 from preheat.cache.tiers.base import AnyTier, Read
 
 _PURGE_SECONDS = 60
@@ -26,6 +29,12 @@ class PageCounts:
     free: int
     cached: int
     in_use: int
+
+
+@dataclass(frozen=True)
+class PinCounts:
+    active: int
+    broken: int
 
 
 @dataclass(frozen=True)
@@ -59,16 +68,47 @@ class PrefixCache:
             usable = fresh if pool is None else lambda node: node in pool.ledger.places and fresh(node)
             return self.books.index.match(namespace, pack_tokens(tokens), usable)
 
-    def lease(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], *, load: bool = True) -> Lease | None:
+    def find(self, namespace: Namespace, tokens: Sequence[int], match: Match | None = None) -> Finding:
+        """It changes nothing. Pass the match in any tier, if it is known."""
+        books = self.books
+        with books.lock:
+            match = match or self.match(namespace, tokens)
+            held = self._by_tier(match)
+            if match.length == len(tokens):
+                return Finding(held, match.length)
+            packed = pack_tokens(tokens)
+            indexed = books.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
+            seen, loss = books.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
+            if indexed.length > match.length:
+                is_expired = books.is_expired(indexed.nodes[match.length // PAGE_SIZE], books.clock())
+                loss = "expired" if is_expired else "evicted"
+            other = (
+                continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
+            )
+            return Finding(held, seen, loss, other)
+
+    def lease(
+        self,
+        pool: PagePool,
+        namespace: Namespace,
+        tokens: Sequence[int],
+        terms: Terms = USUAL_TERMS,
+        *,
+        load: bool = True,
+    ) -> Lease | None:
         """The longest prefix on the device, and room for the rest. None if other leases leave too little.
 
         If the lower tiers have more that is worth loading, the lease comes with a promotion.
         """
         with self.books.lock:
             match = self.match(namespace, tokens, pool)
-            longest = self.match(namespace, tokens) if load and self.tiers and not match.activation else match
+            longest = match
+            if self.tiers and not match.activation:
+                whole = match.nodes[: min(match.length, len(tokens) - 1) // PAGE_SIZE]
+                longest = self.books.index.match(namespace, pack_tokens(tokens), self.books.fresh(), whole)
+            finding = self.find(namespace, tokens, longest)
             reads: list[Read] = []
-            if longest.length > match.length or longest.activation is not match.activation:
+            if load and (longest.length > match.length or longest.activation is not match.activation):
                 held = next(at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places)
                 gain = longest.length - match.length
                 if reads := plan_reads(self.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds):
@@ -77,9 +117,10 @@ class PrefixCache:
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
 
-            lease = Lease(pool, namespace, match)
+            lease = Lease(pool, namespace, match, terms)
             if not lease.take(match, len(tokens)):
                 return None
+            lease.finding = finding
             lease.promotion = Promotion(reads, longest.length, pool.speeds) if reads else None
             self._leases = [*(live for live in self._leases if not live.released), lease]
             return lease
@@ -98,9 +139,10 @@ class PrefixCache:
                 for node in nodes:
                     pool.unsaved.forget(node)
             for node in reversed(nodes):
-                node.use = None
+                node.use, node.retention, node.pinned_until = None, None, 0
                 self._drop(node)
             self.books.policy.forget(tenant)
+            self.books.departures.forget(tenant)
             pending = [future for tier in self.tiers if (future := tier.purge(tenant))]
         for future in pending:
             future.result(_PURGE_SECONDS)
@@ -110,12 +152,12 @@ class PrefixCache:
         """Drop the pages that are past their age. No look-up matches them even before."""
         with self.books.lock:
             held = [node for ledger in self._ledgers() for node in ledger.places]
-        oldest = self.books.clock() - self.books.max_age
-        expired = sorted({node for node in held if node.used < oldest}, key=lambda node: -node.depth)
+            self.books.pins.expire(now := self.books.clock())
+        expired = sorted({node for node in held if self.books.is_expired(node, now)}, key=lambda node: -node.depth)
         for at in range(0, len(expired), _SLICE):
             with self.books.lock:
                 for node in expired[at : at + _SLICE]:
-                    if node.used < oldest:
+                    if self.books.is_expired(node, now):
                         self._drop(node)
 
     def start_upkeep(self) -> None:
@@ -148,9 +190,28 @@ class PrefixCache:
             lower = {tier.name: total([tier.ledger], tier.details) for tier in self.tiers}
             return {"device": total([pool.ledger for pool in self._pools], {}), **lower}
 
+    def pins(self, tenant: str | None = None) -> PinCounts:
+        with self.books.lock:
+            pins = self.books.pins
+            active = sum(tenant in (None, end.namespace.tenant) for end in pins.ends(self.books.clock()))
+            return PinCounts(active, _of(pins.broken, tenant))
+
     def tenants(self) -> set[str]:
         with self.books.lock:
             return {tenant for ledger in self._ledgers() for tenant in ledger.usage}
+
+    def _by_tier(self, match: Match) -> dict[str, int]:
+        places = [("device", pool.ledger.places) for pool in self._pools]
+        places += [(tier.name, tier.ledger.places) for tier in self.tiers]
+        held: Counter[str] = Counter()
+        nodes = match.nodes
+        for name, own in places:
+            elsewhere = [node for node in nodes if node not in own]
+            held[name] += (len(nodes) - len(elsewhere)) * PAGE_SIZE
+            if nodes and nodes[-1] is match.nodes[-1] and nodes[-1] in own:
+                held[name] -= -match.length % PAGE_SIZE
+            nodes = elsewhere
+        return +held
 
     def _ledgers(self) -> list[Ledger[Any]]:
         return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in self.tiers)]
@@ -158,7 +219,7 @@ class PrefixCache:
     def _drop(self, node: Node) -> None:
         """From every tier, unless a lease holds it."""
         for pool in self._pools:
-            if node in pool.ledger.places and node not in pool.ledger.pins:
+            if node in pool.ledger.places and node not in pool.ledger.guarded:
                 pool.drop(node)
         for tier in self.tiers:
             if node in tier.ledger.places:

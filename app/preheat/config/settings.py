@@ -94,6 +94,7 @@ class ModelSettings(Section):
     upstream_kind: Annotated[UpstreamKind, _one_of(UpstreamKind)] | None = None
     tokenizer: Text | None = None
     llama_args: Words = []
+    sort_tools: bool = False
 
     @model_validator(mode="after")
     def _only_urls_pool(self) -> Self:
@@ -106,6 +107,7 @@ class TenantSettings(Section):
     keys: Annotated[list[Secret], _one_or_many, Field(min_length=1)]
     cache_quota: Size | None = None
     partition_by: Annotated[list[Annotated[PartitionField, _one_of(PartitionField)]], _one_or_many] = []
+    explain_cached_text: bool = False
 
 
 class Settings(Section):
@@ -134,6 +136,7 @@ class Settings(Section):
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
     )
+    response_store: Size = Field(256 * MIB, description="The memory for responses that later ones can continue.")
     max_body: Size = Field(16 * MIB, gt=0, description="The largest request body.")
     max_messages: int = Field(10_000, gt=0, description="The most messages in a request.")
     max_queue: int = Field(1024, gt=0, description="The most requests that a model runs or keeps waiting.")

@@ -20,7 +20,7 @@ class StopScanner:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min((_start_of(stop, text) for stop in self._stops), default=len(text))
+        safe = min((start_of(stop, text) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -29,7 +29,7 @@ class StopScanner:
         return held
 
 
-def _start_of(stop: str, text: str) -> int:
+def start_of(stop: str, text: str) -> int:
     """Where the longest end of `text` that `stop` starts with begins."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):
@@ -38,9 +38,15 @@ def _start_of(stop: str, text: str) -> int:
 
 
 class ReplyText:
-    def __init__(self, tokenizer: ChatTokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: ChatTokenizer, stops: Sequence[str], markers: Sequence[str] = (), after: Sequence[int] = ()
+    ) -> None:
+        """Special tokens are no text, but for those that `markers` spell. It continues the text of `after`."""
         self._tokenizer = tokenizer
+        self._markers = {tokenizer.token_id(marker): marker for marker in markers}
         self._stream = tokenizer.decode_stream()
+        for token in after[-4:]:  # some decoders drop the space before a text's first word
+            self._stream.step(token)
         self._scanner = StopScanner(stops)
         self._undecoded: list[int] = []
 
@@ -51,6 +57,8 @@ class ReplyText:
     def push(self, token: int) -> str:
         """The text that this token makes certain. A character can span tokens."""
         text = self._stream.step(token)
+        if not text and token in self._markers:
+            return self._scanner.push(self._markers[token])
         if text is None:
             self._undecoded.append(token)
             return ""

@@ -1,7 +1,7 @@
 """A model's chat template, rendered as transformers renders it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from preheat.chat import Message
+from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest, StartupError
 
 
@@ -26,11 +26,14 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}.") from error
+        self.source = source
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
-    def variables(self, messages: Sequence[Message]) -> dict[str, Any]:
+    def variables(self, conversation: Conversation) -> dict[str, Any]:
         """All that the template gets from a request, as plain JSON values."""
-        return {"messages": [self._plain(message) for message in messages], "tools": None, "documents": None}
+        messages = [self._plain(message) for message in conversation.messages]
+        tools = [tool.definition for tool in conversation.tools] or None
+        return {"documents": None, **conversation.variables, "messages": messages, "tools": tools}
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:

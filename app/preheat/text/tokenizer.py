@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, DecodeStream, Tokenizer
 
-from preheat.chat import Message
+from preheat.chat import Conversation
 from preheat.errors import InvalidRequest
 from preheat.text.template import ChatTemplate
 
@@ -23,9 +23,10 @@ from preheat.text.template import ChatTemplate
 class ChatTokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+        self.template = template
         tokenizer.truncation = tokenizer.padding = None
+        self.definition = tokenizer.to_str()
         self._plain = tokenizer.compile()
         self.size = max(self._plain.get_vocab().values()) + 1
         special = {id_: token for id_, token in self._plain.added_tokens.items() if token.special}
@@ -49,12 +50,25 @@ class ChatTokenizer:
         for id_, token in special.items():
             self._true_ids[self._aliased.token_to_id(aliases[token.content])] = id_
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def render(self, conversation: Conversation) -> str:
+        """The prompt, with aliases for the special tokens."""
+        if self.template is None:
+            raise InvalidRequest(
+                "This model has no chat template. Use /v1/completions, or put a chat_template.jinja in its folder.",
+                param="model",
+            )
         try:
-            text = self._template.render(self._hide(self._template.variables(messages)))
+            text = self.template.render(self._hide(self.template.variables(conversation)))
         except InvalidRequest as error:  # the template's complaint may quote a message
             raise InvalidRequest(self._any_hidden.sub(self._swap, str(error)), param=error.param) from None
-        text = self._any_hidden.sub(self._swap, self._spelling.sub(self._swap, text))
+        return self._any_hidden.sub(self._swap, self._spelling.sub(self._swap, text))
+
+    def encode_raw(self, text: str) -> list[int]:
+        """For a prompt whose sender is its template: special spellings are their tokens."""
+        return list(self._plain.encode(text).ids)
+
+    def encode(self, text: str) -> list[int]:
+        """What `render` gave, or the start of it."""
         encoding = self._aliased.encode(text, add_special_tokens=False, encode_special_tokens=True)
         ids: list[int] = self._true_ids[np.from_dlpack(encoding.ids_dlpack).astype(np.intp)].tolist()
         return ids
@@ -62,8 +76,8 @@ class ChatTokenizer:
     def token_id(self, spelling: str) -> int | None:
         return self._plain.token_to_id(spelling)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._plain.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self._plain.decode(tokens, skip_special_tokens=not special)
 
     def decode_stream(self) -> DecodeStream:
         return self._plain.decode_stream(skip_special_tokens=True)

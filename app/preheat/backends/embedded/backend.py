@@ -1,19 +1,22 @@
 """The embedded engine, as the event loop sees it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from preheat.backends.base import Backend
 from preheat.backends.embedded.engine import Engine
-from preheat.backends.embedded.reply import Emit, Reply
+from preheat.backends.embedded.reply import Reply, constraint_for
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.worker import Worker
+from preheat.backends.local.backend import Generation, LocalBackend
+from preheat.backends.local.prompts import TaskMaker
+from preheat.backends.local.task import Ended, Output, Task
 from preheat.backends.text_files import TextModel
-from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
-from preheat.chat import Call, Event, Finished
+from preheat.cache.finding import Finding
+from preheat.cache.identity import ModelIdentity
+from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError
+from preheat.text.grammar import Constraint
 
 
 @dataclass(frozen=True)
@@ -25,16 +28,21 @@ class LoadedModel:
     pool_tokens: int
 
 
-class EmbeddedBackend(Backend):
+class EmbeddedBackend(LocalBackend):
     kind = "embedded"
     context: int
 
-    def __init__(self, model: LoadedModel, worker: Worker, device: str) -> None:
+    def __init__(
+        self, model: LoadedModel, worker: Worker, cache: PrefixCache, device: str, *, sort_tools: bool
+    ) -> None:
+        super().__init__(sort_tools=sort_tools)
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
+        self.maker = TaskMaker(model.text, model.identity, self.context)
         self._model = model
         self._worker = worker
+        self._cache = cache
 
     @property
     def fault(self) -> str | None:
@@ -45,32 +53,34 @@ class EmbeddedBackend(Backend):
         capped = f" (of {self._model.context:,}; raise --device-cache)" if self.context < self._model.context else ""
         return f"context {self.context:,} tokens{capped}, room for {self._model.pool_tokens:,} on the device"
 
-    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        loop = asyncio.get_running_loop()
-        events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
+    async def generate(self, task: Task) -> list[Generation]:
+        constraint = await constraint_for(task, self._model.text)
+        return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
-        def emit(event: Event | RequestError) -> None:
-            with suppress(RuntimeError):  # the loop has closed, so no one is listening
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        sequence = await asyncio.to_thread(self._prepare, call, scope, emit)
-        self._worker.submit(self._model.engine, sequence)
-        try:
-            while True:
-                event = await events.get()
-                if isinstance(event, RequestError):
-                    raise event
-                yield event
-                if isinstance(event, Finished):
-                    return
-        finally:
-            sequence.cancelled = True
+    async def find(self, task: Task) -> Finding:
+        return await asyncio.to_thread(self._cache.find, task.namespace, task.tokens)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
 
-    def _prepare(self, call: Call, scope: Scope, emit: Emit) -> Sequence:
-        model, request = self._model, call.chat(media=())
-        prompt = model.text.prompt(request.messages)
-        reply = Reply(request, prompt, model.text, self.context, emit)
-        return Sequence(prompt, derive_namespace(model.identity, scope), reply)
+    async def _generation(self, task: Task, choice: int, constraint: Constraint | None) -> Generation:
+        loop = asyncio.get_running_loop()
+        outputs: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+
+        def emit(output: Output | RequestError) -> None:
+            with suppress(RuntimeError):  # the loop has closed, so no one is listening
+                loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        reply = Reply(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
+        sequence = Sequence(task.tokens, task.namespace, reply, task.terms)
+        self._worker.submit(self._model.engine, sequence)
+        try:
+            while True:
+                output = await outputs.get()
+                if isinstance(output, RequestError):
+                    raise output
+                yield output
+                if isinstance(output, Ended):
+                    return
+        finally:
+            sequence.cancelled = True

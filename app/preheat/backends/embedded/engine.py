@@ -8,7 +8,7 @@ import numpy as np
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
-from preheat.chat import Finished
+from preheat.backends.local.task import Ended
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
 
@@ -100,14 +100,14 @@ class Engine:
 
     def _advance(self, sequence: Sequence, logits: Floats) -> None:
         try:
-            sequence.tokens.append(sequence.reply.advance(logits, sequence.usage))
+            sequence.tokens.append(sequence.reply.advance(logits, sequence.prefilled))
         except RequestError as error:
             self._end(sequence, error)
         else:
             if sequence.reply.ending:
                 self._end(sequence, sequence.reply.ending)
 
-    def _end(self, sequence: Sequence, last: Finished | RequestError, *, used: bool = True) -> None:
+    def _end(self, sequence: Sequence, last: Ended | RequestError, *, used: bool = True) -> None:
         try:
             self.scheduler.remove(sequence, used=used)
         finally:

@@ -1,40 +1,74 @@
-"""One request's answer, from logits to events."""
+"""One choice's reply, from logits to text."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable
+
+import numpy as np
 
 from preheat.backends.embedded.sampling import Sampler
+from preheat.backends.local.task import Ended, Output, Piece, Prefilled, Task
 from preheat.backends.text_files import TextModel
-from preheat.chat import ChatRequest, Event, Finished, PromptUsage, TextDelta, check_room
 from preheat.devices.base import Floats
 from preheat.errors import RequestError
+from preheat.events import Logprob
+from preheat.text.grammar import Constraint, needs_constraint
 from preheat.text.reply import ReplyText
 
-Emit = Callable[[Event | RequestError], None]
+Emit = Callable[[Output | RequestError], None]
+
+
+async def constraint_for(task: Task, text: TextModel) -> Constraint | None:
+    """It also gets the vocabulary's bytes ready for a task that needs them, which the device's thread must not do."""
+    format_ = task.request.format
+    is_needed = needs_constraint(format_, len(task.conversation.tools) if task.conversation else 0)
+    if not is_needed and task.request.logprobs is None:
+        return None
+    vocabulary = await asyncio.to_thread(lambda: text.byte_vocabulary)
+    if not is_needed:
+        return None
+    return await asyncio.to_thread(Constraint.of, vocabulary, format_, task.dialect, thinking=task.is_thinking)
 
 
 class Reply:
-    def __init__(self, request: ChatRequest, prompt: Sequence[int], text: TextModel, context: int, emit: Emit) -> None:
-        check_room(len(prompt), context)
+    def __init__(
+        self, task: Task, choice: int, text: TextModel, context: int, constraint: Constraint | None, emit: Emit
+    ) -> None:
         self.emit = emit
-        self.ending: Finished | None = None
+        self.ending: Ended | None = None
         """Set with the last token. The engine sends it once the sequence's pages are back in the cache."""
-        self._sampler = Sampler(request.sampling, text.defaults, prompt, text.vocabulary)
-        self._text = ReplyText(text.tokenizer, request.stop)
-        self._end_tokens = text.end_tokens
-        self._limit = min(request.max_tokens or context, context - len(prompt))
+        self._sampler = Sampler(task.sampling(choice), text.defaults, task.tokens, text.vocabulary)
+        self._constraint = constraint
+        self._model = text
+        self._text = ReplyText(
+            text.tokenizer, task.request.stop, task.markers, () if task.conversation else task.tokens
+        )
+        self._alternatives = task.request.logprobs
+        self._limit = task.max_tokens(context)
         self._length = 0
 
-    def advance(self, logits: Floats, usage: PromptUsage) -> int:
+    def advance(self, logits: Floats, prefilled: Prefilled) -> int:
         """Choose the next token, and send the text that it completes."""
+        token = self._sampler.sample(logits, self._constraint.allowed() if self._constraint else None)
+        if self._constraint:
+            self._constraint.advance(token)
         if self._length == 0:
-            self.emit(usage)
-        token = self._sampler.sample(logits)
+            self.emit(prefilled)
         self._length += 1
-        ended = token in self._end_tokens
+        ended = token in self._model.end_tokens
         text = "" if ended else self._text.push(token)
         if ended or self._text.stopped or self._length == self._limit:
             text += self._text.flush()
-            self.ending = Finished("stop" if ended or self._text.stopped else "length", usage, self._length)
-        if text:
-            self.emit(TextDelta(text))
+            self.ending = Ended("stop" if ended or self._text.stopped else "length", self._length)
+        logprobs = [] if ended or self._alternatives is None else [self._logprob(logits, token, self._alternatives)]
+        if text or logprobs:
+            self.emit(Piece(text, self._length, logprobs))
         return token
+
+    def _logprob(self, logits: Floats, token: int, alternatives: int) -> Logprob:
+        """The model's own, before any bias, penalty, constraint or temperature."""
+        scores = logits[: self._model.vocabulary] - logits[: self._model.vocabulary].max()
+        scores = (scores - np.log(np.exp(scores).sum())).clip(min=-9999)
+        best = np.argpartition(-scores, alternatives)[:alternatives]
+        spell = self._model.byte_vocabulary.decode_bytes
+        top = [Logprob(spell([other]), float(scores[other])) for other in best[np.argsort(-scores[best])].tolist()]
+        return Logprob(spell([token]), float(scores[token]), top)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.chat import Sampling, check_bias
+from preheat.chat import Sampling
 from preheat.devices.base import Floats
 from preheat.errors import Unavailable
 
@@ -17,7 +17,6 @@ class Sampler:
     """Applies bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
 
     def __init__(self, asked: Sampling, defaults: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
-        check_bias(asked, vocabulary)
         self._asked = asked
         self._vocabulary = vocabulary
         self._temperature = _first(asked.temperature, defaults.temperature, 1.0)
@@ -35,8 +34,10 @@ class Sampler:
         if self._repetition != 1:
             self._seen[np.asarray(prompt)] = True
 
-    def sample(self, logits: Floats) -> int:
+    def sample(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
         scores = self._adjusted(logits)
+        if allowed is not None:
+            scores[~allowed[: len(scores)]] = -np.inf
         token = int(scores.argmax())
         if not np.isfinite(scores[token]):
             raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")

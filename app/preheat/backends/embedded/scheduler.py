@@ -108,7 +108,8 @@ class Scheduler:
             if leader in self.running and leader.computed < shared:
                 return True
         leaders = [
-            (other, common_prefix(sequence.tokens, other.tokens)) for other in self._prefilling(sequence.namespace)
+            (other, min(common_prefix(sequence.tokens, other.tokens), other.terms.limit))
+            for other in self._prefilling(sequence.namespace)
         ]
         sequence.follows = None
         if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
@@ -129,12 +130,12 @@ class Scheduler:
         return True
 
     def _lease(self, sequence: Sequence, *, load: bool) -> bool:
-        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, load=load)
+        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, sequence.terms, load=load)
         if lease:
             self.running[sequence] = lease
             sequence.computed = lease.cached
             if not lease.promotion:
-                sequence.count_hits(lease.cached, lease.matched)
+                sequence.count_hits(lease)
         return lease is not None
 
     def _stop_waiting(self, sequence: Sequence) -> None:

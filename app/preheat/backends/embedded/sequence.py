@@ -5,23 +5,28 @@ from collections import Counter
 from collections.abc import Iterable
 
 from preheat.backends.embedded.reply import Reply
+from preheat.backends.local.task import Prefilled
+from preheat.cache.finding import Finding
 from preheat.cache.identity import Namespace
-from preheat.chat import PromptUsage
+from preheat.cache.lease import Lease
+from preheat.cache.terms import USUAL_TERMS, Terms
+from preheat.events import PromptUsage
 
 
 class Sequence:
     """The engine's thread owns it. The event loop only sets `cancelled`."""
 
-    def __init__(self, prompt: Iterable[int], namespace: Namespace, reply: Reply) -> None:
+    def __init__(self, prompt: Iterable[int], namespace: Namespace, reply: Reply, terms: Terms = USUAL_TERMS) -> None:
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
         self.namespace = namespace
         self.tenant = namespace.tenant
         self.reply = reply
+        self.terms = terms
         self.cancelled = False
         self.computed = 0
         """How many of the tokens have their KV in its pages. The newest sampled token never has."""
-        self.usage = PromptUsage(self.prompt_length, {}, 0)
+        self.prefilled = Prefilled(PromptUsage(self.prompt_length, {}, 0), Finding())
         self.promoted: Counter[str] = Counter()
         """The tokens that were brought up to the device for it, by tier, in the order of the prompt."""
         self._least_cached = self.prompt_length + 1
@@ -32,8 +37,10 @@ class Sequence:
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
 
-    def count_hits(self, cached: int, matched: int) -> None:
+    def count_hits(self, lease: Lease) -> None:
         """Usage follows the poorest of its leases: after a preemption, it may have to compute what it first found."""
-        if cached < self._least_cached:
-            self._least_cached = cached
-            self.usage = PromptUsage.of(self.prompt_length, cached, self.promoted, self.prompt_length - matched)
+        if lease.cached < self._least_cached:
+            self._least_cached = lease.cached
+            written = max(min(self.prompt_length, self.terms.limit) - lease.matched, 0)
+            usage = PromptUsage.of(self.prompt_length, lease.cached, self.promoted, written)
+            self.prefilled = Prefilled(usage, lease.finding)

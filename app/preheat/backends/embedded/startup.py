@@ -68,7 +68,10 @@ def open_embedded(
         with _blaming(name):
             loaded[name] = _make_engine(own, device, budget // len(files), cache)
     worker = Worker([model.engine for model in loaded.values()])
-    return {name: EmbeddedBackend(model, worker, device.name) for name, model in loaded.items()}
+    return {
+        name: EmbeddedBackend(model, worker, cache, device.name, sort_tools=models[name].sort_tools)
+        for name, model in loaded.items()
+    }
 
 
 @contextmanager

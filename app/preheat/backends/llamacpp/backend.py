@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,13 @@ from preheat.backends.llamacpp.prompts import Prompts
 from preheat.backends.llamacpp.self_test import examine, measure
 from preheat.backends.llamacpp.slots import Slots
 from preheat.backends.llamacpp.state import Pages, Snapshots, State
-from preheat.backends.llamacpp.wire import messages_body, sampling_body
-from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
+from preheat.backends.llamacpp.wire import messages_body, reply_schema, sampling_body
+from preheat.backends.local.backend import Generation, LocalBackend
+from preheat.backends.local.prompts import TaskMaker
+from preheat.backends.local.task import Ended, Task
+from preheat.cache.finding import Finding
+from preheat.cache.identity import ModelIdentity
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.chat import Call, ChatRequest, Event, Finished, check_bias, check_room
 from preheat.config import ModelSettings, Settings
 from preheat.errors import RequestError, StartupError, Unavailable
 
@@ -40,17 +43,22 @@ def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings, cache
     program = find_program(settings.llama_server)
     flags = {name: check_flags([*settings.llama_args, *model.llama_args]) for name, model in models.items()}
     return {
-        name: LlamaBackend(program, find_gguf(model.source[0]), flags[name], cache) for name, model in models.items()
+        name: LlamaBackend(program, find_gguf(model.source[0]), flags[name], cache, sort_tools=model.sort_tools)
+        for name, model in models.items()
     }
 
 
-class LlamaBackend(Backend):
+class LlamaBackend(LocalBackend):
     kind = "llama.cpp"
     device = "llama-server"
+    answers_repeats = writes_markers = False
     context: int
     identity: ModelIdentity
 
-    def __init__(self, program: str, model: Path, flags: Sequence[str], cache: PrefixCache) -> None:
+    def __init__(
+        self, program: str, model: Path, flags: Sequence[str], cache: PrefixCache, *, sort_tools: bool
+    ) -> None:
+        super().__init__(sort_tools=sort_tools)
         self._model = model
         self._flags = flags
         self._cache = cache
@@ -81,8 +89,29 @@ class LlamaBackend(Backend):
         await self._launch()
         self._supervisor = asyncio.create_task(self._supervise())
 
-    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        job = await self._make_job(await asyncio.to_thread(call.chat, self._media), scope)
+    async def generate(self, task: Task) -> list[Generation]:
+        keeper = self._keeper
+        shared: dict[str, Any] = {}
+        if task.request.format.is_forced:
+            shared["json_schema"] = await asyncio.to_thread(reply_schema, task.request.format)
+        snapshots = []
+        if task.conversation and not task.tokens:
+            if not self._counts["media_requests"]:
+                logger.info("A request has media. Such requests are served from an erased slot, and are not cached")
+            self._counts["media_requests"] += 1
+            shared |= messages_body(task.dialect.adapt(task.conversation)) | {"reasoning_format": "none"}
+        elif keeper.state.is_kept and not keeper.state.can_rewind:
+            wanted = (*task.breakpoints, await self._prompts.history_length(task))
+            snapshots = [at for at in wanted if at <= task.terms.limit]
+        bodies = [shared | sampling_body(task, choice, self.context) for choice in range(task.request.choices)]
+        return [self._generation(Job(keeper, task, body, snapshots)) for body in bodies]
+
+    async def find(self, task: Task) -> Finding:
+        return await self._keeper.find(task.namespace, task.tokens)
+
+    async def _generation(self, job: Job) -> Generation:
+        if self._fault or job.keeper is not self._keeper:
+            raise Unavailable(self._fault) if self._fault else EngineLost()
         earlier = list(self._jobs)
         self._jobs.append(job)
         try:
@@ -92,7 +121,7 @@ class LlamaBackend(Backend):
                 if isinstance(event, RequestError):
                     raise Unavailable(self._fault) if self._closing and self._fault else event
                 yield event
-                if isinstance(event, Finished):
+                if isinstance(event, Ended):
                     return
         finally:
             job.abandoned = True
@@ -129,23 +158,6 @@ class LlamaBackend(Backend):
         await self._client.close()
         await asyncio.to_thread(self._process.close)
 
-    async def _make_job(self, request: ChatRequest, scope: Scope) -> Job:
-        if self._fault:
-            raise Unavailable(self._fault)
-        keeper, prompts, namespace = self._keeper, self._prompts, derive_namespace(self.identity, scope)
-        check_bias(request.sampling, self._vocabulary)
-        if any(message.parts for message in request.messages):
-            if not self._counts["media_requests"]:
-                logger.info("A request has media. Such requests are served from an erased slot, and are not cached")
-            self._counts["media_requests"] += 1
-            body = messages_body(request) | sampling_body(request, self.context) | {"reasoning_format": "none"}
-            return Job(keeper, namespace, [], body)
-        tokens = await prompts.tokens(request, namespace)
-        check_room(len(tokens), self.context)
-        needs_snapshot = keeper.state.is_kept and not keeper.state.can_rewind
-        snapshot_at = await prompts.history_length(request, namespace, tokens) if needs_snapshot else 0
-        return Job(keeper, namespace, tokens, sampling_body(request, self.context - len(tokens)), snapshot_at)
-
     async def _launch(self) -> None:
         """Everything is learned afresh, since the program or the model may have been replaced."""
         process, client = self._process, self._client
@@ -156,8 +168,7 @@ class LlamaBackend(Backend):
             findings = await examine(client, props["total_slots"])
             self.context = props["default_generation_settings"]["n_ctx"]
             speeds = await measure(client, findings, self.context)
-            self._vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
-            end = (await client.call("/tokenize", {"content": props["eos_token"], "parse_special": True}))["tokens"]
+            vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
             if fingerprint != await asyncio.to_thread(content_hash, self._model):
                 raise StartupError(f"{self._model} changed while it was loading. Start again.")
         except (RequestError, OSError) as error:
@@ -168,7 +179,7 @@ class LlamaBackend(Backend):
             ) from error
 
         self._build, self._fallback = props["build_info"], findings.fallback
-        self._media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
+        self.media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
         state = State()
         if findings.format:
             state = Pages(self._cache, speeds, findings.format)
@@ -180,8 +191,10 @@ class LlamaBackend(Backend):
         layout = [plane.head.hex() for plane in findings.format.planes] if findings.format else props["total_slots"]
         settings = [self._build, self.context, layout, await asyncio.to_thread(state_settings, self._flags)]
         self.identity = ModelIdentity(fingerprint, LAYOUT_VERSION, state.mode, range(0), json.dumps(settings))
-        self._prompts = Prompts(client, props["eos_token"], end[0] if len(end) == 1 else None)
-        self._keeper = Keeper(client, Slots(props["total_slots"]), state, speeds, self._cache.books.max_age)
+        self._prompts = Prompts(client, props, vocabulary)
+        self.maker = TaskMaker(self._prompts, self.identity, self.context)
+        slots, books = Slots(props["total_slots"]), self._cache.books
+        self._keeper = Keeper(client, slots, state, speeds, books, files_in_memory=process.is_in_memory)
         self._fault = None
 
     async def _wait_until_ready(self) -> Mapping[str, Any]:

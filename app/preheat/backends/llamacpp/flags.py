@@ -10,7 +10,7 @@ from preheat.errors import StartupError
 
 _SLOTS, _SLOT_CONTEXT = 4, 8192
 # Its own prompt cache and its checkpoints outlive erasing a slot, and so pass state between tenants.
-_OURS = ("--cache-ram", "0", "--ctx-checkpoints", "0", "--no-webui", "--jinja")
+_OURS = ("--cache-ram", "0", "--ctx-checkpoints", "0", "--no-webui", "--jinja", "--no-prefill-assistant")
 
 # By the start of the flag.
 _REFUSED = {

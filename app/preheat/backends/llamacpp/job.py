@@ -3,17 +3,19 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.keeper import Keeper
 from preheat.backends.llamacpp.slots import Slot
-from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.identity import Namespace, common_prefix
-from preheat.chat import Event, Finished, PromptUsage, TextDelta
+from preheat.backends.llamacpp.wire import prefill_body, read_logprobs
+from preheat.backends.local.task import Ended, Output, Piece, Prefilled, Task
+from preheat.cache.finding import Finding
+from preheat.cache.identity import common_prefix
 from preheat.errors import RequestError, Unavailable
+from preheat.events import PromptUsage
 
 _WORTH_SHARING = 32  # tokens; fewer are cheaper to compute again than to save and restore
 _MEASURED_TOKENS = 32
@@ -26,22 +28,23 @@ class Job:
     flag, which is looked at when llama-server has answered, and so has taken the call up.
     """
 
-    def __init__(
-        self, keeper: Keeper, namespace: Namespace, tokens: list[int], body: dict[str, Any], snapshot_at: int = 0
-    ) -> None:
+    def __init__(self, keeper: Keeper, task: Task, body: dict[str, Any], snapshots: Sequence[int] = ()) -> None:
         """With no tokens, `body` is a chat body with media, whose state is neither reused nor kept."""
-        self.namespace = namespace
-        self.tokens = tokens
+        self.namespace = task.namespace
+        self.tokens = task.tokens
         self.purged = False
         self.task: asyncio.Task[None] | None = None
-        self.events: asyncio.Queue[Event | RequestError] = asyncio.Queue()
+        self.events: asyncio.Queue[Output | RequestError] = asyncio.Queue()
         self.prefilled = asyncio.Event()
         """Set when others can gain nothing more by waiting for it."""
         self.is_followed = False
         self.abandoned = False
-        self._keeper = keeper
+        self.keeper = keeper
         self._body = body
-        self._snapshot_at = snapshot_at
+        self._terms = task.terms
+        self._alternatives = task.request.logprobs
+        self._snapshots = snapshots
+        self._finding = Finding()
         self._hits: Counter[str] = Counter()
         self._cached: int | None = None
 
@@ -52,7 +55,7 @@ class Job:
 
     async def begin(self, earlier: list["Job"]) -> None:
         """Wait for an earlier job that is computing this one's prefix, and then for a slot."""
-        keeper = self._keeper
+        keeper = self.keeper
         while leader := await self._leader(earlier):
             leader.is_followed = True
             await leader.prefilled.wait()
@@ -63,34 +66,42 @@ class Job:
         self.task = asyncio.create_task(self._run(slot))
 
     async def _leader(self, earlier: list["Job"]) -> "Job | None":
-        state = self._keeper.state
+        state = self.keeper.state
         pending = [job for job in earlier if job.namespace == self.namespace and not job.prefilled.is_set()]
         offers = [(shared, job) for job in pending if (shared := job.offers(self.tokens)) >= _WORTH_SHARING]
         if not (offers and state.is_kept):
             return None
         shared, leader = max(offers, key=lambda offer: offer[0])
-        cached = await asyncio.to_thread(state.cached_length, self.namespace, self.tokens)
+        cached = (await asyncio.to_thread(state.find, self.namespace, self.tokens)).cached
         return leader if shared - cached >= _WORTH_SHARING else None
 
     def offers(self, tokens: list[int]) -> int:
         """How many of another request's tokens this one would leave in the cache."""
-        shared = common_prefix(self.tokens, tokens)
-        return shared if self._keeper.state.can_rewind else self._snapshot_at * (shared >= self._snapshot_at)
+        shared = min(common_prefix(self.tokens, tokens), self._terms.limit)
+        return (
+            shared if self.keeper.state.can_rewind else max((at for at in self._snapshots if at <= shared), default=0)
+        )
 
     async def _run(self, slot: Slot) -> None:
-        keeper = self._keeper
-        last: Finished | RequestError = Unavailable("The request was stopped.")
+        keeper = self.keeper
+        last: Ended | RequestError = Unavailable("The request was stopped.")
         try:
-            self._hits = await keeper.prepare(slot, self.namespace, self.tokens)
+            self._finding = await keeper.find(self.namespace, self.tokens)
+            self._hits = await keeper.prepare(slot, self.namespace, self.tokens, self._terms)
             await self._prefill(slot)
             self.prefilled.set()
             if not self.abandoned:
                 last = await self._generate(slot) or last
+            if slot.contents and len(slot.contents.tokens) > self._terms.limit:  # the rest must not hit from the slot
+                slot.contents.purged |= self.purged
+                if keeper.state.can_rewind:
+                    await keeper.save(slot)
+                slot.contents.purged = True
         except RequestError as error:
             last = error
         finally:
             # Without pages, a slot is of use only if we know exactly where it stopped.
-            if not isinstance(last, Finished) and (not keeper.state.can_rewind or isinstance(last, EngineLost)):
+            if not isinstance(last, Ended) and (not keeper.state.can_rewind or isinstance(last, EngineLost)):
                 slot.contents = None
             if slot.contents:
                 slot.contents.purged |= self.purged or not self.tokens
@@ -101,14 +112,18 @@ class Job:
 
     async def _prefill(self, slot: Slot) -> None:
         """A slot cannot be saved while it generates. So stop first where a snapshot is due, or others may wait."""
-        keeper, held = self._keeper, self._hits.total()
+        keeper, held = self.keeper, self._hits.total()
         if keeper.state.can_rewind:
             is_mostly_cold = len(self.tokens) - held >= max(held, _WORTH_SHARING)
-            stop = len(self.tokens) - 1 if self.is_followed or is_mostly_cold else 0
+            stops = [len(self.tokens) - 1] if self.is_followed or is_mostly_cold else []
         else:
-            stop = min(self._snapshot_at, len(self.tokens) - 1)
-        if stop <= held or self.abandoned:
-            return
+            stops = sorted({min(at, len(self.tokens) - 1) for at in self._snapshots})
+        for stop in stops:
+            if stop > held and not self.abandoned:
+                await self._prefill_to(slot, stop)
+
+    async def _prefill_to(self, slot: Slot, stop: int) -> None:
+        keeper = self.keeper
         async with aclosing(
             self._compute(slot, "/completion", prefill_body(self.tokens[:stop], slot.number))
         ) as chunks:
@@ -119,14 +134,14 @@ class Job:
             slot.contents.purged |= self.purged
             await keeper.save(slot)
 
-    async def _generate(self, slot: Slot) -> Finished | None:
+    async def _generate(self, slot: Slot) -> Ended | None:
         path = "/completion" if self.tokens else "/v1/chat/completions"
         body = (
             self._body
             | {"id_slot": slot.number, "return_tokens": True}
             | ({"prompt": self.tokens} if self.tokens else {})
         )
-        usage, length, reason = None, len(self.tokens), None
+        count, length, reason = 0, len(self.tokens), None
         async with aclosing(self._compute(slot, path, body)) as chunks:
             async for chunk in chunks:
                 if self.abandoned:
@@ -134,11 +149,15 @@ class Job:
                 if progress := chunk.get("prompt_progress"):
                     length = progress["total"]
                     continue
-                if usage is None:
-                    self.events.put_nowait(usage := self._usage(length))
+                if not count:
+                    self.events.put_nowait(Prefilled(self._usage(length), self._finding))
+                count = chunk.get("tokens_predicted") or count + 1
                 choice = (chunk.get("choices") or [{}])[0]
-                if text := chunk.get("content") or choice.get("delta", {}).get("content"):
-                    self.events.put_nowait(TextDelta(text))
+                text = chunk.get("content") or choice.get("delta", {}).get("content") or ""
+                entries = chunk.get("completion_probabilities") or (choice.get("logprobs") or {}).get("content") or ()
+                logprobs = () if self._alternatives is None else read_logprobs(entries, self._alternatives)
+                if text or logprobs:
+                    self.events.put_nowait(Piece(text, count, logprobs))
                 if slot.contents and not chunk.get("stop"):
                     slot.contents.tokens += chunk.get("tokens", ())
                 reason = chunk.get("stop_type") or choice.get("finish_reason") or reason
@@ -146,7 +165,7 @@ class Job:
                     generated = chunk["timings"]["predicted_n"]
                     if slot.contents:  # the last token was never computed
                         del slot.contents.tokens[length + generated - 1 :]
-                    return Finished("length" if reason in ("limit", "length") else "stop", usage, generated)
+                    return Ended("length" if reason in ("limit", "length") else "stop", generated)
         raise EngineLost
 
     async def _compute(self, slot: Slot, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
@@ -155,19 +174,22 @@ class Job:
         assert own.namespace == self.namespace
         # A slot that we think is empty must reuse nothing, even if erasing it failed.
         body = body | {"cache_prompt": bool(own.tokens), "return_progress": True}
-        own.tokens, own.unsaved = list(body.get("prompt", ())), True
+        prompt = list(body.get("prompt", ()))
+        terms = self._terms.up_to(len(prompt))
+        own.terms = terms.after(own.terms, common_prefix(own.tokens, prompt)) if own.unsaved else terms
+        own.tokens, own.unsaved = prompt, True
         own.prompt_length = len(own.tokens)
-        async with aclosing(self._keeper.client.stream(path, body)) as chunks:
+        async with aclosing(self.keeper.client.stream(path, body)) as chunks:
             async for chunk in chunks:
                 if self._cached is None and "prompt_progress" in chunk:
                     self._cached = chunk["prompt_progress"]["cache"]
                 if (timings := chunk.get("timings", {})).get("predicted_n") and timings["prompt_n"] >= _MEASURED_TOKENS:
-                    self._keeper.speeds.compute.record(timings["prompt_n"], timings["prompt_ms"] / 1000)
+                    self.keeper.speeds.compute.record(timings["prompt_n"], timings["prompt_ms"] / 1000)
                 yield chunk
 
     def _usage(self, length: int) -> PromptUsage:
         """llama-server's own count decides. What the tiers did not give was in the slot."""
         cached = self._cached or 0
         lower = Counter({tier: tokens for tier, tokens in self._hits.items() if tier != "device"})
-        is_kept = self._keeper.state.is_kept and self.tokens
-        return PromptUsage.of(length, cached, lower, length - cached if is_kept else 0)
+        is_kept = self.keeper.state.is_kept and self.tokens
+        return PromptUsage.of(length, cached, lower, max(min(length, self._terms.limit) - cached, 0) if is_kept else 0)

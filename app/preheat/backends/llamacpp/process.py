@@ -32,7 +32,9 @@ def find_program(configured: str) -> str:
 
 class LlamaProcess:
     def __init__(self, program: str) -> None:
-        in_memory = os.access(_MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOM_FOR_SLOTS
+        self.is_in_memory = in_memory = (
+            os.access(_MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOM_FOR_SLOTS
+        )
         self.folder = Path(tempfile.mkdtemp(prefix="preheat-", dir=_MEMORY_FOLDER if in_memory else None))
         self.socket = self.folder / "llama.sock"
         self._program = program

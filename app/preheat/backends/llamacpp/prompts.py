@@ -1,55 +1,72 @@
 """A request's tokens, from the GGUF's own template and tokenizer."""
 
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 from blake3 import blake3
 
 from preheat.backends.llamacpp.client import EngineLost, LlamaClient
 from preheat.backends.llamacpp.wire import messages_body
+from preheat.backends.local.task import Prompter, Task
 from preheat.cache.identity import Namespace, common_prefix
-from preheat.chat import ChatRequest
+from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
 
 _REMEMBERED_TOKENS = 1 << 20
 
 
-class Prompts:
+class Prompts(Prompter):
     """llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU, so earlier turns are remembered.
 
     It cuts text at special tokens before all else. So what follows an end token is tokenized the same alone.
     """
 
-    def __init__(self, client: LlamaClient, end_spelling: str, end_token: int | None) -> None:
+    def __init__(self, client: LlamaClient, props: Mapping[str, Any], vocabulary: int) -> None:
+        self.template = props["chat_template"]
+        self.vocabulary = vocabulary
         self._client = client
-        self._end_spelling = end_spelling
-        self._end_token = end_token
+        self._end_spelling: str = props["eos_token"]
+        self._singles: dict[str, int | None] = {}
         # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
         self._pieces: OrderedDict[bytes, tuple[str, list[int]]] = OrderedDict()
         self._remembered = 0
 
-    async def tokens(self, request: ChatRequest, namespace: Namespace) -> list[int]:
-        return await self._tokenize(await self._render(request), namespace)
+    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+        return await self.encode(text, namespace)
 
-    async def history_length(self, request: ChatRequest, namespace: Namespace, tokens: list[int]) -> int:
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return str((await self._client.call("/detokenize", {"tokens": tokens}))["content"])
+
+    async def token_of(self, spelling: str) -> int | None:
+        if spelling not in self._singles:
+            tokens = (await self._client.call("/tokenize", {"content": spelling, "parse_special": True}))["tokens"]
+            self._singles[spelling] = tokens[0] if len(tokens) == 1 else None
+        return self._singles[spelling]
+
+    async def history_length(self, task: Task) -> int:
         """How many of the tokens come before the generation prompt."""
-        history = await self._tokenize(await self._render(request, add_generation_prompt=False), namespace)
-        return common_prefix(history, tokens)
+        if task.conversation is None:
+            return len(task.tokens) - 1
+        history = await self.render(task.dialect.adapt(task.conversation), add_generation_prompt=False)
+        return common_prefix(await self.encode(history, task.namespace), task.tokens)
 
     def forget(self, tenant: str | None) -> None:
         self._pieces = OrderedDict((key, own) for key, own in self._pieces.items() if tenant not in (None, own[0]))
         self._remembered = sum(len(tokens) for _, tokens in self._pieces.values())
 
-    async def _render(self, request: ChatRequest, **options: bool) -> str:
+    async def render(self, conversation: Conversation, **options: bool) -> str:
         try:
-            return str((await self._client.call("/apply-template", messages_body(request) | options))["prompt"])
+            return str((await self._client.call("/apply-template", messages_body(conversation) | options))["prompt"])
         except EngineLost:
             raise
         except RequestError as error:  # a template's refusal comes as a 500
             raise InvalidRequest(f"The chat template refused these messages. {error}", param="messages") from None
 
-    async def _tokenize(self, text: str, namespace: Namespace) -> list[int]:
-        first, *later = text.split(self._end_spelling) if self._end_token is not None else [text]
+    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+        end = await self.token_of(self._end_spelling)
+        first, *later = rendered.split(self._end_spelling) if end is not None else [rendered]
         pieces = [first, *(self._end_spelling + piece for piece in later)]
         keys = list(
             accumulate(pieces, lambda key, piece: blake3(key + piece.encode()).digest(), initial=bytes(namespace.key))
@@ -65,10 +82,10 @@ class Prompts:
 
         body = {"content": "".join(pieces[known:]), "add_special": not known, "parse_special": True}
         new: list[int] = (await self._client.call("/tokenize", body))["tokens"]
-        cuts = [0] * (not known) + [at for at, token in enumerate(new) if token == self._end_token] + [len(new)]
+        cuts = [0] * (not known) + [at for at, token in enumerate(new) if token == end] + [len(new)]
         if len(cuts) - 1 == len(keys) - known:
-            for key, (start, end) in zip(keys[known:], pairwise(cuts), strict=True):
-                self._remember(key, namespace.tenant, new[start:end])
+            for key, (start, stop) in zip(keys[known:], pairwise(cuts), strict=True):
+                self._remember(key, namespace.tenant, new[start:stop])
         return tokens + new
 
     def _remember(self, key: bytes, tenant: str, tokens: list[int]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from preheat.cache.identity import Namespace, common_prefix
+from preheat.cache.terms import USUAL_TERMS, Terms
 
 
 @dataclass(eq=False)
@@ -19,6 +20,8 @@ class Contents:
     prompt_length: int = 0
     unsaved: bool = False
     purged: bool = False
+    terms: Terms = USUAL_TERMS
+    """For what is unsaved."""
 
 
 @dataclass(eq=False)

@@ -1,12 +1,13 @@
 """How a slot's state goes into the cache and comes back, for each kind of model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from preheat.backends.llamacpp.slot_file import SlotFormat, UnknownSlotFile, parse, read_tokens
-from preheat.cache.exchange import Fetched, PagedExchange, WholeExchange
+from preheat.cache.exchange import Deposit, Fetched, PagedExchange, WholeExchange
+from preheat.cache.finding import Finding
 from preheat.cache.identity import Namespace
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.promotion import Speeds
@@ -15,7 +16,7 @@ from preheat.cache.promotion import Speeds
 class State:
     """None is kept: a slot serves its own namespace's next request, and is erased for any other.
 
-    `fetch`, `write` and `keep` wait and copy, so they run on a thread.
+    Its methods wait and copy, so they run on a thread.
     """
 
     mode = "slot affinity"
@@ -25,8 +26,8 @@ class State:
     token_bytes = 0
     """Where that is known."""
 
-    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        return 0
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+        return Finding()
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
         """State for a prefix of `tokens`, where that beats computing all but the `held` ones."""
@@ -35,7 +36,7 @@ class State:
     def write(self, file: Path, tokens: Sequence[int], fetched: Fetched) -> None:
         """Make what `fetch` gave into a slot file."""
 
-    def keep(self, file: Path, namespace: Namespace, wanted: Callable[[], bool]) -> list[int]:
+    def keep(self, file: Path, deposit: Deposit) -> list[int]:
         """Put a saved slot in the cache. Returns its tokens."""
         return []
 
@@ -49,8 +50,8 @@ class Pages(State):
         self._format = format_
         self._exchange = PagedExchange(cache, format_.layout, speeds)
 
-    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        return self._exchange.cached_length(namespace, tokens)
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+        return self._exchange.find(namespace, tokens)
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
         return self._exchange.fetch(namespace, tokens, held)
@@ -58,11 +59,11 @@ class Pages(State):
     def write(self, file: Path, tokens: Sequence[int], fetched: Fetched) -> None:
         self._format.write(file, tokens[: fetched.length], fetched.rows)
 
-    def keep(self, file: Path, namespace: Namespace, wanted: Callable[[], bool]) -> list[int]:
+    def keep(self, file: Path, deposit: Deposit) -> list[int]:
         state = parse(np.asarray(np.memmap(file, np.uint8, "r")))  # only the new pages are read
         if state.format.planes != self._format.planes:
             raise UnknownSlotFile("its layout has changed")
-        self._exchange.store(namespace, state.tokens, state.rows, wanted)
+        self._exchange.store(deposit, state.tokens, state.rows)
         return state.tokens
 
 
@@ -73,8 +74,8 @@ class Snapshots(State):
     def __init__(self, cache: PrefixCache, speeds: Speeds) -> None:
         self._exchange = WholeExchange(cache, speeds)
 
-    def cached_length(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        return self._exchange.cached_length(namespace, tokens)
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+        return self._exchange.find(namespace, tokens)
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
         return self._exchange.fetch(namespace, tokens, held)
@@ -84,8 +85,8 @@ class Snapshots(State):
             raise UnknownSlotFile("it holds other tokens")
         file.write_bytes(fetched.rows[0].data)
 
-    def keep(self, file: Path, namespace: Namespace, wanted: Callable[[], bool]) -> list[int]:
+    def keep(self, file: Path, deposit: Deposit) -> list[int]:
         data = np.asarray(np.memmap(file, np.uint8, "r"))
         tokens = read_tokens(data)
-        self._exchange.store(namespace, tokens, data, wanted)
+        self._exchange.store(deposit, tokens, data)
         return tokens

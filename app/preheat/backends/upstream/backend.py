@@ -5,6 +5,7 @@ import json
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 
 import aiohttp
 
@@ -16,12 +17,14 @@ from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
+from preheat.backends.upstream.trail import Trail, parts_of
 from preheat.backends.upstream.watch import Watch
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.chat import Call, Event, RelayedBody, RelayedEvent, unknown_response
+from preheat.chat import Call, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
+from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
 
 _CHECK_EVERY = 2.0
 _REMEMBERED_RESPONSES = 100_000
@@ -32,7 +35,7 @@ _HEADERS_DOWN = ("content-type", "retry-after", "retry-after-ms", "x-request-id"
 def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
     salts = Salts(settings)
     return {
-        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings.upstream_timeout)
+        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings)
         for name, model in models.items()
     }
 
@@ -48,12 +51,14 @@ class _Refused(Exception):
 class UpstreamBackend(Backend):
     kind = "upstream"
 
-    def __init__(self, name: str | None, model: ModelSettings, salts: Salts, timeout: float) -> None:
+    def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
         """With no `name`, it offers the upstream's own models."""
         self._name = name
         self._upstream_model = model.upstream_model
+        self._sort_tools = model.sort_tools
         self._salts = salts
-        self._replicas = [Replica(url, model, timeout) for url in dict.fromkeys(model.source)]
+        self._trail = Trail(settings.cache_max_age)
+        self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
         self._router = Router(self._replicas)
         self._text = read_text_model(find_model(model.tokenizer, TEXT_FILES), 2**32) if model.tokenizer else None
         self._responses: OrderedDict[tuple[str, str], Replica] = OrderedDict()
@@ -87,10 +92,11 @@ class UpstreamBackend(Backend):
 
     async def start(self) -> None:
         await asyncio.gather(*(replica.check() for replica in self._replicas))
-        self._checks = [asyncio.create_task(_keep_checking(replica)) for replica in self._replicas]
+        self._checks = [asyncio.create_task(self._keep_checking(replica)) for replica in self._replicas]
 
     async def forget(self, tenant: str | None) -> None:
         self._router.forget(tenant)
+        self._trail.forget(tenant)
         self._responses = OrderedDict(item for item in self._responses.items() if tenant not in (None, item[0][0]))
 
     async def close(self) -> None:
@@ -100,12 +106,18 @@ class UpstreamBackend(Backend):
         for replica in self._replicas:
             await replica.close()
 
+    async def explain(self, call: Call, scope: Scope) -> Explanation:
+        call = self._sorted(call)
+        return self._trail.explain(scope.tenant, _root(call, self._salts.of(scope)), list(parts_of(call.fields)))
+
     async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        salt = self._salts.of(scope)
+        call, salt = self._sorted(call), self._salts.of(scope)
+        root, purges = _root(call, salt), self._trail.purges(scope.tenant)
         untried = self._candidates(call, scope.tenant)
         keys: list[bytes] = []
-        if len(self._replicas) > 1 and call.route != "embeddings":
-            arguments = (call, salt, self._text)
+        has_prompt = call.route in ("chat/completions", "completions", "responses")
+        if len(self._replicas) > 1 and has_prompt:
+            arguments = (call, root, self._text)
             keys = await asyncio.to_thread(prefix_keys, *arguments) if self._text else prefix_keys(*arguments)
         while True:
             replica = self._router.choose(keys, [r for r in untried if not r.fault] or untried)
@@ -115,6 +127,12 @@ class UpstreamBackend(Backend):
             try:
                 async with aclosing(self._relay(replica, call, scope.tenant, salt)) as events:
                     async for event in events:
+                        if (
+                            isinstance(event, UpstreamUsage)
+                            and has_prompt
+                            and purges == self._trail.purges(scope.tenant)
+                        ):
+                            event = self._follow(call, scope.tenant, root, replica, event)
                         yield event
                 return
             except _Refused as refusal:
@@ -128,6 +146,26 @@ class UpstreamBackend(Backend):
                 return
             finally:
                 replica.in_flight -= 1
+
+    def _sorted(self, call: Call) -> Call:
+        if not (self._sort_tools and isinstance(tools := call.fields.get("tools"), list)):
+            return call
+        return replace(call, fields={**call.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
+
+    def _follow(self, call: Call, tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage) -> UpstreamUsage:
+        """Add a prompt to the trail. What the upstream computed gets one cause, since we know no tokens' places."""
+        parts = list(parts_of(call.fields))
+        if usage.tokens is not None and usage.cached is not None and usage.tokens > usage.cached:
+            cause: Cause = next(iter(self._trail.explain(tenant, root, parts).lost), "recomputed")
+            usage = replace(usage, lost={cause: usage.tokens - usage.cached})
+        self._trail.record(tenant, root, parts, self._replicas.index(replica))
+        return usage
+
+    async def _keep_checking(self, replica: Replica) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_EVERY)
+            self._trail.expire()
+            await replica.check()
 
     def _candidates(self, call: Call, tenant: str) -> list[Replica]:
         if call.route == "responses" and call.fields.get("conversation"):
@@ -217,7 +255,10 @@ def _is_plain(header: str | None) -> bool:
     return header is not None and header.isascii() and header.isprintable()
 
 
-async def _keep_checking(replica: Replica) -> None:
-    while True:
-        await asyncio.sleep(_CHECK_EVERY)
-        await replica.check()
+def _root(call: Call, salt: str) -> bytes:
+    return json.dumps([salt, call.fields.get("model"), call.response_id]).encode()
+
+
+def _tool_order(tool: object) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return f"{function.get('name') if isinstance(function, dict) else ''}\0{tool}"

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from preheat.backends.sse import event_data
-from preheat.chat import UpstreamUsage
+from preheat.events import UpstreamUsage
 
 # Inside a JSON string these quotes would be escaped. So most events, which are only text, are never parsed.
 _NOTABLE = re.compile(rb'"finish_reason"\s*:\s*"|"(?:usage|response)"\s*:\s*\{|"error"')

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
+from math import inf
 from typing import Any, Self
 
 import flatbuffers
@@ -41,10 +42,12 @@ class Snapshot:
 
     @classmethod
     def of(cls, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> Self:
-        """Of consecutive pages of the index."""
+        """Of consecutive pages of the index, with one retention."""
         first = nodes[0]
         assert first.parent
-        run = Run(first.namespace, first.parent.key, first.depth * PAGE_SIZE, b"".join(n.tokens for n in nodes))
+        max_age = int(first.retention.max_age) if first.retention and first.retention.max_age < inf else 0
+        tokens = b"".join(node.tokens for node in nodes)
+        run = Run(first.namespace, first.parent.key, first.depth * PAGE_SIZE, tokens, max_age)
         activations = {
             at * PAGE_SIZE + width: data
             for at, node in enumerate(nodes)
@@ -104,6 +107,7 @@ class Encoder:
             TokenStart=run.token_start,
             Dtype=builder.CreateString(snapshot.layout.dtype),
             LastActivations=builder.CreateVectorOfTables(activations),
+            MaxAge=run.max_age,
         )
         builder.Finish(entry)
         body = memoryview(builder.Bytes)[builder.Head() :]
@@ -140,7 +144,8 @@ def decode(data: bytes | memoryview) -> Snapshot:
 
 def _parse(entry: Any, expected: Run, size: int) -> Snapshot:
     namespace = Namespace(entry.NamespaceHashAsNumpy().tobytes(), entry.TenantId().decode(), entry.ModelFingerprint())
-    run = Run(namespace, entry.ParentKeyAsNumpy().tobytes(), entry.TokenStart(), entry.TokensAsNumpy().tobytes())
+    parent, tokens = entry.ParentKeyAsNumpy().tobytes(), entry.TokensAsNumpy().tobytes()
+    run = Run(namespace, parent, entry.TokenStart(), tokens, entry.MaxAge())
     if run != expected or entry.SeqLen() != run.length:
         raise ValueError("it disagrees with the header")
     layers = [entry.Layers(at) for at in range(entry.LayersLength())]

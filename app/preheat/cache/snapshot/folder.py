@@ -19,6 +19,7 @@ SECRET_FILE = "preheat.key"
 _TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
 _SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
 PARTIAL = ".partial"
+_PINS = "pins.json"
 
 
 class FolderInUse(OSError):
@@ -50,6 +51,8 @@ class SnapshotFolder:
                 foreign += [top.path] if top.name not in (_LOCK, SECRET_FILE) else []
             elif tenant is None or top.name == _tenant_folder(tenant):
                 for entry in _entries(top.path):
+                    if entry.name in (_PINS, _PINS + PARTIAL):
+                        continue
                     is_ours = _SNAPSHOT.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
                     (ours if is_ours else foreign).append(entry.path)
         return ours, foreign
@@ -77,7 +80,21 @@ class SnapshotFolder:
             with suppress(FileNotFoundError):
                 size += os.stat(path).st_size
                 os.unlink(path)
+        for folder in self._tenant_folders(tenant):
+            for name in (_PINS, _PINS + PARTIAL):
+                Path(folder, name).unlink(missing_ok=True)
         return len(paths), size
+
+    def pin_files(self) -> list[Path]:
+        return [path for folder in self._tenant_folders(None) if (path := Path(folder, _PINS)).is_file()]
+
+    def pin_file(self, tenant: str) -> Path:
+        return self.path / _tenant_folder(tenant) / _PINS
+
+    def _tenant_folders(self, tenant: str | None) -> list[str]:
+        wanted = _TENANT_FOLDER if tenant is None else re.compile(_tenant_folder(tenant))
+        tops = _entries(self.path)
+        return [top.path for top in tops if wanted.fullmatch(top.name) and top.is_dir(follow_symlinks=False)]
 
 
 def inspect(path: str) -> tuple[Header, os.stat_result]:

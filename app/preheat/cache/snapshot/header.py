@@ -13,7 +13,7 @@ MAGIC = b"PREHEAT\0"
 
 # Every version starts with these: magic, version, and the header's length, which ends in its checksum.
 _LEAD = struct.Struct("<8sII")
-# Body length and checksum, model, namespace, parent key, token_start, token count. Tokens and tenant follow.
+# Body length and checksum, model, namespace, parent key, token_start, token count. Tokens, tenant and age follow.
 _FIELDS = struct.Struct("<Q32sQ32s32sII")
 _CHECKSUM_BYTES = 32
 MAX_HEADER = 1 << 20
@@ -35,6 +35,8 @@ class Run:
     parent_key: Key
     token_start: int
     tokens: bytes
+    max_age: int = 0
+    """Seconds that it may stay after its last use, where a request set that."""
 
     @property
     def length(self) -> int:
@@ -49,15 +51,19 @@ class Header:
     body_checksum: bytes
 
 
+def _ending(run: Run) -> bytes:
+    return run.namespace.tenant.encode() + b"\0" + run.max_age.to_bytes(4, "little").rstrip(b"\0")
+
+
 def header_size(run: Run) -> int:
-    size = _LEAD.size + _FIELDS.size + len(run.tokens) + len(run.namespace.tenant.encode()) + 1 + _CHECKSUM_BYTES
+    size = _LEAD.size + _FIELDS.size + len(run.tokens) + len(_ending(run)) + _CHECKSUM_BYTES
     return size + -size % 16
 
 
 def encode_header(run: Run, body: memoryview) -> bytes:
     space, size = run.namespace, header_size(run)
     fields = (len(body), blake3(body).digest(), space.model, space.key, run.parent_key, run.token_start, run.length)
-    content = _LEAD.pack(MAGIC, FORMAT_VERSION, size) + _FIELDS.pack(*fields) + run.tokens + space.tenant.encode()
+    content = _LEAD.pack(MAGIC, FORMAT_VERSION, size) + _FIELDS.pack(*fields) + run.tokens + _ending(run)
     content = content.ljust(size - _CHECKSUM_BYTES, b"\0")
     return content + blake3(content).digest()
 
@@ -80,9 +86,11 @@ def read_header(read: Callable[[int], bytes]) -> Header:
     try:
         body_size, checksum, model, namespace, parent, start, length = _FIELDS.unpack_from(content, _LEAD.size)
         rest = content[_LEAD.size + _FIELDS.size :]
-        tokens, tenant = rest[: length * TOKEN_BYTES], rest[length * TOKEN_BYTES :].rstrip(b"\0").decode()
+        tokens, (name, _, max_age) = rest[: length * TOKEN_BYTES], rest[length * TOKEN_BYTES :].partition(b"\0")
+        tenant = name.decode()
     except (struct.error, UnicodeDecodeError):
         raise DamagedSnapshot("its header is malformed") from None
     if not (tokens and tenant) or start % PAGE_SIZE or (start == 0) != (parent == namespace):
         raise DamagedSnapshot("its header is malformed")
-    return Header(Run(Namespace(namespace, tenant, model), parent, start, tokens), size, body_size, checksum)
+    run = Run(Namespace(namespace, tenant, model), parent, start, tokens, int.from_bytes(max_age[:4], "little"))
+    return Header(run, size, body_size, checksum)

@@ -367,21 +367,14 @@ class KvCacheEntry(object):
         return o == 0
 
     # KvCacheEntry
-    def KeepUntil(self):
+    def MaxAge(self):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(26))
         if o != 0:
-            return self._tab.Get(flatbuffers.number_types.Uint64Flags, o + self._tab.Pos)
-        return 0
-
-    # KvCacheEntry
-    def ExpiresAt(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(28))
-        if o != 0:
-            return self._tab.Get(flatbuffers.number_types.Uint64Flags, o + self._tab.Pos)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, o + self._tab.Pos)
         return 0
 
 def KvCacheEntryStart(builder):
-    builder.StartObject(13)
+    builder.StartObject(12)
 
 def KvCacheEntryAddModelFingerprint(builder, modelFingerprint):
     builder.PrependUint64Slot(0, modelFingerprint, 0)
@@ -431,11 +424,8 @@ def KvCacheEntryAddLastActivations(builder, lastActivations):
 def KvCacheEntryStartLastActivationsVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
-def KvCacheEntryAddKeepUntil(builder, keepUntil):
-    builder.PrependUint64Slot(11, keepUntil, 0)
-
-def KvCacheEntryAddExpiresAt(builder, expiresAt):
-    builder.PrependUint64Slot(12, expiresAt, 0)
+def KvCacheEntryAddMaxAge(builder, maxAge):
+    builder.PrependUint32Slot(11, maxAge, 0)
 
 def KvCacheEntryEnd(builder):
     return builder.EndObject()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Generic
 
 from preheat.cache.books import Books
@@ -32,6 +33,7 @@ class Tier(ABC, Generic[Place]):
         self.books = books
         self.ledger: Ledger[Place] = Ledger(books, capacity)
         self.faults = Faults()
+        self.below: Sequence[AnyTier] = ()
 
     @property
     def details(self) -> Mapping[str, object]:
@@ -57,31 +59,39 @@ class Tier(ABC, Generic[Place]):
     def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         """Keep as many of these consecutive pages as follow on from what it holds, and fit."""
         while (first := next((at for at, node in enumerate(nodes) if self.wants(node)), None)) is not None:
-            last = next((at for at in range(first, len(nodes)) if not self.lacks(nodes[at])), len(nodes))
+            alike = takewhile(lambda node: self.lacks(node) and node.retention == nodes[first].retention, nodes[first:])
+            last = first + len(list(alike))
             if not self._write_run(nodes[first:last], rows[first:last], layout):
                 return
 
     def _write_run(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> bool:
         """Returns whether all of it fitted."""
         parent, count = nodes[0].parent or nodes[0], len(nodes)
-        self.ledger.pin(parent)
+        self.ledger.guard(parent)
         while count and not self.make_room(parent.namespace.tenant, self._size(nodes[:count], rows[:count], layout)):
             count -= 1
         if count:
             self._keep(nodes[:count], rows[:count], layout)
-        self.ledger.unpin(parent)
+        self.ledger.unguard(parent)
         for shorter in (shorter for node in nodes[:count] for shorter in node.shorter_siblings()):
             if shorter in self.ledger.places:
                 self.drop(shorter)
         return count == len(nodes)
 
     def make_room(self, tenant: str, size: int) -> bool:
-        """Evict until `size` more bytes fit, but never from a tenant that is less over its share than this one."""
+        """Evict until `size` more bytes fit, but never from a tenant that is less over its share than this one.
+
+        Nor does it break this one's pins, unless the budget is exceeded as it is.
+        """
         ledger = self.ledger
+
+        def may_go(pinned: Node) -> bool:
+            return not size or any(pinned in tier.ledger.places for tier in self.below)
+
         ledger.charge(tenant, size)
-        while ledger.over_quota(tenant) and (node := ledger.victim(tenant)):
+        while ledger.over_quota(tenant) and (node := ledger.victim(tenant, may_go)):
             self.drop(node)
-        victims = ledger.victims(tenant, must_fit=False)
+        victims = ledger.victims(tenant, must_fit=False, may_go=may_go)
         while not ledger.over_quota(tenant) and ledger.used > ledger.capacity and (node := next(victims, None)):
             self.drop(node)
         fits = ledger.used <= ledger.capacity and not ledger.over_quota(tenant)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.snapshot.codec import Encoder, Snapshot
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
+from preheat.cache.terms import Retention
 from preheat.cache.threads import Threads
 from preheat.cache.tiers.base import Read, Tier, ready
+from preheat.cache.tiers.pin_files import PinFiles
 from preheat.cache.tiers.survey import survey
 from preheat.units import MIB
 
@@ -66,6 +69,8 @@ class DiskTier(Tier[_File]):
         self._files: dict[str, _File] = {}
         # Files whose earlier pages are gone, by the key of the last of those. They return when it does.
         self._orphans: dict[Key, list[_File]] = {}
+        self._pin_files = PinFiles(books, folder, self.faults)
+        self._pins_written: object = None
         self._encoder = Encoder()
         self._writer, self._readers = Threads("disk-write", 1), Threads("disk-read", _READERS)
         try:
@@ -108,7 +113,7 @@ class DiskTier(Tier[_File]):
             super().write(nodes, rows, layout)
 
     def lacks(self, node: Node) -> bool:
-        return self.writable and super().lacks(node)
+        return self.writable and node.retention is not None and node.retention.durable and super().lacks(node)
 
     def make_room(self, tenant: str, size: int) -> bool:
         ledger = self.ledger
@@ -136,6 +141,7 @@ class DiskTier(Tier[_File]):
         for file in self._orphaned():
             if tenant in (None, file.run.namespace.tenant):
                 self._delete(file)
+        self._write_pins()
         # Files that the ledger never knew must go too: a newer release's, or another process's.
         return self._writer.submit(partial(self.folder.purge, tenant))
 
@@ -148,19 +154,30 @@ class DiskTier(Tier[_File]):
                 self._index_folder()
         with self.books.lock:
             for file in self._orphaned():
-                if file.used < self.books.clock() - self.books.max_age:
+                if self._is_expired(file):
                     self._delete(file)
+            self._write_pins()
 
     def flush(self) -> bool:
         """Wait, without the lock, for the writes so far. Returns whether they ended in time."""
         return not wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS).not_done
 
     def close(self) -> None:
+        with self.books.lock:
+            self._write_pins()
         if not self.flush():
             logger.warning("The disk did not finish its writes in %d s", _CLOSE_SECONDS)
         self._writer.stop()
         self._readers.stop()
         self.folder.release()
+
+    def _write_pins(self) -> None:
+        if self.writable and (state := (self.books.pins.changes, self.ledger.used)) != self._pins_written:
+            self._pins_written = state
+            self._writer.submit(partial(self._pin_files.write, self._pin_files.changes(self.ledger.places)))
+
+    def _is_expired(self, file: _File) -> bool:
+        return self.books.clock() - file.used > min(self.books.max_age, file.run.max_age or inf)
 
     def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
         return Snapshot.of(nodes, rows, layout).size_bound
@@ -184,9 +201,11 @@ class DiskTier(Tier[_File]):
         index, places, pending = self.books.index, self.ledger.places, [(first, its_parent)]
         while pending:
             file, node = pending.pop()
+            retention = Retention(max_age=file.run.max_age or inf)
             for at in range(0, len(file.run.tokens), PAGE_BYTES):
                 node = index.add(node, file.run.tokens[at : at + PAGE_BYTES])
                 node.used = max(node.used, file.used)
+                node.retention = retention.widened(node.retention)
                 if node not in places:
                     self.ledger.add(node, file)
                     file.nodes.append(node)
@@ -216,18 +235,19 @@ class DiskTier(Tier[_File]):
 
     def _index_folder(self) -> None:
         found = survey(self.folder, self._files, self._models, self.faults, tidy=self.writable)
+        deadlines = self._pin_files.read()
         with self.books.lock:
-            oldest = self.books.clock() - self.books.max_age
             files = [_File(path, run, size, used, []) for path, run, size, used in found]
             for file in files:
                 self._enter(file)
                 self._orphans.setdefault(file.run.parent_key, []).append(file)
-                if file.used < oldest:
+                if self._is_expired(file):
                     self._delete(file)
             roots = [self.books.index.root(f.run.namespace) for f in self._orphaned() if not f.run.token_start]
             for parent in [*roots, *self.ledger.places]:
                 for file in self._orphans.pop(parent.key, ()):
                     self._attach(file, parent)
+            self._pin_files.apply(deadlines, self.ledger.places)
             self._drop_superseded(files)
             for tenant in list(self.ledger.usage):  # budgets may be smaller than they were
                 self.make_room(tenant, 0)

@@ -48,6 +48,9 @@ TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ra
 def open_tiers(settings: Settings, books: Books, models: Collection[int]) -> list[AnyTier]:
     gc.disable()  # indexing a folder makes millions of objects, and no garbage
     try:
-        return [tier for opener in TIERS if (tier := opener(settings, books, models))]
+        tiers = [tier for opener in TIERS if (tier := opener(settings, books, models))]
     finally:
         gc.enable()
+    for at, tier in enumerate(tiers):
+        tier.below = tiers[at + 1 :]
+    return tiers

@@ -1,0 +1,100 @@
+"""What an engine is asked for, and what it gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from preheat.cache.finding import Finding
+from preheat.cache.identity import Namespace
+from preheat.cache.terms import Terms
+from preheat.chat import ChatRequest, Conversation, Sampling
+from preheat.events import Logprob, PromptUsage
+from preheat.text.dialect import Dialect
+
+
+class Prompter(ABC):
+    """A model's template and tokenizer."""
+
+    template: str
+    vocabulary: int
+
+    @abstractmethod
+    async def render(self, conversation: Conversation) -> str: ...
+
+    @abstractmethod
+    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+        """What `render` gave, or the start of it."""
+
+    @abstractmethod
+    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+        """Special spellings are their tokens, and the model's first token is added, if it has one."""
+
+    @abstractmethod
+    async def decode(self, tokens: Sequence[int]) -> str:
+        """With the special tokens' spellings."""
+
+    @abstractmethod
+    async def token_of(self, spelling: str) -> int | None:
+        """If it is a single one."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One prompt of a request."""
+
+    request: ChatRequest
+    tokens: list[int]
+    """None of them, if it has media."""
+    namespace: Namespace
+    terms: Terms
+    dialect: Dialect
+    conversation: Conversation | None = None
+    """In the request's own terms, not the dialect's."""
+    rendered: str = ""
+    breakpoints: tuple[int, ...] = ()
+
+    @property
+    def is_thinking(self) -> bool:
+        """Whether the prompt has opened the reasoning."""
+        return bool(self.dialect.thinking and self.rendered[-200:].rstrip().endswith(self.dialect.thinking[0]))
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """They must reach the parser, even where they are special tokens."""
+        calls = self.dialect.call_markers if self.request.format.tools else ()
+        return (*calls, *(self.dialect.thinking or ()))
+
+    def max_tokens(self, context: int) -> int:
+        """A request for none still samples one, which is never computed."""
+        wanted = self.request.max_tokens
+        return min(context if wanted is None else max(wanted, 1), context - len(self.tokens))
+
+    def sampling(self, choice: int) -> Sampling:
+        asked = self.request.sampling
+        return asked if asked.seed is None else replace(asked, seed=asked.seed + choice * 0x9E3779B1)
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """A choice's first event."""
+
+    usage: PromptUsage
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    tokens: int
+    """Of the reply so far."""
+    logprobs: Sequence[Logprob] = ()
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: Literal["stop", "length"]
+    tokens: int
+
+
+Output = Prefilled | Piece | Ended
