@@ -10,7 +10,7 @@ import httpx
 
 from preheat.backends.hub import find_model, read_json
 from preheat.backends.text_files import TEXT_FILES, read_text_model
-from preheat.chat import Message
+from preheat.chat import Conversation, Message
 
 _WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
 
@@ -53,7 +53,7 @@ class Prompts:
         return conversations
 
     def tokens(self, messages: list[dict[str, Any]]) -> list[int]:
-        return self.text.prompt([Message(**message) for message in messages])
+        return self.text.prompt(Conversation(tuple(Message(**message) for message in messages)))
 
 
 def _conversation(system: str, question: str) -> list[dict[str, str]]:

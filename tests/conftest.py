@@ -58,3 +58,15 @@ def gguf(tmp_path_factory):
 def tiny_server():
     with Server(tiny("qwen3"), "--device", "cpu", "--max-body", "1MiB", "--max-messages", "50") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(llama_server, gguf):
+    with Server(gguf["llama"], "--llama-args", "-np 2 -t 1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["embedded", "llama.cpp"])
+def local_server(request):
+    """A tiny model on each backend for which preheat makes the prompt and reads the reply."""
+    return request.getfixturevalue("tiny_server" if request.param == "embedded" else "tiny_llama")

@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from preheat.api.chat_request import ChatBody, Envelope
+from preheat.api.wire.chat import ChatBody
 from tests.support.chat import (
     CHAT,
     ENDLESS,
@@ -17,6 +17,7 @@ from tests.support.chat import (
     open_stream,
     payloads,
     post,
+    refusal,
     sdk,
     text,
     user,
@@ -24,13 +25,6 @@ from tests.support.chat import (
 )
 from tests.support.models import TINY_END, tiny
 from tests.support.server import Server
-
-
-def refusal(response, status=400):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
-    return error
 
 
 def test_bodies_and_chunks_are_what_the_sdk_expects(tiny_server):
@@ -54,7 +48,7 @@ def test_a_stream_has_no_usage_chunk_unless_asked(tiny_server):
 
 def test_nulls_unknown_fields_and_harmless_values_are_as_if_absent(tiny_server):
     plain = {"messages": user("Hello"), "max_tokens": 4, "temperature": 0}
-    nulls = dict.fromkeys([*ChatBody.model_fields, *Envelope.model_fields, "tools", "n", "response_format"]) | plain
+    nulls = dict.fromkeys(ChatBody.model_fields) | plain
     harmless = {"tools": [], "tool_choice": "none", "n": 1, "response_format": {"type": "text"}, "stop": [""], "x": {}}
     nulls["messages"] = [{"role": "user", "content": "Hello", "name": None, "tool_calls": None}]
     assert text(ask(tiny_server, **nulls)) == text(ask(tiny_server, **harmless)) == text(ask(tiny_server))
@@ -91,12 +85,19 @@ def test_curls_default_content_type_and_half_a_surrogate_pair_work(tiny_server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [{"function": {"name": "f"}}] * 2}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"n": 2}, "n"),
-        ({"logprobs": True}, "logprobs"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
+        ({"tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
+        ({"n": 129}, "n"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"prompt_cache_options": {"ttl": "soon"}}, "prompt_cache_options.ttl"),
+        ({"prompt_cache_retention": "1y"}, "prompt_cache_retention"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hello"]}, "messages[0]"),
@@ -160,9 +161,7 @@ def test_no_mutation_of_a_request_gives_a_500_or_leaks_a_page(tiny_server):
     odd = [None, True, -1, 0, 3, 1e308, -(10**40), float("inf"), "", "\0\ud800", "<|im_end|>", [], {}, [[]], {"": {}}]
     call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
     messages = [*user([{"type": "text", "text": "a"}]), {"role": "assistant", "name": "n", "tool_calls": [call]}]
-    valid = dict.fromkeys([*ChatBody.model_fields, *Envelope.model_fields]) | body(
-        messages=messages, temperature=1, logit_bias={"1": 1}
-    )
+    valid = dict.fromkeys(ChatBody.model_fields) | body(messages=messages, temperature=1, logit_bias={"1": 1})
 
     def mutated(value):
         if not value or not isinstance(value, dict | list) or chance.random() < 0.15:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from preheat.backends.text_files import read_text_model
-from preheat.chat import Message
+from preheat.chat import Conversation, Message
 from tests.support.chat import fresh_key, sdk, user
 from tests.support.models import FIXTURES, SMOLLM2
 from tests.support.server import Server
@@ -29,10 +29,15 @@ def client(smollm2_server):
 
 
 def test_greedy_text_equals_transformers_cold_and_warm(client):
-    for case in json.loads((FIXTURES / "smollm2.json").read_text()) * 2:
-        answer = create(client, case["messages"], max_tokens=24)
-        assert answer.choices[0].message.content == case["greedy"]
-        assert answer.usage.prompt_tokens == len(case["tokens"])
+    *plain, with_call = json.loads((FIXTURES / "smollm2.json").read_text())
+    for _ in range(2):
+        for case in plain:
+            answer = create(client, case["messages"], max_tokens=24)
+            assert answer.choices[0].message.content == case["greedy"]
+            assert answer.usage.prompt_tokens == len(case["tokens"])
+        # Its template drops a call, which chat does not allow. So this one goes as tokens.
+        answer = client.completions.create(model="any", prompt=with_call["tokens"], max_tokens=24, temperature=0)
+        assert answer.choices[0].text == with_call["greedy"]
 
 
 def test_a_repeat_is_cached_whole(client):
@@ -45,7 +50,8 @@ def test_a_repeat_is_cached_whole(client):
 
 def test_a_branch_hits_to_the_exact_token(client, smollm2):
     branches = [[SYSTEM, *user(f"What is the capital of {country}?")] for country in ("France", "Spain")]
-    a, b = (read_text_model(smollm2, 49152).prompt([Message(**m) for m in branch]) for branch in branches)
+    model = read_text_model(smollm2, 49152)
+    a, b = (model.prompt(Conversation(tuple(Message(**m) for m in branch))) for branch in branches)
     common = next(at for at in range(len(a)) if a[at] != b[at])
     assert common % 16
     assert [cached(create(client, branch)) for branch in branches] == [0, common]

@@ -1,9 +1,12 @@
 """Short ways to talk to a test server."""
 
 import json
+import random
+import string
 import uuid
 
 from openai import OpenAI
+from pydantic import TypeAdapter
 
 from tests.support.models import TINY_END
 from tests.support.server import bearer, wait_until
@@ -58,3 +61,29 @@ def cached(answer):
 
 def wait_for_idle(server):
     wait_until(lambda: server.stats()["pages"]["in_use"] == 0)
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def strictly(type_, value):
+    """As one of the SDK's types, with no coercion."""
+    return TypeAdapter(type_).validate_json(json.dumps(value), strict=True)
+
+
+def explain(server, key=None, **fields):
+    response = server.http.post("/cache/explain", json={"model": "any"} | fields, headers=bearer(key))
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def prompt_tokens(answer):
+    return answer["usage"]["prompt_tokens"]
+
+
+def words(count, seed):
+    return "".join(random.Random(seed).choices(string.ascii_lowercase + "   ", k=count))

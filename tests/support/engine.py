@@ -8,10 +8,10 @@ from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.startup import row_layout
+from preheat.backends.local.task import Ended
 from preheat.cache.books import Books
 from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.chat import Finished
 from tests.support.models import tiny
 
 IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")
@@ -32,10 +32,10 @@ class ScriptedReply:
         self.ending = None
         self.sent = None
 
-    def advance(self, logits, usage):
+    def advance(self, logits, prefilled):
         self.logits.append(logits.copy())
         if len(self.logits) == len(self.script):
-            self.ending = Finished("length", usage, len(self.script))
+            self.ending = Ended("length", len(self.script))
         return self.script[len(self.logits) - 1]
 
     def emit(self, event):

@@ -64,10 +64,10 @@ def _finish(writer, path):
     return path
 
 
-def write_tiny(path, architecture="llama", seed=0):
+def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=()):
     """A byte is a token, and greedy replies are endless letters. lfm2 is hybrid; gemma2 has a sliding window."""
     alphabet = Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
-    tokens = [*alphabet, "~~", "<|im_start|>", "<|im_end|>"]
+    tokens = [*alphabet, "~~", "<|im_start|>", "<|im_end|>", *markers]
     numbers = {"context_length": 4096, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
     numbers |= {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
     layers = [_layer_shapes(128, 128, 64) for _ in range(2)]
@@ -89,7 +89,7 @@ def write_tiny(path, architecture="llama", seed=0):
     if "output" not in tensors:  # tied, and then a large embedding would only repeat the last token
         tensors["token_embd"] *= 0.1
     tensors.get("output", tensors["token_embd"])[[token not in string.ascii_letters for token in tokens]] *= 0.05
-    return _write(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", CHATML, tensors)
+    return _write(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", template, tensors)
 
 
 def write_projector(path):

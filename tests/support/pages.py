@@ -10,6 +10,7 @@ from preheat.cache.identity import PAGE_SIZE, Scope, derive_namespace
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rows import RowLayout
 from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.terms import USUAL_TERMS
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from tests.support.engine import IDENTITY
@@ -80,21 +81,21 @@ class Bench:
         self.cache.tiers += filter(None, [self.ram, self.disk])
         self.promoted = Counter()
 
-    def lease(self, space, tokens):
+    def lease(self, space, tokens, terms=USUAL_TERMS):
         """As the scheduler does: a lease that loads is traded for one that computes."""
-        lease = self.cache.lease(self.pool, space, tokens)
+        lease = self.cache.lease(self.pool, space, tokens, terms)
         while lease and lease.promotion:
             while lease.promotion.state == "loading":
                 time.sleep(0 if lease.promote() else 0.0002)
             self.promoted += lease.promoted
             lease.release(used=False)
-            lease = self.cache.lease(self.pool, space, tokens, load=lease.promotion.state == "failed")
+            lease = self.cache.lease(self.pool, space, tokens, terms, load=lease.promotion.state == "failed")
         return lease
 
-    def serve(self, tenant, tokens, salt="", save=True):
+    def serve(self, tenant, tokens, salt="", save=True, terms=USUAL_TERMS):
         """A whole request. Returns how many tokens were cached, having checked their state."""
         space = namespace(tenant, salt)
-        lease = self.lease(space, tokens)
+        lease = self.lease(space, tokens, terms)
         assert self.slots.holds(lease, space, tokens, lease.cached)
         self.slots.compute(lease, space, tokens, lease.cached, len(tokens))
         lease.commit(tokens, len(tokens), b"activation")

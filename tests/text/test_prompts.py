@@ -3,9 +3,9 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from preheat.api.chat_request import parse_chat
+from preheat.api.wire.chat import ChatTranslator
 from preheat.backends.text_files import read_text_model
-from preheat.chat import Message
+from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
 from preheat.text.template import ChatTemplate
 from tests.support.chat import user
@@ -13,7 +13,7 @@ from tests.support.models import FAMILIES, FIXTURES, altered, tiny
 
 
 def encode(folder, messages):
-    return read_text_model(folder, 10**6).prompt(parse_chat({"messages": messages}, 100).messages)
+    return read_text_model(folder, 10**6).prompt(ChatTranslator({"messages": messages}, "", 100).parse(()).prompts[0])
 
 
 def plain(folder):
@@ -72,7 +72,7 @@ def test_text_parts_all_arrive_in_order():
 def test_a_developer_is_the_system_unless_the_template_knows_better():
     assert render([{"role": "developer", "content": "Be brief."}]).startswith("<|im_start|>system\nBe brief.")
     template = ChatTemplate("{{ messages[0].role == 'developer' }}", {})
-    assert template.render(template.variables([Message("developer", "")])) == "True"
+    assert template.render(template.variables(Conversation((Message("developer", ""),)))) == "True"
 
 
 @pytest.mark.parametrize("content", [{}, {"content": None}, {"content": ""}, {"content": []}])

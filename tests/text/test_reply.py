@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from preheat.backends.text_files import read_text_model
 from preheat.text.reply import ReplyText, StopScanner
-from tests.support.models import tiny
+from tests.support.models import FAMILIES, tiny
 
 
 def stream(family, tokens, stops=()):
@@ -47,3 +47,10 @@ def test_stops_do_not_depend_on_how_the_text_is_cut():
 def test_only_a_possible_start_of_a_stop_is_held_back():
     scanner = StopScanner(["END"])
     assert [scanner.push(piece) for piece in ("an E", "N", "ough")] == ["an ", "", "ENough"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tokens_bytes_are_those_of_its_text(family):
+    vocabulary = read_text_model(tiny(family), 10**6).byte_vocabulary
+    text = '{"the": "Grüße aus 東京",\n\t"a":  1} <|im_end|></s>'
+    assert b"".join(vocabulary.tokens[token] for token in vocabulary(text)) == text.encode()

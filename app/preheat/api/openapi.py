@@ -36,7 +36,9 @@ class ErrorBody(BaseModel):
 def describe(app: FastAPI) -> dict[str, Any]:
     description = "Answers under /v1 have OpenAI's shapes. docs/api.md describes the rest."
     document = get_openapi(title=app.title, version=app.version, description=description, routes=app.routes)
-    models = dict.fromkeys([ErrorBody, *(model for own in _BODIES.values() for model in own)])
+    models: dict[type[BaseModel], None] = dict.fromkeys(
+        [ErrorBody, *(model for own in _BODIES.values() for model in own)]
+    )
     schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)[1]["$defs"]
     document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     document["security"] = [{"key": []}, {}]

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLTokenizer
 from pydantic import BaseModel, Field, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
@@ -15,9 +14,10 @@ from preheat.backends.hub import read_json
 from preheat.backends.local.task import Prompter
 from preheat.cache.identity import Namespace
 from preheat.chat import Conversation, Sampling, check_tokens
-from preheat.errors import InvalidRequest, StartupError
+from preheat.errors import StartupError
 from preheat.text.template import ChatTemplate
 from preheat.text.tokenizer import ChatTokenizer
+from preheat.text.vocabulary import Vocabulary
 
 TEXT_FILES = (
     "config.json",
@@ -41,18 +41,17 @@ class TextModel(Prompter):
         self.template = self.tokenizer.template.source if self.tokenizer.template else ""
 
     @cached_property
-    def byte_vocabulary(self) -> LLTokenizer:
-        """Each token's bytes. It takes up to a second to make."""
-        try:
-            return LLTokenizer(self.tokenizer.definition, eos_token=sorted(self.end_tokens))
-        except ValueError as error:
-            raise InvalidRequest(f"This model's tokenizer allows no logprobs or forced formats: {error}.") from None
+    def byte_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.end_tokens)
 
     def prompt(self, conversation: Conversation) -> list[int]:
         return self.tokenizer.encode(self.tokenizer.render(conversation))
 
     async def render(self, conversation: Conversation) -> str:
         return await asyncio.to_thread(self.tokenizer.render, conversation)
+
+    def spelled(self, rendered: str) -> str:
+        return self.tokenizer.spelled(rendered)
 
     async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
         return self._known(await asyncio.to_thread(self.tokenizer.encode, rendered))

@@ -112,7 +112,7 @@ class PrefixIndex:
         self._roots: dict[Key, Node] = {}
 
     def match(self, namespace: Namespace, tokens: bytes, usable: Usable, known: Sequence[Node] = ()) -> Match:
-        """The longest prefix of `tokens` whose pages are all usable. It goes on from `known`, which are not its last."""
+        """The longest prefix of `tokens` whose pages are all usable. It has `known`, and goes on after them."""
         parent = known[-1] if known else self._roots.get(namespace.key)
         if parent is None or not tokens:
             return Match([], 0)

@@ -1,16 +1,17 @@
 """What a reply may be, as a grammar for llguidance, and the tokens that it allows at each step."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
 from preheat.chat import Format, Schema, Tool
 from preheat.errors import InvalidRequest
 from preheat.text.dialect import Dialect
+from preheat.text.vocabulary import Vocabulary
 
 ANY_OBJECT: Schema = {"type": "object"}
 # With no freedom in white space, a model cannot loop in it, and writes calls as templates will write them back.
@@ -31,10 +32,10 @@ class Constraint:
         self._size = size
 
     @classmethod
-    def of(cls, tokenizer: LLTokenizer, format_: Format, dialect: Dialect, *, thinking: bool) -> Self:
+    def of(cls, vocabulary: Vocabulary, format_: Format, dialect: Dialect, *, thinking: bool) -> Self:
         """`thinking`: the prompt has opened the reasoning."""
-        grammar = _Grammar(tokenizer, format_, dialect).text(thinking=thinking)
-        constraint = cls(LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS), tokenizer.vocab_size)
+        grammar = _Grammar(vocabulary.special, format_, dialect).text(thinking=thinking)
+        constraint = cls(LLMatcher(vocabulary.guide, grammar, log_level=0, limits=_LIMITS), len(vocabulary.tokens))
         constraint.allowed()
         return constraint
 
@@ -82,8 +83,8 @@ def _first_line(error: str) -> str:
 
 
 class _Grammar:
-    def __init__(self, tokenizer: LLTokenizer, format_: Format, dialect: Dialect) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, special: Mapping[str, int], format_: Format, dialect: Dialect) -> None:
+        self._special = special
         self._format = format_
         self._dialect = dialect
         self._rules = [r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
@@ -142,9 +143,7 @@ class _Grammar:
 
     def _marker(self, spelling: str) -> str:
         """To llguidance, a special token is no text."""
-        tokens = self._tokenizer.tokenize_str(spelling, parse_special=True)
-        is_special = len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
-        return f"<[{tokens[0]}]>" if is_special else _literal(spelling)
+        return f"<[{self._special[spelling]}]>" if spelling in self._special else _literal(spelling)
 
     def _text_until(self, spelling: str) -> str:
         marker = self._marker(spelling)

@@ -3,12 +3,12 @@
 A template is a program, so this asks it: the conversation is rendered again, with a mark at the start of each part.
 """
 
-import os
 import re
 import secrets
 from dataclasses import dataclass, replace
 
 from preheat.chat import Conversation, Message, Origin
+from preheat.text.overlap import shared_start
 from preheat.text.scanner import Scanner
 
 _SECRET = secrets.token_hex(8)
@@ -46,7 +46,7 @@ class Marks:
                 found = prompt.find(head, places[-1].end if places else 0)
                 start = start if found < 0 else found
             shift = mark.end() - start
-            end = start + len(os.path.commonprefix([text, prompt[start : start + len(text)]]))
+            end = start + shared_start(text, prompt[start : start + len(text)])
             places.append(Place(start, end if skipped is not None else _end_of_json(prompt, end), origin, skipped))
         return places
 
@@ -76,4 +76,5 @@ def _end_of_json(prompt: str, name_end: int) -> int:
     if scanner.at < 0:
         return name_end
     list(scanner.brackets(len, depth=int(is_inside)))
+    list(scanner.accept("}"))  # a tool's function is wrapped in one more
     return scanner.at

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from preheat.text.overlap import start_of
 from preheat.text.tokenizer import ChatTokenizer
 
 
@@ -27,14 +28,6 @@ class StopScanner:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def start_of(stop: str, text: str) -> int:
-    """Where the longest end of `text` that `stop` starts with begins."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
 
 
 class ReplyText:

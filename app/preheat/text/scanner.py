@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from preheat.text.reply import start_of
+from preheat.text.overlap import start_of
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]

@@ -26,10 +26,10 @@ class ChatTokenizer:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
         self.template = template
         tokenizer.truncation = tokenizer.padding = None
-        self.definition = tokenizer.to_str()
         self._plain = tokenizer.compile()
         self.size = max(self._plain.get_vocab().values()) + 1
-        special = {id_: token for id_, token in self._plain.added_tokens.items() if token.special}
+        self.added = self._plain.added_tokens
+        special = {id_: token for id_, token in self.added.items() if token.special}
 
         secret = secrets.token_hex(12)
         aliases = {token.content: f"\ue000{secret}a{id_}\ue001" for id_, token in special.items()}
@@ -37,6 +37,7 @@ class ChatTokenizer:
         self._after_template = aliases | {hidden: spelling for spelling, hidden in self._hidden.items()}
         spellings = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True))) or "(?!)"
         self._spelling = re.compile(spellings)
+        self._alias = re.compile(rf"\ue000{secret}a(\d+)\ue001")
         self._any_hidden = re.compile(rf"{secret}h\d+x")
 
         tokenizer.add_tokens(
@@ -63,6 +64,10 @@ class ChatTokenizer:
             raise InvalidRequest(self._any_hidden.sub(self._swap, str(error)), param=error.param) from None
         return self._any_hidden.sub(self._swap, self._spelling.sub(self._swap, text))
 
+    def spelled(self, rendered: str) -> str:
+        """With spellings in place of the aliases."""
+        return self._alias.sub(lambda found: self.added[int(found[1])].content, rendered)
+
     def encode_raw(self, text: str) -> list[int]:
         """For a prompt whose sender is its template: special spellings are their tokens."""
         return list(self._plain.encode(text).ids)
@@ -72,6 +77,9 @@ class ChatTokenizer:
         encoding = self._aliased.encode(text, add_special_tokens=False, encode_special_tokens=True)
         ids: list[int] = self._true_ids[np.from_dlpack(encoding.ids_dlpack).astype(np.intp)].tolist()
         return ids
+
+    def spellings(self) -> dict[str, int]:
+        return self._plain.get_vocab()
 
     def token_id(self, spelling: str) -> int | None:
         return self._plain.token_to_id(spelling)

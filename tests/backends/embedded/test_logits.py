@@ -35,7 +35,7 @@ def test_cold_prefill_and_decode_match(family, device, max_rows):
     sequence = reference.submit(rig, 127, reply=24)
     rig.run()
     reference.check(sequence)
-    assert sequence.usage.cached == 0
+    assert sequence.prefilled.usage.cached == 0
 
 
 def test_warm_runs_match(family, device):
@@ -46,7 +46,7 @@ def test_warm_runs_match(family, device):
         sequence = reference.submit(rig, prompt, reply)
         rig.run()
         reference.check(sequence)
-        assert sequence.usage.cached == cached
+        assert sequence.prefilled.usage.cached == cached
 
 
 def test_a_mixed_batch_matches(family, device):

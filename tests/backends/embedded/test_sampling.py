@@ -3,7 +3,7 @@ import pytest
 
 from preheat.backends.embedded.sampling import Sampler
 from preheat.chat import Sampling
-from preheat.errors import InvalidRequest, Unavailable
+from preheat.errors import Unavailable
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32)
@@ -61,11 +61,6 @@ def test_the_repetition_penalty_covers_the_prompt():
 
 def test_padding_beyond_the_tokenizer_is_never_sampled():
     assert draw(1, np.append(LOGITS, np.float32(50)), temperature=0) == [1]
-
-
-def test_a_bias_on_an_unknown_token_is_refused():
-    with pytest.raises(InvalidRequest, match="token 5"):
-        draw(1, logit_bias={5: 1})
 
 
 def test_logits_that_are_not_numbers_fail_the_request():

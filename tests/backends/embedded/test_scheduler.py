@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from preheat.chat import Finished
+from preheat.backends.local.task import Ended
 from preheat.devices import open_device
 from tests.support.engine import Rig
 
@@ -19,7 +19,7 @@ def test_an_exact_repeat_runs_no_layer():
     first = rig.answer(tokens(50))
     repeat = rig.answer(tokens(50))
     assert rig.model.rows == 50
-    assert (repeat.usage.cached, repeat.usage.written) == (50, 0)
+    assert (repeat.prefilled.usage.cached, repeat.prefilled.usage.written) == (50, 0)
     np.testing.assert_array_equal(repeat.reply.logits, first.reply.logits)
 
 
@@ -29,7 +29,7 @@ def test_a_burst_computes_its_common_prefix_once(question):
     burst = [rig.submit(tokens(203) + [250 + n] * question) for n in range(8)]
     rig.run()
     assert rig.model.rows == 203 + 8 * question
-    assert [sequence.usage.cached for sequence in burst] == [0] + [203] * 7
+    assert [sequence.prefilled.usage.cached for sequence in burst] == [0] + [203] * 7
 
 
 def test_a_burst_survives_its_leaders_hang_up():
@@ -39,7 +39,7 @@ def test_a_burst_survives_its_leaders_hang_up():
     leader.cancelled = True
     rig.run()
     assert rig.model.rows == 200 + 3
-    assert all(isinstance(sequence.reply.sent, Finished) for sequence in others)
+    assert all(isinstance(sequence.reply.sent, Ended) for sequence in others)
 
 
 def test_tenants_share_no_work_in_flight():
@@ -47,7 +47,7 @@ def test_tenants_share_no_work_in_flight():
     both = [rig.submit(tokens(100), tenant=tenant) for tenant in "ab"]
     rig.run()
     assert rig.model.rows == 200
-    assert [sequence.usage.cached for sequence in both] == [0, 0]
+    assert [sequence.prefilled.usage.cached for sequence in both] == [0, 0]
 
 
 def test_tenants_split_a_steps_prefill_evenly():
@@ -92,7 +92,7 @@ def test_a_tenant_that_fills_the_engine_makes_room_for_another(room):
 def test_a_prompt_as_large_as_the_pool_repeats_from_the_cache():
     rig = Rig("llama3", CPU, pages=4)
     first, repeat = rig.answer(tokens(61), [1, 2, 3]), rig.answer(tokens(61), [1, 2, 3])
-    assert repeat.usage.cached == 61
+    assert repeat.prefilled.usage.cached == 61
     np.testing.assert_allclose(repeat.reply.logits, first.reply.logits, atol=1e-5)
 
 

@@ -49,7 +49,6 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, changes, named):
     [
         ("config.json", "config.json"),
         ("tokenizer.json", "tokenizer.json"),
-        ("chat_template.jinja", "chat template"),
         ("model-00002-of-00002.safetensors", "model-00002-of-00002"),
         ("model.safetensors.index.json", "index.json"),
     ],
@@ -59,6 +58,12 @@ def test_a_damaged_folder_is_refused_with_the_files_name(tmp_path, file, named, 
     path = altered("mistral", tmp_path) / file
     path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(StartupError, match=named):
+        start(tmp_path)
+
+
+def test_a_broken_chat_template_is_refused(tmp_path):
+    (altered("mistral", tmp_path) / "chat_template.jinja").write_text("{% for")
+    with pytest.raises(StartupError, match="chat template"):
         start(tmp_path)
 
 

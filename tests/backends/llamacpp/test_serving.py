@@ -3,10 +3,8 @@
 import base64
 import json
 import os
-import random
 import shutil
 import signal
-import string
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,19 @@ import psutil
 import pytest
 
 from preheat.backends.llamacpp.keeper import IDLE_SECONDS
-from tests.support.chat import ask, cached, fresh_key, open_stream, payloads, post, sdk, text, user
+from tests.support.chat import (
+    ask,
+    cached,
+    fresh_key,
+    open_stream,
+    payloads,
+    post,
+    prompt_tokens,
+    sdk,
+    text,
+    user,
+    words,
+)
 from tests.support.gguf_files import convert, write_projector, write_tiny
 from tests.support.llama import PlainLlama
 from tests.support.models import FIXTURES
@@ -25,10 +35,6 @@ from tests.support.server import Server, clean_environment, wait_until
 pytestmark = pytest.mark.usefixtures("llama_server")
 OPENING = len("<|im_start|>assistant\n") - len("<|im_start|>") + 1  # the generation prompt's tokens
 ENDLESS = {"max_tokens": None}
-
-
-def words(count, seed):
-    return "".join(random.Random(seed).choices(string.ascii_lowercase + "   ", k=count))
 
 
 SYSTEM = {"role": "system", "content": words(600, "system")}
@@ -40,10 +46,6 @@ def serve(model, folder, flags="", *more, **options):
 
 def details(server):
     return next(iter(server.stats()["models"].values()))
-
-
-def prompt_tokens(answer):
-    return answer["usage"]["prompt_tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +162,7 @@ def test_streams_stops_and_errors_are_as_on_the_embedded_engine(server):
     refusals = [
         ({"messages": user("a" * 5000), "stream": True}, "context_length_exceeded"),
         ({"messages": user([image])}, "unsupported_content"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "unsupported_parameter"),
+        ({"functions": [{"name": "f"}]}, "unsupported_parameter"),
     ]
     for fields, code in refusals:
         response = post(server, **fields)
@@ -172,6 +174,7 @@ def test_streams_stops_and_errors_are_as_on_the_embedded_engine(server):
 
 def test_bytes_that_are_no_text_do_not_fail_a_reply(server):
     assert ask(server, logit_bias={130: 100}, max_tokens=5)["usage"]["completion_tokens"] == 5
+    assert ask(server, logit_bias={187: 100}, max_tokens=5)["choices"][0]["finish_reason"] == "length"  # 0xFF
 
 
 def test_hang_ups_free_their_slots(gguf, tmp_path):

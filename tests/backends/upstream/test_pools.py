@@ -115,7 +115,7 @@ class Replica:
 
 def keys(*contents):
     messages = [{"role": "user", "content": content} for content in contents]
-    return prefix_keys(Call("POST", "chat/completions", {"messages": messages}, "", {}, None, None), "salt", None)
+    return prefix_keys(Call("POST", "chat/completions", {"messages": messages}, "", {}, None, None), b"salt", None)
 
 
 def route(router, pool, own):

@@ -104,7 +104,7 @@ class Breakable(Wire):
 
     def origin(self, place: str, default_ttl: float) -> Origin:
         mark = self.prompt_cache_breakpoint or self.cache_control
-        return Origin(place, mark and (mark.ttl or default_ttl))
+        return Origin(place, (mark.ttl or default_ttl) if mark else None)
 
 
 class CacheOptions(Wire):
@@ -152,7 +152,8 @@ class Body(Envelope):
     def shared(self, max_tokens: int | None) -> dict[str, Any]:
         """The part of a `ChatRequest` that comes from these fields."""
         options, retention = self.prompt_cache_options, self.prompt_cache_retention
-        ttl = (self.cache_control.ttl or self.ttl) if self.cache_control else options and options.ttl
+        named = self.cache_control.ttl if self.cache_control else None
+        ttl = (named or self.ttl) if options or self.cache_control else None
         whole = not options or options.mode == "implicit"
         return {
             "sampling": Sampling(**{name: getattr(self, name) for name in Sampling.__dataclass_fields__}),

@@ -55,7 +55,7 @@ AUTO = _Choice(type="auto")
 class _JsonSchema(Wire):
     name: str = "response"
     description: str | None = None
-    schema_: Object | None = Field(None, alias="schema")
+    schema_: Object | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,10 @@ async def constraint_for(task: Task, text: TextModel) -> Constraint | None:
     vocabulary = await asyncio.to_thread(lambda: text.byte_vocabulary)
     if not is_needed:
         return None
-    return await asyncio.to_thread(Constraint.of, vocabulary, format_, task.dialect, thinking=task.is_thinking)
+    dialect = task.dialect
+    if task.conversation and task.conversation.variables.get("enable_thinking") is False and not task.is_thinking:
+        dialect = replace(dialect, thinking=None)
+    return await asyncio.to_thread(Constraint.of, vocabulary, format_, dialect, thinking=task.is_thinking)
 
 
 class Reply:
@@ -69,6 +73,6 @@ class Reply:
         scores = logits[: self._model.vocabulary] - logits[: self._model.vocabulary].max()
         scores = (scores - np.log(np.exp(scores).sum())).clip(min=-9999)
         best = np.argpartition(-scores, alternatives)[:alternatives]
-        spell = self._model.byte_vocabulary.decode_bytes
-        top = [Logprob(spell([other]), float(scores[other])) for other in best[np.argsort(-scores[best])].tolist()]
-        return Logprob(spell([token]), float(scores[token]), top)
+        spelled = self._model.byte_vocabulary.tokens
+        top = [Logprob(spelled[other], float(scores[other])) for other in best[np.argsort(-scores[best])].tolist()]
+        return Logprob(spelled[token], float(scores[token]), top)

@@ -51,7 +51,7 @@ def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings, cache
 class LlamaBackend(LocalBackend):
     kind = "llama.cpp"
     device = "llama-server"
-    answers_repeats = writes_markers = False
+    answers_repeats = False
     context: int
     identity: ModelIdentity
 
@@ -192,7 +192,7 @@ class LlamaBackend(LocalBackend):
         settings = [self._build, self.context, layout, await asyncio.to_thread(state_settings, self._flags)]
         self.identity = ModelIdentity(fingerprint, LAYOUT_VERSION, state.mode, range(0), json.dumps(settings))
         self._prompts = Prompts(client, props, vocabulary)
-        self.maker = TaskMaker(self._prompts, self.identity, self.context)
+        self.maker = TaskMaker(self._prompts, self.identity, self.context, writes_markers=False)
         slots, books = Slots(props["total_slots"]), self._cache.books
         self._keeper = Keeper(client, slots, state, speeds, books, files_in_memory=process.is_in_memory)
         self._fault = None

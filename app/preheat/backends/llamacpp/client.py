@@ -77,7 +77,13 @@ def _failure(body: Mapping[str, Any]) -> RequestError:
     message = f"llama-server: {error.get('message', 'unknown error')}"
     if error.get("type") == "exceed_context_size_error":
         return InvalidRequest(message, code="context_length_exceeded", param="messages")
+    if "Failed to parse input" in message:
+        return NotText(message)
     return InvalidRequest(message) if error.get("code") == 400 else Unavailable(message)
+
+
+class NotText(Unavailable):
+    """llama-server gives a reply up at the first bytes that cannot be UTF-8."""
 
 
 class EngineLost(Unavailable):

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from preheat.backends.llamacpp.client import EngineLost
+from preheat.backends.llamacpp.client import EngineLost, NotText
 from preheat.backends.llamacpp.keeper import Keeper
 from preheat.backends.llamacpp.slots import Slot
 from preheat.backends.llamacpp.wire import prefill_body, read_logprobs
@@ -179,13 +179,26 @@ class Job:
         own.terms = terms.after(own.terms, common_prefix(own.tokens, prompt)) if own.unsaved else terms
         own.tokens, own.unsaved = prompt, True
         own.prompt_length = len(own.tokens)
-        async with aclosing(self.keeper.client.stream(path, body)) as chunks:
+        async with aclosing(self._stream(slot, path, body)) as chunks:
             async for chunk in chunks:
                 if self._cached is None and "prompt_progress" in chunk:
                     self._cached = chunk["prompt_progress"]["cache"]
                 if (timings := chunk.get("timings", {})).get("predicted_n") and timings["prompt_n"] >= _MEASURED_TOKENS:
                     self.keeper.speeds.compute.record(timings["prompt_n"], timings["prompt_ms"] / 1000)
                 yield chunk
+
+    async def _stream(self, slot: Slot, path: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        """A reply that llama-server gives up ends as one that was cut short."""
+        count = 0
+        try:
+            async with aclosing(self.keeper.client.stream(path, body)) as chunks:
+                async for chunk in chunks:
+                    count = chunk.get("tokens_predicted", count)
+                    yield chunk
+        except NotText:
+            if not self.keeper.state.can_rewind:  # where it stopped is unknown
+                slot.contents = None
+            yield {"stop": True, "stop_type": "limit", "timings": {"predicted_n": count + 1, "prompt_n": 0}}
 
     def _usage(self, length: int) -> PromptUsage:
         """llama-server's own count decides. What the tiers did not give was in the slot."""

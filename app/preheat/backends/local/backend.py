@@ -27,8 +27,6 @@ class LocalBackend(Backend):
     """The types of part, besides text, that the model reads."""
     answers_repeats = True
     """Whether a prompt that is cached to its end has no token to compute."""
-    writes_markers = True
-    """Whether a constrained reply may have reasoning and a call's markers, or is JSON alone."""
 
     def __init__(self, *, sort_tools: bool) -> None:
         self._sort_tools = sort_tools
@@ -44,7 +42,8 @@ class LocalBackend(Backend):
         tasks = await self._tasks(call, scope)
         count = tasks[0].request.choices
         generations = [generation for task in tasks for generation in await self.generate(task)]
-        choices = [Choice(at, tasks[at // count], has_markers=self.writes_markers) for at in range(len(generations))]
+        markers = self.maker.writes_markers
+        choices = [Choice(at, tasks[at // count], has_markers=markers) for at in range(len(generations))]
         prefills: dict[int, Prefilled] = {}
         started: Started | None = None
         events: list[ChatEvent] = []

@@ -20,7 +20,7 @@ class Choice:
             number,
             {tool.name for tool in format_.tools},
             parallel=format_.parallel,
-            thinking=task.is_thinking and not is_json,
+            thinking=task.is_thinking,
             bare=is_json,
             is_json=format_.schema is not None,
         )

@@ -1,12 +1,11 @@
 """Why a prompt's tokens were not cached, and where it left the prompts before it."""
 
-import os
-
 from preheat.backends.local.prompts import TaskMaker
 from preheat.backends.local.task import Task
 from preheat.cache.finding import Finding
 from preheat.cache.identity import TOKEN_BYTES, pack_tokens
 from preheat.events import Cause, Divergence
+from preheat.text.overlap import shared_start
 from preheat.text.places import Place
 
 _LONGEST_OPENING = 256  # tokens that a template may write before any of the request's
@@ -43,7 +42,7 @@ async def locate(maker: TaskMaker, task: Task, finding: Finding) -> Divergence:
     prompter = maker.prompter
     ours = await prompter.decode(task.tokens)
     theirs = await prompter.decode([*task.tokens[: finding.seen], *finding.other])
-    at = len(os.path.commonprefix([ours, theirs]))
+    at = shared_start(ours, theirs)
     places = await maker.places(task, decoded=ours)
     place = _place_at(places, at)
     if place is None:

@@ -17,7 +17,9 @@ MAX_BREAKPOINTS = 4
 
 
 class TaskMaker:
-    def __init__(self, prompter: Prompter, identity: ModelIdentity, context: int) -> None:
+    def __init__(self, prompter: Prompter, identity: ModelIdentity, context: int, *, writes_markers: bool) -> None:
+        self.writes_markers = writes_markers
+        """Whether a constrained reply may have reasoning and a call's markers, or is JSON alone."""
         self.prompter = prompter
         self._identity = identity
         self._context = context
@@ -67,11 +69,16 @@ class TaskMaker:
             sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
             request = replace(request, sampling=sampling)
         rendered = await self.prompter.render(dialect.adapt(conversation))
-        return replace(task, request=request, conversation=conversation, dialect=dialect, rendered=rendered)
+        task = replace(task, request=request, conversation=conversation, dialect=dialect, rendered=rendered)
+        if not (dialect.thinking and self.prompter.spelled(rendered[-200:]).rstrip().endswith(dialect.thinking[0])):
+            return task
+        if request.format.is_forced and not self.writes_markers:
+            return replace(task, rendered=f"{rendered}{dialect.thinking[1]}\n\n")
+        return replace(task, is_thinking=True)
 
     async def _detect(self) -> Dialect:
         try:
-            return Dialect.detect(self.prompter.template, await self.prompter.render(PROBE))
+            return Dialect.detect(self.prompter.template, self.prompter.spelled(await self.prompter.render(PROBE)))
         except InvalidRequest:
             return Dialect.detect(self.prompter.template, "")
 

@@ -22,6 +22,10 @@ class Prompter(ABC):
     @abstractmethod
     async def render(self, conversation: Conversation) -> str: ...
 
+    def spelled(self, rendered: str) -> str:
+        """What `render` gave, with each special token as it is spelled."""
+        return rendered
+
     @abstractmethod
     async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
         """What `render` gave, or the start of it."""
@@ -53,11 +57,8 @@ class Task:
     """In the request's own terms, not the dialect's."""
     rendered: str = ""
     breakpoints: tuple[int, ...] = ()
-
-    @property
-    def is_thinking(self) -> bool:
-        """Whether the prompt has opened the reasoning."""
-        return bool(self.dialect.thinking and self.rendered[-200:].rstrip().endswith(self.dialect.thinking[0]))
+    is_thinking: bool = False
+    """Whether the prompt has opened the reasoning."""
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """The prompts that were routed lately, as text. An upstream's cache cannot be seen, so this is what explains a miss."""
 
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from blake3 import blake3
 
 from preheat.events import Cause, Divergence, Explanation
 from preheat.fair_store import FairStore
+from preheat.text.overlap import shared_start
 from preheat.units import DAY, MIB
 
 _BUDGET = 64 * MIB
@@ -75,7 +75,7 @@ class Trail:
         lost: dict[Cause, int] = {"diverged" if divergence else "first_seen": length - seen}
         tiers = {"upstream": seen} if seen else {}
         return Explanation(
-            "characters", length, tiers, lost if length > seen else {}, divergence, last and last.replica
+            "characters", length, tiers, lost if length > seen else {}, divergence, last.replica if last else None
         )
 
 
@@ -95,7 +95,8 @@ def parts_of(fields: Mapping[str, Any]) -> Iterator[Part]:
             if isinstance(content, list):
                 for index, part in enumerate(content):
                     text = part.get("text") if isinstance(part, dict) else None
-                    yield _part(f"{place}.content[{index}]", role, part if text is None else text)
+                    own = f"{place}.content[{index}]"
+                    yield _part(own, role, part) if text is None else _part(f"{own}.text", role, text)
             elif content:
                 yield _part(f"{place}.content", role, content)
             if item.get("tool_calls"):
@@ -114,4 +115,4 @@ def _keys(root: bytes, parts: list[Part]) -> list[bytes]:
 
 
 def _shared(ours: Part, theirs: Part | None) -> int:
-    return len(os.path.commonprefix([ours.text, theirs.text])) if theirs and theirs.role == ours.role else 0
+    return shared_start(ours.text, theirs.text) if theirs and theirs.role == ours.role else 0

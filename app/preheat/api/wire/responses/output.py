@@ -93,7 +93,7 @@ class Output:
     def _text_event(self, stage: str, **fields: object) -> Json:
         return self._event(f"{_KINDS[str(self._kind)][1]}.{stage}", **fields)
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         assert self._open
         where = {"item_id": self._open["id"], "output_index": len(self.items)}
         return {

@@ -119,7 +119,13 @@ class ResponsesTranslator(Translator):
         body = self._body
         self._output = Output(self.id, {tool.name for tool in body.tools if tool.type == "custom"})
         head = {"id": f"resp_{self.id}", "object": "response", "created_at": self.created, "model": self.model}
-        progress = {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
+        progress: Json = {
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
         self._response = head | progress | _echo(body, self._format)
         settings = {
             "model_changed": self.model,
@@ -128,11 +134,10 @@ class ResponsesTranslator(Translator):
             "verbosity_changed": body.text.verbosity,
         }
         self._fingerprint = Fingerprint.of(self._scope, settings, start.prompt)
-        if compared := body.prompt_cache_options and body.prompt_cache_options.comparison_response_id:
+        if body.prompt_cache_options and (compared := body.prompt_cache_options.comparison_response_id):
             earlier = self._store.get(self._scope.tenant, compared)
-            self._response["prompt_cache_diagnostics"] = self._fingerprint.diagnose(
-                earlier and earlier.fingerprint, start
-            )
+            diagnosis = self._fingerprint.diagnose(earlier.fingerprint if earlier else None, start)
+            self._response["prompt_cache_diagnostics"] = diagnosis
 
     def _finish(self, end: Finished) -> None:
         is_whole, items = self._status == "completed", self._output.items
