@@ -34,8 +34,8 @@ def main() -> None:
         for start in range(computed, position + 1, device.max_rows):
             computed = min(start + device.max_rows, position + 1)
             output = model.forward([Span(tokens[start:computed], start, pages, True)], store)
-        errors.append(np.linalg.norm(output.logits[0] - expected) / np.linalg.norm(expected))
-        agrees = output.logits[0].argmax() == expected.argmax()
+        errors.append(np.linalg.norm(output.results[0] - expected) / np.linalg.norm(expected))
+        agrees = output.results[0].argmax() == expected.argmax()
         print(f"position {position:6}: relative error {errors[-1]:.1e}, same top token: {agrees}")
     if not np.max(errors) < TOLERANCE:
         raise SystemExit(f"The logits differ on {device.name}.")

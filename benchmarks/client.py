@@ -4,6 +4,7 @@ import json
 import random
 import time
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import httpx
@@ -33,20 +34,20 @@ class Timing:
 class Prompts:
     """Random words, one token each. The model's own tokenizer checks the count."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, seed: str = "") -> None:
         folder = find_model(model, TEXT_FILES)
         self.text = read_text_model(folder, read_json(folder / "config.json")["vocab_size"])
-        self._random = random.Random(0)
+        self._random = random.Random(seed)
 
     def words(self, count: int) -> str:
         return "".join(f" {word}" for word in self._random.choices(_WORDS, k=count))
 
     def branches(self, shared: int, new: int, count: int) -> list[list[dict[str, str]]]:
-        """Conversations of `shared + new` tokens, of which exactly the first `shared` are common to any two."""
+        """Conversations of `shared + new` tokens, of which exactly the first `shared` are common to all."""
         a, b = (self.tokens(_conversation(" day", f" {word}")) for word in _WORDS[:2])
         common = next(at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y)
         system = self.words(shared - common + 1)
-        questions = [f" {word}{self.words(new - (len(a) - common))}" for word in _WORDS[:count]]
+        questions = [f" {word}{self.words(new - (len(a) - common))}" for word in islice(cycle(_WORDS), count)]
         conversations = [_conversation(system, question) for question in questions]
         if {len(self.tokens(conversation)) for conversation in conversations} != {shared + new}:
             raise ValueError("this tokenizer does not make one token of each word")

@@ -11,8 +11,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from preheat.backends.hub import find_model
-from preheat.backends.text_files import TEXT_FILES
+from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.devices.base import Weights
+from tests.support.gguf_files import convert
 
 SHAPES = {"1b": (16, 2048, 8192), "8b": (32, 4096, 14336)}  # layers, width, MLP
 HEADS, KV_HEADS, VOCABULARY = 32, 8, 49152
@@ -39,9 +40,16 @@ def write_model(folder: Path, shape: str, tokenizer: str) -> None:
         return (values + (len(size) == 1)).astype(ml_dtypes.bfloat16)
 
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
     with ThreadPoolExecutor() as threads:
         tensors = threads.map(tensor, range(len(sizes)), sizes.values())
         named = {f"{name}.weight": values for name, values in zip(sizes, tensors, strict=True)}
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(find_model(tokenizer, TEXT_FILES) / name, folder / name)
+    # So that a greedy reply never ends, and is text: llama-server gives up on bytes that are not UTF-8.
+    vocabulary = read_text_model(folder, VOCABULARY).byte_vocabulary
+    odd = [token for token, own in enumerate(vocabulary.tokens) if not own.isascii() or not own.decode().isprintable()]
+    named["lm_head.weight"][[*odd, *vocabulary.special_token_ids]] = 0
     save_file(named, folder / "model.safetensors", metadata={"format": "pt"})
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -58,8 +66,6 @@ def write_model(folder: Path, shape: str, tokenizer: str) -> None:
         "eos_token_id": 2,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(find_model(tokenizer, TEXT_FILES) / name, folder / name)
 
 
 if __name__ == "__main__":
@@ -67,5 +73,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser.add_argument("--gguf", type=Path, help="also write it there, as float16")
     arguments = parser.parse_args()
     write_model(arguments.folder, arguments.shape, arguments.tokenizer)
+    if arguments.gguf:
+        convert(arguments.folder, arguments.gguf)

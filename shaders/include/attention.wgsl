@@ -25,14 +25,15 @@ fn mask(scores: vec4<f32>, key: u32, positions: vec4<u32>) -> vec4<f32> {
     return seen;
 }
 
-// Of the blocks of `size` keys that queries at positions first to last see, the range that is this part's.
-fn share_of_blocks(first: u32, last: u32, size: u32, part: u32, parts: u32) -> vec2<u32> {
-    let begin = select(0u, (max(first + 1u, WINDOW) - WINDOW) / size, WINDOW > 0u);
-    let blocks = last / size + 1u - begin;
-    return begin + blocks * vec2(part, part + 1u) / parts;
+// Of the tile's blocks of `size` keys that its queries can see, the range that is this part's.
+fn share_of_blocks(tile: Tile, size: u32, part: u32) -> vec2<u32> {
+    let oldest = select(0u, max(tile.earliest + 1u, WINDOW) - WINDOW, WINDOW > 0u);
+    let end = tile.last_key / size + 1u;
+    let begin = min(max(tile.first_key, oldest) / size, end);
+    return begin + (end - begin) * vec2(part, part + 1u) / tile.parts;
 }
 
-// A block can reach past the last position. Its last page then stands in, so no foreign page is ever read.
-fn page_start(tile: Tile, index: u32, last: u32, kv_head: u32) -> u32 {
-    return head_start(plan.words[tile.table + min(index, last / PAGE_SIZE)], kv_head);
+// A block can reach past the last key. Its last page then stands in, so no foreign page is ever read.
+fn page_start(tile: Tile, index: u32, kv_head: u32) -> u32 {
+    return head_start(plan.words[tile.table + min(index, tile.last_key / PAGE_SIZE)], kv_head);
 }

@@ -4,7 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from preheat.devices.base import Attention, AttentionShape, Batch, Norm, Span
+from preheat.backends.embedded.sampling import Sampler
+from preheat.chat import Sampling
+from preheat.devices.base import NO_TOKEN, Attention, AttentionShape, Batch, Draw, Norm, Span
 from preheat.devices.cpu.device import CpuDevice
 from preheat.devices.gpu import shaders
 from preheat.devices.gpu.context import Context
@@ -105,6 +107,51 @@ def test_attention_agrees(gpu, heads, kv_heads, head_size, window):
     assert_alike(attention(gpu, shape, window), attention(CPU, shape, window), 5e-3)
 
 
+def streams(device, shape, window):
+    """Streams that share nested prefixes, out of order, beside one that shares nothing and a prompt."""
+    store, row_bytes = device.store(shape, 120), shape.page_elements // 16
+    store.write_pages(range(120), list(normal(0, 120, 16, row_bytes).astype("<f2").view(np.uint8)))
+    common, document = list(range(20)), list(range(20, 45))
+    tables = [[*common, *(document if n % 3 else []), 50 + n] for n in range(14)] + [list(range(70, 100))]
+    spans = [Span([0], len(table) * 16 - 1 - n, table, False) for n, table in enumerate(tables)]
+    spans.insert(5, Span([0] * 3, 320, [*common, 110], False))
+    batch = Batch(spans, np.zeros(shape.head_size // 2, np.float32))
+    qkv = on(device, normal(1, 18, (shape.heads + 2 * shape.kv_heads) * shape.head_size))
+    return store, batch, device.download(store.step(batch).attend(qkv, Attention(0, window)))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "window"), [(8, 2, None), (7, 1, 300)])
+def test_streams_read_the_prefixes_that_they_share_once(gpu, heads, kv_heads, window):
+    shape = AttentionShape(1, heads, kv_heads, 64)
+    store, batch, ours = streams(gpu, shape, window)
+    assert_alike(ours, streams(CPU, shape, window)[2], 5e-3)
+    alone = store.planner.plan(Batch(batch.spans[5:6], batch.frequencies))
+    assert store.planner.plan(batch).wide.tiles >= alone.wide.tiles + 2
+
+
+def chosen(gpu, logits, draws):
+    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(
+        Batch([Span([0], 0, [0], True, draw) for draw in draws], normal(0, 8))
+    )
+    tensor = on(gpu, logits)
+    return step.finish((tensor, tensor)).results
+
+
+@pytest.mark.parametrize("vocabulary", [5, 3001])
+def test_it_draws_the_tokens_that_the_host_would(gpu, vocabulary):
+    limits = [{}, {"top_k": 3}, {"top_k": 1}, {"top_p": 0.8}, {"top_p": 0}, {"min_p": 0.3}, {"min_p": 1}]
+    limits += [{"top_k": 40, "top_p": 0.5, "logit_bias": {1: 4, 2: -100, 4: 3}}]
+    asked = [Sampling(temperature=t, seed=n, **limit) for n, t in enumerate([0, 0.3, 1, 1, 2, 2]) for limit in limits]
+    samplers = [Sampler(own, Sampling(), [], vocabulary) for own in asked]
+    logits = normal(0, len(asked), vocabulary + 3, scale=2)
+    logits[:, vocabulary:] = 50
+    logits[0, [2, 4]] = 40
+    logits[1, 3] = np.nan
+    expected = [sampler.choose(row) for sampler, row in zip(samplers, logits, strict=True)]
+    assert chosen(gpu, logits, [sampler.draw for sampler in samplers]) == expected
+    assert expected[:2] == [2, NO_TOKEN]
+
+
 def test_a_pool_over_the_binding_limit_is_spread_over_buffers(adapter):
     gpu = GpuDevice(Context(adapter, {"max-storage-buffer-binding-size": 8 << 20}))
     shape = AttentionShape(1, 4, 4, 16)
@@ -162,9 +209,9 @@ def test_every_shader_runs(adapter):
     ran = set()
 
     class Watching(PublicCalls):
-        def record(self, compute_pass, launches):
+        def submit(self, device, launches, copies):
             ran.update(launch.pipeline.label for launch in launches)
-            super().record(compute_pass, launches)
+            super().submit(device, launches, copies)
 
     gpu = GpuDevice(Context(adapter, calls=Watching()))
     shape = AttentionShape(1, 2, 1, 16)
@@ -174,6 +221,7 @@ def test_every_shader_runs(adapter):
     table = normal(0, 4, 16).astype(np.float16)
     step = gpu.store(shape, 1).step(Batch([Span([1, 3], 0, [0], True)], normal(0, 8)))
     np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
+    assert chosen(gpu, normal(0, 1, 8), [Draw(8, 0.0, 0, 1.0, 0.0, {3: 100}, 0.0)]) == [3]
     store = gpu.store(shape, 1)
     store.write_pages([0], store.read_pages([0], [16])())
     assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

@@ -5,6 +5,7 @@ from functools import cache
 from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
+from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.startup import row_layout
@@ -26,6 +27,8 @@ def load(family, device):
 
 
 class ScriptedReply:
+    draw = None
+
     def __init__(self, script):
         self.script = list(script)
         self.logits = []
@@ -50,9 +53,9 @@ class CountingModel:
         self.rows = 0
         self._model = model
 
-    def forward(self, spans, store):
+    def forward(self, spans, *rest):
         self.rows += sum(len(span.tokens) for span in spans)
-        return self._model.forward(spans, store)
+        return self._model.forward(spans, *rest)
 
 
 class Rig:
@@ -63,7 +66,7 @@ class Rig:
         self.model = CountingModel(model)
         pool = self.cache.add_pool(store, model.shape.page_elements * 2, row_layout(model.shape))
         self.scheduler = Scheduler(self.cache, pool, max_rows, max_sequences)
-        self.engine = Engine(self.model, store, self.scheduler)
+        self.engine = Engine(self.model, store, self.scheduler, Outbox())
 
     def submit(self, prompt, script=(0,), tenant="a"):
         sequence = Sequence(prompt, derive_namespace(IDENTITY, Scope(tenant)), ScriptedReply(script))

@@ -39,7 +39,8 @@ def faulty_load(path):
     return folder.load(path)
 
 
-def faulty_forward(model, spans, store):
+def faulty_forward(model, spans, store, meanwhile=lambda: None):
+    meanwhile()
     wait_while("hold")
     if (FAULTS / "lose").exists():
         store.context.device.destroy()

@@ -2,6 +2,7 @@
 
 import json
 import string
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -49,10 +50,10 @@ def _write(path, architecture, numbers, tokens, merges, pre, template, tensors):
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
     writer.add_chat_template(template)
-    for name, values in tensors.items():
-        writer.add_tensor(
-            f"{name}.weight", values.astype(np.float32 if "norm" in name or "conv.conv" in name else np.float16)
-        )
+    dtypes = (np.float32 if "norm" in name or "conv.conv" in name else np.float16 for name in tensors)
+    with ThreadPoolExecutor() as threads:
+        for name, values in zip(tensors, threads.map(np.ndarray.astype, tensors.values(), dtypes), strict=True):
+            writer.add_tensor(f"{name}.weight", values)
     return _finish(writer, path)
 
 

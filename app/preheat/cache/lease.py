@@ -1,5 +1,6 @@
 """A running sequence's hold on device pages."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 
@@ -31,7 +32,7 @@ class Lease:
         """If set, every token is cached, and this gives the next one's logits."""
         self.cached = match.length
         """How many tokens need no computing."""
-        self.pages: list[int] = []
+        self.pages = array("I")
         self.promotion: Promotion | None = None
         self.promoted: Counter[str] = Counter()
         """The tokens that the promotion has brought up, by tier."""
@@ -53,7 +54,7 @@ class Lease:
             self.cached = min(match.length, length - 1)  # the last token must run, for its logits
         self._whole = match.nodes[: self.cached // PAGE_SIZE]
         places = self._pool.ledger.places
-        self.pages = [places[node] for node in self._whole]
+        self.pages = array("I", map(places.__getitem__, self._whole))
         self._guard()
         # Even if making room evicts this page, nothing can overwrite it before the copy.
         partial = places[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
@@ -75,7 +76,7 @@ class Lease:
             return True
         with self._books.lock:
             pages = self._pool.allocate(self.namespace.tenant, missing)
-        self.pages += pages or ()
+        self.pages.extend(pages or ())
         return pages is not None
 
     def promote(self) -> bool:

@@ -1,10 +1,11 @@
 """The few operations that a model needs. A family is written once against them, and runs on any device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,10 @@ from numpy.typing import NDArray
 PAGE_SIZE = 16
 MAX_SEQUENCES = 64
 """The most sequences in one step."""
+MAX_BIASES = 1024
+"""In a `Draw`."""
+NO_TOKEN = 0xFFFFFFFF
+"""What is chosen from logits that are not finite."""
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -57,14 +62,37 @@ class Attention(Generic[Vector]):
     """Applied to each head before RoPE. Its gain is [2, head_size]: for queries, for keys."""
 
 
-@dataclass(frozen=True)
-class Span:
+class Draw(NamedTuple):
+    """How one token is chosen."""
+
+    vocabulary: int
+    temperature: float
+    """0 takes the likeliest."""
+    top_k: int
+    """0 for all."""
+    top_p: float
+    min_p: float
+    bias: Mapping[int, float]
+    luck: float
+    """From 0 to below 1: how far through the tokens' summed weights the chosen one is."""
+
+
+class Output(NamedTuple):
+    """A row for each span that wanted logits."""
+
+    activations: Sequence[Floats] = ()
+    results: Sequence[Floats | int] = ()
+    """Its logits; or its token, if the device has made its draw."""
+
+
+class Span(NamedTuple):
     """One sequence's new tokens. The KV of its first `start` tokens is in `pages` already."""
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
     wants_logits: bool
+    draw: Draw | None = None
 
     @property
     def end(self) -> int:
@@ -78,10 +106,16 @@ class Batch:
     spans: Sequence[Span]
     frequencies: Floats
     """RoPE's angle per position, for each pair of dimensions."""
+    meanwhile: Callable[[], None] = lambda: None
+    """Called once, when the caller's thread is about to be of no use to it for a while."""
 
     @cached_property
     def tokens(self) -> list[int]:
         return [token for span in self.spans for token in span.tokens]
+
+    @cached_property
+    def positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.end)]
 
     @cached_property
     def slots(self) -> list[int]:
@@ -94,15 +128,20 @@ class Batch:
     @cached_property
     def rotations(self) -> Floats:
         """[rows, 2, head_size / 2]: cosines and sines. A GPU's own are too coarse at large angles."""
-        positions = np.array([p for span in self.spans for p in range(span.start, span.end)], np.float32)
-        angles = positions[:, None] * self.frequencies
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        angles = np.array(self.positions, np.float32)[:, None, None] * self.frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
     @cached_property
     def picks(self) -> list[int]:
         """The last row of each span that wants logits."""
-        ends = np.cumsum([len(span.tokens) for span in self.spans])
-        return [int(end) - 1 for end, span in zip(ends, self.spans, strict=True) if span.wants_logits]
+        ends = accumulate(len(span.tokens) for span in self.spans)
+        return [end - 1 for end, span in zip(ends, self.spans, strict=True) if span.wants_logits]
+
+    @cached_property
+    def draws(self) -> list[Draw]:
+        """One for each pick, or none."""
+        draws = [span.draw for span in self.spans if span.wants_logits and span.draw]
+        return draws if len(draws) == len(self.picks) else []
 
 
 class Step(ABC, Generic[Tensor, Matrix, Vector]):
@@ -118,6 +157,10 @@ class Step(ABC, Generic[Tensor, Matrix, Vector]):
     @abstractmethod
     def pick(self, x: Tensor) -> Tensor:
         """The rows that want logits."""
+
+    @abstractmethod
+    def finish(self, picked: tuple[Tensor, Tensor] | None) -> Output:
+        """Wait for the step. It takes the picks' last activations and their logits, if there are any."""
 
 
 class Store(ABC, Generic[Tensor, Matrix, Vector]):

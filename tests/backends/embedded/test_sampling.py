@@ -3,7 +3,7 @@ import pytest
 
 from preheat.backends.embedded.sampling import Sampler
 from preheat.chat import Sampling
-from preheat.errors import Unavailable
+from preheat.devices.base import NO_TOKEN
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32)
@@ -11,7 +11,11 @@ LOGITS = np.log(CHANCES).astype(np.float32)
 
 def draw(count, logits=LOGITS, defaults=None, prompt=(0,), **asked):
     sampler = Sampler(Sampling(**{"seed": 1} | asked), defaults or Sampling(), prompt, 5)
-    return [sampler.sample(logits) for _ in range(count)]
+    tokens = []
+    for _ in range(count):
+        tokens.append(sampler.choose(logits))
+        sampler.accept(tokens[-1])
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -63,6 +67,5 @@ def test_padding_beyond_the_tokenizer_is_never_sampled():
     assert draw(1, np.append(LOGITS, np.float32(50)), temperature=0) == [1]
 
 
-def test_logits_that_are_not_numbers_fail_the_request():
-    with pytest.raises(Unavailable, match="not finite"):
-        draw(1, np.full(5, np.nan, np.float32))
+def test_logits_that_are_not_numbers_give_no_token():
+    assert draw(1, np.full(5, np.nan, np.float32)) == [NO_TOKEN]

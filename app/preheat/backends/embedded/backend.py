@@ -1,8 +1,8 @@
 """The embedded engine, as the event loop sees it."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.reply import Reply, constraint_for
@@ -64,13 +64,10 @@ class EmbeddedBackend(LocalBackend):
         await asyncio.to_thread(self._worker.stop)
 
     async def _generation(self, task: Task, choice: int, constraint: Constraint | None) -> Generation:
-        loop = asyncio.get_running_loop()
+        outbox = self._model.engine.outbox
+        outbox.loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[Output | RequestError] = asyncio.Queue()
-
-        def emit(output: Output | RequestError) -> None:
-            with suppress(RuntimeError):  # the loop has closed, so no one is listening
-                loop.call_soon_threadsafe(outputs.put_nowait, output)
-
+        emit = partial(outbox.post, outputs.put_nowait)
         reply = Reply(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
         sequence = Sequence(task.tokens, task.namespace, reply, task.terms)
         self._worker.submit(self._model.engine, sequence)

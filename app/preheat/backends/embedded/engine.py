@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.local.task import Ended
@@ -14,7 +15,6 @@ from preheat.errors import RequestError
 
 _SHARE_FOR_SAVING = 0.05
 _SAVE_WITHIN = 1.0  # seconds
-_MEASURED_ROWS = 64  # a smaller step tells little of the speed of prefill
 
 
 class Progress(IntEnum):
@@ -25,8 +25,9 @@ class Progress(IntEnum):
 
 
 class Engine:
-    def __init__(self, model: Model, store: AnyStore, scheduler: Scheduler) -> None:
+    def __init__(self, model: Model, store: AnyStore, scheduler: Scheduler, outbox: Outbox) -> None:
         self.scheduler = scheduler
+        self.outbox = outbox
         self._model = model
         self._store = store
 
@@ -41,6 +42,8 @@ class Engine:
         self._answer_repeats()
         if plan := scheduler.plan():
             self._compute(plan)
+        if not plan or pool.unsaved:
+            self.outbox.flush()
         saved = self._save(time.monotonic() - started)
         if worked or plan or saved:
             return Progress.WORKED
@@ -50,6 +53,7 @@ class Engine:
         """Without `save`, this does not touch the device."""
         for sequence in self.scheduler:
             self._end(sequence, error, used=save)
+        self.outbox.flush()
         if not save:
             self.scheduler.pool.unsaved.clear()
 
@@ -69,43 +73,44 @@ class Engine:
         repeats = {s: lease.activation for s, lease in running.items() if lease.activation and not s.remaining}
         if repeats:
             activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
-            for sequence, logits in zip(repeats, self._model.logits(activations), strict=True):
-                self._advance(sequence, logits)
+            self._advance(dict(zip(repeats, self._model.logits(activations), strict=True)))
 
     def _compute(self, plan: dict[Sequence, int]) -> None:
         running = self.scheduler.running
         spans = [
-            Span(
-                s.tokens[s.computed : s.computed + length],
-                s.computed,
-                running[s].pages,
-                length == s.remaining,
-            )
-            for s, length in plan.items()
+            Span(s.tokens[s.computed : s.computed + n], s.computed, running[s].pages, n == s.remaining, s.reply.draw)
+            for s, n in plan.items()
         ]
         started = time.monotonic()
-        output = self._model.forward(spans, self._store)
-        if max(plan.values()) >= _MEASURED_ROWS:
-            self.scheduler.pool.speeds.compute.record(sum(plan.values()), time.monotonic() - started)
-        rows = zip(output.activations, output.logits, strict=True) if output else iter(())
+        output = self._model.forward(spans, self._store, self.outbox.flush)
+        self.scheduler.record(plan, time.monotonic() - started)
+        picked = [sequence for sequence, span in zip(plan, spans, strict=True) if span.wants_logits]
+        activations = dict(zip(picked, output.activations, strict=True))
         for sequence, span in zip(plan, spans, strict=True):
             sequence.computed = span.end
-            activation, logits = next(rows) if span.wants_logits else (None, None)
-            if span.end == sequence.prompt_length and activation is not None:
-                running[sequence].commit(sequence.tokens, span.end, activation.astype("<f4").tobytes())
-            elif logits is None or span.end % PAGE_SIZE == 0:
+            if span.end == sequence.prompt_length and span.wants_logits:
+                running[sequence].commit(sequence.tokens, span.end, activations[sequence].astype("<f4").tobytes())
+            elif not span.wants_logits or span.end % PAGE_SIZE == 0:
                 running[sequence].commit(sequence.tokens, span.end)
-            if logits is not None:
-                self._advance(sequence, logits)
+        self._advance(dict(zip(picked, output.results, strict=True)))
 
-    def _advance(self, sequence: Sequence, logits: Floats) -> None:
-        try:
-            sequence.tokens.append(sequence.reply.advance(logits, sequence.prefilled))
-        except RequestError as error:
-            self._end(sequence, error)
-        else:
+    def _advance(self, results: dict[Sequence, Floats | int]) -> None:
+        """A first token or an end leaves at once. The others wait for the next step to be under way."""
+        endings: dict[Sequence, Ended | RequestError] = {}
+        has_first = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
+        for sequence, result in results.items():
+            try:
+                sequence.tokens.append(sequence.reply.advance(result, sequence.prefilled))
+            except RequestError as error:
+                endings[sequence] = error
             if sequence.reply.ending:
-                self._end(sequence, sequence.reply.ending)
+                endings[sequence] = sequence.reply.ending
+        if has_first:
+            self.outbox.flush(urgent=True)
+        for sequence, last in endings.items():
+            self._end(sequence, last)
+        if endings:
+            self.outbox.flush()
 
     def _end(self, sequence: Sequence, last: Ended | RequestError, *, used: bool = True) -> None:
         try:

@@ -9,8 +9,8 @@ import numpy as np
 from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.local.task import Ended, Output, Piece, Prefilled, Task
 from preheat.backends.text_files import TextModel
-from preheat.devices.base import Floats
-from preheat.errors import RequestError
+from preheat.devices.base import NO_TOKEN, Draw, Floats
+from preheat.errors import RequestError, Unavailable
 from preheat.events import Logprob
 from preheat.text.grammar import Constraint, needs_constraint
 from preheat.text.reply import ReplyText
@@ -50,9 +50,18 @@ class Reply:
         self._limit = task.max_tokens(context)
         self._length = 0
 
-    def advance(self, logits: Floats, prefilled: Prefilled) -> int:
-        """Choose the next token, and send the text that it completes."""
-        token = self._sampler.sample(logits, self._constraint.allowed() if self._constraint else None)
+    @property
+    def draw(self) -> Draw | None:
+        """The next choice, if it needs no logits here."""
+        return None if self._constraint or self._alternatives is not None else self._sampler.draw
+
+    def advance(self, result: Floats | int, prefilled: Prefilled) -> int:
+        """Take the next token, or choose it from its logits, and send the text that it completes."""
+        allowed = self._constraint.allowed() if self._constraint else None
+        token = result if isinstance(result, int) else self._sampler.choose(result, allowed)
+        if token == NO_TOKEN:
+            raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
+        self._sampler.accept(token)
         if self._constraint:
             self._constraint.advance(token)
         if self._length == 0:
@@ -63,7 +72,9 @@ class Reply:
         if ended or self._text.stopped or self._length == self._limit:
             text += self._text.flush()
             self.ending = Ended("stop" if ended or self._text.stopped else "length", self._length)
-        logprobs = [] if ended or self._alternatives is None else [self._logprob(logits, token, self._alternatives)]
+        logprobs = []
+        if not (ended or self._alternatives is None or isinstance(result, int)):
+            logprobs.append(self._logprob(result, token, self._alternatives))
         if text or logprobs:
             self.emit(Piece(text, self._length, logprobs))
         return token

@@ -1,7 +1,7 @@
 """Decides which sequences hold pages, and how many tokens each computes in a step."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from preheat.backends.embedded.sequence import Sequence
@@ -9,6 +9,11 @@ from preheat.cache.identity import PAGE_SIZE, Namespace, common_prefix
 from preheat.cache.lease import Lease
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.rate import Rate
+
+_STALL = 0.05  # seconds of prefill in a step that has streams waiting
+_LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
+_HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much as the rest of it
 
 
 class Scheduler:
@@ -23,6 +28,7 @@ class Scheduler:
         self._waiting: dict[str, deque[Sequence]] = {}
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
+        self._work_rate = Rate()
 
     def __iter__(self) -> Iterator[Sequence]:
         return iter([*self.running, *(sequence for queue in self._waiting.values() for sequence in queue)])
@@ -92,14 +98,27 @@ class Scheduler:
         for sequence in ready:
             if sequence.remaining > 1:
                 prefilling.setdefault(sequence.tenant, []).append(sequence)
-        # Streams stall for as long as a step takes, so chunks are small while there are any.
-        budget = min(self._max_rows // 4, self._max_rows - len(plan)) if plan else self._max_rows
+        budget = self._max_rows
+        if plan and prefilling:
+            budget = min(self._chunk_beside_streams(prefilling.values()), budget - len(plan))
         by_need = sorted(prefilling.values(), key=lambda group: sum(sequence.remaining for sequence in group))
         for served, group in enumerate(by_need):
             chunks = _share_out(group, budget // (len(by_need) - served))
             budget -= sum(chunks.values())
             plan |= chunks
         return plan
+
+    def record(self, plan: dict[Sequence, int], seconds: float) -> None:
+        """A step took so long. Call it before the sequences move on."""
+        if max(plan.values()) >= _LEAST_CHUNK:
+            self.pool.speeds.compute.record(sum(plan.values()), seconds)
+            self._work_rate.record(sum(rows * _weight(sequence) for sequence, rows in plan.items()), seconds)
+
+    def _chunk_beside_streams(self, groups: Iterable[list[Sequence]]) -> int:
+        """Streams stall for as long as a step takes."""
+        per_row = self._work_rate.seconds_for(max(_weight(sequence) for group in groups for sequence in group))
+        chunks = max(int(_STALL / per_row) // _LEAST_CHUNK, 1) if per_row else 1
+        return min(chunks * _LEAST_CHUNK, self._max_rows // 4)
 
     def _follows_another(self, sequence: Sequence) -> bool:
         """Whether to wait while a running sequence of the same namespace computes a prefix of this one."""
@@ -149,6 +168,10 @@ class Scheduler:
         self.remove(victim, used=False)
         self._waiting.setdefault(tenant, deque()).appendleft(victim)
         self.preemptions += 1
+
+
+def _weight(sequence: Sequence) -> float:
+    return 1 + sequence.computed / _HEAVY_CONTEXT
 
 
 def _share_out(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:

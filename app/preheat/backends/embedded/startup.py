@@ -10,6 +10,7 @@ from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.hub import find_model, read_json
@@ -20,7 +21,7 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rows import RowLayout
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
-from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Span
+from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Draw, Span
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
 from preheat.units import format_size
 
@@ -63,10 +64,10 @@ def open_embedded(
     for name, own in files.items():
         with _blaming(name):
             own.model.load(own.checkpoint, device)
-    loaded = {}
+    loaded, outbox = {}, Outbox()
     for name, own in files.items():
         with _blaming(name):
-            loaded[name] = _make_engine(own, device, budget // len(files), cache)
+            loaded[name] = _make_engine(own, device, budget // len(files), cache, outbox)
     worker = Worker([model.engine for model in loaded.values()])
     return {
         name: EmbeddedBackend(model, worker, cache, device.name, sort_tools=models[name].sort_tools)
@@ -94,7 +95,7 @@ def _fetch(source: str) -> _Files:
     return _Files(model, text, Checkpoint(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
 
 
-def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCache) -> LoadedModel:
+def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCache, outbox: Outbox) -> LoadedModel:
     model = files.model
     page_bytes = model.shape.page_elements * device.kv_element_bytes
     if budget < _MIN_PAGES * page_bytes:
@@ -108,7 +109,7 @@ def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCac
     )
     layers = range(model.shape.layers)
     identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
-    engine = Engine(model, store, scheduler)
+    engine = Engine(model, store, scheduler, outbox)
     return LoadedModel(engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
 
 
@@ -130,9 +131,10 @@ def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
 
 def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
     """Compile kernels and allocate scratch and staging memory now, rather than during the first requests."""
+    draw = Draw(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.0)
     for sequences, length in device.warm_up_batches:
         # Nothing reads these results, so all the rows may share one page.
-        model.forward([Span([0] * length, 0, [0] * pages_for(length), True)] * sequences, store)
+        model.forward([Span([0] * length, 0, [0] * pages_for(length), True, draw)] * sequences, store)
     run = range(min(row_layout(model.shape).run_pages, store.pages))
     for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(COPIES_AHEAD)]:
         store.write_pages(run, collect())

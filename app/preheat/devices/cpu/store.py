@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Floats, Span, Step, Store
+from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Floats, Output, Span, Step, Store
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.layers import CpuMatrix, rms_norm
 
@@ -30,6 +30,7 @@ class CpuStore(Store[Floats, CpuMatrix, Floats]):
         self.kv = np.zeros((shape.layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_size), np.float32)
 
     def step(self, batch: Batch) -> "CpuStep":
+        batch.meanwhile()
         self.cores.expect(len(batch.tokens))
         return CpuStep(self, batch)
 
@@ -113,6 +114,9 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
 
     def pick(self, x: Floats) -> Floats:
         return x[self._batch.picks]
+
+    def finish(self, picked: tuple[Floats, Floats] | None) -> Output:
+        return Output(*map(list, picked or ()))
 
 
 def _runs(span: Span) -> list[_Run]:

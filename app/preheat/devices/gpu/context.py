@@ -2,10 +2,11 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from preheat.devices.base import Bytes
-from preheat.devices.gpu.native import Launch, PublicCalls, fastest_calls
+from preheat.devices.gpu.native import Copy, Launch, PublicCalls, fastest_calls
 from preheat.devices.gpu.shaders import Constants, shader_source
 from preheat.errors import DeviceError, OutOfDeviceMemory
 from preheat.units import GIB, MIB, format_size
@@ -74,6 +75,7 @@ class Context:
         self._launches: list[Launch] = []
         self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
         self._uploads: deque[Buffer | None] = deque([None, None])
+        self._nothing = self.allocate(4)
 
     def allocate(self, size: int) -> Buffer:
         """A zeroed storage buffer."""
@@ -97,12 +99,15 @@ class Context:
         with _device_errors():
             self.device.queue.write_buffer(buffer, 0, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
-    def kernel(self, name: str, constants: Constants, *buffers: Buffer) -> Kernel:
-        """Bind `buffers`, in the order of their bindings, to `shaders/<name>.wgsl`. Keep the result."""
+    def kernel(self, name: str, constants: Constants, *buffers: Buffer, checked: bool = True) -> Kernel:
+        """Bind `buffers`, in the order of their bindings, to `shaders/<name>.wgsl`. Keep the result.
+
+        Only a kernel whose addresses follow from its constants and grid alone may go without bounds checks.
+        """
         key = (name, *constants.items())
         with _device_errors():
             if key not in self._pipelines:
-                module = self._calls.compile(self.device, shader_source(name, constants))
+                module = self._calls.compile(self.device, shader_source(name, constants), checked=checked)
                 self._pipelines[key] = self.device.create_compute_pipeline(
                     label=name, layout="auto", compute={"module": module, "entry_point": "main"}
                 )
@@ -116,36 +121,35 @@ class Context:
         if len(self._launches) >= _LAUNCHES_PER_SUBMISSION:
             self.submit()
 
-    def submit(self) -> None:
-        if self._launches:
+    def submit(self, copies: Sequence[Copy] = ()) -> None:
+        """The copies follow the kernels."""
+        if self._launches or copies:
+            launches, self._launches = self._launches, []
             with _device_errors():
-                self.device.queue.submit([self._encode().finish()])
+                self._calls.submit(self.device, launches, copies)
 
-    def read(self, sources: Sequence[tuple[Buffer, int]]) -> Bytes:
+    def read(self, sources: Sequence[tuple[Buffer, int]], meanwhile: Callable[[], None] | None = None) -> Bytes:
         """Wait for all queued work. Returns the first so many bytes of each buffer, end to end."""
-        with self.stage(sources) as data:
+        with self.stage(sources, meanwhile) as data:
             return data.copy()
 
-    def stage(self, sources: Sequence[tuple[Buffer, int]]) -> AbstractContextManager[Bytes]:
+    def stage(
+        self, sources: Sequence[tuple[Buffer, int]], meanwhile: Callable[[], None] | None = None
+    ) -> AbstractContextManager[Bytes]:
         """Like `read`, without the last copy. Any thread may enter the result; the bytes are valid inside it."""
-        total = max(sum(size for _, size in sources), 4)
+        sources = sources or [(self._nothing, 4)]  # mapping waits only for work that touches the buffer
+        *offsets, total = accumulate((size for _, size in sources), initial=0)
         size = max(1 << (total - 1).bit_length(), MIB)
         spare = self._readbacks[size]
         with _device_errors():
             if spare:
-                staging = spare.pop()
-                staging.unmap()
+                self._calls.unmap(staging := spare.pop())
             else:
                 staging = self.device.create_buffer(size=size, usage=_READBACK)
-            encoder = self._encode()
-            encoder.clear_buffer(staging, 0, 4)  # mapping waits only for work that touches the buffer
-            offset = 0
-            for buffer, own in sources:
-                encoder.copy_buffer_to_buffer(buffer, 0, staging, offset, own)
-                offset += own
-            self.device.queue.submit([encoder.finish()])
-            staging.map_sync(self._calls.read_mode, 0, total)
-            data = np.frombuffer(staging.read_mapped(0, total, copy=False), np.uint8)
+            self.submit([Copy(buffer, staging, at, own) for at, (buffer, own) in zip(offsets, sources, strict=True)])
+            if meanwhile:
+                meanwhile()
+            data = self._calls.map(self.device, staging, total)
 
         @contextmanager
         def lend() -> Iterator[Bytes]:
@@ -164,17 +168,7 @@ class Context:
             staging.map_sync("WRITE")
             self._calls.fill(staging, parts, stride)
             staging.unmap()
-            encoder = self._encode()
-            encoder.copy_buffer_to_buffer(staging, 0, buffer, 0, len(parts) * stride)
-            self.device.queue.submit([encoder.finish()])
-
-    def _encode(self) -> Any:
-        launches, self._launches = self._launches, []
-        encoder = self.device.create_command_encoder()
-        compute_pass = encoder.begin_compute_pass()
-        self._calls.record(compute_pass, launches)
-        compute_pass.end()
-        return encoder
+        self.submit([Copy(staging, buffer, 0, len(parts) * stride)])
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from preheat.devices.base import MAX_SEQUENCES, AttentionShape, Device, Floats, 
 from preheat.devices.gpu.context import Buffer, Context
 from preheat.devices.gpu.linear import GpuMatrix, Projector, load_matrix
 from preheat.devices.gpu.store import GpuStore
-from preheat.devices.gpu.tensors import GpuTensor, Scratch
+from preheat.devices.gpu.tensors import GpuTensor, Scratch, download
 
 
 class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
@@ -16,7 +16,16 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         self.name = f"gpu ({context.name})"
         self.max_rows = 256 if context.is_software else 2048
         if not context.is_software:  # which compiles slowly, and is for tests
-            self.warm_up_batches = ((1, 1), (2, 1), (4, 1), (8, 1), (MAX_SEQUENCES, 2))
+            self.warm_up_batches = (
+                (1, 1),
+                (2, 1),
+                (4, 1),
+                (8, 1),
+                (16, 1),
+                (MAX_SEQUENCES, 1),
+                (1, 65),
+                (MAX_SEQUENCES, 2),
+            )
         self.context = context
         self.scratch = Scratch(context, self.max_rows)
         self._projector = Projector(context, self.scratch)
@@ -51,9 +60,4 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         return tensor
 
     def download(self, *tensors: GpuTensor) -> list[Floats]:
-        data = self.context.read([(t.buffer, t.rows * t.stride * 4) for t in tensors]).view(np.float32)
-        results = []
-        for tensor in tensors:
-            own, data = np.split(data, [tensor.rows * tensor.stride])
-            results.append(own.reshape(tensor.rows, tensor.stride)[:, : tensor.width])
-        return results
+        return download(self.context, tensors)

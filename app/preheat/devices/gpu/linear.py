@@ -14,7 +14,8 @@ from preheat.devices.gpu.tensors import TILE_ROWS, GpuTensor, Scratch
 from preheat.errors import DeviceError
 
 _TILE_OUTPUTS, _TILE_INPUTS = 128, 16  # matmul.wgsl's
-_MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
+# By rows: matvec's ROWS, QUADS and LANES. More lanes keep more reads in flight, but add to their final sum.
+_MATVEC_SHAPES = {1: (1, 1, 128), 2: (2, 1, 128), 4: (4, 1, 64), 8: (8, 1, 64), 16: (8, 1, 64)}
 _FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
 _MAX_SPLITS = 16
 _MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
@@ -74,13 +75,13 @@ class Projector:
         self._shares = context.allocate(min(_FULL_GRID * TILE_ROWS * _TILE_OUTPUTS * 4, context.binding_limit))
         # A buffer for each count, as a constant would cost a compilation for each.
         self._split_counts = [context.constant(np.array([n], np.uint32)) for n in range(_MAX_SPLITS + 1)]
-        self._launches: dict[tuple[GpuMatrix, Buffer, int], list[Launch]] = {}
+        self._launches: dict[tuple[GpuMatrix, Buffer, Buffer, int], list[Launch]] = {}
 
     def project(self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None) -> None:
         """With a norm, `result = matrix(norm(x))`. Without, `result += matrix(x)`."""
-        few = x.rows <= _MATVEC_ROWS
+        few = x.rows <= max(_MATVEC_SHAPES)
         rows = 1 << (x.rows - 1).bit_length() if few else -(-x.rows // TILE_ROWS) * TILE_ROWS
-        key = (matrix, x.buffer, rows)
+        key = (matrix, x.buffer, result.buffer, rows)
         if key not in self._launches:
             plan = self._matvec if few else self._matmul
             self._launches[key] = list(plan(result, GpuTensor(x.buffer, rows, x.width), matrix, norm))
@@ -89,20 +90,21 @@ class Projector:
     def _matvec(
         self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None
     ) -> Iterator[Launch]:
-        rows = min(x.rows, 8)
+        rows, quads, lanes = _MATVEC_SHAPES[x.rows]
         for slab in matrix.slabs:
             constants = {
                 **_projection(result, matrix, slab, norm),
                 "BF16": matrix.bf16,
                 "INPUTS": matrix.inputs,
                 "ROWS": rows,
-                # More lanes keep more reads in flight, but each row adds to their final sum.
-                "LANES": 128 if rows <= 2 else 64,
+                "QUADS": quads,
+                "LANES": lanes,
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }
             buffers = (result.buffer, slab.bias, x.buffer, slab.weights, norm.gain if norm else slab.bias)
-            yield self._context.kernel("matvec", constants, *buffers).over(x.rows // rows, slab.outputs // 4)
+            kernel = self._context.kernel("matvec", constants, *buffers, checked=False)
+            yield kernel.over(x.rows // rows, -(-slab.outputs // (4 * quads)))
 
     def _matmul(
         self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None
@@ -120,7 +122,7 @@ class Projector:
             projection = _projection(result, matrix, slab, norm)
             constants = {**projection, "BF16": matrix.bf16, "INPUTS": matrix.inputs}
             buffers = (result.buffer, slab.bias, x.buffer, slab.weights, self._shares)
-            yield kernel("matmul", constants, *buffers).over(down, across, splits)
+            yield kernel("matmul", constants, *buffers, checked=False).over(down, across, splits)
             if splits > 1:
                 count = self._split_counts[splits]
                 merge = kernel("matmul_merge", projection, result.buffer, slab.bias, self._shares, count)

@@ -21,17 +21,38 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
 
 
-class PublicCalls:
-    read_mode = "READ"
+class Copy(NamedTuple):
+    """Of a buffer's first bytes."""
 
-    def compile(self, device: Any, source: str) -> Any:
+    source: Any
+    target: Any
+    offset: int
+    size: int
+
+
+class PublicCalls:
+    def compile(self, device: Any, source: str, *, checked: bool) -> Any:
         return device.create_shader_module(code=source)
 
-    def record(self, compute_pass: Any, launches: Sequence[Launch]) -> None:
+    def submit(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+        encoder = device.create_command_encoder()
+        compute_pass = encoder.begin_compute_pass()
         for pipeline, bind_group, grid in launches:
             compute_pass.set_pipeline(pipeline)
             compute_pass.set_bind_group(0, bind_group)
             compute_pass.dispatch_workgroups(*grid)
+        compute_pass.end()
+        for source, target, offset, size in copies:
+            encoder.copy_buffer_to_buffer(source, 0, target, offset, size)
+        device.queue.submit([encoder.finish()])
+
+    def map(self, device: Any, buffer: Any, size: int) -> Bytes:
+        """Wait for the work that writes to it."""
+        buffer.map_sync("READ", 0, size)
+        return np.frombuffer(buffer.read_mapped(0, size, copy=False), np.uint8)
+
+    def unmap(self, buffer: Any) -> None:
+        buffer.unmap()
 
     def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
         for at, part in enumerate(parts):
@@ -39,17 +60,17 @@ class PublicCalls:
 
 
 class PrivateCalls(PublicCalls):
-    read_mode = "READ_NOSYNC"  # spares an empty submission before each mapping
-
     def __init__(self) -> None:
         from wgpu.backends.wgpu_native import _api
 
         self._api = _api
         self._copiers = ThreadPoolExecutor(_COPY_THREADS, thread_name_prefix="upload")
-        self._create_trusted = _api.libf.wgpuDeviceCreateShaderModuleTrusted
+        self._statuses: list[int] = []
+        signature = "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)"
+        self._on_mapped = _api.ffi.callback(signature, lambda status, *_: self._statuses.append(status))
 
-    def compile(self, device: Any, source: str) -> Any:
-        """Keep bounds checks, and drop the counter that wgpu adds to every loop: it prevents unrolling."""
+    def compile(self, device: Any, source: str, *, checked: bool) -> Any:
+        """Drop the counter that wgpu adds to every loop: it prevents unrolling. `checked` keeps bounds checks."""
         ffi, lib = self._api.ffi, self._api.lib
         code = source.encode()
         text = ffi.new("char[]", code)
@@ -58,17 +79,45 @@ class PrivateCalls(PublicCalls):
         wgsl.code.data, wgsl.code.length = text, len(code)
         descriptor = ffi.new("WGPUShaderModuleDescriptor *")
         descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", wgsl)
-        bounds_checks = 1
-        module = self._create_trusted(device._internal, descriptor, bounds_checks)
+        module = self._api.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, int(checked))
         return self._api.GPUShaderModule("", module, device)
 
-    def record(self, compute_pass: Any, launches: Sequence[Launch]) -> None:
-        """Skip the error capture around each call. A pass reports its errors when it is finished."""
-        lib, null, target = self._api.lib, self._api.ffi.NULL, compute_pass._internal
-        for pipeline, bind_group, grid in launches:
-            lib.wgpuComputePassEncoderSetPipeline(target, pipeline._internal)
-            lib.wgpuComputePassEncoderSetBindGroup(target, 0, bind_group._internal, 0, null)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(target, *grid)
+    def submit(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+        """Skip the Python objects, and the error capture around each call: an encoder reports when it is finished."""
+        lib, checked, null = self._api.lib, self._api.libf, self._api.ffi.NULL
+        encoder = checked.wgpuDeviceCreateCommandEncoder(device._internal, null)
+        compute_pass = checked.wgpuCommandEncoderBeginComputePass(encoder, null)
+        try:
+            for pipeline, bind_group, grid in launches:
+                lib.wgpuComputePassEncoderSetPipeline(compute_pass, pipeline._internal)
+                lib.wgpuComputePassEncoderSetBindGroup(compute_pass, 0, bind_group._internal, 0, null)
+                lib.wgpuComputePassEncoderDispatchWorkgroups(compute_pass, *grid)
+            checked.wgpuComputePassEncoderEnd(compute_pass)
+            for source, target, offset, size in copies:
+                checked.wgpuCommandEncoderCopyBufferToBuffer(
+                    encoder, source._internal, 0, target._internal, offset, size
+                )
+            commands = checked.wgpuCommandEncoderFinish(encoder, null)
+            checked.wgpuQueueSubmit(device.queue._internal, 1, [commands])
+            lib.wgpuCommandBufferRelease(commands)
+        finally:
+            lib.wgpuComputePassEncoderRelease(compute_pass)
+            lib.wgpuCommandEncoderRelease(encoder)
+
+    def map(self, device: Any, buffer: Any, size: int) -> Bytes:
+        """Wait on this thread. The public call hands over to a polling thread and back."""
+        ffi, lib, checked = self._api.ffi, self._api.lib, self._api.libf
+        callback = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
+        self._statuses.clear()
+        checked.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback)
+        while not self._statuses:
+            device._poll_wait()
+        if self._statuses != [lib.WGPUMapAsyncStatus_Success]:
+            raise RuntimeError("a result cannot be read back")
+        return np.frombuffer(ffi.buffer(checked.wgpuBufferGetMappedRange(buffer._internal, 0, size), size), np.uint8)
+
+    def unmap(self, buffer: Any) -> None:
+        self._api.libf.wgpuBufferUnmap(buffer._internal)
 
     def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
         """Copy on several threads: one alone reaches a third of what the bus carries."""

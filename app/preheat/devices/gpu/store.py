@@ -3,23 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Step, Store
+import numpy as np
+
+from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Output, Step, Store
 from preheat.devices.gpu.context import Buffer, Context, Kernel
 from preheat.devices.gpu.linear import GpuMatrix
 from preheat.devices.gpu.mover import PageMover, Shard
-from preheat.devices.gpu.plan import EXTRA_PARTS, make_plan, plan_capacity
+from preheat.devices.gpu.plan import Planner, Tiling
 from preheat.devices.gpu.shaders import Constants
-from preheat.devices.gpu.tensors import GpuTensor, Scratch
+from preheat.devices.gpu.tensors import GpuTensor, Scratch, download
 from preheat.errors import DeviceError
 
 _MAX_HEAD_SIZE = 256
-_PREFILL_QUERIES = (16, 8)  # 32 and 64 are a tenth slower on an H200
+_WIDE_GRID, _WIDE_KEYS = 2048, 256
+
+
+def _wide_shape(head_size: int) -> dict[str, int]:
+    """attention_wide's parameters."""
+    return {"TEAMS": 2, "TEAM": 16, "QUADS": 2 if head_size <= 128 else 1, "KEY_SETS": 1}
 
 
 class _ShardKernels(NamedTuple):
     cache: Kernel
-    prefill: Kernel
-    decode: Kernel
+    wide: Kernel
+    narrow: Kernel
 
 
 class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
@@ -38,13 +45,14 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             for heads in range(1, shape.kv_heads + 1)
             if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
         )
-        # A query takes its own dimensions, 64 weights and 16 peaks of attention_prefill's workgroup memory.
-        query_bytes = (shape.head_size + 64 + 16) * 4
-        self.prefill_queries = next(n for n in _PREFILL_QUERIES if n * query_bytes <= context.workgroup_memory)
+        self._wide_shape = wide = _wide_shape(shape.head_size)
+        tiling = Tiling(wide["TEAMS"] * wide["QUADS"] * 4, _WIDE_KEYS, _WIDE_GRID)
+        self.planner = Planner(shape, tiling, max_rows, self.pages)
 
-        self.plan = context.allocate(plan_capacity(shape, max_rows, self.pages) * 4)
-        self._partial = context.allocate((max_rows + EXTRA_PARTS) * shape.heads * shape.head_size * 4)
-        self._softmax = context.allocate((max_rows + EXTRA_PARTS) * shape.heads * 8)
+        self.plan = context.allocate(self.planner.most_words * 4)
+        self.tokens = context.allocate(MAX_SEQUENCES * 4)
+        self._partial = context.allocate(self.planner.most_parts * shape.heads * shape.head_size * 4)
+        self._softmax = context.allocate(self.planner.most_parts * shape.heads * 8)
         self._queries = scratch.tensor("queries", 0, shape.heads * shape.head_size)
         self.attended = scratch.tensor("attended", 0, shape.heads * shape.head_size)
         self.merge = context.kernel(
@@ -97,8 +105,8 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
         buffers = (self.plan, *paged, self._partial, self._softmax)
         return _ShardKernels(
             kernel("reshape_and_cache", normed, self.plan, qkv.buffer, norm.gain if norm else qkv.buffer, *paged),
-            kernel("attention_prefill", {**windowed, "QUERIES": self.prefill_queries}, *buffers),
-            kernel("attention_decode", windowed, *buffers),
+            kernel("attention_wide", windowed | self._wide_shape, *buffers),
+            kernel("attention_narrow", windowed, *buffers),
         )
 
     def _layout(self, first_head: int) -> Constants:
@@ -117,8 +125,9 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         self._enqueue = store.context.enqueue
         self._rows = len(batch.tokens)
         self._picks = len(batch.picks)
-        self._plan = make_plan(batch, store.shape, store.prefill_queries)
-        store.context.write(store.plan, self._plan.words)
+        self._batch = batch
+        self._plan = store.planner.plan(batch)
+        store.context.write(store.plan, np.frombuffer(self._plan.words, np.uint8))
 
     def embed(self, table: GpuMatrix) -> GpuTensor:
         hidden = self._store.scratch.tensor("hidden", self._rows, table.inputs)
@@ -137,14 +146,26 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         lanes = store.shard_heads * (shape.group + 2) * shape.head_size // 8
         for kernels in store.attention_kernels(qkv, attention):
             self._enqueue(kernels.cache.over(-(-lanes // 64), self._rows))
-            for kernel, grid in ((kernels.prefill, self._plan.prefill), (kernels.decode, self._plan.decode)):
+            for kernel, grid in ((kernels.wide, self._plan.wide), (kernels.narrow, self._plan.narrow)):
                 if grid.tiles:
                     self._enqueue(kernel.over(grid.tiles, store.shard_heads, grid.parts))
         self._enqueue(store.merge.over(shape.heads, self._rows))
         return GpuTensor(store.attended.buffer, self._rows, store.attended.width)
 
     def pick(self, x: GpuTensor) -> GpuTensor:
-        picked = self._store.scratch.tensor("picked", self._picks, x.width, is_pick=True)
+        if self._picks == self._rows:
+            return x._replace(is_pick=True)
+        role = "picked attention" if x.buffer is self._store.attended.buffer else "picked"
+        picked = self._store.scratch.tensor(role, self._picks, x.width, is_pick=True)
         kernel = self._store.planned("pick_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
         self._enqueue(kernel.over(self._picks))
         return picked
+
+    def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> Output:
+        store, meanwhile = self._store, self._batch.meanwhile
+        if not (picked and self._batch.draws):
+            return Output(*map(list, download(store.context, picked or (), meanwhile)))
+        last, logits = picked
+        self._enqueue(store.planned("sample", {"WIDTH": logits.stride}, logits.buffer, store.tokens).over(self._picks))
+        activations, tokens = download(store.context, [last, GpuTensor(store.tokens, 1, self._picks)], meanwhile)
+        return Output(list(activations), tokens[0].view(np.uint32).tolist())

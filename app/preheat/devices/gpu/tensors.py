@@ -1,8 +1,11 @@
 """Activations on the GPU, in buffers that every step reuses."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from preheat.devices.base import MAX_SEQUENCES
+import numpy as np
+
+from preheat.devices.base import MAX_SEQUENCES, Floats
 from preheat.devices.gpu.context import Buffer, Context
 
 TILE_ROWS = 64  # matmul.wgsl's
@@ -20,6 +23,17 @@ class GpuTensor(NamedTuple):
     @property
     def stride(self) -> int:
         return -(-self.width // 4) * 4
+
+
+def download(
+    context: Context, tensors: Sequence[GpuTensor], meanwhile: Callable[[], None] | None = None
+) -> list[Floats]:
+    data = context.read([(own.buffer, own.rows * own.stride * 4) for own in tensors], meanwhile).view(np.float32)
+    results = []
+    for own in tensors:
+        results.append(data[: own.rows * own.stride].reshape(own.rows, own.stride)[:, : own.width])
+        data = data[own.rows * own.stride :]
+    return results
 
 
 class Scratch:

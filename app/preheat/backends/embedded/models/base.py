@@ -1,20 +1,11 @@
 """What the engine asks of a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from preheat.backends.embedded.checkpoint import Checkpoint
-from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, Span
-
-
-@dataclass(frozen=True)
-class Output:
-    """A row for each span that wanted logits."""
-
-    activations: Floats
-    logits: Floats
+from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, Output, Span
 
 
 class Model(ABC):
@@ -32,8 +23,8 @@ class Model(ABC):
     def load(self, checkpoint: Checkpoint, device: AnyDevice) -> None: ...
 
     @abstractmethod
-    def forward(self, spans: list[Span], store: AnyStore) -> Output | None:
-        """Compute the spans' KV into their pages. Returns when it is there; None if none wanted logits."""
+    def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
+        """Compute the spans' KV into their pages. Returns when it is there. `meanwhile` is the `Batch`'s."""
 
     @abstractmethod
     def logits(self, activations: Floats) -> Floats:

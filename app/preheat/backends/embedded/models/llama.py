@@ -1,15 +1,15 @@
 """Llama, and the families that vary it: Mistral (a window), Qwen2 (biases) and Qwen3 (a norm on each head)."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic
 
 import numpy as np
 
 from preheat.backends.embedded.checkpoint import Checkpoint
-from preheat.backends.embedded.models.base import Model, Output
+from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.devices.base import AnyDevice, AnyStore, Attention, Batch, Floats, Matrix, Norm, Span, Vector
+from preheat.devices.base import AnyDevice, AnyStore, Attention, Batch, Floats, Matrix, Norm, Output, Span, Vector
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ class Llama(Model):
         self.kv_settings = self._config.rope_parameters.model_dump_json()
         self._frequencies = self._config.rope_parameters.frequencies(self.shape.head_size)
 
-    def forward(self, spans: list[Span], store: AnyStore) -> Output | None:
+    def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
         device = self._device
-        step = store.step(Batch(spans, self._frequencies))
+        step = store.step(batch := Batch(spans, self._frequencies, meanwhile))
         x = step.embed(self._embedding)
         for layer in self._layers:
-            qkv = device.linear(x, layer.qkv, layer.attention_norm)
-            device.add_linear(x, step.attend(qkv, layer.attention), layer.output)
+            attended = step.attend(device.linear(x, layer.qkv, layer.attention_norm), layer.attention)
+            if layer is self._layers[-1]:  # all the KV is there, so the rest matters only for logits
+                if not batch.picks:
+                    return step.finish(None)
+                x, attended = step.pick(x), step.pick(attended)
+            device.add_linear(x, attended, layer.output)
             device.add_linear(x, device.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
-        if not any(span.wants_logits for span in spans):
-            device.download()
-            return None
-        last = step.pick(x)
-        return Output(*device.download(last, device.linear(last, self._head, self._norm)))
+        return step.finish((x, device.linear(x, self._head, self._norm)))
 
     def logits(self, activations: Floats) -> Floats:
         device = self._device

@@ -26,16 +26,17 @@ fn four_keys(at: u32) -> mat4x4<f32> {
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
-    let tile = tile_at(plan.decode_tiles, group.x);
-    let row = row_at(tile.first_row);
-    if group.z >= row.parts {
+    let tile = tile_at(plan.narrow_tiles, group.x);
+    let own = plan.words[tile.members];
+    let row = row_at(own);
+    if group.z >= tile.parts {
         return;
     }
 
     // A group that is no multiple of 4 is padded with copies of its last head.
     let heads = (FIRST_KV_HEAD + group.y) * GROUP + min(tile.first_query + vec4(0u, 1u, 2u, 3u), vec4(GROUP - 1u));
     for (var d = lane; d < HEAD_SIZE; d += LANES) {
-        let at = (tile.first_row * HEADS + heads) * HEAD_SIZE + d;
+        let at = (own * HEADS + heads) * HEAD_SIZE + d;
         q_tile[d] = vec4(queries[at.x], queries[at.y], queries[at.z], queries[at.w]);
     }
     workgroupBarrier();
@@ -45,17 +46,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var sums: array<vec4<f32>, SLABS>;
     let half = lane % 2u;
 
-    let blocks = share_of_blocks(tile.position, tile.position, LANES, group.z, row.parts);
+    let blocks = share_of_blocks(tile, LANES, group.z);
     for (var block = blocks.x; block < blocks.y; block++) {
         let key = block * LANES + lane;
-        let start = page_start(tile, key / PAGE_SIZE, tile.position, group.y);
+        let start = page_start(tile, key / PAGE_SIZE, group.y);
         var score = vec4<f32>();
         for (var d = 0u; d < HEAD_SIZE; d += 8u) {
             let packed = keys[start + d * 2u + lane % PAGE_SIZE];
             score = add_column(score, four_dimensions(d), widen(packed.xy));
             score = add_column(score, four_dimensions(d + 4u), widen(packed.zw));
         }
-        score = mask(score, key, vec4(tile.position));
+        score = mask(score, key, vec4(row.position));
         by_lane[lane] = score;
         workgroupBarrier();
 
@@ -98,7 +99,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     // Neighbouring lanes hold the two halves of each sum.
     let live = min(GROUP - tile.first_query, 4u);
-    let at = (row.first_part + group.z) * HEADS + heads;
+    let at = (row.first_part + tile.part + group.z) * HEADS + heads;
     for (var slab = 0u; slab < SLABS; slab++) {
         workgroupBarrier();
         by_lane[lane] = sums[slab];
