@@ -69,7 +69,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(COMPARED))
-    parser.add_argument("--length", type=int, default=8192, help="of a prompt; the KV has room for 9 such")
+    parser.add_argument(
+        "--length", type=int, default=8192, help="of a prompt; the KV has room for 8, and 1,024 more each"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=600, help="seconds for one row")
     parser.add_argument("--flags", nargs="*", default=["--cache-ram 0"], help="the peer's; its best set counts")
@@ -78,7 +80,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     shape = LlamaConfig.read(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).shape
-    room = 9 * arguments.length
+    room = SLOTS * (arguments.length + 1024)
     pool = room * shape.page_elements // 16 * (2 if arguments.device == "gpu" else 4)
     ours: dict[str, float] = {}
     if not arguments.sweep:

@@ -120,7 +120,8 @@ class Workloads:
     async def _ask(self, talk: Messages, tokens: int = 1, arrivals: list[float] | None = None, **more: float) -> Stream:
         """On a bare socket, since an HTTP library would add a millisecond."""
         fields = {"max_tokens": tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps({"messages": talk} | fields | more).encode()
+        endless = {"logit_bias": dict.fromkeys(self._prompts.text.end_tokens, -100)} if tokens > 1 else {}
+        body = json.dumps({"messages": talk} | fields | endless | more).encode()
         head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
         try:

@@ -1,16 +1,15 @@
-// A linear layer for a few rows, where reading the weights is the whole cost. A workgroup computes 4 * QUADS
-// outputs of ROWS rows; its lanes share the inputs out. RMS norm is fused in: its scale can be applied to the sums.
+// A linear layer for a few rows, where reading the weights is the whole cost. A workgroup computes 4 outputs
+// of ROWS rows; its lanes share the inputs out. RMS norm is fused in: its scale can be applied to the sums.
 //
 //   x        [rows, INPUTS] f32
 //   weights  [OUTPUTS, INPUTS] 16-bit
 //   gain     [INPUTS] f32
-//   grid     (rows / ROWS, OUTPUTS / 4 / QUADS)
+//   grid     (rows / ROWS, OUTPUTS / 4)
 
 // include half, product, projection
 
 const INPUTS: u32 = 64u;
-const ROWS: u32 = 1u;
-const QUADS: u32 = 1u;
+const ROWS: u32 = 1u;  // at most 8
 const LANES: u32 = 64u;
 const NORMED: bool = false;
 const EPSILON: f32 = 1e-5;
@@ -21,8 +20,8 @@ const EPSILON: f32 = 1e-5;
 
 struct Sums { outputs: vec4<f32>, squares: f32 }
 
-var<workgroup> outputs: array<vec4<f32>, ROWS * QUADS * LANES>;
-var<workgroup> squares: array<f32, ROWS * QUADS * LANES>;
+var<workgroup> outputs: array<vec4<f32>, ROWS * LANES>;
+var<workgroup> squares: array<f32, ROWS * LANES>;
 
 fn store(at: u32, sums: Sums) {
     outputs[at] = sums.outputs;
@@ -45,51 +44,42 @@ fn add_up(first: u32, count: u32, stride: u32) -> Sums {
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
     const OCTETS = INPUTS / 8u;
-    const RESULTS = ROWS * QUADS;
     let first_row = group.x * ROWS;
-    var sums: array<Sums, RESULTS>;
+    var sums: array<Sums, ROWS>;
 
     for (var k = lane; k < OCTETS; k += LANES) {
-        var w_low: array<mat4x4<f32>, QUADS>;
-        var w_high: array<mat4x4<f32>, QUADS>;
-        for (var q = 0u; q < QUADS; q++) {
-            let at = min(group.y * QUADS + q, OUTPUTS / 4u - 1u) * 4u * OCTETS + k;
-            let a = weights[at];
-            let b = weights[at + OCTETS];
-            let c = weights[at + 2u * OCTETS];
-            let d = weights[at + 3u * OCTETS];
-            w_low[q] = transpose(widen_columns(a.xy, b.xy, c.xy, d.xy));
-            w_high[q] = transpose(widen_columns(a.zw, b.zw, c.zw, d.zw));
-        }
+        let at = group.y * 4u * OCTETS + k;
+        let a = weights[at];
+        let b = weights[at + OCTETS];
+        let c = weights[at + 2u * OCTETS];
+        let d = weights[at + 3u * OCTETS];
+        let w_low = transpose(widen_columns(a.xy, b.xy, c.xy, d.xy));
+        let w_high = transpose(widen_columns(a.zw, b.zw, c.zw, d.zw));
         for (var r = 0u; r < ROWS; r++) {
             var low = x[((first_row + r) * OCTETS + k) * 2u];
             var high = x[((first_row + r) * OCTETS + k) * 2u + 1u];
             if NORMED {
-                sums[r * QUADS].squares += dot(low, low) + dot(high, high);
+                sums[r].squares += dot(low, low) + dot(high, high);
                 low *= gain[k * 2u];
                 high *= gain[k * 2u + 1u];
             }
-            for (var q = 0u; q < QUADS; q++) {
-                let at = r * QUADS + q;
-                sums[at].outputs = add_column(add_column(sums[at].outputs, w_low[q], low), w_high[q], high);
-            }
+            sums[r].outputs = add_column(add_column(sums[r].outputs, w_low, low), w_high, high);
         }
     }
 
-    // Each result's lanes are added up in two rounds: to 8 sums, then to one.
-    for (var i = 0u; i < RESULTS; i++) {
-        store(i * LANES + lane, Sums(sums[i].outputs, sums[i / QUADS * QUADS].squares));
+    // Each row's lanes are added up in two rounds: to 8 sums, then to one.
+    for (var r = 0u; r < ROWS; r++) {
+        store(r * LANES + lane, sums[r]);
     }
     workgroupBarrier();
-    for (var i = lane; i < RESULTS * 8u; i += LANES) {
-        let first = i / 8u * LANES + i % 8u;
+    if lane < ROWS * 8u {
+        let first = lane / 8u * LANES + lane % 8u;
         store(first, add_up(first, LANES / 8u, 8u));
     }
     workgroupBarrier();
-    let quad = group.y * QUADS + lane % QUADS;
-    if lane < RESULTS && quad < OUTPUTS / 4u {
+    if lane < ROWS {
         let total = add_up(lane * LANES, 8u, 1u);
         let scale = select(1.0, inverseSqrt(total.squares / f32(INPUTS) + EPSILON), NORMED);
-        emit(first_row + lane / QUADS, quad, total.outputs * scale);
+        emit(first_row + lane, group.y, total.outputs * scale);
     }
 }

@@ -1,9 +1,8 @@
 """Reads what a Hugging Face folder says about text: its tokenizer, chat template and generation defaults."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
 from preheat.backends.hub import read_json
+from preheat.backends.local.off_loop import off_loop
 from preheat.backends.local.task import Prompter
 from preheat.cache.identity import Namespace
 from preheat.chat import Conversation, Sampling, check_tokens
@@ -31,6 +31,8 @@ TEXT_FILES = (
 
 @dataclass
 class TextModel(Prompter):
+    is_in_process = True
+
     tokenizer: ChatTokenizer
     end_tokens: frozenset[int]
     defaults: Sampling
@@ -48,19 +50,19 @@ class TextModel(Prompter):
         return self.tokenizer.encode(self.tokenizer.render(conversation))
 
     async def render(self, conversation: Conversation) -> str:
-        return await asyncio.to_thread(self.tokenizer.render, conversation)
+        return await off_loop(self.tokenizer.render, conversation)
 
     def spelled(self, rendered: str) -> str:
         return self.tokenizer.spelled(rendered)
 
     async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
-        return self._known(await asyncio.to_thread(self.tokenizer.encode, rendered))
+        return self._known(await off_loop(self.tokenizer.encode, rendered))
 
     async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
-        return self._known(await asyncio.to_thread(self.tokenizer.encode_raw, text))
+        return self._known(await off_loop(self.tokenizer.encode_raw, text))
 
     async def decode(self, tokens: Sequence[int]) -> str:
-        return await asyncio.to_thread(self.tokenizer.decode, tokens, special=True)
+        return await off_loop(partial(self.tokenizer.decode, special=True), tokens)
 
     async def token_of(self, spelling: str) -> int | None:
         token = self.tokenizer.token_id(spelling)

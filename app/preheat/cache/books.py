@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from preheat.cache.finding import Departures
 from preheat.cache.identity import PAGE_SIZE, pages_for
@@ -56,10 +56,12 @@ class Books:
     def is_expired(self, node: Node, now: float) -> bool:
         return now - node.used > (min(self.max_age, node.retention.max_age) if node.retention else self.max_age)
 
-    def fresh(self) -> Callable[[Node], bool]:
-        """A test for pages that some tier holds, and that are not past their age."""
+    def fresh(self, held: Container[Node] | None = None) -> Callable[[Node], bool]:
+        """A test for pages that are `held`, or else that any tier holds, and that are not past their age."""
         now = self.clock()
         recent = now - min(self.max_age, DAY)  # no request can ask for less, and this test runs for every page
+        if held is not None:
+            return lambda node: node in held and (node.used >= recent or not self.is_expired(node, now))
         return lambda node: node.holders > 0 and (node.used >= recent or not self.is_expired(node, now))
 
     def _on_forget(self, node: Node, indexed: int) -> None:

@@ -119,7 +119,8 @@ class PrefixIndex:
         nodes = list(known)
         last_page = (len(tokens) - 1) // PAGE_BYTES * PAGE_BYTES
         for at in range(len(nodes) * PAGE_BYTES, last_page, PAGE_BYTES):
-            node = parent.child(tokens[at : at + PAGE_BYTES])
+            page, children = tokens[at : at + PAGE_BYTES], parent.children
+            node = children[0] if children and children[0].tokens == page else parent.child(page)  # most have one
             if node is None or not usable(node):
                 break
             nodes.append(parent := node)

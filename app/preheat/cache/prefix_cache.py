@@ -64,8 +64,7 @@ class PrefixCache:
     def match(self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None) -> Match:
         """The longest cached prefix, in any tier or in one pool. It changes nothing."""
         with self.books.lock:
-            fresh = self.books.fresh()
-            usable = fresh if pool is None else lambda node: node in pool.ledger.places and fresh(node)
+            usable = self.books.fresh(pool.ledger.places if pool else None)
             return self.books.index.match(namespace, pack_tokens(tokens), usable)
 
     def find(self, namespace: Namespace, tokens: Sequence[int], match: Match | None = None) -> Finding:

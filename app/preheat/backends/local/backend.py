@@ -9,6 +9,7 @@ from contextlib import aclosing
 from preheat.backends.base import Backend
 from preheat.backends.local.choice import Choice
 from preheat.backends.local.misses import locate, lost_tokens
+from preheat.backends.local.off_loop import in_one_trip, off_loop
 from preheat.backends.local.prompts import TaskMaker, with_sorted_tools
 from preheat.backends.local.task import Output, Prefilled, Task
 from preheat.cache.finding import Finding
@@ -80,8 +81,12 @@ class LocalBackend(Backend):
             raise Unavailable(self.fault)
         if call.route == "embeddings":
             raise NotFound("This model makes no embeddings.", code="unsupported_route")
-        request = await asyncio.to_thread(self._request, call)
-        return [await self.maker.make(request, prompt, scope) for prompt in request.prompts]
+
+        async def make() -> list[Task]:
+            request = await off_loop(self._request, call)
+            return [await self.maker.make(request, prompt, scope) for prompt in request.prompts]
+
+        return await (in_one_trip(make) if self.maker.prompter.is_in_process else make())
 
     def _request(self, call: Call) -> ChatRequest:
         request = call.parse(self.media)

@@ -18,6 +18,8 @@ class Prompter(ABC):
 
     template: str
     vocabulary: int
+    is_in_process = False
+    """Whether its methods await nothing but `off_loop`."""
 
     @abstractmethod
     async def render(self, conversation: Conversation) -> str: ...

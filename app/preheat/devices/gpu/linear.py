@@ -14,8 +14,7 @@ from preheat.devices.gpu.tensors import TILE_ROWS, GpuTensor, Scratch
 from preheat.errors import DeviceError
 
 _TILE_OUTPUTS, _TILE_INPUTS = 128, 16  # matmul.wgsl's
-# By rows: matvec's ROWS, QUADS and LANES. More lanes keep more reads in flight, but add to their final sum.
-_MATVEC_SHAPES = {1: (1, 1, 128), 2: (2, 1, 128), 4: (4, 1, 64), 8: (8, 1, 64), 16: (8, 1, 64)}
+_MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
 _FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
 _MAX_SPLITS = 16
 _MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
@@ -79,7 +78,7 @@ class Projector:
 
     def project(self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None) -> None:
         """With a norm, `result = matrix(norm(x))`. Without, `result += matrix(x)`."""
-        few = x.rows <= max(_MATVEC_SHAPES)
+        few = x.rows <= _MATVEC_ROWS
         rows = 1 << (x.rows - 1).bit_length() if few else -(-x.rows // TILE_ROWS) * TILE_ROWS
         key = (matrix, x.buffer, result.buffer, rows)
         if key not in self._launches:
@@ -90,21 +89,21 @@ class Projector:
     def _matvec(
         self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None
     ) -> Iterator[Launch]:
-        rows, quads, lanes = _MATVEC_SHAPES[x.rows]
+        rows = min(x.rows, 8)
         for slab in matrix.slabs:
             constants = {
                 **_projection(result, matrix, slab, norm),
                 "BF16": matrix.bf16,
                 "INPUTS": matrix.inputs,
                 "ROWS": rows,
-                "QUADS": quads,
-                "LANES": lanes,
+                # More lanes keep more reads in flight, but each row adds to their final sum.
+                "LANES": 128 if rows <= 2 else 64,
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }
             buffers = (result.buffer, slab.bias, x.buffer, slab.weights, norm.gain if norm else slab.bias)
             kernel = self._context.kernel("matvec", constants, *buffers, checked=False)
-            yield kernel.over(x.rows // rows, -(-slab.outputs // (4 * quads)))
+            yield kernel.over(x.rows // rows, slab.outputs // 4)
 
     def _matmul(
         self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None

@@ -15,12 +15,6 @@ from preheat.devices.gpu.tensors import GpuTensor, Scratch, download
 from preheat.errors import DeviceError
 
 _MAX_HEAD_SIZE = 256
-_WIDE_GRID, _WIDE_KEYS = 2048, 256
-
-
-def _wide_shape(head_size: int) -> dict[str, int]:
-    """attention_wide's parameters."""
-    return {"TEAMS": 2, "TEAM": 16, "QUADS": 2 if head_size <= 128 else 1, "KEY_SETS": 1}
 
 
 class _ShardKernels(NamedTuple):
@@ -45,9 +39,11 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             for heads in range(1, shape.kv_heads + 1)
             if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
         )
-        self._wide_shape = wide = _wide_shape(shape.head_size)
-        tiling = Tiling(wide["TEAMS"] * wide["QUADS"] * 4, _WIDE_KEYS, _WIDE_GRID)
-        self.planner = Planner(shape, tiling, max_rows, self.pages)
+        # A team takes 8 dimensions a lane. It keeps its queries, a block's weights and its peaks in workgroup memory.
+        team = 8 if shape.head_size <= 64 else 16
+        teams = next(n for n in (4, 2) if n * (shape.head_size + 9 * team + 3) * 16 <= context.workgroup_memory)
+        self._wide_shape = {"TEAMS": teams, "TEAM": team}
+        self.planner = Planner(shape, Tiling(teams * 4, 128, 4096), max_rows, self.pages)
 
         self.plan = context.allocate(self.planner.most_words * 4)
         self.tokens = context.allocate(MAX_SEQUENCES * 4)

@@ -1,0 +1,49 @@
+"""Where a step's time goes: whole steps of each kind, with no server around them, and the host's share of each."""
+
+import argparse
+import time
+from array import array
+from statistics import median
+
+from preheat.backends.embedded.checkpoint import Checkpoint
+from preheat.backends.embedded.models import describe_model
+from preheat.backends.hub import find_model
+from preheat.cache.identity import pages_for
+from preheat.devices import open_device
+from preheat.devices.base import MAX_SEQUENCES, Draw, Span
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--context", type=int, default=8192, help="a multiple of 16")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+
+    checkpoint = Checkpoint(find_model(arguments.model, ["config.json", "model*"]))
+    device, model, context = open_device(arguments.device), describe_model(checkpoint.config), arguments.context
+    model.load(checkpoint, device)
+    prefix = array("I", range(pages_for(context)))
+    store = device.store(model.shape, len(prefix) + MAX_SEQUENCES)
+    greedy = Draw(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.5)
+
+    def streams(count: int, draw: Draw = greedy) -> list[Span]:
+        return [Span([5], context, prefix + array("I", [len(prefix) + at]), True, draw) for at in range(count)]
+
+    steps = {f"{count} streams": streams(count) for count in (1, 8, MAX_SEQUENCES)}
+    steps["1 stream, top-k and top-p"] = streams(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))
+    for rows in (64, min(device.max_rows, context)):
+        steps[f"the last {rows} tokens of a prompt"] = [Span([5] * rows, context - rows, prefix, True, greedy)]
+    for name, spans in steps.items():
+        totals, launched, starts = [], [], []
+        for _ in range(arguments.rounds):
+            starts.append(time.perf_counter())
+            model.forward(spans, store, lambda own=launched: own.append(time.perf_counter()))
+            totals.append(time.perf_counter() - starts[-1])
+        host = median(end - start for start, end in zip(starts, launched, strict=True))
+        print(f"{name:36}{median(totals) * 1000:9.2f} ms, of which {host * 1000:.2f} until it is all launched")
+
+
+if __name__ == "__main__":
+    main()
