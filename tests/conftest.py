@@ -48,6 +48,12 @@ def llama_server():
 
 
 @pytest.fixture(scope="session")
+def valkey_server():
+    program = shutil.which("valkey-server") or shutil.which("redis-server")
+    return program or missing("valkey-server is not on PATH; conda-forge has it, and Debian has redis-server")
+
+
+@pytest.fixture(scope="session")
 def gguf(tmp_path_factory):
     """Tiny GGUF models, by architecture."""
     folder = tmp_path_factory.mktemp("gguf")

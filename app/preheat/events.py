@@ -114,6 +114,7 @@ class UpstreamUsage:
 
     tokens: int | None
     cached: int | None
+    completion: int | None = None
     lost: Mapping[Cause, int] = field(default_factory=dict)
 
 

@@ -1,22 +1,33 @@
 """Wires tenants, the cache and the backends together."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from preheat.backends import open_backends
 from preheat.cache.books import Books
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.sharing import Sharing
 from preheat.cache.tiers.registry import open_tiers
+from preheat.cache.tiers.shared.purges import Purges
+from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.chat import Call, unknown_response
 from preheat.config import Settings
-from preheat.errors import InvalidRequest, NotFound, Overloaded
+from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
 from preheat.events import Event, Started, UpstreamUsage
+from preheat.limits import Limits
+from preheat.meter import Meter
 from preheat.stats import Stats
 from preheat.tenants import Tenant, Tenants
+
+logger = logging.getLogger(__name__)
+
+_PURGE_POLL_SECONDS = 1.0
+_RELOADED = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
 
 
 class Gateway:
@@ -25,11 +36,16 @@ class Gateway:
         self.settings = settings
         self.tenants = Tenants(settings)
         self.stats = Stats()
-        quotas = {name: t.cache_quota for name, t in settings.tenants.items() if t.cache_quota is not None}
-        self.cache = PrefixCache(Books(quotas, settings.cache_max_age))
+        self.cache = PrefixCache(Books(_quotas(settings), settings.cache_max_age))
+        self.sharing: Sharing | None = None
         self.backends = open_backends(settings, self.cache)
         self.started = int(time.time())
+        self.on_purge: list[Callable[[str | None], None]] = []
+        """Whatever else holds something of a tenant's prompts."""
+        self._limits = Limits()
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
+        self._purging = asyncio.Lock()
+        self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         for backend in self.backends.values():
@@ -37,51 +53,136 @@ class Gateway:
         if models := {backend.identity.tag for backend in self.backends.values() if backend.identity}:
             self.cache.tiers += open_tiers(self.settings, self.cache.books, models)
             self.cache.start_upkeep()
+        elif self.settings.shared_cache:
+            logger.warning("--shared-cache does nothing here, since upstreams keep their own caches. Give it to them")
+        for tier in self.cache.tiers:
+            if isinstance(tier, SharedTier):
+                self.sharing = Sharing(tier, self.settings.shared_timeout)
+                self._watcher = asyncio.create_task(self._watch_purges())
+        for backend in self.backends.values():
+            backend.sharing = self.sharing
+
+    async def reload(self, settings: Settings) -> None:
+        """Keys and tenants. Running requests, the cache and the figures stay."""
+        if bool(settings.tenants) != bool(self.settings.tenants):
+            raise StartupError("Going into or out of open mode needs a restart.")
+        self.tenants = Tenants(settings)
+        for name, model in settings.served_models.items():
+            if name in self.backends:
+                self.backends[name].reload(model)
+        await asyncio.to_thread(self.cache.set_quotas, _quotas(settings))
+        old, new = (own.model_dump(exclude=_RELOADED) for own in (self.settings, settings))  # type: ignore[arg-type]
+        if changed := [key for key in new if new[key] != old[key]]:
+            logger.warning("These have changed, and need a restart: %s", ", ".join(changed))
+        logger.info("Reloaded keys and tenants: %s", ", ".join(settings.tenants) or "open mode")
+
+    @property
+    def queues(self) -> dict[str, int]:
+        """Any thread may ask."""
+        return {model: sum(list(queue.values())) for model, queue in self._in_flight.items()}
 
     @property
     def faults(self) -> dict[str, str]:
         return {name: backend.fault for name, backend in self.backends.items() if backend.fault}
 
-    @property
-    def offered(self) -> dict[str, str]:
-        """Each name that clients may send, and its backend's. A configured name beats an upstream's own."""
+    def offered(self, tenant: Tenant) -> dict[str, str]:
+        """Each name that it may send, and its backend's. A configured name beats an upstream's own."""
         named = {name: name for name, backend in self.backends.items() if backend.names is None}
-        return {own: name for name, backend in self.backends.items() for own in backend.names or ()} | named
+        offered = {own: name for name, backend in self.backends.items() for own in backend.names or ()} | named
+        return {own: name for own, name in offered.items() if tenant.models is None or {own, name} & {*tenant.models}}
 
     def resolve(self, model: str | None, tenant: Tenant, response_id: str | None = None) -> str:
         """The backend that a request is for."""
+        offered = self.offered(tenant)
         if response_id is not None:
             for name, backend in self.backends.items():
                 if backend.knows_response(tenant.name, response_id):
-                    return name
-            raise unknown_response(response_id)
-        if len(self.backends) == 1:
+                    # A request that goes on from it may name another of that upstream's models.
+                    if tenant.models is None or name in tenant.models or model is None or offered.get(model) == name:
+                        return name
+                    break
+            else:
+                raise unknown_response(response_id)
+        elif len(self.backends) == 1 and (tenant.models is None or self.backends.keys() <= {*tenant.models}):
             return next(iter(self.backends))
-        offered = self.offered
-        if model is not None and model in offered:
+        elif model is not None and model in offered:
             return offered[model]
-        served = f"This server has: {', '.join(offered)}."
+        served = f"This key may use: {', '.join(offered) or 'none'}."
         if model is None:
             raise InvalidRequest(f"Name a model. {served}", param="model")
         raise NotFound(f"There is no model {model[:200]!r}. {served}", code="model_not_found", param="model")
 
-    async def answer(self, model: str, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+    async def answer(
+        self, model: str, call: Call, scope: Scope, tenant: Tenant, meter: Meter
+    ) -> AsyncGenerator[Event, None]:
         """The answer's events. Closing the generator stops the work."""
-        with self._place_in_queue(model, scope.tenant):
-            async with aclosing(self.backends[model].answer(call, scope)) as events:
-                async for event in events:
-                    if isinstance(event, Started | UpstreamUsage) and not call.route.startswith("responses/"):
-                        self.stats.record(scope.tenant, model, event)
-                    yield event
+        is_new = not call.route.startswith("responses/")
+        with self._place_in_queue(model, tenant.name), self._limits.admit(tenant, meter):
+            try:
+                async with aclosing(self.backends[model].answer(call, scope)) as events:
+                    async for event in events:
+                        if is_new:
+                            meter.observe(event)
+                            if isinstance(event, Started | UpstreamUsage):
+                                self.stats.record(tenant.name, model, event, meter)
+                        yield event
+            except RequestError:
+                meter.was_refused = True
+                raise
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
-        for backend in self.backends.values():
-            await backend.forget(tenant)
-        return await asyncio.to_thread(self.cache.purge, tenant)
+        """Here, and on every other replica. Returns the bytes that each tier held."""
+        async with self._purging:
+            try:
+                freed = await self._purge_here(tenant)
+            finally:
+                await asyncio.gather(*(backend.purge_elsewhere(tenant) for backend in self.backends.values()))
+                try:
+                    if self.sharing:
+                        await self.sharing.announce_purge(tenant)
+                except OSError as error:
+                    reason = str(error) or "it is too slow"
+                    raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
+        return freed
+
+    async def catch_up(self, *tenants: str) -> None:
+        """Carry out the purges of these tenants, or of all, that other replicas have made."""
+        if not self.sharing:
+            return
+        purges = self.sharing.tier.purges
+        for name, mark in (await self.sharing.new_purges(*tenants)).items():
+            await asyncio.shield(self._follow_purge(purges, name, mark))
 
     async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
         await asyncio.gather(*(backend.close() for backend in self.backends.values()))
         await asyncio.to_thread(self.cache.close)
+
+    async def _purge_here(self, tenant: str | None) -> dict[str, int]:
+        for forget in self.on_purge:
+            forget(tenant)
+        for backend in self.backends.values():
+            await backend.forget(tenant)
+        try:
+            return await asyncio.to_thread(self.cache.purge, tenant)
+        except OSError as error:
+            reason = error.strerror or "the disk is too slow"
+            raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
+
+    async def _follow_purge(self, purges: Purges, name: str, mark: str) -> None:
+        async with self._purging:
+            if purges.marks.get(name) != mark:
+                try:
+                    await self._purge_here(name or None)
+                except Unavailable as error:
+                    logger.error("Another replica's purge: %s", error)
+                await asyncio.to_thread(purges.record, name, mark)
+
+    async def _watch_purges(self) -> None:
+        while True:
+            await self.catch_up()
+            await asyncio.sleep(_PURGE_POLL_SECONDS)
 
     @contextmanager
     def _place_in_queue(self, model: str, tenant: str) -> Iterator[None]:
@@ -99,3 +200,7 @@ class Gateway:
             queue[tenant] -= 1
             if not queue[tenant]:
                 del queue[tenant]
+
+
+def _quotas(settings: Settings) -> dict[str, int]:
+    return {name: own.cache_quota for name, own in settings.tenants.items() if own.cache_quota is not None}

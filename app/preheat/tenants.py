@@ -19,6 +19,10 @@ class Tenant:
     partition_by: Sequence[str] = ()
     sees_cached_text: bool = False
     """Whether an explanation may quote its other prompts, which a colleague may have sent."""
+    max_concurrent: int | None = None
+    tokens_per_minute: int | None = None
+    models: Sequence[str] | None = None
+    """Those that it may use, if not all."""
 
     def scope(self, salt: str, labels: Mapping[str, str]) -> Scope:
         return Scope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
@@ -30,10 +34,16 @@ class Tenants:
     def __init__(self, settings: Settings) -> None:
         self.is_open = not settings.tenants
         self._admin = _digest(settings.admin_key.get_secret_value()) if settings.admin_key else None
+        self.configured = {
+            name: Tenant(
+                name, own.partition_by, own.explain_cached_text, own.max_concurrent, own.tokens_per_minute, own.models
+            )
+            for name, own in settings.tenants.items()
+        }
         self._by_key = {
-            _digest(key.get_secret_value()): Tenant(name, tenant.partition_by, tenant.explain_cached_text)
-            for name, tenant in settings.tenants.items()
-            for key in tenant.keys
+            _digest(key.get_secret_value()): self.configured[name]
+            for name, own in settings.tenants.items()
+            for key in own.keys
         }
 
     def identify(self, key: str | None) -> Tenant:

@@ -7,6 +7,7 @@ DAY = 86400
 
 _PERIODS = ((7 * DAY, "week"), (DAY, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
 _SECONDS = {word: unit for unit, name in _PERIODS for word in (name[0], name[:3], name, f"{name}s")} | {"": 1}
+_MILLISECOND = "ms"
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", re.IGNORECASE | re.ASCII)
 
 
@@ -34,12 +35,18 @@ def parse_duration(text: str) -> float:
     words = text.strip().lower()
     parts = re.findall(r"(\d+(?:\.\d+)?)\s*([a-z]*)\s*", words, re.ASCII)
     whole = "".join(number + unit for number, unit in parts) == "".join(words.split())
-    if not parts or not whole or any(unit not in _SECONDS or (not unit and parts[1:]) for _, unit in parts):
+    if (
+        not parts
+        or not whole
+        or any(unit not in (*_SECONDS, _MILLISECOND) or (not unit and parts[1:]) for _, unit in parts)
+    ):
         raise ValueError(f"{text!r} is not a duration; write it like 30s, 15m, 12h or 7d")
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    return sum(float(number) * _SECONDS.get(unit, 0.001) for number, unit in parts)
 
 
 def format_duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:g} ms"
     unit, name = next((pair for pair in _PERIODS[1:] if seconds >= pair[0]), _PERIODS[-1])
     count = f"{seconds / unit:.1f}".removesuffix(".0")
     return f"{count} {name}{'' if count == '1' else 's'}"

@@ -80,7 +80,11 @@ def test_models_come_from_arguments_the_file_or_the_default(load, tmp_path):
         ({"toml": "models = 3"}, "models"),
         ({"flags": {"device": "gpuu"}}, "--device: 'gpuu' is not one of auto, gpu, cpu; did you mean gpu"),
         ({"flags": {"device_cache": "lots"}}, "--device-cache: 'lots' is not a size"),
-        ({"flags": {"shared_cache": "valkey://localhost"}}, "--shared-cache: the shared tier is not built"),
+        ({"flags": {"shared_cache": "localhost:6379"}}, "--shared-cache: write it like valkey://"),
+        ({"flags": {"shared_cache": "valkey://host:port"}}, "--shared-cache: write it like valkey://"),
+        ({"flags": {"cors_origins": "example.com"}}, "--cors-origins: 'example.com' is not an origin"),
+        ({"toml": "[tenants.b]\nkeys = 'file:/no/such'"}, "tenants.b.keys: cannot read /no/such"),
+        ({"toml": "[models.chat]\nsource = 'a'\n[tenants.b]\nkeys = 'k'\nmodels = 'chta'"}, "did you mean 'chat'"),
         ({"flags": {"cache_max_age": "soon"}}, "--cache-max-age: 'soon' is not a duration"),
         ({"PORT": "70000"}, "PREHEAT_PORT: .*65535"),
         ({"DEVICE_CASHE": "1g"}, "PREHEAT_DEVICE_CASHE; did you mean PREHEAT_DEVICE_CACHE"),
@@ -119,7 +123,7 @@ def test_durations_read_as_people_write_them(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "-1d", "1 month", "1h30", "5ms", "1,5h", "inf"])
+@pytest.mark.parametrize("text", ["", "-1d", "1 month", "1h30", "5us", "1,5h", "inf"])
 def test_a_doubtful_duration_is_refused(text):
     with pytest.raises(ValueError, match="not a duration"):
         parse_duration(text)

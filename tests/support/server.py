@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -47,7 +48,7 @@ class Server:
     def _announced_url(self):
         if self.process.poll() is not None:
             raise RuntimeError(f"the server exited with {self.process.returncode}:\n{self.log}")
-        found = re.search(r"serving at (http://\S+)/v1", self.log)
+        found = re.search(r"serving at (http://\S+?)/v1", self.log)
         return found and found[1]
 
     @property
@@ -56,6 +57,12 @@ class Server:
 
     def stats(self, key=None):
         return self.http.get("/cache/stats", headers=bearer(key)).raise_for_status().json()
+
+    def reload(self):
+        """SIGHUP, and a wait for the outcome."""
+        before = self.log.lower().count("reloaded")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.lower().count("reloaded") > before)
 
     def stop(self):
         """SIGTERM. Returns the exit status."""

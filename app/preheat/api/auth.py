@@ -1,6 +1,7 @@
 """Reads a request's key, and keeps strangers away from a server that has no tenants."""
 
 import ipaddress
+from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -27,17 +28,19 @@ def is_loopback(host: str) -> bool:
 class LocalOnly:
     """Any web page can post to a loopback port, or rebind its own name to it. These headers give it away."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
         self._app = app
+        self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         headers = Headers(scope=scope)
         for name, prefix in (("Host", "//"), ("Origin", "")):
-            if name in headers and not _is_local_url(prefix + headers[name]):
+            is_allowed = name == "Origin" and ("*" in self._origins or headers.get(name) in self._origins)
+            if name in headers and not is_allowed and not _is_local_url(prefix + headers[name]):
                 message = (
                     f"{name} {headers[name][:200]!r} is not this machine, and the server has no tenants. "
-                    "Start it with --allow-remote, or configure tenants."
+                    "Start it with --allow-remote or --cors-origins, or configure tenants."
                 )
                 app = error_response(Forbidden(message, code="remote_not_allowed"))
         await app(scope, receive, send)

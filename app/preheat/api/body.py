@@ -31,6 +31,7 @@ async def read_body(request: Request, limit: int) -> dict[str, Any]:
         raise TooSlow(f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body was complete.") from None
+    request.scope["meter"].body_bytes = len(body)
     return (
         _json_object(bytes(body)) if len(body) <= _PARSE_INLINE else await asyncio.to_thread(_json_object, bytes(body))
     )

@@ -9,13 +9,13 @@ from contextlib import aclosing
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from preheat.api.errors import error_response
+from preheat.api.errors import error_code, error_response
+from preheat.api.observe import meter_of
 from preheat.api.wire.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
-from preheat.events import ChatEvent, Event, RelayedBody, RelayedEvent, Started, UpstreamUsage
+from preheat.events import ChatEvent, Event, RelayedBody, RelayedEvent, UpstreamUsage
 
 KEEP_ALIVE_SECONDS = 3.0
-_SLOWEST_FIRST = ("upstream", "shared", "disk", "ram", "device")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,6 +35,7 @@ class _Answer(Response):
                 async with aclosing(self._events):
                     await self._deliver(scope, receive, send)
             except RequestError as error:
+                meter_of(scope).error = error_code(error)
                 await error_response(error)(scope, receive, send)
             hang_up.cancel()
 
@@ -61,7 +62,6 @@ class WholeAnswer(_Answer):
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
                 response = JSONResponse(self._translator.whole([e for e in events if isinstance(e, ChatEvent)]))
-        response.raw_headers += _cache_headers(events[0])
         await response(scope, receive, send)
 
 
@@ -84,12 +84,12 @@ class StreamedAnswer(_Answer):
                         f"The upstream answered {event.status}: {event.content[:2000].decode(errors='replace')}"
                     )
                 elif not isinstance(event, UpstreamUsage):
-                    stream.headers = _cache_headers(event)
                     await stream.write(b"".join(map(_data, self._translator.chunks(event))))
                     ending = self._translator.ending
         except RequestError as error:
             if not stream.started:
                 raise
+            meter_of(scope).error = error_code(error)
             ending = b"".join(map(_data, self._translator.failure(error)))
         finally:
             ticker.cancel()
@@ -99,7 +99,6 @@ class StreamedAnswer(_Answer):
 class _Stream:
     def __init__(self, send: Send) -> None:
         self.started = False
-        self.headers: list[tuple[bytes, bytes]] = []
         self._send = send
         self._silent = True
 
@@ -107,7 +106,7 @@ class _Stream:
         self._silent = False
         if not self.started:
             self.started = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self.headers})
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await self._send({"type": "http.response.body", "body": content, "more_body": more})
 
     async def keep_alive(self) -> None:
@@ -122,15 +121,3 @@ def _data(payload: Json) -> bytes:
     name = f"event: {payload['type']}\n" if "type" in payload else ""
     # ASCII only: some clients split lines at U+2028 and its kin.
     return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
-
-
-def _cache_headers(event: Event) -> list[tuple[bytes, bytes]]:
-    match event:
-        case Started(usage):
-            hits = usage.hits
-        case UpstreamUsage(cached=int(cached)):
-            hits = {"upstream": cached}
-        case _:
-            return []
-    slowest = next((tier for tier in _SLOWEST_FIRST if hits.get(tier)), "none")
-    return [(b"x-preheat-cached-tokens", b"%d" % sum(hits.values())), (b"x-preheat-cache-tier", slowest.encode())]

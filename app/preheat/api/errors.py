@@ -30,12 +30,18 @@ def error_body(error: errors.RequestError) -> dict[str, Any]:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
+def error_code(error: errors.RequestError) -> str:
+    """For the figures and the log."""
+    return error.code or _kind(error)[1]
+
+
 def error_response(error: errors.RequestError) -> JSONResponse:
     status, _, headers = _kind(error)
     return JSONResponse(error_body(error), status, headers)
 
 
 async def on_request_error(request: Request, error: errors.RequestError) -> JSONResponse:
+    request.scope["meter"].error = error_code(error)
     return error_response(error)
 
 

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from preheat.api.auth import api_key
 from preheat.api.body import read_body
 from preheat.api.delivery import StreamedAnswer, WholeAnswer
+from preheat.api.observe import meter_of
 from preheat.api.stored import answer_stored
 from preheat.api.wire.chat import ChatTranslator
 from preheat.api.wire.completions import CompletionsTranslator
@@ -22,6 +23,7 @@ from preheat.cache.identity import Scope
 from preheat.chat import Call
 from preheat.events import Explanation
 from preheat.gateway import Gateway
+from preheat.meter import Meter
 from preheat.tenants import Tenant
 
 _WITH_BODY = {
@@ -47,11 +49,19 @@ class _Addressed:
     scope: Scope
     translator: Translator
     is_streamed: bool
+    tenant: Tenant
+    meter: Meter
 
 
 def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
     router = APIRouter()
     settings = gateway.settings
+
+    async def identify(request: Request) -> Tenant:
+        tenant = gateway.tenants.identify(api_key(request.headers))
+        meter_of(request.scope).tenant = tenant.name
+        await gateway.catch_up(tenant.name)
+        return tenant
 
     def address(
         request: Request, tenant: Tenant, route: str, fields: dict[str, Any], response_id: str | None = None
@@ -63,6 +73,8 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
             response_id = Continuing.read(fields).previous_response_id
             previous = found if (found := store.get(tenant.name, response_id)) and found.body else None
         model = gateway.resolve(envelope.model, tenant, None if previous else response_id)
+        meter = meter_of(request.scope)
+        meter.model = model
         translator: Translator
         if route == "responses":
             translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous)
@@ -70,22 +82,22 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
             kind = CompletionsTranslator if route == "completions" else ChatTranslator
             translator = kind(fields, model, settings.max_messages)
         call = Call(request.method, route, fields, request.url.query, request.headers, response_id, translator.parse)
-        return _Addressed(model, call, scope, translator, envelope.stream)
+        return _Addressed(model, call, scope, translator, envelope.stream, tenant, meter)
 
     def deliver(to: _Addressed) -> Response:
-        events = gateway.answer(to.model, to.call, to.scope)
+        events = gateway.answer(to.model, to.call, to.scope, to.tenant, to.meter)
         return (StreamedAnswer if to.is_streamed else WholeAnswer)(events, to.translator)
 
     def with_body(route: str) -> Endpoint:
         async def answer(request: Request) -> Response:
-            tenant = gateway.tenants.identify(api_key(request.headers))
+            tenant = await identify(request)
             return deliver(address(request, tenant, route, await read_body(request, settings.max_body)))
 
         return answer
 
     def of_a_response(action: str) -> Endpoint:
         async def answer(request: Request, id: str) -> Response:
-            tenant = gateway.tenants.identify(api_key(request.headers))
+            tenant = await identify(request)
             if (stored := store.get(tenant.name, id)) and stored.body:
                 return JSONResponse(answer_stored(request, action, store, tenant.name, stored))
             fields = {"stream": request.query_params.get("stream") == "true"}
@@ -100,7 +112,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
 
     @router.post("/cache/explain", summary="Say how much of a request would hit, and why the rest would not")
     async def explain(request: Request) -> Response:
-        tenant = gateway.tenants.identify(api_key(request.headers))
+        tenant = await identify(request)
         fields = await read_body(request, settings.max_body)
         to = address(request, tenant, _route_of(fields), fields)
         explanation = await gateway.backends[to.model].explain(to.call, to.scope)
@@ -112,13 +124,13 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
 
     @router.get("/v1/models", summary="List the models")
     async def list_models(request: Request) -> dict[str, Any]:
-        gateway.tenants.identify(api_key(request.headers))
-        return {"object": "list", "data": [describe(*names) for names in gateway.offered.items()]}
+        offered = gateway.offered(await identify(request))
+        return {"object": "list", "data": [describe(*names) for names in offered.items()]}
 
     @router.get("/v1/models/{name:path}", summary="Describe a model")
     async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
-        model = gateway.resolve(name, gateway.tenants.identify(api_key(request.headers)))
-        return describe(name if name in gateway.offered else model, model)
+        model = gateway.resolve(name, tenant := await identify(request))
+        return describe(name if name in gateway.offered(tenant) else model, model)
 
     return router
 

@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
@@ -21,7 +23,8 @@ logger = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 10  # after the drain, for the errors of what it cut short to reach their clients
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, reload: Callable[[], Settings] | None = None) -> None:
+    """`reload` gives the settings anew, at SIGHUP."""
     if not (settings.tenants or settings.allow_remote or is_loopback(settings.host)):
         raise StartupError(
             f"With no tenants, anyone who reaches {settings.host} could use the server. Configure tenants, "
@@ -30,7 +33,7 @@ def serve(settings: Settings) -> None:
     # Bound first, so that a taken port is reported before a long download.
     with _bind(settings.host, settings.port) as listener:
         _raise_file_limit()
-        _Server(Gateway(settings)).run([listener])
+        _Server(Gateway(settings), reload).run([listener])
 
 
 def _raise_file_limit() -> None:
@@ -54,7 +57,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, reload: Callable[[], Settings] | None) -> None:
         config = uvicorn.Config(
             create_app(gateway),
             lifespan="off",
@@ -68,9 +71,13 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._gateway = gateway
+        self._read_settings = reload
+        self._reloading: asyncio.Task[None] | None = None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         try:
+            if hasattr(signal, "SIGHUP"):
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
             await self._gateway.start()
             gc.freeze()  # the index can be millions of objects, and each full collection would visit them all
             await super().serve(sockets)
@@ -80,7 +87,23 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
-        print(_banner(self._gateway, f"[{host}]" if ":" in host else host, port), flush=True)
+        banner = _banner(self._gateway, f"[{host}]" if ":" in host else host, port)
+        if self._gateway.settings.log_format == "json":
+            logger.info(banner)
+        else:
+            print(banner, flush=True)
+
+    def _on_hangup(self) -> None:
+        async def reload(before: asyncio.Task[None] | None) -> None:
+            if before:
+                await before
+            try:
+                if self._read_settings:
+                    await self._gateway.reload(await asyncio.to_thread(self._read_settings))
+            except StartupError as error:
+                logger.error("Nothing was reloaded: %s", error)
+
+        self._reloading = asyncio.create_task(reload(self._reloading))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this leaves the exit status 0. A second signal ends the drain."""
@@ -102,12 +125,15 @@ def _banner(gateway: Gateway, host: str, port: int) -> str:
     rows = [("model", f"{name}: {backend.summary}") for name, backend in backends.items()]
     rows += [("device", name) for name in dict.fromkeys(backend.device for backend in backends.values()) if name]
     if budgets := [f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items() if tier.capacity_bytes]:
-        place = "memory only"
+        place = "memory" if gateway.sharing else "memory only"
         if "disk" in usage:
             place = f"{settings.cache_dir}{'' if usage['disk'].details['writable'] else ' (read-only for now)'}"
+        if gateway.sharing:
+            place += f" and in the shared cache{' (down for now)' if gateway.sharing.tier.fault else ''}"
         rows.append(("cache", ", ".join(budgets)))
         rows.append(
             ("prompts", f"stay in {place}, up to {format_duration(settings.cache_max_age)} after their last use")
         )
+    rows.append(("figures", f"http://{host}:{port}/cache"))
     rows.append(("tenants", ", ".join(settings.tenants) or "open mode: each API key is a tenant"))
     return "\n".join([f"preheat is serving at http://{host}:{port}/v1", *(f"  {k:<8} {text}" for k, text in rows)])

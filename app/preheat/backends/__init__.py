@@ -23,7 +23,7 @@ class Kind(NamedTuple):
 
 
 KINDS = [
-    Kind(is_url, open_upstreams, ("api_key", "upstream_model", "upstream_kind", "tokenizer")),
+    Kind(is_url, open_upstreams, ("api_key", "tenant_keys", "upstream_model", "upstream_kind", "tokenizer")),
     Kind(is_gguf, open_llamacpp, ("llama_args",)),
     Kind(lambda source: True, open_embedded),
 ]

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Literal
 
 from preheat.cache.identity import ModelIdentity, Scope
+from preheat.cache.sharing import Sharing
 from preheat.chat import Call
+from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
 
 Isolation = Literal["enforced", "delegated", "absent"]
@@ -20,6 +22,8 @@ class Backend(ABC):
     """The most tokens of prompt and reply together."""
     identity: ModelIdentity | None = None
     """Of the state that it keeps in the cache, if it keeps any."""
+    sharing: Sharing | None = None
+    """Set after `start`, if there is a shared tier."""
 
     @property
     def isolation(self) -> Isolation:
@@ -62,6 +66,12 @@ class Backend(ABC):
 
     async def forget(self, tenant: str | None) -> None:  # noqa: B027
         """A tenant's cache, or all, is about to be purged. Drop what the backend itself holds of it."""
+
+    async def purge_elsewhere(self, tenant: str | None) -> None:  # noqa: B027
+        """Pass a purge on to the servers behind it, where they take one."""
+
+    def reload(self, model: ModelSettings) -> None:  # noqa: B027
+        """Take up changed keys."""
 
     @abstractmethod
     async def close(self) -> None:

@@ -24,7 +24,7 @@ class Books:
         policy: Policy | None = None,
     ) -> None:
         self.lock = threading.RLock()
-        self.quotas = quotas or {}
+        self.quotas = dict(quotas or {})
         self.max_age = max_age
         self.clock = clock
         self.policy = policy or Policy()

@@ -147,6 +147,15 @@ class PrefixCache:
             future.result(_PURGE_SECONDS)
         return before
 
+    def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        """The device follows at each tenant's next request."""
+        with self.books.lock:
+            self.books.quotas.clear()
+            self.books.quotas.update(quotas)
+            for tier in self.tiers:
+                for tenant in quotas:
+                    tier.make_room(tenant, 0)
+
     def expire(self) -> None:
         """Drop the pages that are past their age. No look-up matches them even before."""
         with self.books.lock:

@@ -1,11 +1,11 @@
 """The `preheat` command."""
 
-import logging
 from typing import Any
 
 import click
 
 from preheat.cli.cache import cache
+from preheat.cli.logs import set_up_log
 from preheat.cli.serve import serve
 from preheat.errors import StartupError
 
@@ -26,5 +26,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="preheat")
 def main() -> None:
     """An OpenAI-compatible gateway with a per-tenant prompt cache."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("preheat").setLevel(logging.INFO)
+    set_up_log("plain")

@@ -1,10 +1,12 @@
 """`preheat serve`"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
+from preheat.cli.logs import set_up_log
 from preheat.config import Settings, load_settings
 from preheat.config.settings import DEFAULT_MODEL
 from preheat.units import format_duration, format_size
@@ -16,8 +18,10 @@ _METAVARS = {
     "llama_server": "PATH",
     "llama_args": "FLAGS",
     "shared_cache": "URL",
-    **dict.fromkeys(("device_cache", "ram_cache", "disk_cache", "max_body"), "SIZE"),
-    **dict.fromkeys(("cache_max_age", "drain_time", "upstream_timeout"), "TIME"),
+    "cors_origins": "ORIGINS",
+    "log_format": "plain|json",
+    **dict.fromkeys(("device_cache", "ram_cache", "disk_cache", "max_body", "response_store"), "SIZE"),
+    **dict.fromkeys(("cache_max_age", "drain_time", "upstream_timeout", "shared_timeout"), "TIME"),
 }
 _FORMATS: dict[str, Callable[[Any], str]] = {"SIZE": format_size, "TIME": format_duration}
 
@@ -47,7 +51,8 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
 @_settings_options
 def serve(config: str | None, **flags: Any) -> None:
     """Serve each MODEL: a Hugging Face id, a folder, a GGUF, or the URL of an OpenAI-compatible server."""
-    settings = load_settings({key: value for key, value in flags.items() if value not in (None, ())}, config)
+    load = partial(load_settings, {key: value for key, value in flags.items() if value not in (None, ())}, config)
+    set_up_log((settings := load()).log_format)
     from preheat.api import server  # slow to import, and --help needs none of it
 
-    server.serve(settings)
+    server.serve(settings, load)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +16,6 @@ from pydantic import (
     Field,
     SecretStr,
     StringConstraints,
-    field_validator,
     model_validator,
 )
 
@@ -25,6 +25,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNNAMED_POOL = "upstream"
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
+LogFormat = Literal["plain", "json"]
 UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
 PartitionField = Literal["prompt_cache_key", "user", "safety_identifier"]
 
@@ -57,15 +58,49 @@ def _resolve_secret(secret: SecretStr) -> SecretStr:
         name = value.removeprefix("env:").strip()
         if not (value := os.environ.get(name, "").strip()):
             raise ValueError(f"the environment variable {name} is not set")
+    elif value.startswith("file:"):
+        path = os.path.expanduser(value.removeprefix("file:").strip())
+        try:
+            value = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if not (value and value.isascii() and value.isprintable()):
         raise ValueError("a key must be printable ASCII, as it travels in an HTTP header, and not empty")
     return SecretStr(value)
+
+
+def _shared_url(secret: SecretStr) -> SecretStr | None:
+    """It may hold a password, so no message quotes it."""
+    if (url := secret.get_secret_value()) == "0":
+        return None
+    from valkey.connection import parse_url  # slow to import
+
+    try:
+        parts = urlsplit(url)
+        if parts.port != 0 and (parts.path if parts.scheme == "unix" else parts.hostname):
+            parse_url(url)
+            return secret
+    except ValueError:
+        pass
+    raise ValueError("write it like valkey://host:6379, or with valkeys (TLS), redis, rediss or unix")
+
+
+def _origin(text: str) -> str:
+    parts = urlsplit(text.strip().lower())
+    if text.strip() != "*" and not (parts.scheme and parts.netloc and parts.path in ("", "/")):
+        raise ValueError(f"{text!r} is not an origin; write it like https://chat.example.com")
+    return f"{parts.scheme}://{parts.netloc}" if parts.scheme else "*"
 
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 Secret = Annotated[SecretStr, AfterValidator(_resolve_secret)]
+SharedUrl = Annotated[Secret, BeforeValidator(str), AfterValidator(_shared_url)]
+Origins = Annotated[
+    list[Annotated[str, AfterValidator(_origin)]],
+    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Words = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
@@ -90,6 +125,7 @@ class Section(BaseModel):
 class ModelSettings(Section):
     source: Annotated[list[Text], _one_or_many, Field(min_length=1)]
     api_key: Secret | None = None
+    tenant_keys: dict[Text, Secret] = {}
     upstream_model: Text | None = None
     upstream_kind: Annotated[UpstreamKind, _one_of(UpstreamKind)] | None = None
     tokenizer: Text | None = None
@@ -108,6 +144,9 @@ class TenantSettings(Section):
     cache_quota: Size | None = None
     partition_by: Annotated[list[Annotated[PartitionField, _one_of(PartitionField)]], _one_or_many] = []
     explain_cached_text: bool = False
+    max_concurrent: int | None = Field(None, gt=0)
+    tokens_per_minute: int | None = Field(None, gt=0)
+    models: Annotated[list[Text], _one_or_many] | None = None
 
 
 class Settings(Section):
@@ -129,13 +168,17 @@ class Settings(Section):
         default_factory=default_cache_dir, description="The disk tier's folder. [default: ~/.cache/preheat]"
     )
     cache_max_age: Duration = Field(7 * DAY, gt=0, description="How long an unused prompt stays cached, in any tier.")
-    shared_cache: None = Field(None, description="A tier that replicas share. Not built yet.")
+    shared_cache: SharedUrl | None = Field(None, description="A tier that replicas share, such as valkey://host:6379.")
+    shared_timeout: Duration = Field(0.25, gt=0, description="How long a request waits for a look-up in it.")
     llama_server: Text = Field("llama-server", description="The program that runs GGUF models.")
     llama_args: Words = Field([], description='More flags for it, such as "-np 8 -c 65536".')
     upstream_timeout: Duration = Field(600, gt=0, description="How long an upstream may stay silent.")
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
     )
+    cors_origins: Origins = Field([], description="The web pages that may call it, separated by commas, or *.")
+    log_format: Annotated[LogFormat, _one_of(LogFormat)] = Field("plain", description="Of the log, on standard error.")
+    log_requests: bool = Field(True, description="Log a line for each request, with no text or key.")
     response_store: Size = Field(256 * MIB, description="The memory for responses that later ones can continue.")
     max_body: Size = Field(16 * MIB, gt=0, description="The largest request body.")
     max_messages: int = Field(10_000, gt=0, description="The most messages in a request.")
@@ -148,11 +191,17 @@ class Settings(Section):
     models: dict[Text, ModelSettings] = {}
     tenants: dict[Text, TenantSettings] = {}
 
-    @field_validator("shared_cache", mode="before")
-    @classmethod
-    def _no_shared_tier(cls, value: object) -> None:
-        if value not in (0, "0"):
-            raise ValueError("the shared tier is not built yet")
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        served = self.served_models
+        for name, tenant in self.tenants.items():
+            for model in set(tenant.models or ()) - served.keys():
+                if UNNAMED_POOL not in served:  # which offers its upstreams' own names
+                    raise ValueError(f"tenants.{name}.models has {model!r}; did you mean {nearest(model, served)!r}?")
+        for name, own in self.models.items():
+            for tenant_name in own.tenant_keys.keys() - self.tenants.keys():
+                raise ValueError(f"models.{name}.tenant_keys has {tenant_name!r}, and there is no such tenant")
+        return self
 
     @model_validator(mode="after")
     def _keys_are_distinct(self) -> Self:

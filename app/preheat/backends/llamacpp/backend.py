@@ -191,6 +191,7 @@ class LlamaBackend(LocalBackend):
         layout = [plane.head.hex() for plane in findings.format.planes] if findings.format else props["total_slots"]
         settings = [self._build, self.context, layout, await asyncio.to_thread(state_settings, self._flags)]
         self.identity = ModelIdentity(fingerprint, LAYOUT_VERSION, state.mode, range(0), json.dumps(settings))
+        self.labels = b"" if isinstance(state, Snapshots) else None
         self._prompts = Prompts(client, props, vocabulary)
         self.maker = TaskMaker(self._prompts, self.identity, self.context, writes_markers=False)
         slots, books = Slots(props["total_slots"]), self._cache.books

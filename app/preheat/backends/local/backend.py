@@ -28,6 +28,8 @@ class LocalBackend(Backend):
     """The types of part, besides text, that the model reads."""
     answers_repeats = True
     """Whether a prompt that is cached to its end has no token to compute."""
+    labels: bytes | None = None
+    """If it keeps state in pages whose tokens are labels: what those start with."""
 
     def __init__(self, *, sort_tools: bool) -> None:
         self._sort_tools = sort_tools
@@ -86,7 +88,11 @@ class LocalBackend(Backend):
             request = await off_loop(self._request, call)
             return [await self.maker.make(request, prompt, scope) for prompt in request.prompts]
 
-        return await (in_one_trip(make) if self.maker.prompter.is_in_process else make())
+        tasks = await (in_one_trip(make) if self.maker.prompter.is_in_process else make())
+        if self.sharing:
+            wanted = (task for task in tasks if task.tokens and task.terms.limit)
+            await asyncio.gather(*(self.sharing.look_up(task.namespace, task.tokens, self.labels) for task in wanted))
+        return tasks
 
     def _request(self, call: Call) -> ChatRequest:
         request = call.parse(self.media)

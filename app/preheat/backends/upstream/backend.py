@@ -57,6 +57,7 @@ class UpstreamBackend(Backend):
         self._upstream_model = model.upstream_model
         self._sort_tools = model.sort_tools
         self._salts = salts
+        self.reload(model)
         self._trail = Trail(settings.cache_max_age)
         self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
         self._router = Router(self._replicas)
@@ -98,6 +99,16 @@ class UpstreamBackend(Backend):
         self._router.forget(tenant)
         self._trail.forget(tenant)
         self._responses = OrderedDict(item for item in self._responses.items() if tenant not in (None, item[0][0]))
+
+    async def purge_elsewhere(self, tenant: str | None) -> None:
+        """A replica that is preheat knows a tenant only by a key of its own."""
+        keys = {name: key for name, key in self._authorizations.items() if tenant in (None, name)}
+        replicas = [replica for replica in self._replicas if replica.kind == "preheat" or not replica.can_be_salted]
+        if faults := set(await asyncio.gather(*(r.purge(*pair) for r in replicas for pair in keys.items()))) - {None}:
+            raise BadGateway(f"A replica was not purged: {faults.pop()}. Purge again.", code="upstream_failed")
+
+    def reload(self, model: ModelSettings) -> None:
+        self._authorizations = {name: f"Bearer {key.get_secret_value()}" for name, key in model.tenant_keys.items()}
 
     async def close(self) -> None:
         self._closed = True
@@ -200,6 +211,8 @@ class UpstreamBackend(Backend):
             if not replica.can_be_salted:
                 raise _Refused(replica.fault or "it does not list its models")
         headers = {name: call.headers[name] for name in _HEADERS_UP if _is_plain(call.headers.get(name))}
+        if tenant in self._authorizations:
+            headers["authorization"] = self._authorizations[tenant]
         choices = call.fields.get("n")
         watch, sent = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route

@@ -5,6 +5,7 @@ import logging
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from urllib.parse import urlencode
 
 import aiohttp  # it takes less time than httpx for each request, and its pool does not slow down as it grows
 from yarl import URL
@@ -54,6 +55,7 @@ class Replica:
     async def request(
         self, method: str, route: str, body: bytes = b"", headers: Mapping[str, str] | None = None, timeout: float = 0
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A route with a leading slash is beside /v1, not under it."""
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # cookies would pass between tenants
@@ -65,7 +67,9 @@ class Replica:
         path, _, query = route.partition("?")
         async with self._session.request(
             method,
-            (self._base / path).with_query("&".join(filter(None, [self._query, query]))),
+            (self._base.parent / path[1:] if path.startswith("/") else self._base / path).with_query(
+                "&".join(filter(None, [self._query, query]))
+            ),
             data=body or None,
             headers=headers,
             allow_redirects=False,
@@ -96,6 +100,15 @@ class Replica:
             self.kind = detect_kind(self._host, [card.get("owned_by") for card in cards])
             self.can_be_salted = True
         return self.set_fault(None)
+
+    async def purge(self, tenant: str, authorization: str) -> str | None:
+        """Returns why it failed. It names the tenant, since a key that is an admin's there would purge all."""
+        route = f"/cache?{urlencode({'tenant': tenant})}"
+        try:
+            async with self.request("DELETE", route, headers={"authorization": authorization}) as response:
+                return None if response.ok else f"it answers {response.status}"
+        except CONNECTION_ERRORS as error:
+            return describe(error)
 
     def set_fault(self, fault: str | None) -> None:
         if fault != self.fault and fault:

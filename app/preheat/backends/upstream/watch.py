@@ -39,10 +39,11 @@ class Watch:
         message = _get(message, "response") or message
         if _get(message, "object") == "response" and isinstance(message.get("id"), str):
             self.response_id = message["id"]
-        for name in ("prompt_tokens", "input_tokens"):
+        for name, reply in (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")):
             if isinstance(tokens := _get(message, "usage", name), int):
-                cached = _get(message, "usage", f"{name}_details", "cached_tokens")
-                self.usage = UpstreamUsage(tokens, cached if isinstance(cached, int) else None)
+                counts = _get(message, "usage", f"{name}_details", "cached_tokens"), _get(message, "usage", reply)
+                cached, completion = (own if isinstance(own, int) else None for own in counts)
+                self.usage = UpstreamUsage(tokens, cached, completion)
 
 
 def _get(value: Any, *path: str) -> Any:

@@ -16,6 +16,7 @@ from preheat.cache.snapshot.header import DamagedSnapshot, Header, read_header
 
 _LOCK = "preheat.lock"
 SECRET_FILE = "preheat.key"
+PURGES_FILE = "purges.json"
 _TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
 _SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
 PARTIAL = ".partial"
@@ -48,7 +49,7 @@ class SnapshotFolder:
         foreign = []
         for top in _entries(self.path):
             if not (_TENANT_FOLDER.fullmatch(top.name) and top.is_dir(follow_symlinks=False)):
-                foreign += [top.path] if top.name not in (_LOCK, SECRET_FILE) else []
+                foreign += [top.path] if top.name not in (_LOCK, SECRET_FILE, PURGES_FILE) else []
             elif tenant is None or top.name == _tenant_folder(tenant):
                 for entry in _entries(top.path):
                     if entry.name in (_PINS, _PINS + PARTIAL):

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 logger = logging.getLogger(__name__)
 
-Fault = Literal[
+DiskFault = Literal[
     "damaged",
     "missing",
     "read_errors",
@@ -21,6 +21,8 @@ Fault = Literal[
     "other_weights",
     "folder_in_use",
 ]
+SharedFault = Literal["outages", "refusals", "damaged", "missing", "slow_reads", "dropped_writes", "evicted_pins"]
+Fault = DiskFault | SharedFault
 
 _QUIET_SECONDS = 60
 
@@ -28,8 +30,8 @@ _QUIET_SECONDS = 60
 class Faults:
     """Safe to share between threads."""
 
-    def __init__(self) -> None:
-        self.counts: Counter[Fault] = Counter(dict.fromkeys(get_args(Fault), 0))
+    def __init__(self, kinds: object = DiskFault) -> None:
+        self.counts: Counter[Fault] = Counter(dict.fromkeys(get_args(kinds), 0))
         self._logged: dict[Fault, float] = {}
         self._lock = threading.Lock()
 

@@ -11,12 +11,16 @@ from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
+from preheat.cache.tiers.shared.purges import Purges
+from preheat.cache.tiers.shared.remote import Remote
+from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.config import Settings
 from preheat.memory import available_memory
 from preheat.units import GIB
 
 _MOST_DISK = 64 * GIB
 _MOST_QUEUED = 1 * GIB
+_FIRST_CONTACT_SECONDS = 3
 
 
 def _ram(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
@@ -27,8 +31,8 @@ def _ram(settings: Settings, books: Books, models: Collection[int]) -> AnyTier |
 def _disk(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
     if settings.disk_cache == 0:
         return None
-    folder, queue_bytes = SnapshotFolder(settings.cache_dir), min(available_memory() // 8, _MOST_QUEUED)
-    return DiskTier(books, settings.disk_cache or _disk_budget(folder), folder, queue_bytes, models)
+    folder = SnapshotFolder(settings.cache_dir)
+    return DiskTier(books, settings.disk_cache or _disk_budget(folder), folder, _queue_bytes(), models)
 
 
 def _disk_budget(folder: SnapshotFolder) -> int:
@@ -41,7 +45,20 @@ def _disk_budget(folder: SnapshotFolder) -> int:
     return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
-TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk]
+def _shared(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+    if settings.shared_cache is None:
+        return None
+    purges = Purges(None if settings.disk_cache == 0 else SnapshotFolder(settings.cache_dir))
+    tier = SharedTier(books, Remote(settings.shared_cache.get_secret_value()), purges, _queue_bytes())
+    tier.wait_for_first_contact(_FIRST_CONTACT_SECONDS)
+    return tier
+
+
+def _queue_bytes() -> int:
+    return min(available_memory() // 8, _MOST_QUEUED)
+
+
+TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk, _shared]
 """The fastest first."""
 
 

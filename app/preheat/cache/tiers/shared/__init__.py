@@ -1,0 +1,1 @@
+"""The tier that replicas share, in Valkey."""

@@ -1,0 +1,332 @@
+"""Pages in Valkey.
+
+Its ledger is only a view: the snapshots that this replica has lately written, or found with `look_up`. They are then
+read like any tier's. What is kept, and for whom, is settled in Valkey, so that it holds across replicas.
+"""
+
+import logging
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, groupby
+from math import ceil, inf
+from typing import TypeVar
+
+import numpy as np
+
+from preheat.cache.books import Books
+from preheat.cache.identity import PAGE_SIZE, Namespace, page_key
+from preheat.cache.index import PAGE_BYTES, Node
+from preheat.cache.rate import Rate
+from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
+from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
+from preheat.cache.terms import Retention
+from preheat.cache.threads import Threads
+from preheat.cache.tiers.base import Read, Tier, ready
+from preheat.cache.tiers.faults import Faults, SharedFault
+from preheat.cache.tiers.shared.purges import Purges, unseen
+from preheat.cache.tiers.shared.remote import EVERYONE, Listing, Refused, Remote
+from preheat.units import MIB
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_VIEW_SECONDS = 600
+_CLOSE_SECONDS = 10
+_LONGEST_AGE = 2**31
+_TAIL_FIRST = 1e-6  # seconds of rank for each token of position, so that a prompt loses its end before its start
+
+
+@dataclass(eq=False)
+class _Entry:
+    listing: Listing
+    seen: float
+    nodes: list[Node] = field(default_factory=list)
+    """Those of its pages that the ledger finds here."""
+    unwritten: Snapshot | None = None
+
+
+class SharedTier(Tier[_Entry]):
+    name = "shared"
+
+    def __init__(self, books: Books, remote: Remote, purges: Purges, queue_bytes: int) -> None:
+        super().__init__(books, 0)
+        self.faults = Faults(SharedFault)
+        self.purges = purges
+        self.fault: str | None = "it has not been reached yet"
+        """While it is set, nothing is asked of the server but whether it is back."""
+        self._remote = remote
+        self._entries: dict[str, _Entry] = {}
+        self._queue_bytes = queue_bytes
+        self._queued = 0
+        self._read_rate = Rate(16 * MIB, 0.016)
+        self._encoder = Encoder()
+        self._writer, self._readers = Threads("shared-write", 1), Threads("shared-read", 4)
+        self._askers, self._keeper = Threads("shared-ask", 4), Threads("shared-upkeep", 1)
+        self._upkeep = self._keeper.submit(self._keep_up)
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        state = {"fault": self.fault, "cluster": self._remote.is_cluster, "queued_bytes": self._queued}
+        return state | {"faults": dict(self.faults.counts)}
+
+    def wait_for_first_contact(self, seconds: float) -> None:
+        wait([self._upkeep], seconds)
+
+    def look_up(self, namespace: Namespace, tokens: bytes, labels: bytes | None = None) -> Future[None]:
+        """Bring what other replicas have of a prompt into view, and the pages that start with `labels` along it."""
+        return self._askers.submit(partial(self._try, partial(self._look_up, namespace, tokens, labels)))
+
+    def new_purges(self, *tenants: str) -> Future[dict[str, str] | None]:
+        """Those that this replica has yet to carry out, of some tenants or of all."""
+        names, seen = (EVERYONE, *tenants) if tenants else (), self.purges.marks
+        return self._askers.submit(partial(self._try, lambda: unseen(self._remote.purges(*names), seen)))
+
+    def announce_purge(self, tenant: str | None) -> Future[None]:
+        """Delete a tenant's snapshots, or all, and have the other replicas purge. It follows this replica's own."""
+
+        def purge() -> None:
+            if self.fault:
+                raise OSError(self.fault)
+            self._remote.purge(tenant, mark := secrets.token_hex(8))
+            self.purges.record(tenant or EVERYONE, mark)
+            self._count_usage()
+
+        return self._writer.submit(purge)
+
+    def set_fault(self, fault: str) -> None:
+        """Without the lock."""
+        with self.books.lock:
+            if not (self.fault and self.faults.counts["outages"]):
+                self.faults.report("outages", f"The shared cache is out of use until it answers again: {fault}")
+            self.fault = fault
+            self._forget(list(self._entries))
+
+    def lacks(self, node: Node) -> bool:
+        return not self.fault and node.retention is not None and node.retention.durable and super().lacks(node)
+
+    def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        if self._queued >= self._queue_bytes:
+            self.faults.report("dropped_writes", "The shared cache cannot keep up, so some pages are not written to it")
+        else:
+            super().write(nodes, rows, layout)
+
+    def make_room(self, tenant: str, size: int) -> bool:
+        return size <= min(self.books.quotas.get(tenant, inf), self.ledger.capacity)
+
+    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
+        reads = []
+        for entry, group in groupby(nodes, self.ledger.places.__getitem__):
+            own = list(group)
+            first = own[0].depth - entry.listing.run.token_start // PAGE_SIZE
+            pages = slice(first, first + len(own))
+            if entry.unwritten:
+                reads.append(Read(self, own, 0.0, partial(ready, entry.unwritten.rows[pages])))
+            else:
+                start = partial(self._readers.submit, partial(self._load, entry, pages, layout))
+                reads.append(Read(self, own, self._read_rate.seconds_for(entry.listing.size) or 0.0, start))
+        return reads
+
+    def drop(self, node: Node) -> None:
+        entry = self.ledger.remove(node)
+        entry.nodes.remove(node)
+        if not entry.nodes:
+            del self._entries[entry.listing.id]
+
+    def touch(self, nodes: Sequence[Node]) -> None:
+        ranks: dict[Listing, float] = {}
+        for entry, own in groupby(nodes, self.ledger.places.get):
+            if entry:
+                entry.seen, ranks[entry.listing] = self.books.clock(), _rank(entry.listing, next(own))
+        if ranks:
+            self._writer.submit(partial(self._try, partial(self._touch, nodes[0].namespace.tenant, ranks)))
+
+    def maintain(self) -> None:
+        if self._upkeep.done():  # a frozen server must not hold up the other tiers' upkeep
+            self._upkeep = self._keeper.submit(self._keep_up)
+
+    def flush(self) -> bool:
+        """Wait, without the lock, for the writes so far. Returns whether they ended in time."""
+        return not wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS).not_done
+
+    def close(self) -> None:
+        if not self.fault and not self.flush():
+            logger.warning("The shared cache did not finish its writes in %d s", _CLOSE_SECONDS)
+        for threads in (self._writer, self._readers, self._askers, self._keeper):
+            threads.stop()
+
+    def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
+        return sum(page.nbytes for page in rows)
+
+    def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        snapshot = Snapshot.of(nodes, rows, layout)
+        age = ceil(min(snapshot.run.max_age or inf, self.books.max_age, _LONGEST_AGE))
+        snapshot = replace(snapshot, run=replace(snapshot.run, max_age=age))
+        listing = Listing(snapshot.run, snapshot.size_bound)
+        tails = (self.ledger.places.get(shorter) for shorter in nodes[0].shorter_siblings())
+        superseded = [tail.listing.id for tail in tails if tail and tail.listing.run.length < PAGE_SIZE]
+        entry = self._attach(listing, nodes[0].parent or nodes[0], nodes[0].used)
+        entry.unwritten = snapshot
+        self._queued += listing.size
+        job = partial(self._save, entry, snapshot, _rank(listing, nodes[0]), superseded, self.purges.marks)
+        self._writer.submit(job)
+
+    def _attach(self, listing: Listing, node: Node, used: float) -> _Entry:
+        """Put a snapshot's pages in the index, under `node`."""
+        entry, run = self._entries.get(listing.id) or _Entry(listing, self.books.clock()), listing.run
+        retention = Retention(max_age=run.max_age if run.max_age < min(self.books.max_age, _LONGEST_AGE) else inf)
+        for at in range(0, len(run.tokens), PAGE_BYTES):
+            node = self.books.index.add(node, run.tokens[at : at + PAGE_BYTES])
+            node.used, node.retention = max(node.used, used), retention.widened(node.retention)
+            if node not in self.ledger.places:
+                self.ledger.add(node, entry)
+                entry.nodes.append(node)
+        if entry.nodes:
+            self._entries[listing.id] = entry
+        return entry
+
+    def _forget(self, ids: Sequence[str]) -> None:
+        with self.books.lock:
+            for id_ in ids:
+                for node in self._entries[id_].nodes[::-1] if id_ in self._entries else ():
+                    self.drop(node)
+
+    # What follows runs on the tier's threads, without the lock.
+
+    def _try(self, work: Callable[[], Result]) -> Result | None:
+        try:
+            return None if self.fault else work()
+        except Refused as error:
+            self.faults.report("refusals", f"The shared cache refused a command: {error}")
+        except OSError as error:
+            self.set_fault(str(error))
+        return None
+
+    def _look_up(self, namespace: Namespace, tokens: bytes, labels: bytes | None) -> None:
+        books, marks = self.books, self.purges.marks
+        with books.lock:
+            known = books.index.match(namespace, tokens, books.fresh(self.ledger.places))
+        if known.length * (PAGE_BYTES // PAGE_SIZE) == len(tokens) and labels is None:
+            return
+        first = known.length // PAGE_SIZE if labels is None else 0
+        pages = [tokens[at : at + PAGE_BYTES] for at in range(0, len(tokens) // PAGE_BYTES * PAGE_BYTES, PAGE_BYTES)]
+        start = known.nodes[first - 1].key if first else namespace.key
+        parents = list(accumulate(pages[first:], page_key, initial=start))
+        found = self._remote.find(namespace, parents, tokens[first * PAGE_BYTES :], labels, books.clock())
+        with books.lock:
+            parent, now = books.index.root(namespace), books.clock()
+            for listing, rank in found if marks is self.purges.marks and not self.fault else ():
+                while (parent.depth + 1) * PAGE_SIZE < listing.run.token_start and parent.depth + 1 < len(pages):
+                    if (child := parent.child(pages[parent.depth + 1])) is None:
+                        break
+                    parent = child
+                if parent.key == listing.run.parent_key:
+                    self._attach(listing, parent, min(rank + listing.run.token_start * _TAIL_FIRST, now))
+            books.index.prune(parent)
+
+    def _load(self, entry: _Entry, pages: slice, layout: RowLayout) -> Sequence[Rows] | None:
+        listing = entry.listing
+        with self._read_rate.measuring(listing.size):
+            data = self._try(partial(self._remote.get, listing))
+        try:
+            if data is not None:
+                snapshot = decode(data)
+                if (replace(snapshot.run, max_age=listing.run.max_age), snapshot.layout) != (listing.run, layout):
+                    raise DamagedSnapshot("it holds other tokens or rows than its catalog says")
+                with self.books.lock:
+                    snapshot.restore_activations(entry.nodes)
+                return np.split(snapshot.rows[0], range(PAGE_SIZE, listing.run.length, PAGE_SIZE))[pages]
+            if not self.fault:
+                self.faults.report("missing", "A snapshot has left the shared cache, so its tokens are computed again")
+        except (DamagedSnapshot, NewerSnapshot) as error:
+            self.faults.report("damaged", f"A shared snapshot is not usable, so its tokens are computed: {error}")
+        self._forget([listing.id])
+        self._try(partial(self._trim, listing.run.namespace.tenant, sys.maxsize, [listing.id]))
+        return None
+
+    def _save(
+        self, entry: _Entry, snapshot: Snapshot, rank: float, superseded: list[str], marks: Mapping[str, str]
+    ) -> None:
+        listing, tenant = entry.listing, snapshot.run.namespace.tenant
+
+        def save() -> bool:
+            self._remote.add(listing, b"".join(self._encoder.encode(snapshot)), rank, self.books.clock())
+            is_purged = unseen(self._remote.purges(EVERYONE, tenant), marks)
+            self._trim(tenant, self.books.quotas.get(tenant, sys.maxsize), superseded + [listing.id] * bool(is_purged))
+            self._share_out()
+            return True
+
+        try:
+            is_saved = self._try(save) if entry.nodes else False
+            if not is_saved:
+                self._forget([listing.id])
+        finally:
+            with self.books.lock:
+                self._queued -= listing.size
+                entry.unwritten = None
+
+    def _touch(self, tenant: str, ranks: Mapping[Listing, float]) -> None:
+        if gone := list(self._remote.touch(tenant, ranks, self.books.clock())):
+            self._trim(tenant, sys.maxsize, gone)
+
+    def _trim(self, tenant: str, limit: int, ids: Sequence[str] = ()) -> None:
+        trimmed = self._remote.trim(tenant, limit, now := self.books.clock(), ids)
+        with self.books.lock:
+            self.ledger.charge(tenant, trimmed.left - self.ledger.usage[tenant])
+            self.ledger.evictions[tenant] += len(trimmed.evicted_ranks)
+            self._forget(trimmed.ids)
+            if any(rank > now + 1 for rank in trimmed.evicted_ranks):
+                self.faults.report(
+                    "evicted_pins", "A pinned prefix did not fit in its tenant's share of the shared cache"
+                )
+
+    def _share_out(self) -> None:
+        """While it is over its capacity, the tenants that are furthest over their shares give way."""
+        ledger = self.ledger
+        with self.books.lock:
+            shares, usage = ledger.shares(set(ledger.usage)), Counter(ledger.usage)
+        for tenant in sorted(usage, key=lambda name: shares[name] - usage[name]):
+            if (excess := ledger.used - ledger.capacity) <= 0:
+                return
+            self._trim(tenant, int(max(shares[tenant], usage[tenant] - excess)))
+
+    def _count_usage(self) -> None:
+        usage = self._remote.usage()
+        capacity = self._remote.capacity(sum(usage.values()))
+        with self.books.lock:
+            self.ledger.capacity = capacity
+            for tenant in {*usage, *self.ledger.usage}:
+                self.ledger.charge(tenant, usage.get(tenant, 0) - self.ledger.usage[tenant])
+
+    def _keep_up(self) -> None:
+        if self.fault:
+            try:
+                self._remote.connect()
+                self._count_usage()
+            except OSError as error:
+                return self.set_fault(str(error))
+            if self.faults.counts["outages"]:
+                logger.info("The shared cache answers again")
+            self.fault = None
+        with self.books.lock:
+            oldest = self.books.clock() - _VIEW_SECONDS
+            stale = [id_ for id_, entry in self._entries.items() if entry.seen < oldest]
+            self._forget([id_ for id_ in stale if self._entries[id_].nodes[0].pinned_until < oldest])
+        return self._try(self._tidy)
+
+    def _tidy(self) -> None:
+        self._count_usage()
+        for tenant in list(self.ledger.usage):
+            self._trim(tenant, self.books.quotas.get(tenant, sys.maxsize))
+        self._share_out()
+
+
+def _rank(listing: Listing, first: Node) -> float:
+    """The lowest is evicted first."""
+    return max(first.used, first.pinned_until) - listing.run.token_start * _TAIL_FIRST
