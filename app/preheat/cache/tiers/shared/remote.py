@@ -77,7 +77,9 @@ class Remote:
             if self.is_cluster:
                 nodes = [self._client.get_valkey_connection(node) for node in self._client.get_primaries()]
             memories = [node.info("memory") for node in nodes]
-        most = sum(own["maxmemory"] * _OF_MAXMEMORY or own.get("total_system_memory", 0) * _OF_MEMORY for own in memories)
+        most = sum(
+            own["maxmemory"] * _OF_MAXMEMORY or own.get("total_system_memory", 0) * _OF_MEMORY for own in memories
+        )
         if not all(own["maxmemory"] for own in memories):
             return int(most)
         free = sum(own["maxmemory"] * _FULL - own["used_memory"] for own in memories)
