@@ -126,7 +126,16 @@ class Caching:
     max_age: float = float("inf")
 
 
-Prompt = Conversation | str | tuple[int, ...]
+@dataclass(frozen=True)
+class Speech:
+    data: bytes
+    """An audio file."""
+    language: str | None = None
+    hint: str = ""
+    """Text that may have come before it."""
+
+
+Prompt = Conversation | Speech | str | tuple[int, ...]
 """Text and tokens are taken as they are."""
 
 

@@ -7,6 +7,7 @@ struct Plan {
     narrow_tiles: u32,
     picks: u32,
     draws: u32,
+    places: u32,
     words: array<u32>,
 }
 

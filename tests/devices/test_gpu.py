@@ -6,7 +6,17 @@ import pytest
 
 from preheat.backends.embedded.sampling import Sampler
 from preheat.chat import Sampling
-from preheat.devices.base import NO_TOKEN, Attention, AttentionShape, Batch, Draw, Norm, Span
+from preheat.devices.base import (
+    NO_TOKEN,
+    Attention,
+    AttentionShape,
+    Batch,
+    Convolution,
+    ConvolutionShape,
+    Draw,
+    Norm,
+    Span,
+)
 from preheat.devices.cpu.device import CpuDevice
 from preheat.devices.gpu import shaders
 from preheat.devices.gpu.context import Context
@@ -129,6 +139,29 @@ def test_streams_read_the_prefixes_that_they_share_once(gpu, heads, kv_heads, wi
     assert store.planner.plan(batch).wide.tiles >= alone.wide.tiles + 2
 
 
+def convolution(device, taps):
+    """Spans that are shorter and longer than the buffer, from states that were written."""
+    shape = ConvolutionShape(2, 260, taps)
+    store, layer = (
+        device.store(AttentionShape(1, 1, 1, 16, shape), 1),
+        Convolution(1, device.vector(normal(0, taps + 1, 260))),
+    )
+    slots, results = (63, 0, 5), []
+    for slot in slots:
+        store.write_state(slot, normal(slot, shape.state_bytes // 4).tobytes())
+    for seed, counts in enumerate([(1, 2, 9), (5, 1, 1)]):
+        batch = Batch(
+            [Span([0] * n, 0, [0], False, slot=slot) for n, slot in zip(counts, slots, strict=True)], normal(0, 8)
+        )
+        results += device.download(store.step(batch).convolve(on(device, normal(seed, sum(counts), 780)), layer))
+    return results + [np.frombuffer(store.read_state(slot), np.float32) for slot in slots]
+
+
+@pytest.mark.parametrize("taps", [2, 5])
+def test_convolutions_agree(gpu, taps):
+    assert_alike(convolution(gpu, taps), convolution(CPU, taps))
+
+
 def chosen(gpu, logits, draws):
     step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(
         Batch([Span([0], 0, [0], True, draw) for draw in draws], normal(0, 8))
@@ -224,4 +257,5 @@ def test_every_shader_runs(adapter):
     assert chosen(gpu, normal(0, 1, 8), [Draw(8, 0.0, 0, 1.0, 0.0, {3: 100}, 0.0)]) == [3]
     store = gpu.store(shape, 1)
     store.write_pages([0], store.read_pages([0], [16])())
+    assert_alike(convolution(gpu, 3), convolution(CPU, 3))
     assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

@@ -2,13 +2,15 @@
 
 from functools import cache
 
+import numpy as np
+
 from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
-from preheat.backends.embedded.startup import row_layout
+from preheat.backends.embedded.startup import add_pool
 from preheat.backends.local.task import Ended
 from preheat.cache.books import Books
 from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
@@ -59,13 +61,13 @@ class CountingModel:
 
 
 class Rig:
-    def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None):
+    def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None, states_bytes=1 << 20):
         model = load(family, device)
         store = device.store(model.shape, pages)
         self.cache = cache or PrefixCache(Books())
         self.model = CountingModel(model)
-        pool = self.cache.add_pool(store, model.shape.page_elements * 2, row_layout(model.shape))
-        self.scheduler = Scheduler(self.cache, pool, max_rows, max_sequences)
+        pool = add_pool(self.cache, store, model.shape, model.shape.page_elements * 2, states_bytes)
+        self.scheduler = Scheduler(self.cache, pool, store, max_rows, max_sequences)
         self.engine = Engine(self.model, store, self.scheduler, Outbox())
 
     def submit(self, prompt, script=(0,), tenant="a"):
@@ -84,3 +86,22 @@ class Rig:
         sequence = self.submit(prompt, script, tenant)
         self.run()
         return sequence
+
+
+class Reference:
+    """transformers' logits, float32 throughout, with a spread of about 1. We round KV to float16."""
+
+    def __init__(self, family):
+        data = np.load(tiny(family) / "reference.npz")
+        self.tokens = data["tokens"].tolist()
+        self.logits = dict(zip(data["positions"].tolist(), data["logits"], strict=True))
+
+    def submit(self, rig, prompt, reply=1, tenant="a"):
+        """A prompt of so many of the reference's tokens, and a reply of the next ones."""
+        return rig.submit(self.tokens[:prompt], [*self.tokens, 0][prompt : prompt + reply], tenant)
+
+    def check(self, *sequences):
+        for sequence in sequences:
+            assert len(sequence.reply.logits) == len(sequence.reply.script)
+            for position, logits in enumerate(sequence.reply.logits, sequence.prompt_length - 1):
+                np.testing.assert_allclose(logits, self.logits[position], atol=0.02, rtol=0)

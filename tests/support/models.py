@@ -6,6 +6,8 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FAMILIES = sorted(folder.name for folder in (FIXTURES / "models").iterdir())
+HYBRID = "lfm2"
+EXPORTS = FIXTURES / "onnx"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_END = 291  # <|im_end|> of the tiny Qwens
 

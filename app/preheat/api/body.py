@@ -1,20 +1,50 @@
-"""Reads a request's body within limits, as JSON whatever its content type says."""
+"""Reads a request's body within limits: as a form where a route takes one, and else as JSON, whatever its type."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import Request
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from preheat.errors import InvalidRequest, TooLarge, TooSlow
 from preheat.safe_json import parse_json
-from preheat.units import KIB, format_size
+from preheat.units import KIB, MIB, format_size
 
 BODY_SECONDS = 60
 _PARSE_INLINE = 64 * KIB
+_MOST_FILES = 8
 
 
 async def read_body(request: Request, limit: int) -> dict[str, Any]:
+    body = await _read(request, limit)
+    request.scope["meter"].body_bytes = len(body)
+    return _json_object(body) if len(body) <= _PARSE_INLINE else await asyncio.to_thread(_json_object, body)
+
+
+async def read_form(request: Request, limit: int) -> dict[str, Any]:
+    """A file is its bytes, which never touch the disk. An empty field is absent."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidRequest("Send a multipart form; with curl, write -F file=@speech.mp3.", param="file")
+    body = await _read(request, limit)
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        for at in range(0, len(body), MIB):
+            yield body[at : at + MIB]
+            await asyncio.sleep(0)
+
+    parser = MultiPartParser(request.headers, pieces(), max_files=_MOST_FILES)
+    parser.spool_max_size = limit + 1
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidRequest(f"The form cannot be read: {error}", param="file") from None
+    return {key: own.file.read() if isinstance(own, UploadFile) else own for key, own in form.items() if own != ""}
+
+
+async def _read(request: Request, limit: int) -> bytes:
     too_large = TooLarge(f"The body is larger than {format_size(limit)} (--max-body).", code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -31,10 +61,7 @@ async def read_body(request: Request, limit: int) -> dict[str, Any]:
         raise TooSlow(f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body was complete.") from None
-    request.scope["meter"].body_bytes = len(body)
-    return (
-        _json_object(bytes(body)) if len(body) <= _PARSE_INLINE else await asyncio.to_thread(_json_object, bytes(body))
-    )
+    return bytes(body)
 
 
 def _json_object(body: bytes) -> dict[str, Any]:

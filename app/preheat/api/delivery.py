@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from preheat.api.errors import error_code, error_response
@@ -61,7 +61,8 @@ class WholeAnswer(_Answer):
             case [RelayedEvent(), *_]:
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
-                response = JSONResponse(self._translator.whole([e for e in events if isinstance(e, ChatEvent)]))
+                whole = self._translator.whole([event for event in events if isinstance(event, ChatEvent)])
+                response = PlainTextResponse(whole) if isinstance(whole, str) else JSONResponse(whole)
         await response(scope, receive, send)
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's routes, and the one that explains their hits. Those below are all that can reach an upstream."""
+"""OpenAI's routes, and the one that explains their hits. No other can reach an upstream."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from preheat.api.auth import api_key
-from preheat.api.body import read_body
+from preheat.api.body import read_body, read_form
 from preheat.api.delivery import StreamedAnswer, WholeAnswer
 from preheat.api.observe import meter_of
 from preheat.api.stored import answer_stored
@@ -18,9 +18,12 @@ from preheat.api.wire.fields import Envelope
 from preheat.api.wire.responses.request import Continuing
 from preheat.api.wire.responses.store import ResponseStore
 from preheat.api.wire.responses.translator import ResponsesTranslator
+from preheat.api.wire.transcriptions import TranscriptionTranslator
 from preheat.api.wire.translator import Translator
+from preheat.backends.base import TRANSCRIPTIONS
 from preheat.cache.identity import Scope
 from preheat.chat import Call
+from preheat.errors import NotFound
 from preheat.events import Explanation
 from preheat.gateway import Gateway
 from preheat.meter import Meter
@@ -29,6 +32,7 @@ from preheat.tenants import Tenant
 _WITH_BODY = {
     "chat/completions": "Answer a conversation",
     "completions": "Continue text or tokens",
+    TRANSCRIPTIONS: "Transcribe audio",
     "embeddings": "Embed text, on an upstream",
     "responses": "Create a response",
 }
@@ -37,6 +41,10 @@ _OF_A_RESPONSE = {
     ("DELETE", ""): "Delete a response",
     ("POST", "/cancel"): "Cancel an upstream's background response",
     ("GET", "/input_items"): "List a response's input",
+}
+_TRANSLATORS: dict[str, type[Translator]] = {
+    "completions": CompletionsTranslator,
+    TRANSCRIPTIONS: TranscriptionTranslator,
 }
 
 Endpoint = Callable[..., Awaitable[Response]]
@@ -75,11 +83,14 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         model = gateway.resolve(envelope.model, tenant, None if previous else response_id)
         meter = meter_of(request.scope)
         meter.model = model
+        if route in _WITH_BODY and route not in (routes := gateway.backends[model].routes):
+            message = f"{model} does not answer on /v1/{route}. It has: {', '.join(f'/v1/{own}' for own in routes)}."
+            raise NotFound(message, code="unsupported_route", param="model")
         translator: Translator
         if route == "responses":
             translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous)
         else:
-            kind = CompletionsTranslator if route == "completions" else ChatTranslator
+            kind = _TRANSLATORS.get(route, ChatTranslator)
             translator = kind(fields, model, settings.max_messages)
         call = Call(request.method, route, fields, request.url.query, request.headers, response_id, translator.parse)
         return _Addressed(model, call, scope, translator, envelope.stream, tenant, meter)
@@ -91,7 +102,8 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
     def with_body(route: str) -> Endpoint:
         async def answer(request: Request) -> Response:
             tenant = await identify(request)
-            return deliver(address(request, tenant, route, await read_body(request, settings.max_body)))
+            read = read_form if route == TRANSCRIPTIONS else read_body
+            return deliver(address(request, tenant, route, await read(request, settings.max_body)))
 
         return answer
 

@@ -11,11 +11,14 @@ from preheat.api.wire.chat import ChatBody
 from preheat.api.wire.completions import CompletionsBody
 from preheat.api.wire.fields import Envelope
 from preheat.api.wire.responses.request import ResponsesBody
+from preheat.api.wire.transcriptions import TranscriptionBody
 
+_FORM = "/v1/audio/transcriptions"
 _BODIES: dict[str, list[type[BaseModel]]] = {
     "/v1/chat/completions": [ChatBody],
     "/v1/completions": [CompletionsBody],
     "/v1/responses": [ResponsesBody],
+    _FORM: [TranscriptionBody],
     "/v1/embeddings": [Envelope],
     "/cache/explain": [ChatBody, CompletionsBody, ResponsesBody],
 }
@@ -50,6 +53,9 @@ def describe(app: FastAPI) -> dict[str, Any]:
             responses["default"] = {"description": "An error", "content": _json([ErrorBody])}
             if path in _BODIES:
                 operation["requestBody"] = {"required": True, "content": _json(_BODIES[path])}
+            if path == _FORM:
+                operation["requestBody"]["content"] = {"multipart/form-data": _json(_BODIES[path])["application/json"]}
+                responses["200"]["content"]["text/plain"] = {}
             if path in _BODIES and path.startswith("/v1/"):
                 responses["200"]["content"]["text/event-stream"] = {}
     return document

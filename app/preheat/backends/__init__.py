@@ -7,6 +7,8 @@ from preheat.backends.base import Backend
 from preheat.backends.embedded.startup import open_embedded
 from preheat.backends.llamacpp.backend import open_llamacpp
 from preheat.backends.llamacpp.gguf import is_gguf
+from preheat.backends.onnx import open_onnx
+from preheat.backends.onnx.files import is_onnx
 from preheat.backends.upstream.backend import open_upstreams
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
@@ -25,6 +27,7 @@ class Kind(NamedTuple):
 KINDS = [
     Kind(is_url, open_upstreams, ("api_key", "tenant_keys", "upstream_model", "upstream_kind", "tokenizer")),
     Kind(is_gguf, open_llamacpp, ("llama_args",)),
+    Kind(is_onnx, open_onnx),
     Kind(lambda source: True, open_embedded),
 ]
 

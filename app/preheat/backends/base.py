@@ -1,7 +1,7 @@
 """The one interface that every kind of backend has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Literal
 
 from preheat.cache.identity import ModelIdentity, Scope
@@ -11,12 +11,15 @@ from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
 
 Isolation = Literal["enforced", "delegated", "absent"]
+TRANSCRIPTIONS = "audio/transcriptions"
 
 
 class Backend(ABC):
     """Answers for one configured source. The event loop owns it."""
 
     kind: str
+    routes: Collection[str] = ("chat/completions", "completions", "responses")
+    """Those under /v1 that it answers."""
     device: str | None = None
     context: int | None = None
     """The most tokens of prompt and reply together."""

@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from preheat.errors import StartupError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find_model(source: str, files: Sequence[str]) -> Path:
@@ -20,8 +20,10 @@ def find_model(source: str, files: Sequence[str]) -> Path:
     if folder.is_dir():
         return folder
     if folder.exists():
-        raise StartupError(f"{source} is a file, and no GGUF. Name a GGUF, or a folder with safetensors weights.")
-    if not _HUB_ID.fullmatch(source):
+        raise StartupError(
+            f"{source} is a file, and no GGUF. Name a GGUF, an .onnx, or a folder with safetensors weights."
+        )
+    if not HUB_ID.fullmatch(source):
         raise StartupError(
             f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
         )

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
@@ -48,6 +49,12 @@ class TextModel(Prompter):
 
     def prompt(self, conversation: Conversation) -> list[int]:
         return self.tokenizer.encode(self.tokenizer.render(conversation))
+
+    def boundaries(self, tokens: Sequence[int]) -> list[int]:
+        """Where each message ends: after its end token, and any line break before the next special token."""
+        ends = (np.flatnonzero(np.isin(tokens, list(self.end_tokens))) + 1).tolist()
+        added = self.tokenizer.added
+        return [at + (at + 1 < len(tokens) and tokens[at] not in added and tokens[at + 1] in added) for at in ends]
 
     async def render(self, conversation: Conversation) -> str:
         return await off_loop(self.tokenizer.render, conversation)

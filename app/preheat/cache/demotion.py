@@ -37,7 +37,7 @@ class Demotion:
         self._copying: set[Node] = set()
         self._copies: deque[_Copy] = deque()
 
-    def __contains__(self, node: Node) -> bool:
+    def __contains__(self, node: object) -> bool:
         return node in self._waiting or node in self._copying
 
     def __bool__(self) -> bool:

@@ -164,3 +164,48 @@ class WholeExchange:
 
 def _label(tokens: Sequence[int], size: int) -> list[int]:
     return [len(tokens), size, *[0] * 6, *np.frombuffer(blake3(pack_tokens(tokens)).digest(), "<u4").tolist()]
+
+
+class Kept(NamedTuple):
+    size: int
+    planes: list[Rows]
+    """Each layer's keys and then its values, flat, and padded at their ends."""
+    tier: str
+
+
+class KeyedExchange:
+    """For state that depends on the whole of some input, and never changes. It is one page, whose 16 "tokens" are a
+    label: the input's hash, the state's size in its owner's terms, and zeros.
+    """
+
+    def __init__(self, cache: PrefixCache, layout_for: Callable[[int], RowLayout]) -> None:
+        self._cache = cache
+        self._layout_for = layout_for
+
+    @staticmethod
+    def label_start(digest: bytes) -> list[int]:
+        return list(np.frombuffer(digest, "<u4").tolist())
+
+    def fetch(self, namespace: Namespace, digest: bytes) -> Kept | None:
+        start = self.label_start(digest)
+        if (match := self._cache.match(namespace, start)).length < len(start):
+            return None
+        label = np.frombuffer(match.nodes[0].tokens, "<u4").tolist()
+        layout = self._layout_for(size := label[len(start)])
+        if not (found := PagedExchange(self._cache, layout, Speeds()).fetch(namespace, label, None)):
+            return None
+        return Kept(size, [found.rows[:, columns].ravel() for columns in layout.columns], next(iter(found.hits)))
+
+    def store(self, deposit: Deposit, digest: bytes, size: int, planes: Sequence[Rows]) -> None:
+        """It counts as a use, and copies nothing that the tiers have."""
+        layout = self._layout_for(size)
+
+        def rows(_: slice) -> Rows:
+            sized = zip(planes, layout.columns, strict=True)
+            padded = (np.pad(plane, (0, (own.stop - own.start) * PAGE_SIZE - plane.size)) for plane, own in sized)
+            return np.concatenate([plane.reshape(PAGE_SIZE, -1) for plane in padded], axis=1)
+
+        if layout.token_bytes * PAGE_SIZE <= _LARGEST_WHOLE:
+            PagedExchange(self._cache, layout, Speeds()).store(
+                deposit, [*self.label_start(digest), size, *[0] * 7], rows
+            )

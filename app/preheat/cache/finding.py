@@ -66,10 +66,14 @@ class Departures:
 
 def continuation(match: Match, first_pages: list[Node], usable: Usable) -> tuple[int, ...]:
     """Tokens that follow the match in the index."""
+
+    def is_page(node: Node) -> bool:
+        return usable(node) and not node.is_state
+
     tokens, children = b"", first_pages
     if match.nodes:
         last = match.nodes[-1]
         tokens, children = last.tokens[(match.length - last.depth * PAGE_SIZE) * TOKEN_BYTES :], last.children
-    while len(tokens) < OTHER_TOKENS * TOKEN_BYTES and (node := next(filter(usable, children), None)):
+    while len(tokens) < OTHER_TOKENS * TOKEN_BYTES and (node := next(filter(is_page, children), None)):
         tokens, children = tokens + node.tokens, node.children
     return tuple(np.frombuffer(tokens, "<u4").tolist())

@@ -11,6 +11,8 @@ Key = NewType("Key", bytes)
 
 PAGE_SIZE = 16
 TOKEN_BYTES = 4
+STATE_MARK = b"\xff" * TOKEN_BYTES
+"""No model has this token. It starts the label of a state's snapshot."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace, page_key
+from preheat.cache.identity import PAGE_SIZE, STATE_MARK, TOKEN_BYTES, Key, Namespace, page_key, pages_for
 from preheat.cache.terms import Retention
 
 PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
@@ -64,6 +64,10 @@ class Node:
         return len(self.tokens) // TOKEN_BYTES
 
     @property
+    def is_state(self) -> bool:
+        return self.tokens.startswith(STATE_MARK)
+
+    @property
     def kind(self) -> int:
         """Its class, for the eviction policy."""
         return self.use.kind if self.use else 0
@@ -102,6 +106,9 @@ class Match:
     length: int
     activation: bytes | None = None
     """The last token's, if all the tokens matched and a prompt has ended there."""
+
+    def up_to(self, length: int) -> "Match":
+        return self if length == self.length else Match(self.nodes[: pages_for(length)], length)
 
 
 class PrefixIndex:

@@ -2,13 +2,14 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from preheat.cache.finding import Finding
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens, pages_for
 from preheat.cache.index import Match, Node
 from preheat.cache.pool import PagePool
 from preheat.cache.promotion import Promotion
+from preheat.cache.states import Shelf, label
 from preheat.cache.terms import Terms
 
 
@@ -33,6 +34,8 @@ class Lease:
         self.cached = match.length
         """How many tokens need no computing."""
         self.pages = array("I")
+        self.state: bytes | None = None
+        """A hybrid model's rolling buffers after the `cached` tokens, if there are any."""
         self.promotion: Promotion | None = None
         self.promoted: Counter[str] = Counter()
         """The tokens that the promotion has brought up, by tier."""
@@ -43,6 +46,7 @@ class Lease:
         self._books = pool.books
         self._terms = terms
         self._whole: list[Node] = []
+        self._states: list[Node] = []
         self._tail: Node | None = None
         self._cover: Node | None = None  # another prompt's longer page, which stands in for a tail
         self._guarded: Node | None = None
@@ -69,6 +73,24 @@ class Lease:
                 self.release(used=False)
         return taken
 
+    def resume_from(self, state: Node) -> None:
+        """Called by the cache, with a snapshot on the shelf."""
+        assert self._pool.shelf
+        self.state, state.used = self._pool.shelf.buffers(state), self._books.clock()
+        self._states.append(state)
+
+    def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
+        """Take a snapshot of the state after `length` tokens, which are committed."""
+        shelf, index = self._pool.shelf, self._books.index
+        if not shelf or self.purged or self.promotion or not self.cached < length <= self._terms.limit:
+            return
+        rows, pages = shelf.rows_of(read()), length // PAGE_SIZE
+        with self._books.lock:
+            if not self.purged:
+                parent = self._whole[pages - 1] if pages else index.root(self.namespace)
+                if shelf.put(node := index.add(parent, label(pack_tokens(tokens), length)), rows):
+                    self._states.append(node)
+
     def grow(self, length: int) -> bool:
         """Have room for so many tokens. False if leases hold the whole pool."""
         missing = pages_for(length) - len(self.pages)
@@ -84,6 +106,11 @@ class Lease:
         if self.promotion is None or (arrived := self.promotion.take()) is None:
             return False
         read, rows = arrived
+        if (shelf := self._pool.shelf) and (state := read.nodes[0]).is_state:
+            with self._books.lock:
+                if state.holders and not self.purged:
+                    shelf.put(state, rows[0])
+            return True
         first = len(self._whole)
         with self._pool.speeds.upload.measuring(sum(page.nbytes for page in rows)):
             self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
@@ -134,11 +161,29 @@ class Lease:
                 cover = [self._cover] if self._cover and self._cover in pool.ledger.places else []
                 books.pin(self.namespace.tenant, path + cover, self._terms)
             pool.unsaved.add(path)
+            if pool.shelf and not self.promotion:
+                self._release_states(pool.shelf, path, used=used)
             if used and path:
                 books.record_use(path)
                 for tier in pool.tiers:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)
+
+    def _release_states(self, shelf: Shelf, path: list[Node], *, used: bool) -> None:
+        """They follow the terms of their pages. A pin covers the snapshot that its prefix needs."""
+        states = [node for node in self._states if node in shelf.ledger.places]
+        for node in states:
+            node.retention, node.used = self._terms.retention.widened(node.retention), self._books.clock()
+            node.use = node.parent.use if node.parent else None
+            shelf.unsaved[node] = None
+        pages = [*path, *([self._cover] if self._cover else [])]
+        for length, _ in self._terms.pins if used else ():
+            if pages_for(length) <= len(pages):
+                parent = pages[length // PAGE_SIZE - 1] if length >= PAGE_SIZE else pages[0].parent
+                if parent and (state := parent.child(label(b"".join(page.tokens for page in pages), length))):
+                    self._books.pins.add(state, pages[pages_for(length) - 1].pinned_until)
+        for tier in shelf.below:
+            tier.touch(states)
 
     def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
         if tokens == tail.tokens:

@@ -11,6 +11,7 @@ from preheat.cache.index import Node
 from preheat.cache.ledger import Ledger
 from preheat.cache.promotion import Speeds
 from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.states import Shelf
 from preheat.cache.tiers.base import AnyTier
 
 
@@ -41,6 +42,8 @@ class PagePool:
         """For each tenant, the pages that its leases hold, shared or private."""
         # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
         self.free = list(range(store.pages))
+        self.shelf: Shelf | None = None
+        """A hybrid model can resume only where it has a snapshot of its other state."""
         self.unsaved = Demotion(books, tiers, layout, self._start_read)
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:

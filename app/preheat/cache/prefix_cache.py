@@ -3,8 +3,9 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
 
 from preheat.cache.books import Books
 from preheat.cache.finding import Finding, continuation
@@ -15,6 +16,7 @@ from preheat.cache.ledger import Ledger
 from preheat.cache.pool import PagePool, PageStore
 from preheat.cache.promotion import Promotion, plan_reads
 from preheat.cache.rows import RowLayout
+from preheat.cache.states import Shelf, State
 from preheat.cache.terms import USUAL_TERMS, Terms
 from preheat.cache.tiers.base import AnyTier, Read
 
@@ -45,6 +47,13 @@ class TierUsage:
     details: Mapping[str, object] = field(default_factory=dict)
 
 
+class _Loading(NamedTuple):
+    held: Match
+    """The whole pages on the device that the reads follow."""
+    reads: list[Read]
+    length: int
+
+
 class PrefixCache:
     """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
@@ -67,11 +76,28 @@ class PrefixCache:
             usable = self.books.fresh(pool.ledger.places if pool else None)
             return self.books.index.match(namespace, pack_tokens(tokens), usable)
 
-    def find(self, namespace: Namespace, tokens: Sequence[int], match: Match | None = None) -> Finding:
+    def resumable(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int]) -> int:
+        """How many of the tokens a lease would find ready on the device."""
+        with self.books.lock:
+            return self._ready(pool, namespace, tokens, self.match(namespace, tokens, pool))[0].length
+
+    def find(
+        self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None, match: Match | None = None
+    ) -> Finding:
         """It changes nothing. Pass the match in any tier, if it is known."""
+        with self.books.lock:
+            match = match or self.match(namespace, tokens)
+            finding = self._find_pages(namespace, tokens, match)
+            if not (pool and pool.shelf):
+                return finding
+            states = self._states(pool, pool.shelf, namespace, tokens, match)
+            if (cut := states[0].cut if states else 0) == match.length:
+                return finding
+            return replace(finding, held=self._by_tier(match.up_to(cut)), loss="no_snapshot")
+
+    def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Finding:
         books = self.books
         with books.lock:
-            match = match or self.match(namespace, tokens)
             held = self._by_tier(match)
             if match.length == len(tokens):
                 return Finding(held, match.length)
@@ -105,13 +131,13 @@ class PrefixCache:
             if self.tiers and not match.activation:
                 whole = match.nodes[: min(match.length, len(tokens) - 1) // PAGE_SIZE]
                 longest = self.books.index.match(namespace, pack_tokens(tokens), self.books.fresh(), whole)
-            finding = self.find(namespace, tokens, longest)
-            reads: list[Read] = []
-            if load and (longest.length > match.length or longest.activation is not match.activation):
-                held = next(at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places)
-                gain = longest.length - match.length
-                if reads := plan_reads(self.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds):
-                    match = Match(longest.nodes[:held], held * PAGE_SIZE)
+            finding, matched = self.find(namespace, tokens, pool, longest), match.length
+            loading = self._plan_loading(pool, namespace, tokens, match, longest) if load else None
+            state, reads = None, loading.reads if loading else []
+            if loading:
+                match = loading.held
+            else:
+                match, state = self._ready(pool, namespace, tokens, match)
             now = self.books.clock()
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
@@ -119,8 +145,10 @@ class PrefixCache:
             lease = Lease(pool, namespace, match, terms)
             if not lease.take(match, len(tokens)):
                 return None
-            lease.finding = finding
-            lease.promotion = Promotion(reads, longest.length, pool.speeds) if reads else None
+            lease.finding, lease.matched = finding, matched
+            lease.promotion = Promotion(reads, loading.length, pool.speeds) if loading else None
+            if state:
+                lease.resume_from(state)
             self._leases = [*(live for live in self._leases if not live.released), lease]
             return lease
 
@@ -196,17 +224,63 @@ class PrefixCache:
 
         with self.books.lock:
             lower = {tier.name: total([tier.ledger], tier.details) for tier in self.tiers}
-            return {"device": total([pool.ledger for pool in self._pools], {}), **lower}
+            return {
+                "device": total([*(pool.ledger for pool in self._pools), *(own.ledger for own in self._shelves())], {}),
+                **lower,
+            }
 
     def pins(self, tenant: str | None = None) -> PinCounts:
         with self.books.lock:
             pins = self.books.pins
-            active = sum(tenant in (None, end.namespace.tenant) for end in pins.ends(self.books.clock()))
+            ends = (end for end in pins.ends(self.books.clock()) if not end.is_state)
+            active = sum(tenant in (None, end.namespace.tenant) for end in ends)
             return PinCounts(active, _of(pins.broken, tenant))
 
     def tenants(self) -> set[str]:
         with self.books.lock:
             return {tenant for ledger in self._ledgers() for tenant in ledger.usage}
+
+    def _plan_loading(
+        self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], on_device: Match, longest: Match
+    ) -> _Loading | None:
+        reads: list[Read] = []
+        states: list[State] = []
+        if shelf := pool.shelf:
+            states = self._states(pool, shelf, namespace, tokens, longest)
+            longest = longest.up_to(states[0].cut if states else 0)
+        held = next((at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places), None)
+        is_better = longest.length > on_device.length or (longest.activation and not on_device.activation)
+        if held is not None and is_better:
+            gain = longest.length - self._ready(pool, namespace, tokens, on_device)[0].length
+            if not (reads := plan_reads(self.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds)):
+                return None
+        for node, _ in states:
+            if shelf and node not in shelf.ledger.places:
+                reads += next(tier for tier in self.tiers if node in tier.ledger.places).reads([node], shelf.layout)
+        held = min(longest.length // PAGE_SIZE, len(longest.nodes) if held is None else held)
+        return _Loading(Match(longest.nodes[:held], held * PAGE_SIZE), reads, longest.length) if reads else None
+
+    def _states(
+        self, pool: PagePool, shelf: Shelf, namespace: Namespace, tokens: Sequence[int], match: Match
+    ) -> list[State]:
+        """The deepest in any tier. One at the prompt's end needs its activation, and if only loading its page can
+        tell, the one before comes with it.
+        """
+        found = shelf.along(namespace, pack_tokens(tokens), match, anywhere=True)
+        states = list(islice(found, 1))
+        if states and states[0].cut == len(tokens) and not match.activation:
+            states = [*(states if match.nodes[-1] not in pool.ledger.places else ()), *islice(found, 1)]
+        return states
+
+    def _ready(
+        self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], match: Match
+    ) -> tuple[Match, Node | None]:
+        """As much of a match on the device as the model can go on from, and the snapshot that it needs for that."""
+        if not pool.shelf:
+            return match, None
+        usable = match if match.activation else match.up_to(min(match.length, len(tokens) - 1))
+        state = next(pool.shelf.along(namespace, pack_tokens(tokens), usable, anywhere=False), None)
+        return (usable.up_to(state.cut), state.node) if state else (Match([], 0), None)
 
     def _by_tier(self, match: Match) -> dict[str, int]:
         places = [("device", pool.ledger.places) for pool in self._pools]
@@ -222,14 +296,17 @@ class PrefixCache:
         return +held
 
     def _ledgers(self) -> list[Ledger[Any]]:
-        return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in self.tiers)]
+        return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in (*self._shelves(), *self.tiers))]
+
+    def _shelves(self) -> list[AnyTier]:
+        return [pool.shelf for pool in self._pools if pool.shelf]
 
     def _drop(self, node: Node) -> None:
         """From every tier, unless a lease holds it."""
         for pool in self._pools:
             if node in pool.ledger.places and node not in pool.ledger.guarded:
                 pool.drop(node)
-        for tier in self.tiers:
+        for tier in (*self._shelves(), *self.tiers):
             if node in tier.ledger.places:
                 tier.drop(node)
 

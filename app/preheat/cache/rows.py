@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from preheat.units import MIB
 
 OPAQUE = "opaque"
 """The dtype of a whole snapshot, whose rows are not its tokens'."""
+CONVOLUTION, CROSS_ATTENTION = "convolution-f32", "cross-attention"
+"""Likewise: of rolling buffers, and of the KV of an encoder's whole output."""
 
 Rows = NDArray[np.uint8]
 """[tokens, token_bytes]. A row is each layer's key and then its value, from the first layer to the last."""
@@ -25,6 +28,11 @@ class RowLayout:
     @cached_property
     def token_bytes(self) -> int:
         return sum(key + value for key, value in self.layers)
+
+    @cached_property
+    def columns(self) -> list[slice]:
+        """Where each layer's key, and then its value, is in a row."""
+        return [slice(*ends) for ends in pairwise(accumulate(chain.from_iterable(self.layers), initial=0))]
 
     @property
     def run_pages(self) -> int:

@@ -50,7 +50,7 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--config", metavar="FILE", help="A TOML file of settings, models and tenants.")
 @_settings_options
 def serve(config: str | None, **flags: Any) -> None:
-    """Serve each MODEL: a Hugging Face id, a folder, a GGUF, or the URL of an OpenAI-compatible server."""
+    """Serve each MODEL: a Hugging Face id, a folder, a GGUF, an ONNX export, or an OpenAI-compatible server's URL."""
     load = partial(load_settings, {key: value for key, value in flags.items() if value not in (None, ())}, config)
     set_up_log((settings := load()).log_format)
     from preheat.api import server  # slow to import, and --help needs none of it

@@ -225,7 +225,11 @@ class Settings(Section):
                 served[UNNAMED_POOL] = ModelSettings(source=urls, api_key=self.upstream_key)
                 continue
             is_local = os.path.exists(source)
-            short = os.path.basename(os.path.abspath(source)).removesuffix(".gguf") if is_local else source
+            short = (
+                os.path.basename(os.path.abspath(source)).removesuffix(".gguf").removesuffix(".onnx")
+                if is_local
+                else source
+            )
             name = source if source in self.models or short in served else short
             served[name] = self.models.get(source) or ModelSettings(source=[source])
         return served

@@ -30,11 +30,25 @@ Vector = TypeVar("Vector")
 
 
 @dataclass(frozen=True)
+class ConvolutionShape:
+    layers: int
+    width: int
+    taps: int
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's rolling buffers: [layers, taps - 1, width] float32."""
+        return self.layers * (self.taps - 1) * self.width * 4
+
+
+@dataclass(frozen=True)
 class AttentionShape:
     layers: int
     heads: int
     kv_heads: int
     head_size: int
+    convolutions: ConvolutionShape | None = None
+    """The layers between, in a hybrid model."""
 
     @property
     def group(self) -> int:
@@ -60,6 +74,14 @@ class Attention(Generic[Vector]):
     """How many keys a query sees, its own included."""
     head_norm: Norm[Vector] | None = None
     """Applied to each head before RoPE. Its gain is [2, head_size]: for queries, for keys."""
+
+
+@dataclass(frozen=True)
+class Convolution(Generic[Vector]):
+    layer: int
+    """Among the convolutions."""
+    taps: Vector
+    """[taps + 1, width]: for the oldest token first, and then the bias."""
 
 
 class Draw(NamedTuple):
@@ -93,6 +115,8 @@ class Span(NamedTuple):
     pages: Sequence[int]
     wants_logits: bool
     draw: Draw | None = None
+    slot: int = 0
+    """Of its rolling buffers, which are at `start`."""
 
     @property
     def end(self) -> int:
@@ -155,6 +179,10 @@ class Step(ABC, Generic[Tensor, Matrix, Vector]):
         """Rotate queries and keys, store keys and values, and attend over each sequence's pages."""
 
     @abstractmethod
+    def convolve(self, inputs: Tensor, convolution: Convolution[Vector]) -> Tensor:
+        """`after * convolution(before * signal)`, of those three side by side. It moves the rolling buffers on."""
+
+    @abstractmethod
     def pick(self, x: Tensor) -> Tensor:
         """The rows that want logits."""
 
@@ -183,6 +211,13 @@ class Store(ABC, Generic[Tensor, Matrix, Vector]):
     @abstractmethod
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         """The reverse of `read_pages`, from any device."""
+
+    @abstractmethod
+    def read_state(self, slot: int) -> bytes:
+        """A running sequence's rolling buffers. There are `MAX_SEQUENCES` slots."""
+
+    @abstractmethod
+    def write_state(self, slot: int, state: bytes) -> None: ...
 
 
 class Device(ABC, Generic[Tensor, Matrix, Vector]):

@@ -1,32 +1,11 @@
 """Every family against transformers' logits, on both devices."""
 
-import numpy as np
 import pytest
 
-from tests.support.engine import Rig
-from tests.support.models import FAMILIES, tiny
-
-# The reference is float32 throughout; we round KV to float16. Logits have a spread of about 1.
-TOLERANCE = 0.02
+from tests.support.engine import Reference, Rig
+from tests.support.models import FAMILIES, HYBRID
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
-
-
-class Reference:
-    def __init__(self, family):
-        data = np.load(tiny(family) / "reference.npz")
-        self.tokens = data["tokens"].tolist()
-        self.logits = dict(zip(data["positions"].tolist(), data["logits"], strict=True))
-
-    def submit(self, rig, prompt, reply=1, tenant="a"):
-        """A prompt of so many of the reference's tokens, and a reply of the next ones."""
-        return rig.submit(self.tokens[:prompt], [*self.tokens, 0][prompt : prompt + reply], tenant)
-
-    def check(self, *sequences):
-        for sequence in sequences:
-            assert len(sequence.reply.logits) == len(sequence.reply.script)
-            for position, logits in enumerate(sequence.reply.logits, sequence.prompt_length - 1):
-                np.testing.assert_allclose(logits, self.logits[position], atol=TOLERANCE, rtol=0)
 
 
 @pytest.mark.parametrize("max_rows", [256, 23])
@@ -42,7 +21,9 @@ def test_warm_runs_match(family, device):
     reference, rig = Reference(family), Rig(family, device)
     rig.answer([*reference.tokens[:41], 7, 7, 7])
     # A branch inside a page, its exact repeat, an extension through the reply, and a prefix of it all.
-    for prompt, reply, cached in [(127, 5, 41), (127, 9, 127), (140, 3, 135), (64, 1, 63), (64, 1, 64)]:
+    # A hybrid model has no snapshot at a branch until it has seen it.
+    hits = [0, 127, 135, 41, 64] if family == HYBRID else [41, 127, 135, 63, 64]
+    for prompt, reply, cached in zip([127, 127, 140, 64, 64], [5, 9, 3, 1, 1], hits, strict=True):
         sequence = reference.submit(rig, prompt, reply)
         rig.run()
         reference.check(sequence)

@@ -1,6 +1,7 @@
 """How bodies are read, and the fields that several routes have."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
@@ -114,6 +115,7 @@ class CacheOptions(Wire):
     comparison_response_id: str | None = None
 
 
+Retention = Literal["in_memory", "in-memory", "24h"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -137,7 +139,7 @@ class Body(Envelope):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
     prompt_cache_options: CacheOptions | None = None
-    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    prompt_cache_retention: Retention | None = None
     cache_control: _Breakpoint | None = None
 
     @property
@@ -151,7 +153,7 @@ class Body(Envelope):
 
     def shared(self, max_tokens: int | None) -> dict[str, Any]:
         """The part of a `ChatRequest` that comes from these fields."""
-        options, retention = self.prompt_cache_options, self.prompt_cache_retention
+        options = self.prompt_cache_options
         named = self.cache_control.ttl if self.cache_control else None
         ttl = (named or self.ttl) if options or self.cache_control else None
         whole = not options or options.mode == "implicit"
@@ -159,7 +161,7 @@ class Body(Envelope):
             "sampling": Sampling(**{name: getattr(self, name) for name in Sampling.__dataclass_fields__}),
             "max_tokens": 0 if self.prewarm else max_tokens,
             "stop": tuple(stop for stop in self.stop if stop),
-            "caching": Caching(whole, ttl, retention not in (None, "24h"), DAY if retention == "24h" else float("inf")),
+            "caching": replace(retained(self.prompt_cache_retention), whole=whole, ttl=ttl),
         }
 
 
@@ -173,6 +175,10 @@ class ConversationBody(Body):
             raise invalid("chat_template_kwargs", f"{name} is preheat's to set")
         hints = {"reasoning_effort": effort, "enable_thinking": effort and effort != "none", "verbosity": verbosity}
         return {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
+
+
+def retained(retention: Retention | None) -> Caching:
+    return Caching(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
 
 
 def check_count(messages: object, limit: int, param: str) -> None:

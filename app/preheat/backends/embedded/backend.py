@@ -13,10 +13,12 @@ from preheat.backends.local.prompts import TaskMaker
 from preheat.backends.local.task import Ended, Output, Task
 from preheat.backends.text_files import TextModel
 from preheat.cache.finding import Finding
-from preheat.cache.identity import ModelIdentity
+from preheat.cache.identity import STATE_MARK, ModelIdentity
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError
 from preheat.text.grammar import Constraint
+
+_MOST_BOUNDARIES = 64  # the latest of a prompt's get snapshots
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class EmbeddedBackend(LocalBackend):
         self._model = model
         self._worker = worker
         self._cache = cache
+        self._pool = model.engine.scheduler.pool
+        self.labels = STATE_MARK if self._pool.shelf else None
 
     @property
     def fault(self) -> str | None:
@@ -58,7 +62,7 @@ class EmbeddedBackend(LocalBackend):
         return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
     async def find(self, task: Task) -> Finding:
-        return await asyncio.to_thread(self._cache.find, task.namespace, task.tokens)
+        return await asyncio.to_thread(self._cache.find, task.namespace, task.tokens, self._pool)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
@@ -70,6 +74,8 @@ class EmbeddedBackend(LocalBackend):
         emit = partial(outbox.post, outputs.put_nowait)
         reply = Reply(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
         sequence = Sequence(task.tokens, task.namespace, reply, task.terms)
+        if self._pool.shelf:
+            sequence.cuts = {*task.breakpoints, *self._model.text.boundaries(task.tokens)[-_MOST_BOUNDARIES:]}
         self._worker.submit(self._model.engine, sequence)
         try:
             while True:

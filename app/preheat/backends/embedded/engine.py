@@ -65,6 +65,8 @@ class Engine:
         while (overdue := unsaved.lag > _SAVE_WITHIN) or time.monotonic() < deadline:
             if not unsaved.advance(wait=overdue):
                 break
+        if (shelf := self.scheduler.pool.shelf) and shelf.unsaved:
+            shelf.save(unsaved)
         return moved
 
     def _answer_repeats(self) -> None:
@@ -78,7 +80,7 @@ class Engine:
     def _compute(self, plan: dict[Sequence, int]) -> None:
         running = self.scheduler.running
         spans = [
-            Span(s.tokens[s.computed : s.computed + n], s.computed, running[s].pages, n == s.remaining, s.reply.draw)
+            Span(s.next(n), s.computed, running[s].pages, n == s.remaining, s.reply.draw, s.slot)
             for s, n in plan.items()
         ]
         started = time.monotonic()
@@ -92,6 +94,8 @@ class Engine:
                 running[sequence].commit(sequence.tokens, span.end, activations[sequence].astype("<f4").tobytes())
             elif not span.wants_logits or span.end % PAGE_SIZE == 0:
                 running[sequence].commit(sequence.tokens, span.end)
+            if span.end in sequence.cuts:
+                self.scheduler.keep_state(sequence)
         self._advance(dict(zip(picked, output.results, strict=True)))
 
     def _advance(self, results: dict[Sequence, Floats | int]) -> None:
@@ -114,6 +118,6 @@ class Engine:
 
     def _end(self, sequence: Sequence, last: Ended | RequestError, *, used: bool = True) -> None:
         try:
-            self.scheduler.remove(sequence, used=used)
+            self.scheduler.remove(sequence, used=used, is_sound=used)
         finally:
             sequence.reply.emit(last)

@@ -3,19 +3,21 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from preheat.backends.embedded.sampling import Sampler
-from preheat.backends.local.task import Ended, Output, Piece, Prefilled, Task
+from preheat.backends.local.task import Ended, Piece, Prefilled, Task
 from preheat.backends.text_files import TextModel
 from preheat.devices.base import NO_TOKEN, Draw, Floats
-from preheat.errors import RequestError, Unavailable
+from preheat.errors import Unavailable
 from preheat.events import Logprob
 from preheat.text.grammar import Constraint, needs_constraint
 from preheat.text.reply import ReplyText
 
-Emit = Callable[[Output | RequestError], None]
+Emit = Callable[[Any], None]
+"""Takes an `Output`. The embedded engine also sends a `RequestError` this way."""
 
 
 async def constraint_for(task: Task, text: TextModel) -> Constraint | None:

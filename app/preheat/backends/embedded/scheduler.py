@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import count
 
 from preheat.backends.embedded.sequence import Sequence
@@ -10,6 +11,7 @@ from preheat.cache.lease import Lease
 from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rate import Rate
+from preheat.devices.base import AnyStore
 
 _STALL = 0.05  # seconds of prefill in a step that has streams waiting
 _LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
@@ -17,12 +19,13 @@ _HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much 
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, pool: PagePool, max_rows: int, max_sequences: int) -> None:
+    def __init__(self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_rows: int, max_sequences: int) -> None:
         self.running: dict[Sequence, Lease] = {}
         """The oldest first."""
         self.preemptions = 0
         self._cache = cache
         self.pool = pool
+        self._store = store
         self._max_rows = max_rows
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[Sequence]] = {}
@@ -36,15 +39,22 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
 
-    def remove(self, sequence: Sequence, *, used: bool = True) -> None:
-        """Forget a sequence. What it has computed stays cached."""
-        if lease := self.running.pop(sequence, None):
+    def remove(self, sequence: Sequence, *, used: bool = True, is_sound: bool = True) -> None:
+        """Forget a sequence. What it has computed stays cached, but for the state of a step that has failed."""
+        if lease := self.running.get(sequence):
             try:
                 lease.commit(sequence.tokens, sequence.computed)
+                if is_sound:
+                    self.keep_state(sequence)
             finally:
+                del self.running[sequence]
                 lease.release(used=used)
         else:
             self._stop_waiting(sequence)
+
+    def keep_state(self, sequence: Sequence) -> None:
+        read = partial(self._store.read_state, sequence.slot)
+        self.running[sequence].keep_state(sequence.tokens, sequence.computed, read)
 
     def admit(self) -> None:
         """Start waiting sequences. Tenants take turns, the one with the fewest running first."""
@@ -104,6 +114,7 @@ class Scheduler:
         by_need = sorted(prefilling.values(), key=lambda group: sum(sequence.remaining for sequence in group))
         for served, group in enumerate(by_need):
             chunks = _share_out(group, budget // (len(by_need) - served))
+            chunks = {sequence: sequence.within_cut(rows) for sequence, rows in chunks.items()}
             budget -= sum(chunks.values())
             plan |= chunks
         return plan
@@ -133,10 +144,12 @@ class Scheduler:
         sequence.follows = None
         if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
             leader, shared = max(leaders, key=lambda pair: pair[1])
-            gain = shared - self._cache.match(sequence.namespace, sequence.tokens, self.pool).length
+            gain = shared - self._cache.resumable(self.pool, sequence.namespace, sequence.tokens)
             # A few tokens are cheaper to compute again than to wait a step for.
             if gain >= PAGE_SIZE or (gain > 0 and shared == len(sequence.tokens)):
                 sequence.follows = (leader, shared)
+                if self.pool.shelf:
+                    leader.cuts.add(shared)
         return sequence.follows is not None
 
     def _prefilling(self, namespace: Namespace) -> list[Sequence]:
@@ -155,7 +168,16 @@ class Scheduler:
             sequence.computed = lease.cached
             if not lease.promotion:
                 sequence.count_hits(lease)
+                if self.pool.shelf:
+                    self._restore_state(sequence, lease, self.pool.shelf.layout.token_bytes * PAGE_SIZE)
         return lease is not None
+
+    def _restore_state(self, sequence: Sequence, lease: Lease, size: int) -> None:
+        """On a miss the buffers are zeroed. Where this prompt leaves an earlier one, another may too."""
+        taken = {other.slot for other, own in self.running.items() if other is not sequence and not own.promotion}
+        sequence.slot = min(set(range(self._max_sequences)) - taken)
+        self._store.write_state(sequence.slot, lease.state or bytes(size))
+        sequence.cuts |= {sequence.prompt_length, min(lease.finding.seen, sequence.prompt_length)}
 
     def _stop_waiting(self, sequence: Sequence) -> None:
         self._waiting[sequence.tenant].remove(sequence)

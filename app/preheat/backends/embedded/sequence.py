@@ -30,12 +30,22 @@ class Sequence:
         self.promoted: Counter[str] = Counter()
         """The tokens that were brought up to the device for it, by tier, in the order of the prompt."""
         self._least_cached = self.prompt_length + 1
+        self.cuts: set[int] = set()
+        """Where a hybrid model takes snapshots of its state, besides where it stops."""
+        self.slot = 0
         self.follows: tuple[Sequence, int] | None = None
         """The sequence that is computing this one's prefix, and that prefix's length."""
 
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    def next(self, rows: int) -> "array[int]":
+        return self.tokens[self.computed : self.computed + rows]
+
+    def within_cut(self, rows: int) -> int:
+        """A step can leave a snapshot only at its end."""
+        return min([rows, *(cut - self.computed for cut in self.cuts if cut > self.computed)])
 
     def count_hits(self, lease: Lease) -> None:
         """Usage follows the poorest of its leases: after a preemption, it may have to compute what it first found."""

@@ -17,8 +17,10 @@ from preheat.backends.hub import find_model, read_json
 from preheat.backends.text_files import TEXT_FILES, TextModel, read_text_model
 from preheat.cache.demotion import COPIES_AHEAD
 from preheat.cache.identity import ModelIdentity, pages_for
+from preheat.cache.pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rows import RowLayout
+from preheat.cache.states import Shelf
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Draw, Span
@@ -30,6 +32,7 @@ logger = logging.getLogger(__name__)
 LAYOUT_VERSION = 1
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MIN_PAGES = 2
+_SHARE_FOR_STATES = 8  # an eighth of a hybrid model's budget
 
 
 @dataclass(frozen=True)
@@ -103,14 +106,21 @@ def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCac
             f"A device cache of {format_size(budget)} is too small: each {PAGE_SIZE} tokens take "
             f"{format_size(page_bytes)}. Raise --device-cache."
         )
-    store = allocate_store(model, device, budget // page_bytes)
-    scheduler = Scheduler(
-        cache, cache.add_pool(store, page_bytes, row_layout(model.shape)), device.max_rows, MAX_SEQUENCES
-    )
+    for_states = budget // _SHARE_FOR_STATES if model.shape.convolutions else 0
+    store = allocate_store(model, device, max((budget - for_states) // page_bytes, _MIN_PAGES))
+    pool = add_pool(cache, store, model.shape, page_bytes, for_states)
+    scheduler = Scheduler(cache, pool, store, device.max_rows, MAX_SEQUENCES)
     layers = range(model.shape.layers)
     identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
     engine = Engine(model, store, scheduler, outbox)
     return LoadedModel(engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
+
+
+def add_pool(cache: PrefixCache, store: AnyStore, shape: AttentionShape, page_bytes: int, for_states: int) -> PagePool:
+    pool = cache.add_pool(store, page_bytes, row_layout(shape))
+    if own := shape.convolutions:
+        pool.shelf = Shelf(cache.books, cache.tiers, for_states, own.layers, own.state_bytes // own.layers)
+    return pool
 
 
 def row_layout(shape: AttentionShape) -> RowLayout:

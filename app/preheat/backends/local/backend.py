@@ -15,7 +15,7 @@ from preheat.backends.local.task import Output, Prefilled, Task
 from preheat.cache.finding import Finding
 from preheat.cache.identity import Scope
 from preheat.chat import Call, ChatRequest
-from preheat.errors import InvalidRequest, NotFound, Unavailable
+from preheat.errors import InvalidRequest, Unavailable
 from preheat.events import Cause, ChatEvent, Event, Explanation, Finished, PromptUsage, Started
 from preheat.text.grammar import check_schemas
 
@@ -81,8 +81,6 @@ class LocalBackend(Backend):
     async def _tasks(self, call: Call, scope: Scope) -> list[Task]:
         if self.fault:
             raise Unavailable(self.fault)
-        if call.route == "embeddings":
-            raise NotFound("This model makes no embeddings.", code="unsupported_route")
 
         async def make() -> list[Task]:
             request = await off_loop(self._request, call)

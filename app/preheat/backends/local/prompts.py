@@ -36,6 +36,7 @@ class TaskMaker:
         elif isinstance(prompt, str):
             tokens = await self.prompter.encode_raw(prompt, task.namespace)
         else:
+            assert isinstance(prompt, tuple), "speech has a backend of its own"
             check_tokens(tokens := list(prompt), self.prompter.vocabulary, request.place)
         if not tokens:
             raise InvalidRequest(f"The model makes no tokens of the {request.place}.", param=request.place)

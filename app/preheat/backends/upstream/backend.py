@@ -50,6 +50,7 @@ class _Refused(Exception):
 
 class UpstreamBackend(Backend):
     kind = "upstream"
+    routes = (*Backend.routes, "embeddings")
 
     def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
         """With no `name`, it offers the upstream's own models."""

@@ -4,7 +4,6 @@ import io
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
 from math import inf
 from typing import Any, Self
 
@@ -14,7 +13,7 @@ from blake3 import blake3
 
 from preheat.cache.identity import PAGE_SIZE, Namespace
 from preheat.cache.index import Node
-from preheat.cache.rows import OPAQUE, RowLayout, Rows
+from preheat.cache.rows import CONVOLUTION, CROSS_ATTENTION, OPAQUE, RowLayout, Rows
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.header import (
     FORMAT_VERSION,
@@ -28,7 +27,8 @@ from preheat.cache.snapshot.header import (
 
 schema: Any = snapshot_generated
 
-_ATTENTION, _OPAQUE = 0, 3
+_ATTENTION = 0
+_TYPE_TAGS = {CONVOLUTION: 1, CROSS_ATTENTION: 2, OPAQUE: 3}
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Encoder:
         builder, run = self._builder, snapshot.run
         builder.Clear()
         rows = np.concatenate(snapshot.rows)
-        planes = [self._vector(rows[:, columns]) for columns in _columns(snapshot.layout)]
+        planes = [self._vector(rows[:, columns]) for columns in snapshot.layout.columns]
         layers = [
             self._table("LayerData", TypeTag=_type_tag(snapshot.layout.dtype), KData=keys, VData=values)
             for keys, values in zip(planes[::2], planes[1::2], strict=True)
@@ -167,8 +167,4 @@ def _parse(entry: Any, expected: Run, size: int) -> Snapshot:
 
 
 def _type_tag(dtype: str) -> int:
-    return _OPAQUE if dtype == OPAQUE else _ATTENTION
-
-
-def _columns(layout: RowLayout) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(chain.from_iterable(layout.layers), initial=0))]
+    return _TYPE_TAGS.get(dtype, _ATTENTION)

@@ -8,7 +8,20 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.base import PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Floats, Output, Span, Step, Store
+from preheat.devices.base import (
+    MAX_SEQUENCES,
+    PAGE_SIZE,
+    Attention,
+    AttentionShape,
+    Batch,
+    Bytes,
+    Convolution,
+    Floats,
+    Output,
+    Span,
+    Step,
+    Store,
+)
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.layers import CpuMatrix, rms_norm
 
@@ -28,6 +41,8 @@ class CpuStore(Store[Floats, CpuMatrix, Floats]):
         self.pages = pages
         # Slots come second to last, so that consecutive pages are one matrix that BLAS reads in place.
         self.kv = np.zeros((shape.layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_size), np.float32)
+        own = shape.convolutions
+        self.buffers = np.zeros((MAX_SEQUENCES, own.layers, own.taps - 1, own.width) if own else 0, np.float32)
 
     def step(self, batch: Batch) -> "CpuStep":
         batch.meanwhile()
@@ -46,6 +61,12 @@ class CpuStore(Store[Floats, CpuMatrix, Floats]):
         for page, own in zip(pages, rows, strict=True):
             held = self._by_token(page, len(own))
             held[:] = own.view("<f2").reshape(held.shape)
+
+    def read_state(self, slot: int) -> bytes:
+        return bytes(self.buffers[slot].data)
+
+    def write_state(self, slot: int, state: bytes) -> None:
+        self.buffers[slot].flat = np.frombuffer(state, np.float32)
 
     def _by_token(self, page: int, width: int) -> Floats:
         return np.moveaxis(self.kv[:, :, :, page * PAGE_SIZE : page * PAGE_SIZE + width], 3, 0)
@@ -111,6 +132,17 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
         new = heads[:, shape.heads :].clip(-_FLOAT16_MAX, _FLOAT16_MAX).astype(np.float16)
         by_head = new.reshape(len(heads), 2, shape.kv_heads, -1).transpose(1, 2, 0, 3)
         self._store.kv[attention.layer][:, :, self._slots[rows]] = by_head
+
+    def convolve(self, inputs: Floats, convolution: Convolution[Floats]) -> Floats:
+        before, after, signal = np.split(inputs, 3, axis=1)
+        *taps, bias = convolution.taps
+        gated, result, row = before * signal, np.empty_like(signal), 0
+        for span in self._batch.spans:
+            count, buffer = len(span.tokens), self._store.buffers[span.slot, convolution.layer]
+            history = np.concatenate([buffer, gated[row : row + count]])
+            result[row : row + count] = sum((tap * history[at : at + count] for at, tap in enumerate(taps)), bias)
+            buffer[:], row = history[count:], row + count
+        return result * after
 
     def pick(self, x: Floats) -> Floats:
         return x[self._batch.picks]

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import wgpu
@@ -60,6 +60,14 @@ class Kernel:
         return Launch(self.pipeline, self.bind_group, (x, y, z))
 
 
+class Source(NamedTuple):
+    """Some of a buffer's bytes."""
+
+    buffer: Buffer
+    size: int
+    start: int = 0
+
+
 class Context:
     def __init__(self, adapter: Any, limits: Mapping[str, int] | None = None, calls: PublicCalls | None = None) -> None:
         """`limits` lowers the adapter's own, by their WebGPU names."""
@@ -90,14 +98,14 @@ class Context:
         buffer = self.allocate(data.nbytes)
         self.write(buffer, data)
         if data.nbytes > MIB:
-            self.read([(buffer, 4)])  # frees the staging copy, which would otherwise double a model's size
+            self.read([Source(buffer, 4)])  # frees the staging copy, which would otherwise double a model's size
         return buffer
 
-    def write(self, buffer: Buffer, data: NDArray[Any]) -> None:
+    def write(self, buffer: Buffer, data: NDArray[Any], start: int = 0) -> None:
         """Takes effect after every kernel queued so far."""
         self.submit()
         with _device_errors():
-            self.device.queue.write_buffer(buffer, 0, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+            self.device.queue.write_buffer(buffer, start, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
     def kernel(self, name: str, constants: Constants, *buffers: Buffer, checked: bool = True) -> Kernel:
         """Bind `buffers`, in the order of their bindings, to `shaders/<name>.wgsl`. Keep the result.
@@ -128,17 +136,17 @@ class Context:
             with _device_errors():
                 self._calls.submit(self.device, launches, copies)
 
-    def read(self, sources: Sequence[tuple[Buffer, int]], meanwhile: Callable[[], None] | None = None) -> Bytes:
-        """Wait for all queued work. Returns the first so many bytes of each buffer, end to end."""
+    def read(self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None) -> Bytes:
+        """Wait for all queued work. Returns the sources, end to end."""
         with self.stage(sources, meanwhile) as data:
             return data.copy()
 
     def stage(
-        self, sources: Sequence[tuple[Buffer, int]], meanwhile: Callable[[], None] | None = None
+        self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None
     ) -> AbstractContextManager[Bytes]:
         """Like `read`, without the last copy. Any thread may enter the result; the bytes are valid inside it."""
-        sources = sources or [(self._nothing, 4)]  # mapping waits only for work that touches the buffer
-        *offsets, total = accumulate((size for _, size in sources), initial=0)
+        sources = sources or [Source(self._nothing, 4)]  # mapping waits only for work that touches the buffer
+        *offsets, total = accumulate((source.size for source in sources), initial=0)
         size = max(1 << (total - 1).bit_length(), MIB)
         spare = self._readbacks[size]
         with _device_errors():
@@ -146,7 +154,7 @@ class Context:
                 self._calls.unmap(staging := spare.pop())
             else:
                 staging = self.device.create_buffer(size=size, usage=_READBACK)
-            self.submit([Copy(buffer, staging, at, own) for at, (buffer, own) in zip(offsets, sources, strict=True)])
+            self.submit([Copy(*source, staging, at) for source, at in zip(sources, offsets, strict=True)])
             if meanwhile:
                 meanwhile()
             data = self._calls.map(self.device, staging, total)
@@ -168,7 +176,7 @@ class Context:
             staging.map_sync("WRITE")
             self._calls.fill(staging, parts, stride)
             staging.unmap()
-        self.submit([Copy(staging, buffer, 0, len(parts) * stride)])
+        self.submit([Copy(staging, len(parts) * stride, 0, buffer, 0)])
 
 
 @contextmanager

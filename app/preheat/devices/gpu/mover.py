@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from preheat.devices.base import PAGE_SIZE, AttentionShape, Bytes
-from preheat.devices.gpu.context import Buffer, Context, Kernel
+from preheat.devices.gpu.context import Buffer, Context, Kernel, Source
 from preheat.devices.gpu.shaders import Constants
 from preheat.units import MIB
 
@@ -50,7 +50,7 @@ class PageMover:
         for at in range(0, len(pages), self._batch):
             own = pages[at : at + self._batch]
             self._run(self._gather, own, len(own))
-            batches.append(self._context.stage([(self._rows, len(own) * self._page_bytes)]))
+            batches.append(self._context.stage([Source(self._rows, len(own) * self._page_bytes)]))
 
         def collect() -> list[Bytes]:
             rows: list[Bytes] = []

@@ -22,12 +22,11 @@ class Launch(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Of a buffer's first bytes."""
-
     source: Any
+    size: int
+    start: int
     target: Any
     offset: int
-    size: int
 
 
 class PublicCalls:
@@ -42,8 +41,8 @@ class PublicCalls:
             compute_pass.set_bind_group(0, bind_group)
             compute_pass.dispatch_workgroups(*grid)
         compute_pass.end()
-        for source, target, offset, size in copies:
-            encoder.copy_buffer_to_buffer(source, 0, target, offset, size)
+        for source, size, start, target, offset in copies:
+            encoder.copy_buffer_to_buffer(source, start, target, offset, size)
         device.queue.submit([encoder.finish()])
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
@@ -93,9 +92,9 @@ class PrivateCalls(PublicCalls):
                 lib.wgpuComputePassEncoderSetBindGroup(compute_pass, 0, bind_group._internal, 0, null)
                 lib.wgpuComputePassEncoderDispatchWorkgroups(compute_pass, *grid)
             checked.wgpuComputePassEncoderEnd(compute_pass)
-            for source, target, offset, size in copies:
+            for source, size, start, target, offset in copies:
                 checked.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, source._internal, 0, target._internal, offset, size
+                    encoder, source._internal, start, target._internal, offset, size
                 )
             commands = checked.wgpuCommandEncoderFinish(encoder, null)
             checked.wgpuQueueSubmit(device.queue._internal, 1, [commands])

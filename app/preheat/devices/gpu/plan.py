@@ -15,7 +15,7 @@ _ALIGNMENT = 128  # keys; either kernel's block divides it
 _WORTH_SHARING = 256  # keys
 _LEVELS = 3  # of shared prefixes, such as a system prompt, then a document, then a question
 _MAX_PARTS = 64
-_ROW_WORDS, _TILE_WORDS, _DRAW_WORDS = 5, 9, 8
+_ROW_WORDS, _PLACE_WORDS, _TILE_WORDS, _DRAW_WORDS = 5, 3, 9, 8
 
 
 class Tiling(NamedTuple):
@@ -65,7 +65,7 @@ class Planner:
         )
         by_sequence = pages + 2 + _DRAW_WORDS + 2 * MAX_BIASES
         by_member = 1 + shape.group * _TILE_WORDS
-        self.most_words = 5 + max_rows * (_ROW_WORDS + shape.head_size) + members * by_member
+        self.most_words = 6 + max_rows * (_ROW_WORDS + _PLACE_WORDS + shape.head_size) + members * by_member
         self.most_words += MAX_SEQUENCES * by_sequence
 
     def plan(self, batch: Batch) -> Plan:
@@ -100,6 +100,10 @@ class Planner:
         header.extend((len(words), len(words) + len(batch.picks)))
         words.extend(batch.picks)
         words.frombytes(draws)
+        header.append(len(words))
+        for span in spans if self._shape.convolutions else ():
+            for before in range(len(span.tokens)):
+                words.extend((span.slot, before, len(span.tokens) - 1 - before))
         return Plan(header + words, _grid(wide_tiles, wide), _grid(narrow_tiles, narrow))
 
     def _shared(

@@ -5,8 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, Attention, AttentionShape, Batch, Bytes, Output, Step, Store
+from preheat.devices.base import (
+    MAX_SEQUENCES,
+    PAGE_SIZE,
+    Attention,
+    AttentionShape,
+    Batch,
+    Bytes,
+    Convolution,
+    Output,
+    Step,
+    Store,
+)
 from preheat.devices.gpu.context import Buffer, Context, Kernel
+from preheat.devices.gpu.convolution import Convolver
 from preheat.devices.gpu.linear import GpuMatrix
 from preheat.devices.gpu.mover import PageMover, Shard
 from preheat.devices.gpu.plan import Planner, Tiling
@@ -66,6 +78,7 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             for _ in range(shape.layers)
         ]
         self._mover = PageMover(context, shape, self._layers)
+        self.convolver = Convolver(context, scratch, shape.convolutions, self.plan) if shape.convolutions else None
         self._attention: dict[int, list[_ShardKernels]] = {}
         self._simple: dict[tuple[str, Buffer], Kernel] = {}
 
@@ -80,6 +93,14 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
 
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         self._mover.write(pages, rows)
+
+    def read_state(self, slot: int) -> bytes:
+        assert self.convolver
+        return self.convolver.read(slot)
+
+    def write_state(self, slot: int, state: bytes) -> None:
+        assert self.convolver
+        self.convolver.write(slot, state)
 
     def planned(self, name: str, constants: Constants, source: Buffer, result: Buffer) -> Kernel:
         """A kernel that fills `result` from `source` as the plan says."""
@@ -122,11 +143,13 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         self._rows = len(batch.tokens)
         self._picks = len(batch.picks)
         self._batch = batch
+        self._hidden: Buffer = None
         self._plan = store.planner.plan(batch)
         store.context.write(store.plan, np.frombuffer(self._plan.words, np.uint8))
 
     def embed(self, table: GpuMatrix) -> GpuTensor:
         hidden = self._store.scratch.tensor("hidden", self._rows, table.inputs)
+        self._hidden = hidden.buffer
         for slab in table.slabs:
             constants = {
                 "BF16": table.bf16,
@@ -148,10 +171,14 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         self._enqueue(store.merge.over(shape.heads, self._rows))
         return GpuTensor(store.attended.buffer, self._rows, store.attended.width)
 
+    def convolve(self, inputs: GpuTensor, convolution: Convolution[Buffer]) -> GpuTensor:
+        assert self._store.convolver
+        return self._store.convolver.run(inputs, convolution)
+
     def pick(self, x: GpuTensor) -> GpuTensor:
         if self._picks == self._rows:
             return x._replace(is_pick=True)
-        role = "picked attention" if x.buffer is self._store.attended.buffer else "picked"
+        role = "picked" if x.buffer is self._hidden else "picked mixture"
         picked = self._store.scratch.tensor(role, self._picks, x.width, is_pick=True)
         kernel = self._store.planned("pick_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
         self._enqueue(kernel.over(self._picks))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat.devices.base import MAX_SEQUENCES, Floats
-from preheat.devices.gpu.context import Buffer, Context
+from preheat.devices.gpu.context import Buffer, Context, Source
 
 TILE_ROWS = 64  # matmul.wgsl's
 
@@ -28,7 +28,7 @@ class GpuTensor(NamedTuple):
 def download(
     context: Context, tensors: Sequence[GpuTensor], meanwhile: Callable[[], None] | None = None
 ) -> list[Floats]:
-    data = context.read([(own.buffer, own.rows * own.stride * 4) for own in tensors], meanwhile).view(np.float32)
+    data = context.read([Source(own.buffer, own.rows * own.stride * 4) for own in tensors], meanwhile).view(np.float32)
     results = []
     for own in tensors:
         results.append(data[: own.rows * own.stride].reshape(own.rows, own.stride)[:, : own.width])

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.models.lfm2 import Lfm2
 from preheat.backends.embedded.models.llama import Llama
 from preheat.errors import StartupError
 
 FAMILIES: dict[str, type[Model]] = {
+    "lfm2": Lfm2,
     "llama": Llama,
     "mistral": Llama,
     "qwen2": Llama,
@@ -22,6 +24,7 @@ def describe_model(config: Mapping[str, Any]) -> Model:
     if kind not in FAMILIES or not all(str(name).endswith("ForCausalLM") for name in architectures):
         raise StartupError(
             f"The architecture {', '.join(map(str, architectures)) or kind} (model_type {kind!r}) is not "
-            f"implemented. The embedded engine runs causal language models of type {', '.join(FAMILIES)}."
+            f"implemented. The embedded engine runs causal language models of type {', '.join(FAMILIES)}. "
+            "For other text and speech models, name a GGUF or an ONNX export."
         )
     return FAMILIES[kind](config)

@@ -1,54 +1,20 @@
 """Llama, and the families that vary it: Mistral (a window), Qwen2 (biases) and Qwen3 (a norm on each head)."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from preheat.backends.embedded.checkpoint import Checkpoint
-from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.models.decoder import Decoder, Layer
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.devices.base import AnyDevice, AnyStore, Attention, Batch, Floats, Matrix, Norm, Output, Span, Vector
+from preheat.devices.base import AnyDevice, Attention, Norm
 
 
-@dataclass(frozen=True)
-class Layer(Generic[Matrix, Vector]):
-    attention_norm: Norm[Vector]
-    qkv: Matrix
-    attention: Attention[Vector]
-    output: Matrix
-    mlp_norm: Norm[Vector]
-    gate_up: Matrix
-    down: Matrix
-
-
-class Llama(Model):
+class Llama(Decoder):
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = LlamaConfig.read(config)
-        self.shape = self._config.shape
-        self.vocabulary = self._config.vocab_size
-        self.context = self._config.max_position_embeddings
-        self.kv_settings = self._config.rope_parameters.model_dump_json()
-        self._frequencies = self._config.rope_parameters.frequencies(self.shape.head_size)
-
-    def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
-        device = self._device
-        step = store.step(batch := Batch(spans, self._frequencies, meanwhile))
-        x = step.embed(self._embedding)
-        for layer in self._layers:
-            attended = step.attend(device.linear(x, layer.qkv, layer.attention_norm), layer.attention)
-            if layer is self._layers[-1]:  # all the KV is there, so the rest matters only for logits
-                if not batch.picks:
-                    return step.finish(None)
-                x, attended = step.pick(x), step.pick(attended)
-            device.add_linear(x, attended, layer.output)
-            device.add_linear(x, device.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
-        return step.finish((x, device.linear(x, self._head, self._norm)))
-
-    def logits(self, activations: Floats) -> Floats:
-        device = self._device
-        return device.download(device.linear(device.upload(activations), self._head, self._norm))[0]
+        self._describe(self._config)
 
     def load(self, checkpoint: Checkpoint, device: AnyDevice) -> None:
         config, shape = self._config, self.shape
@@ -77,15 +43,4 @@ class Llama(Model):
                 device.matrix(*stacked({f"{mlp}.down_proj": width}, inner, "mlp" in biases)),
             )
 
-        def table(name: str) -> Any:
-            return device.matrix(checkpoint.tensor(name, self.vocabulary, width))
-
-        self._device = device
-        # Some checkpoints with tied weights keep them under the head's name alone.
-        embedding = "model.embed_tokens.weight"
-        self._embedding = table(
-            "lm_head.weight" if config.tie_word_embeddings and embedding not in checkpoint else embedding
-        )
-        self._layers = [layer(index) for index in range(shape.layers)]
-        self._norm = norm("model.norm")
-        self._head = self._embedding if config.tie_word_embeddings else table("lm_head.weight")
+        self._assemble(checkpoint, device, [layer(index) for index in range(shape.layers)], norm("model.norm"))

@@ -1,0 +1,63 @@
+"""What the text and speech backends have in common: a thread to compute on, and the cache."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import onnxruntime as ort
+
+from preheat.backends.base import Backend
+from preheat.backends.onnx.files import Export
+from preheat.backends.onnx.graph import Graph
+from preheat.cache.exchange import Deposit
+from preheat.cache.identity import ModelIdentity, Namespace
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.terms import Terms
+from preheat.errors import Unavailable
+
+Result = TypeVar("Result")
+
+LAYOUT_VERSION = 1
+
+
+class OnnxBackend(Backend):
+    kind = "onnx"
+    device = f"ONNX Runtime {ort.__version__}, on the CPU"
+    identity: ModelIdentity
+
+    def _load(self, export: Export, cache: PrefixCache, settings: str = "") -> None:
+        self._graph = Graph(export.decoder)
+        self._cache = cache
+        self._fault: str | None = None
+        self._purges: Counter[str | None] = Counter()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
+        layers = range(len(self._graph.own) // 2)
+        self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, settings)
+
+    @property
+    def fault(self) -> str | None:
+        return self._fault
+
+    async def forget(self, tenant: str | None) -> None:
+        self._purges[tenant] += 1
+
+    async def close(self) -> None:
+        self._fault = "The server is shutting down."
+        await asyncio.wrap_future(self._thread.submit(int))  # what has been queued for the cache
+
+    async def _compute(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """In turn with the other requests' steps. A step that has begun ends, even if its request does not wait."""
+        if self._fault:
+            raise Unavailable(self._fault)
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def _deposit(self, namespace: Namespace, terms: Terms) -> Deposit:
+        """For a request that begins now."""
+
+        def purges() -> int:
+            return self._purges[namespace.tenant] + self._purges[None]
+
+        before = purges()
+        return Deposit(namespace, terms, lambda: purges() == before)

@@ -1,0 +1,146 @@
+"""An encoder-decoder export that transcribes. The same audio's cross-attention KV is computed once for a tenant."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from blake3 import blake3
+
+from preheat.backends.base import TRANSCRIPTIONS
+from preheat.backends.embedded.sampling import Sampler
+from preheat.backends.onnx.audio import read_audio, windows
+from preheat.backends.onnx.base import OnnxBackend
+from preheat.backends.onnx.files import Export
+from preheat.backends.onnx.graph import Array, Run, layout_of, open_session
+from preheat.backends.onnx.listeners import read_listener
+from preheat.backends.text_files import read_text_model
+from preheat.cache.exchange import Deposit, KeyedExchange
+from preheat.cache.identity import PAGE_SIZE, Scope, derive_namespace
+from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.rows import CROSS_ATTENTION
+from preheat.cache.terms import Retention, Terms
+from preheat.chat import Call, Sampling, Speech
+from preheat.devices.base import NO_TOKEN, Floats
+from preheat.errors import InvalidRequest, StartupError, Unavailable
+from preheat.events import ChoiceEnded, Event, Explanation, Finished, PromptUsage, Started, TextDelta
+
+_RUNNING = 4  # each holds its whole audio
+
+
+@dataclass
+class _Heard:
+    """One window, through the encoder or from the cache."""
+
+    cross: list[Array]
+    encoded: Mapping[str, Array]
+    first_logits: Floats
+    tier: str | None
+
+    @property
+    def frames(self) -> int:
+        return int(self.cross[0].shape[2])
+
+
+class SpeechBackend(OnnxBackend):
+    routes = (TRANSCRIPTIONS,)
+
+    def __init__(self, export: Export, cache: PrefixCache) -> None:
+        assert export.encoder
+        self._text = read_text_model(export.folder, 2**32)
+        self._listener = read_listener(export.folder, self._text.tokenizer)
+        self._load(export, cache)
+        if not self._graph.cross or "use_cache_branch" not in self._graph.inputs:
+            raise StartupError(f"{export.decoder.name} is not a merged decoder with cross-attention.")
+        self._graph.continues = False
+        self._encoder = open_session(export.encoder)
+        self._exchange = KeyedExchange(
+            cache, lambda frames: layout_of(self._graph.cross, CROSS_ATTENTION, frames / PAGE_SIZE)
+        )
+        self._places = asyncio.Semaphore(_RUNNING)
+        self._encoder_runs = 0
+
+    @property
+    def summary(self) -> str:
+        return f"an ONNX export for speech, on /v1/{TRANSCRIPTIONS}"
+
+    @property
+    def details(self) -> Mapping[str, object]:
+        return {"encoder_runs": self._encoder_runs}
+
+    async def explain(self, call: Call, scope: Scope) -> Explanation:
+        raise InvalidRequest("A speech model hits only on the very same audio, so there is nothing to explain.")
+
+    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+        request, listener = call.parse(()), self._listener
+        [speech] = request.prompts
+        assert isinstance(speech, Speech)
+        listener.check(speech)
+        retention = Retention(not request.caching.in_memory, request.caching.max_age)
+        deposit = self._deposit(derive_namespace(self.identity, scope), Terms(retention))
+        texts, hits, frames, prompted, generated = [], Counter[str](), 0, 0, 0
+        async with self._places:
+            samples = await asyncio.to_thread(read_audio, speech.data, listener.rate)
+            for window in windows(samples, listener.rate, listener.seconds):
+                heard = await self._hear(window, deposit)
+                prompt = listener.prompt(speech, heard.first_logits)
+                tokens = await self._transcribe(heard, prompt, listener.most_tokens(len(window)), request.sampling)
+                texts.append(listener.text(tokens))
+                hits.update({heard.tier: heard.frames} if heard.tier else {})
+                frames, prompted, generated = frames + heard.frames, prompted + len(prompt), generated + len(tokens)
+        missed = frames - hits.total()
+        usage = PromptUsage(frames + prompted, hits, missed if self._cache.tiers else 0)
+        yield Started(usage, {"first_seen": missed, "recomputed": prompted}, (), 1)
+        yield TextDelta(0, " ".join(filter(None, texts)))
+        yield ChoiceEnded(0, "stop")
+        yield Finished(usage, generated, 0)
+
+    async def _hear(self, samples: Floats, deposit: Deposit) -> _Heard:
+        features = await asyncio.to_thread(self._listener.features, samples)
+        digest = blake3(features.tobytes()).digest()
+        if self.sharing:
+            await self.sharing.look_up(deposit.namespace, KeyedExchange.label_start(digest), None)
+        # The look-up is in the same turn as the encoder, so of requests that come together only the first runs that.
+        return await self._compute(self._encode, np.ascontiguousarray(features[None]), digest, deposit)
+
+    def _encode(self, features: Floats, digest: bytes, deposit: Deposit) -> _Heard:
+        graph, mask = self._graph, np.ones((1, features.shape[-1]), np.int64)
+        found = self._exchange.fetch(deposit.namespace, digest)
+        if found:
+            frames, tier = found.size, found.tier
+            cross = [
+                own.shaped(data[: frames * own.token_bytes])
+                for own, data in zip(graph.cross, found.planes, strict=True)
+            ]
+            states = np.zeros((1, frames, self._listener.width), graph.cross[0].dtype)  # only its shape is still read
+        else:
+            self._encoder_runs += 1
+            inputs = {
+                own.name: mask if own.name == "attention_mask" else features for own in self._encoder.get_inputs()
+            }
+            try:
+                cross, tier, states = [], None, self._encoder.run(["last_hidden_state"], inputs)[0]
+            except Exception as error:
+                raise Unavailable(f"ONNX Runtime failed: {error}") from error
+        encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        run = Run(graph, encoded, cross)
+        first_logits = run.feed([self._listener.start])
+        self._exchange.store(
+            deposit, digest, run.cross[0].shape[2], [own.reshape(-1).view(np.uint8) for own in run.cross]
+        )
+        return _Heard(run.cross, encoded, first_logits, tier)
+
+    async def _transcribe(self, heard: _Heard, prompt: list[int], most: int, asked: Sampling) -> list[int]:
+        listener, run, tokens = self._listener, Run(self._graph, heard.encoded, heard.cross), list[int]()
+        sampler = Sampler(replace(asked, top_k=0), Sampling(temperature=0), (), len(heard.first_logits))
+        while len(tokens) < min(most, listener.context - len(prompt)):
+            logits = await self._compute(run.feed, tokens[-1:] or prompt)
+            logits[listener.banned + ([] if tokens else listener.banned_first)] = -np.inf
+            if (token := sampler.choose(logits)) == NO_TOKEN:
+                raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
+            sampler.accept(token)
+            tokens.append(token)
+            if token in self._text.end_tokens:
+                break
+        return tokens
