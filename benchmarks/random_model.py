@@ -15,7 +15,7 @@ from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.devices.base import Weights
 from tests.support.gguf_files import convert
 
-SHAPES = {"1b": (16, 2048, 8192), "8b": (32, 4096, 14336)}  # layers, width, MLP
+SHAPES = {"tiny": (2, 256, 512), "1b": (16, 2048, 8192), "8b": (32, 4096, 14336)}  # layers, width, MLP
 HEADS, KV_HEADS, VOCABULARY = 32, 8, 49152
 
 

@@ -30,10 +30,10 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    def __init__(self, *arguments, env=None, program=("-m", "preheat")):
+    def __init__(self, *arguments, env=None, program=("-m", "preheat"), command=None):
         self._folder = tempfile.TemporaryDirectory(prefix="preheat-server-")
         self._log = Path(self._folder.name, "log")
-        command = [sys.executable, *map(str, program), "serve", "--port", "0", *map(str, arguments)]
+        command = [*(command or [sys.executable, *map(str, program)]), "serve", "--port", "0", *map(str, arguments)]
         self.cache_dir = Path(self._folder.name, "cache")  # unless the arguments name one
         env = clean_environment(PREHEAT_CACHE_DIR=str(self.cache_dir), **env or {})
         with self._log.open("w") as log:

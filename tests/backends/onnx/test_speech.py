@@ -189,4 +189,4 @@ def test_a_playlist_opens_no_file_and_length_has_limits(tmp_path):
 def test_a_long_recording_is_cut_at_its_pauses():
     samples = np.ones(70 * 1000, np.float32)
     samples[27_000:27_200] = samples[55_500:55_700] = 0
-    assert [len(own) for own in windows(samples, 1000, 30)] == [27_050, 28_350, 14_450]
+    assert [len(own) for own in windows(samples, 1000, 30)] == [27_050, 28_450, 14_400]

@@ -32,11 +32,9 @@ end
 -- The snapshots that start at each of some pages, and come closest to the tokens from there on.
 if operation == "find" then
     local parents, tokens, labels = ARGV[3], ARGV[4], ARGV[5]
-    local found, reach = {}, 0
-    for page = 0, #parents / KEY - 1 do
-        if page > reach then
-            break
-        end
+    local found, page, reach = {}, 0, 0
+    while page <= reach and page < #parents / KEY do
+        local next_page = page + 1
         local parent = string.sub(parents, page * KEY + 1, (page + 1) * KEY)
         local own = parent .. string.sub(tokens, page * PAGE + 1, (page + RUN_PAGES) * PAGE)
         local beyond = "[" .. parent .. string.rep("\255", PAGE + 1)
@@ -55,8 +53,12 @@ if operation == "find" then
                 if string.sub(run, 1, KEY + PAGE) == string.sub(own, 1, KEY + PAGE) then
                     reach = page + RUN_PAGES
                 end
+                if not labels and run == string.sub(own, 1, #run) then -- no branch off it can come closer
+                    next_page = math.max(next_page, page + math.floor((#run - KEY) / PAGE))
+                end
             end
         end
+        page = next_page
     end
     return found
 end
