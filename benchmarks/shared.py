@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.client import Prompts, timed
 from tests.support.server import Server, wait_until
-from tests.support.valkey import Valkey
+from tests.support.stores import Valkey
 
 
 def slowlog(store: Valkey) -> list[Any]:

@@ -19,7 +19,7 @@ import psutil
 from tests.support.chat import CHAT, cached, user, words
 from tests.support.models import tiny
 from tests.support.server import Server, bearer, wait_until
-from tests.support.valkey import Valkey
+from tests.support.stores import Valkey
 
 TENANTS, CLIENTS = "abcd", 6
 NEAR_TIE = 0.05  # between two tokens' log-probabilities

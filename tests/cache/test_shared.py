@@ -12,7 +12,7 @@ from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.units import DAY
 from tests.support.pages import PAGE_BYTES, Bench, namespace, pages
 from tests.support.server import wait_until
-from tests.support.valkey import Valkey, snapshot_keys
+from tests.support.stores import Valkey, snapshot_keys
 
 
 class Replica(Bench):

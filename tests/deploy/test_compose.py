@@ -16,7 +16,7 @@ from tests.support.chat import ask, cached, explain, prompt_tokens, text, user, 
 from tests.support.models import tiny
 from tests.support.needs import missing
 from tests.support.server import Server, bearer, wait_until
-from tests.support.valkey import Valkey
+from tests.support.stores import Valkey
 
 ROOT = Path(__file__).parents[2]
 SECRETS = {"ADMIN_KEY": "admin", "TEAM_KEY": "team", "SALT_KEY": "salt", "VALKEY_PASSWORD": "password"}

@@ -16,7 +16,7 @@ from tests.support.llama import free_port
 from tests.support.models import tiny
 from tests.support.needs import missing
 from tests.support.server import Server, bearer, wait_until
-from tests.support.valkey import Cluster, Valkey, snapshot_keys
+from tests.support.stores import Cluster, Valkey, snapshot_keys
 
 
 def replica(url, *more, patience="5s"):

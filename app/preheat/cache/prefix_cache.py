@@ -4,8 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from preheat.cache.books import Books
 from preheat.cache.finding import Finding, continuation
@@ -14,11 +13,11 @@ from preheat.cache.index import Match, Node
 from preheat.cache.lease import Lease
 from preheat.cache.ledger import Ledger
 from preheat.cache.pool import PagePool, PageStore
-from preheat.cache.promotion import Promotion, plan_reads
+from preheat.cache.promotion import Promotion
+from preheat.cache.resuming import deepest_states, plan_loading, ready
 from preheat.cache.rows import RowLayout
-from preheat.cache.states import Shelf, State
 from preheat.cache.terms import USUAL_TERMS, Terms
-from preheat.cache.tiers.base import AnyTier, Read
+from preheat.cache.tiers.base import AnyTier
 
 _PURGE_SECONDS = 60
 _UPKEEP_SECONDS = 2.0
@@ -47,13 +46,6 @@ class TierUsage:
     details: Mapping[str, object] = field(default_factory=dict)
 
 
-class _Loading(NamedTuple):
-    held: Match
-    """The whole pages on the device that the reads follow."""
-    reads: list[Read]
-    length: int
-
-
 class PrefixCache:
     """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
@@ -79,7 +71,7 @@ class PrefixCache:
     def resumable(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int]) -> int:
         """How many of the tokens a lease would find ready on the device."""
         with self.books.lock:
-            return self._ready(pool, namespace, tokens, self.match(namespace, tokens, pool))[0].length
+            return ready(pool, namespace, tokens, self.match(namespace, tokens, pool))[0].length
 
     def find(
         self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None, match: Match | None = None
@@ -90,7 +82,7 @@ class PrefixCache:
             finding = self._find_pages(namespace, tokens, match)
             if not (pool and pool.shelf):
                 return finding
-            states = self._states(pool, pool.shelf, namespace, tokens, match)
+            states = deepest_states(pool, pool.shelf, namespace, tokens, match)
             if (cut := states[0].cut if states else 0) == match.length:
                 return finding
             return replace(finding, held=self._by_tier(match.up_to(cut)), loss="no_snapshot")
@@ -132,12 +124,12 @@ class PrefixCache:
                 whole = match.nodes[: min(match.length, len(tokens) - 1) // PAGE_SIZE]
                 longest = self.books.index.match(namespace, pack_tokens(tokens), self.books.fresh(), whole)
             finding, matched = self.find(namespace, tokens, pool, longest), match.length
-            loading = self._plan_loading(pool, namespace, tokens, match, longest) if load else None
+            loading = plan_loading(pool, namespace, tokens, match, longest) if load else None
             state, reads = None, loading.reads if loading else []
             if loading:
                 match = loading.held
             else:
-                match, state = self._ready(pool, namespace, tokens, match)
+                match, state = ready(pool, namespace, tokens, match)
             now = self.books.clock()
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
@@ -239,48 +231,6 @@ class PrefixCache:
     def tenants(self) -> set[str]:
         with self.books.lock:
             return {tenant for ledger in self._ledgers() for tenant in ledger.usage}
-
-    def _plan_loading(
-        self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], on_device: Match, longest: Match
-    ) -> _Loading | None:
-        reads: list[Read] = []
-        states: list[State] = []
-        if shelf := pool.shelf:
-            states = self._states(pool, shelf, namespace, tokens, longest)
-            longest = longest.up_to(states[0].cut if states else 0)
-        held = next((at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places), None)
-        is_better = longest.length > on_device.length or (longest.activation and not on_device.activation)
-        if held is not None and is_better:
-            gain = longest.length - self._ready(pool, namespace, tokens, on_device)[0].length
-            if not (reads := plan_reads(self.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds)):
-                return None
-        for node, _ in states:
-            if shelf and node not in shelf.ledger.places:
-                reads += next(tier for tier in self.tiers if node in tier.ledger.places).reads([node], shelf.layout)
-        held = min(longest.length // PAGE_SIZE, len(longest.nodes) if held is None else held)
-        return _Loading(Match(longest.nodes[:held], held * PAGE_SIZE), reads, longest.length) if reads else None
-
-    def _states(
-        self, pool: PagePool, shelf: Shelf, namespace: Namespace, tokens: Sequence[int], match: Match
-    ) -> list[State]:
-        """The deepest in any tier. One at the prompt's end needs its activation, and if only loading its page can
-        tell, the one before comes with it.
-        """
-        found = shelf.along(namespace, pack_tokens(tokens), match, anywhere=True)
-        states = list(islice(found, 1))
-        if states and states[0].cut == len(tokens) and not match.activation:
-            states = [*(states if match.nodes[-1] not in pool.ledger.places else ()), *islice(found, 1)]
-        return states
-
-    def _ready(
-        self, pool: PagePool, namespace: Namespace, tokens: Sequence[int], match: Match
-    ) -> tuple[Match, Node | None]:
-        """As much of a match on the device as the model can go on from, and the snapshot that it needs for that."""
-        if not pool.shelf:
-            return match, None
-        usable = match if match.activation else match.up_to(min(match.length, len(tokens) - 1))
-        state = next(pool.shelf.along(namespace, pack_tokens(tokens), usable, anywhere=False), None)
-        return (usable.up_to(state.cut), state.node) if state else (Match([], 0), None)
 
     def _by_tier(self, match: Match) -> dict[str, int]:
         places = [("device", pool.ledger.places) for pool in self._pools]

@@ -18,7 +18,7 @@ from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, t
 from tests.support.engine import IDENTITY, Reference, Rig
 from tests.support.models import HYBRID, tiny
 from tests.support.server import Server, wait_until
-from tests.support.valkey import Valkey
+from tests.support.stores import Valkey
 
 REFERENCE = Reference(HYBRID)
 STATE_BYTES = 2 * 2 * 64 * 4

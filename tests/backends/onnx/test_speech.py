@@ -20,7 +20,7 @@ from tests.support.chat import fresh_key, payloads, post, refusal, sdk, strictly
 from tests.support.models import EXPORTS
 from tests.support.needs import missing
 from tests.support.server import Server
-from tests.support.valkey import Valkey
+from tests.support.stores import Valkey
 
 SPEECH = (EXPORTS / "speech.flac").read_bytes()
 SAMPLES = read_audio(SPEECH, 16000)
