@@ -35,7 +35,7 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
         if field.annotation is bool:
             option = click.option(f"--{name}/--no-{name}", default=None, help=text)
         else:
-            if isinstance(field.default, str | int):
+            if isinstance(field.default, str | int | float):
                 text += f" [default: {_FORMATS.get(metavar, str)(field.default)}]"
             option = click.option(f"--{name}", metavar=metavar, help=text)
         command = option(command)
