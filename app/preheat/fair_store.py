@@ -8,6 +8,20 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
+class PurgeCounts:
+    """A request that finds its tenant's count changed since it began must store nothing."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str | None] = Counter()
+
+    def add(self, tenant: str | None) -> None:
+        """None is for all."""
+        self._counts[tenant] += 1
+
+    def __call__(self, tenant: str) -> int:
+        return self._counts[tenant] + self._counts[None]
+
+
 class FairStore(Generic[Key, Value]):
     """When it is full, the tenant that holds the most loses its oldest entries."""
 
@@ -16,7 +30,7 @@ class FairStore(Generic[Key, Value]):
         self._entries: dict[str, OrderedDict[Key, tuple[Value, int]]] = {}
         self._sizes: Counter[str] = Counter()
         self._total = 0
-        self._purges: Counter[str | None] = Counter()
+        self.purges = PurgeCounts()
 
     def get(self, tenant: str, key: Key) -> Value | None:
         entries = self._entries.get(tenant)
@@ -50,11 +64,7 @@ class FairStore(Generic[Key, Value]):
 
     def forget(self, tenant: str | None) -> None:
         """One tenant's entries, or all."""
-        self._purges[tenant] += 1
+        self.purges.add(tenant)
         for name in [name for name in self._entries if tenant in (None, name)]:
             del self._entries[name]
             self._total -= self._sizes.pop(name)
-
-    def purges(self, tenant: str) -> int:
-        """A request that finds this changed since it began must store nothing."""
-        return self._purges[tenant] + self._purges[None]

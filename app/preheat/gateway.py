@@ -93,6 +93,9 @@ class Gateway:
 
     def resolve(self, model: str | None, tenant: Tenant, response_id: str | None = None) -> str:
         """The backend that a request is for."""
+        may_use_all = tenant.models is None or self.backends.keys() <= {*tenant.models}
+        if response_id is None and len(self.backends) == 1 and may_use_all:
+            return next(iter(self.backends))
         offered = self.offered(tenant)
         if response_id is not None:
             for name, backend in self.backends.items():
@@ -103,8 +106,6 @@ class Gateway:
                     break
             else:
                 raise unknown_response(response_id)
-        elif len(self.backends) == 1 and (tenant.models is None or self.backends.keys() <= {*tenant.models}):
-            return next(iter(self.backends))
         elif model is not None and model in offered:
             return offered[model]
         served = f"This key may use: {', '.join(offered) or 'none'}."

@@ -89,20 +89,17 @@ class PrefixCache:
 
     def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Finding:
         books = self.books
-        with books.lock:
-            held = self._by_tier(match)
-            if match.length == len(tokens):
-                return Finding(held, match.length)
-            packed = pack_tokens(tokens)
-            indexed = books.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
-            seen, loss = books.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
-            if indexed.length > match.length:
-                is_expired = books.is_expired(indexed.nodes[match.length // PAGE_SIZE], books.clock())
-                loss = "expired" if is_expired else "evicted"
-            other = (
-                continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
-            )
-            return Finding(held, seen, loss, other)
+        held = self._by_tier(match)
+        if match.length == len(tokens):
+            return Finding(held, match.length)
+        packed = pack_tokens(tokens)
+        indexed = books.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
+        seen, loss = books.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
+        if indexed.length > match.length:
+            is_expired = books.is_expired(indexed.nodes[match.length // PAGE_SIZE], books.clock())
+            loss = "expired" if is_expired else "evicted"
+        other = continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
+        return Finding(held, seen, loss, other)
 
     def lease(
         self,

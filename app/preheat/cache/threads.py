@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -24,6 +24,10 @@ class Threads:
         future: Future[Result] = Future()
         self._jobs.put((future, job))
         return future
+
+    def drain(self, seconds: float) -> bool:
+        """Wait for a single thread's jobs so far. Returns whether they ended in time."""
+        return not wait([self.submit(lambda: None)], seconds).not_done
 
     def stop(self) -> None:
         for _ in range(self._count):

@@ -4,6 +4,7 @@ import pytest
 from preheat.backends.embedded.sampling import Sampler
 from preheat.chat import Sampling
 from preheat.devices.base import NO_TOKEN
+from preheat.errors import Unavailable
 
 CHANCES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 LOGITS = np.log(CHANCES).astype(np.float32)
@@ -67,5 +68,8 @@ def test_padding_beyond_the_tokenizer_is_never_sampled():
     assert draw(1, np.append(LOGITS, np.float32(50)), temperature=0) == [1]
 
 
-def test_logits_that_are_not_numbers_give_no_token():
-    assert draw(1, np.full(5, np.nan, np.float32)) == [NO_TOKEN]
+def test_logits_that_are_not_numbers_fail_the_request():
+    logits = np.full(5, np.nan, np.float32)
+    assert Sampler(Sampling(), Sampling(), (), 5).choose(logits) == NO_TOKEN
+    with pytest.raises(Unavailable, match="not finite"):
+        draw(1, logits)

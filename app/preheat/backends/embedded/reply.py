@@ -10,8 +10,7 @@ import numpy as np
 from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.local.task import Ended, Piece, Prefilled, Task
 from preheat.backends.text_files import TextModel
-from preheat.devices.base import NO_TOKEN, Draw, Floats
-from preheat.errors import Unavailable
+from preheat.devices.base import Draw, Floats
 from preheat.events import Logprob
 from preheat.text.grammar import Constraint, needs_constraint
 from preheat.text.reply import ReplyText
@@ -61,8 +60,6 @@ class Reply:
         """Take the next token, or choose it from its logits, and send the text that it completes."""
         allowed = self._constraint.allowed() if self._constraint else None
         token = result if isinstance(result, int) else self._sampler.choose(result, allowed)
-        if token == NO_TOKEN:
-            raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
         self._sampler.accept(token)
         if self._constraint:
             self._constraint.advance(token)

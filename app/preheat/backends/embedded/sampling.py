@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from preheat.chat import Sampling
 from preheat.devices.base import MAX_BIASES, NO_TOKEN, Draw, Floats
+from preheat.errors import Unavailable
 
 _GREEDY_BELOW = 1e-5
 _STRETCH = 256  # weights that are summed together, to find the drawn one without a running sum of all
@@ -60,6 +61,9 @@ class Sampler:
         return _drawn(np.exp((scores - scores[token]) / draw.temperature), draw) if draw.temperature else token
 
     def accept(self, token: int) -> None:
+        """Whoever chose it."""
+        if token == NO_TOKEN:
+            raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
         asked = self._asked
         if self._repetition != 1:
             self._seen[token] = True

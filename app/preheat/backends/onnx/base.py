@@ -1,7 +1,6 @@
 """What the text and speech backends have in common: a thread to compute on, and the cache."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -16,6 +15,7 @@ from preheat.cache.identity import ModelIdentity, Namespace
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.terms import Terms
 from preheat.errors import Unavailable
+from preheat.fair_store import PurgeCounts
 
 Result = TypeVar("Result")
 
@@ -27,21 +27,21 @@ class OnnxBackend(Backend):
     device = f"ONNX Runtime {ort.__version__}, on the CPU"
     identity: ModelIdentity
 
-    def _load(self, export: Export, cache: PrefixCache, settings: str = "") -> None:
+    def _load(self, export: Export, cache: PrefixCache) -> None:
         self._graph = Graph(export.decoder)
         self._cache = cache
         self._fault: str | None = None
-        self._purges: Counter[str | None] = Counter()
+        self._purges = PurgeCounts()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
         layers = range(len(self._graph.own) // 2)
-        self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, settings)
+        self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, "")
 
     @property
     def fault(self) -> str | None:
         return self._fault
 
     async def forget(self, tenant: str | None) -> None:
-        self._purges[tenant] += 1
+        self._purges.add(tenant)
 
     async def close(self) -> None:
         self._fault = "The server is shutting down."
@@ -55,9 +55,5 @@ class OnnxBackend(Backend):
 
     def _deposit(self, namespace: Namespace, terms: Terms) -> Deposit:
         """For a request that begins now."""
-
-        def purges() -> int:
-            return self._purges[namespace.tenant] + self._purges[None]
-
-        before = purges()
-        return Deposit(namespace, terms, lambda: purges() == before)
+        before = self._purges(namespace.tenant)
+        return Deposit(namespace, terms, lambda: self._purges(namespace.tenant) == before)

@@ -1,7 +1,8 @@
 """A decoder's graph, and one sequence's way through it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ def open_session(path: Path) -> Any:
         return ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     except Exception as error:  # its classes have no common base
         raise StartupError(f"ONNX Runtime cannot load {path}: {error}") from error
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Unavailable(f"ONNX Runtime failed: {error}") from error
 
 
 class Plane(NamedTuple):
@@ -142,10 +151,8 @@ class Run:
         binding.clear_binding_outputs()
         for name in ("logits", *(plane.present for plane in wanted)):
             binding.bind_output(name)
-        try:
+        with runtime_errors():
             graph.session.run_with_iobinding(binding)
-        except Exception as error:
-            raise Unavailable(f"ONNX Runtime failed: {error}") from error
         # These arrays share the outputs' memory and keep it alive, which what `get_outputs` returns does not.
         logits, *presents = (own.numpy() for own in binding.get_outputs())
         if any(own.shape[2] != end for own in presents[: len(graph.own)]):

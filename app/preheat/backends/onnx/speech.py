@@ -13,7 +13,7 @@ from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.onnx.audio import read_audio, windows
 from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
-from preheat.backends.onnx.graph import Array, Run, layout_of, open_session
+from preheat.backends.onnx.graph import Array, Run, layout_of, open_session, runtime_errors
 from preheat.backends.onnx.listeners import read_listener
 from preheat.backends.text_files import read_text_model
 from preheat.cache.exchange import Deposit, KeyedExchange
@@ -22,8 +22,8 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rows import CROSS_ATTENTION
 from preheat.cache.terms import Retention, Terms
 from preheat.chat import Call, Sampling, Speech
-from preheat.devices.base import NO_TOKEN, Floats
-from preheat.errors import InvalidRequest, StartupError, Unavailable
+from preheat.devices.base import Floats
+from preheat.errors import InvalidRequest, StartupError
 from preheat.events import ChoiceEnded, Event, Explanation, Finished, PromptUsage, Started, TextDelta
 
 _RUNNING = 4  # each holds its whole audio
@@ -119,10 +119,8 @@ class SpeechBackend(OnnxBackend):
             inputs = {
                 own.name: mask if own.name == "attention_mask" else features for own in self._encoder.get_inputs()
             }
-            try:
+            with runtime_errors():
                 cross, tier, states = [], None, self._encoder.run(["last_hidden_state"], inputs)[0]
-            except Exception as error:
-                raise Unavailable(f"ONNX Runtime failed: {error}") from error
         encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
         run = Run(graph, encoded, cross)
         first_logits = run.feed([self._listener.start])
@@ -137,9 +135,7 @@ class SpeechBackend(OnnxBackend):
         while len(tokens) < min(most, listener.context - len(prompt)):
             logits = await self._compute(run.feed, tokens[-1:] or prompt)
             logits[listener.banned + ([] if tokens else listener.banned_first)] = -np.inf
-            if (token := sampler.choose(logits)) == NO_TOKEN:
-                raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
-            sampler.accept(token)
+            sampler.accept(token := sampler.choose(logits))
             tokens.append(token)
             if token in self._text.end_tokens:
                 break

@@ -55,6 +55,10 @@ class Snapshot:
         }
         return cls(run, layout, rows, activations)
 
+    def pages(self) -> list[Rows]:
+        """Of one that was decoded, whose rows are in one piece."""
+        return np.split(self.rows[0], range(PAGE_SIZE, self.run.length, PAGE_SIZE))
+
     def restore_activations(self, nodes: Sequence[Node]) -> None:
         """Give those of its pages that are in the index their activations back."""
         for node in nodes if self.activations else ():

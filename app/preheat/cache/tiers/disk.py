@@ -8,15 +8,13 @@ so the folder is never larger than the ledger says.
 import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from math import inf
 from typing import Any
-
-import numpy as np
 
 from preheat.cache.books import Books
 from preheat.cache.identity import PAGE_SIZE, Key
@@ -160,7 +158,7 @@ class DiskTier(Tier[_File]):
 
     def flush(self) -> bool:
         """Wait, without the lock, for the writes so far. Returns whether they ended in time."""
-        return not wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS).not_done
+        return self._writer.drain(_CLOSE_SECONDS)
 
     def close(self) -> None:
         with self.books.lock:
@@ -312,6 +310,6 @@ class DiskTier(Tier[_File]):
         else:
             with self.books.lock:
                 snapshot.restore_activations(file.nodes)
-            return np.split(snapshot.rows[0], range(PAGE_SIZE, file.run.length, PAGE_SIZE))[pages]
+            return snapshot.pages()[pages]
         self._discard(file)
         return None

@@ -16,10 +16,8 @@ from itertools import accumulate, groupby
 from math import ceil, inf
 from typing import TypeVar
 
-import numpy as np
-
 from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, Namespace, page_key
+from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Namespace, page_key
 from preheat.cache.index import PAGE_BYTES, Node
 from preheat.cache.rate import Rate
 from preheat.cache.rows import RowLayout, Rows
@@ -153,7 +151,7 @@ class SharedTier(Tier[_Entry]):
 
     def flush(self) -> bool:
         """Wait, without the lock, for the writes so far. Returns whether they ended in time."""
-        return not wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS).not_done
+        return self._writer.drain(_CLOSE_SECONDS)
 
     def close(self) -> None:
         if not self.fault and not self.flush():
@@ -212,7 +210,7 @@ class SharedTier(Tier[_Entry]):
         books, marks = self.books, self.purges.marks
         with books.lock:
             known = books.index.match(namespace, tokens, books.fresh(self.ledger.places))
-        if known.length * (PAGE_BYTES // PAGE_SIZE) == len(tokens) and labels is None:
+        if known.length * TOKEN_BYTES == len(tokens) and labels is None:
             return
         first = known.length // PAGE_SIZE if labels is None else 0
         pages = [tokens[at : at + PAGE_BYTES] for at in range(0, len(tokens) // PAGE_BYTES * PAGE_BYTES, PAGE_BYTES)]
@@ -241,7 +239,7 @@ class SharedTier(Tier[_Entry]):
                     raise DamagedSnapshot("it holds other tokens or rows than its catalog says")
                 with self.books.lock:
                     snapshot.restore_activations(entry.nodes)
-                return np.split(snapshot.rows[0], range(PAGE_SIZE, listing.run.length, PAGE_SIZE))[pages]
+                return snapshot.pages()[pages]
             if not self.fault:
                 self.faults.report("missing", "A snapshot has left the shared cache, so its tokens are computed again")
         except (DamagedSnapshot, NewerSnapshot) as error:
