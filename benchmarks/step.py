@@ -1,9 +1,12 @@
-"""Where a step's time goes: whole steps of each kind, with no server around them, and the host's share of each."""
+"""Where a step's time goes: whole steps of each kind, with no server around them, and the share of each kernel."""
 
 import argparse
 import time
 from array import array
+from collections.abc import Callable
+from functools import partial
 from statistics import median
+from unittest.mock import patch
 
 from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models import describe_model
@@ -11,6 +14,31 @@ from preheat.backends.hub import find_model
 from preheat.cache.identity import pages_for
 from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, Draw, Span
+from preheat.devices.gpu.context import Context
+from preheat.devices.gpu.device import GpuDevice
+from preheat.devices.gpu.native import Launch, record
+
+REPLAYS = 4
+
+
+def kernel_times(context: Context, step: Callable[[], object]) -> dict[str, float]:
+    """Milliseconds on the GPU: each kernel's launches in a step, replayed by themselves."""
+    with patch.object(context, "enqueue", wraps=context.enqueue) as enqueue:
+        step()
+    by_kernel: dict[str, list[Launch]] = {}
+    for call in enqueue.call_args_list:
+        for launch in call.args:
+            by_kernel.setdefault(launch.pipeline.label, []).append(launch)
+    return {name: replay(context, launches * REPLAYS) * 1000 / REPLAYS for name, launches in by_kernel.items()}
+
+
+def replay(context: Context, launches: list[Launch]) -> float:
+    encoder = context.device.create_command_encoder()
+    record(encoder, launches)
+    commands, started = encoder.finish(), time.perf_counter()
+    context.device.queue.submit([commands])
+    context.read([])
+    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -43,6 +71,9 @@ def main() -> None:
             totals.append(time.perf_counter() - starts[-1])
         host = median(end - start for start, end in zip(starts, launched, strict=True))
         print(f"{name:36}{median(totals) * 1000:9.2f} ms, of which {host * 1000:.2f} until it is all launched")
+        if isinstance(device, GpuDevice):
+            kernels = kernel_times(device.context, partial(model.forward, spans, store))
+            print("    " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
 
 
 if __name__ == "__main__":

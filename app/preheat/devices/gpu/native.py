@@ -29,18 +29,22 @@ class Copy(NamedTuple):
     offset: int
 
 
+def record(encoder: Any, launches: Sequence[Launch]) -> None:
+    compute_pass = encoder.begin_compute_pass()
+    for pipeline, bind_group, grid in launches:
+        compute_pass.set_pipeline(pipeline)
+        compute_pass.set_bind_group(0, bind_group)
+        compute_pass.dispatch_workgroups(*grid)
+    compute_pass.end()
+
+
 class PublicCalls:
     def compile(self, device: Any, source: str, *, checked: bool) -> Any:
         return device.create_shader_module(code=source)
 
     def submit(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
         encoder = device.create_command_encoder()
-        compute_pass = encoder.begin_compute_pass()
-        for pipeline, bind_group, grid in launches:
-            compute_pass.set_pipeline(pipeline)
-            compute_pass.set_bind_group(0, bind_group)
-            compute_pass.dispatch_workgroups(*grid)
-        compute_pass.end()
+        record(encoder, launches)
         for source, size, start, target, offset in copies:
             encoder.copy_buffer_to_buffer(source, start, target, offset, size)
         device.queue.submit([encoder.finish()])
