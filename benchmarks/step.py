@@ -16,7 +16,7 @@ from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, Draw, Span
 from preheat.devices.gpu.context import Context
 from preheat.devices.gpu.device import GpuDevice
-from preheat.devices.gpu.native import Launch, record
+from preheat.devices.gpu.native import Launch, PublicCalls
 
 REPLAYS = 4
 
@@ -33,9 +33,9 @@ def kernel_times(context: Context, step: Callable[[], object]) -> dict[str, floa
 
 
 def replay(context: Context, launches: list[Launch]) -> float:
-    encoder = context.device.create_command_encoder()
-    record(encoder, launches)
-    commands, started = encoder.finish(), time.perf_counter()
+    commands = PublicCalls().record(context.device, launches, ())
+    context.read([])
+    started = time.perf_counter()
     context.device.queue.submit([commands])
     context.read([])
     return time.perf_counter() - started

@@ -10,6 +10,9 @@
 const LANES = 128u;
 const SLABS = (HEAD_SIZE + 63u) / 64u;
 
+@group(0) @binding(1) var<storage, read> queries: array<f32>;
+@group(0) @binding(4) var<storage, read_write> partial: array<f32>;
+
 var<workgroup> q_tile: array<vec4<f32>, HEAD_SIZE>;
 var<workgroup> by_lane: array<vec4<f32>, LANES>;
 var<workgroup> p_tile: array<vec4<f32>, LANES>;
@@ -34,7 +37,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 
     // A group that is no multiple of 4 is padded with copies of its last head.
-    let heads = (FIRST_KV_HEAD + group.y) * GROUP + min(tile.first_query + vec4(0u, 1u, 2u, 3u), vec4(GROUP - 1u));
+    let heads = (FIRST_KV_HEAD + group.y) * GROUP + min(tile.first_query + COLUMNS, vec4(GROUP - 1u));
     for (var d = lane; d < HEAD_SIZE; d += LANES) {
         let at = (own * HEADS + heads) * HEAD_SIZE + d;
         q_tile[d] = vec4(queries[at.x], queries[at.y], queries[at.z], queries[at.w]);
@@ -56,7 +59,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             score = add_column(score, four_dimensions(d), widen(packed.xy));
             score = add_column(score, four_dimensions(d + 4u), widen(packed.zw));
         }
-        score = mask(score, key, vec4(row.position));
+        score = mask(score, vec4(key), vec4(row.position));
         by_lane[lane] = score;
         workgroupBarrier();
 

@@ -1,176 +1,194 @@
 // Attention of many queries over the paged store, read in place, with a running softmax. The queries are a
 // prompt's, or those of several streams over the prefix that they share.
 //
-// All the heads that share a KV head share its loads. Each of a workgroup's TEAMS owns 4 queries, as the components
-// of a vector. In each block of keys, a lane scores them against every TEAM-th key, and then sums every TEAM-th
-// dimension. On an H200, 8 or 16 queries to a team were slower.
+// Keys and values pass through workgroup memory a block at a time, widened once for all its queries. Each of its TEAMS
+// keeps 4 queries and their sums in registers, and each lane of a team has every TEAM-th quad of their dimensions.
+// A lane adds up the team's scores for one of the queries, runs that one's softmax, and hands the weights round.
+// A matrix has a column for each query. Column c is the team's query (member ^ c) % 4, so column 0 is the lane's own.
 //
 //   grid  (tiles, KV_HEADS, parts); include/attention.wgsl has the bindings
 
-// include plan, half, product, pages, attention
+// include plan, half, product, pages, attention, exchange
 
-const TEAMS: u32 = 4u;
-const TEAM: u32 = 16u;  // lanes: 8 or 16
-const KEY_SETS = 2u;  // a lane takes keys and dimensions 4 at a time
-const DIMENSION_SETS = (HEAD_SIZE + 4u * TEAM - 1u) / (4u * TEAM);
-const BLOCK = KEY_SETS * 4u * TEAM;
-const COLUMNS = vec4(0u, 1u, 2u, 3u);
+const TEAMS: u32 = 8u;
+const TEAM: u32 = 4u;  // lanes: 4, 8 or 16
+const OWN: u32 = 4u;  // quads of dimensions to a lane
+const SETS: u32 = 2u;  // quads of keys in a block
+const TURNS: u32 = 2u;
+const SHARED: bool = true;
+const LANES = TEAMS * TEAM;
+const QUADS = HEAD_SIZE / 4u;
+const BLOCK = SETS * 4u;
+const UNITS = HEAD_SIZE * BLOCK / 8u;
+const K_PITCH = BLOCK + 1u;
+const V_PITCH = HEAD_SIZE + 2u;
+const V_START = select(QUADS * K_PITCH, 0u, SHARED);
 
-// For each team. The padding keeps the teams' reads on different memory banks.
-const Q_PITCH = HEAD_SIZE + 1u;
-const P_PITCH = BLOCK + 1u;
-var<workgroup> q_tile: array<vec4<f32>, TEAMS * Q_PITCH>;
-var<workgroup> p_tile: array<vec4<f32>, TEAMS * P_PITCH>;
-var<workgroup> by_lane: array<vec4<f32>, TEAMS * TEAM>;
-var<workgroup> starts: array<u32, BLOCK / PAGE_SIZE>;
+@group(0) @binding(1) var<storage, read> queries: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read_write> partial: array<vec4<f32>>;
 
-fn four_dimensions(at: u32) -> mat4x4<f32> {
-    return mat4x4(q_tile[at], q_tile[at + 1u], q_tile[at + 2u], q_tile[at + 3u]);
+var<workgroup> staged: array<vec4<f32>, max(QUADS * K_PITCH, V_START + SETS * V_PITCH)>;
+var<private> k_next: array<vec4<u32>, TURNS>;
+var<private> v_next: array<vec4<u32>, TURNS>;
+
+fn fetch_keys(start: u32, block: u32) {
+    for (var i = 0u; i < TURNS; i++) {  // unrolled
+        let unit = (i * LANES + lane) % UNITS;
+        k_next[i] = keys[start + unit / BLOCK * PAGE_SIZE + unit % BLOCK + block * BLOCK % PAGE_SIZE];
+    }
 }
 
-fn four_keys(at: u32) -> mat4x4<f32> {
-    return mat4x4(p_tile[at], p_tile[at + 1u], p_tile[at + 2u], p_tile[at + 3u]);
+fn fetch_values(start: u32, block: u32) {
+    for (var i = 0u; i < TURNS; i++) {  // unrolled
+        let unit = (i * LANES + lane) % UNITS;
+        v_next[i] = values[start + unit * (PAGE_SIZE / BLOCK) + block % (PAGE_SIZE / BLOCK)];
+    }
 }
 
-fn query_numbers(tile: Tile, team: u32) -> vec4<u32> {
-    return tile.first_query + team * 4u + COLUMNS;
+fn stage_keys() {
+    for (var i = 0u; i < TURNS; i++) {  // unrolled
+        let unit = (i * LANES + lane) % UNITS;
+        let at = unit / BLOCK * 2u * K_PITCH + unit % BLOCK;
+        staged[at] = widen(k_next[i].xy);
+        staged[at + K_PITCH] = widen(k_next[i].zw);
+    }
+}
+
+fn stage_values() {
+    for (var i = 0u; i < TURNS; i++) {  // unrolled
+        let unit = (i * LANES + lane) % UNITS;
+        let at = V_START + unit % (BLOCK / 8u) * 2u * V_PITCH + unit / (BLOCK / 8u);
+        staged[at] = widen(v_next[i].xy);
+        staged[at + V_PITCH] = widen(v_next[i].zw);
+    }
+}
+
+fn four_staged(at: u32) -> mat4x4<f32> {
+    return transpose(mat4x4(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]));
 }
 
 // The last tile is padded with copies of the last row's queries.
-fn rows_of(tile: Tile, team: u32) -> vec4<u32> {
-    let at = tile.members + min(query_numbers(tile, team) / GROUP, vec4(tile.rows - 1u));
-    return vec4(plan.words[at.x], plan.words[at.y], plan.words[at.z], plan.words[at.w]);
+fn row_of(tile: Tile, query: u32) -> u32 {
+    return plan.words[tile.members + min(query / GROUP, tile.rows - 1u)];
 }
 
-fn masked(scores: mat4x4<f32>, key: vec4<u32>, tile: Tile, team: u32) -> mat4x4<f32> {
-    let rows = rows_of(tile, team);
-    let at = vec4(row_at(rows.x).position, row_at(rows.y).position, row_at(rows.z).position, row_at(rows.w).position);
-    return mat4x4(
-        mask(scores[0], key.x, at),
-        mask(scores[1], key.y, at),
-        mask(scores[2], key.z, at),
-        mask(scores[3], key.w, at),
-    );
+// A member's number stands in the lane's from bit 1 on, so that neighbours read the same keys, which is cheaper.
+fn member() -> u32 {
+    return lane / 2u % TEAM;
 }
 
-fn finish(tile: Tile, group: vec3<u32>, team: u32, dimensions: vec4<u32>, peak: vec4<f32>, sums: mat4x4<f32>) {
-    var total = vec4<f32>();
-    for (var i = 0u; i < TEAM; i++) {
-        total += by_lane[team * TEAM + i];
+fn own_quad(i: u32) -> u32 {
+    return select(min(i * TEAM + member(), QUADS - 1u), i * TEAM + member(), OWN * TEAM == QUADS);
+}
+
+fn handed_round(own: vec4<f32>) -> mat4x4<f32> {
+    return mat4x4(own, exchange(own, 2u), exchange(own, 4u), exchange(own, 6u));
+}
+
+fn added_up(shares: mat4x4<f32>) -> vec4<f32> {
+    var sum = shares[0] + exchange(shares[1], 2u) + exchange(shares[2], 4u) + exchange(shares[3], 6u);
+    if TEAM >= 8u {
+        sum += exchange(sum, 8u);
     }
-    let numbers = query_numbers(tile, team);
-    let rows = rows_of(tile, team);
-    let by_query = transpose(sums);
-    for (var i = 0u; i < 4u; i++) {
-        if numbers[i] < tile.rows * GROUP {
-            let part = row_at(rows[i]).first_part + tile.part + group.z;
-            let at = part * HEADS + (FIRST_KV_HEAD + group.y) * GROUP + numbers[i] % GROUP;
-            for (var j = 0u; j < 4u; j++) {
-                if dimensions[j] < HEAD_SIZE {
-                    partial[at * HEAD_SIZE + dimensions[j]] = by_query[i][j];
-                }
-            }
-            if dimensions.x == 0u {
-                softmax[at] = vec2(peak[i], total[i]);
-            }
-        }
+    if TEAM == 16u {
+        sum += exchange(sum, 16u);
     }
+    return sum;
 }
 
-@compute @workgroup_size(TEAMS * TEAM)
-fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+@compute @workgroup_size(LANES)
+fn main(
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(local_invocation_index) index: u32,
+    @builtin(subgroup_size) subgroup: u32,  // with subgroups
+) {
+    lane = index;
+    shuffles = subgroup >= 2u * TEAM;  // with subgroups
     let tile = tile_at(plan.wide_tiles, group.x);
     if group.z >= tile.parts {
         return;
     }
-    let member = lane % TEAM;
-    let team = lane / TEAM;
+    let team = lane / (2u * TEAM) * 2u + lane % 2u;
+    let numbers = tile.first_query + team * 4u + (vec4(member()) ^ COLUMNS) % 4u;
+    let heads = (FIRST_KV_HEAD + group.y) * GROUP + numbers % GROUP;
+    let position = row_at(row_of(tile, numbers[0])).position;
 
-    let heads = (FIRST_KV_HEAD + group.y) * GROUP + query_numbers(tile, team) % GROUP;
-    let query_starts = (rows_of(tile, team) * HEADS + heads) * HEAD_SIZE;
-    for (var d = member; d < HEAD_SIZE; d += TEAM) {
-        let at = query_starts + d;
-        q_tile[team * Q_PITCH + d] = vec4(queries[at.x], queries[at.y], queries[at.z], queries[at.w]);
+    var q: array<mat4x4<f32>, OWN>;
+    for (var c = 0u; c < 4u; c++) {  // unrolled
+        let start = (row_of(tile, numbers[c]) * HEADS + heads[c]) * QUADS;
+        for (var i = 0u; i < OWN; i++) {  // unrolled
+            q[i][c] = select(vec4(0.0), queries[start + own_quad(i)], i * TEAM + member() < QUADS);
+        }
     }
-    workgroupBarrier();
-
-    var peak = vec4(FIRST_PEAK);
-    var total = vec4<f32>();  // over this lane's keys
-    var sums: array<mat4x4<f32>, DIMENSION_SETS>;
+    var sums: array<mat4x4<f32>, OWN>;
+    var peak = FIRST_PEAK;
+    var total = 0.0;
 
     let blocks = share_of_blocks(tile, BLOCK, group.z);
+    var start = page_start(tile, blocks.x * BLOCK / PAGE_SIZE, group.y);
+    fetch_keys(start, blocks.x);
+    if !SHARED { stage_keys(); workgroupBarrier(); }
+    var next = page_start(tile, (blocks.x + 1u) * BLOCK / PAGE_SIZE, group.y);
     for (var block = blocks.x; block < blocks.y; block++) {
-        var key_starts: array<vec4<u32>, KEY_SETS>;
-        var scores = array<mat4x4<f32>, KEY_SETS>();
-        for (var s = 0u; s < KEY_SETS; s++) {
-            for (var c = 0u; c < 4u; c++) {
-                let first = (s * 4u + c) * TEAM;
-                let start = page_start(tile, block * (BLOCK / PAGE_SIZE) + first / PAGE_SIZE, group.y);
-                key_starts[s][c] = start + first % PAGE_SIZE + member;
-            }
-        }
-        for (var d = 0u; d < HEAD_SIZE; d += 8u) {
-            for (var s = 0u; s < KEY_SETS; s++) {
-                let at = key_starts[s] + d * 2u;
-                let a = keys[at.x];
-                let b = keys[at.y];
-                let c = keys[at.z];
-                let e = keys[at.w];
-                let own = team * Q_PITCH + d;
-                scores[s] = add_product(scores[s], four_dimensions(own), widen_columns(a.xy, b.xy, c.xy, e.xy));
-                scores[s] = add_product(scores[s], four_dimensions(own + 4u), widen_columns(a.zw, b.zw, c.zw, e.zw));
-            }
-        }
+        if SHARED { workgroupBarrier(); stage_keys(); workgroupBarrier(); }
+        fetch_values(start, block);
+        start = next;
+        if !SHARED { fetch_keys(start, block + 1u); }
+        next = page_start(tile, (block + 2u) * BLOCK / PAGE_SIZE, group.y);
 
-        var highest = peak;
-        for (var s = 0u; s < KEY_SETS; s++) {
-            if WINDOW > 0u || (block + 1u) * BLOCK > tile.earliest {
-                scores[s] = masked(scores[s], block * BLOCK + (s * 4u + COLUMNS) * TEAM + member, tile, team);
+        var scores: array<vec4<f32>, SETS>;
+        for (var s = 0u; s < SETS; s++) {  // unrolled
+            var shares = mat4x4<f32>();
+            for (var i = 0u; i < OWN; i++) {  // unrolled
+                shares = add_product(shares, four_staged(own_quad(i) * K_PITCH + s * 4u), q[i]);
             }
-            highest = max(highest, max(max(scores[s][0], scores[s][1]), max(scores[s][2], scores[s][3])));
+            scores[s] = added_up(shares);
         }
-        by_lane[lane] = highest;
         workgroupBarrier();
+        if !SHARED { stage_keys(); }
+        stage_values();
 
+        if WINDOW > 0u || (block + 1u) * BLOCK > tile.earliest {
+            for (var s = 0u; s < SETS; s++) {  // unrolled
+                scores[s] = mask(scores[s], block * BLOCK + s * 4u + COLUMNS, vec4(position));
+            }
+        }
         let before = peak;
-        for (var i = 0u; i < TEAM; i++) {
-            peak = max(peak, by_lane[team * TEAM + i]);
+        for (var s = 0u; s < SETS; s++) {  // unrolled
+            peak = max(peak, max(max(scores[s].x, scores[s].y), max(scores[s].z, scores[s].w)));
         }
         let fade = exp2(before - peak);
         total *= fade;
-        for (var s = 0u; s < KEY_SETS; s++) {
-            for (var c = 0u; c < 4u; c++) {
-                let weight = exp2(scores[s][c] - peak);
-                p_tile[team * P_PITCH + (s * 4u + c) * TEAM + member] = weight;
-                total += weight;
-            }
-        }
-        for (var s = 0u; s < DIMENSION_SETS; s++) {
-            sums[s] = mat4x4(sums[s][0] * fade, sums[s][1] * fade, sums[s][2] * fade, sums[s][3] * fade);
-        }
-        if lane < BLOCK / PAGE_SIZE {
-            starts[lane] = page_start(tile, block * (BLOCK / PAGE_SIZE) + lane, group.y);
+        for (var s = 0u; s < SETS; s++) {  // unrolled
+            scores[s] = exp2(scores[s] - peak);
+            total += scores[s].x + scores[s].y + scores[s].z + scores[s].w;
         }
         workgroupBarrier();
+        if SHARED { fetch_keys(start, block + 1u); }
 
-        for (var key = 0u; key < BLOCK; key += 8u) {
-            for (var s = 0u; s < DIMENSION_SETS; s++) {
-                let dimensions = min((s * 4u + COLUMNS) * TEAM + member, vec4(HEAD_SIZE - 1u));
-                let at = starts[key / PAGE_SIZE] + dimensions * 2u + key / 8u % 2u;
-                let a = values[at.x];
-                let b = values[at.y];
-                let c = values[at.z];
-                let e = values[at.w];
-                let own = team * P_PITCH + key;
-                sums[s] = add_product(sums[s], four_keys(own), widen_columns(a.xy, b.xy, c.xy, e.xy));
-                sums[s] = add_product(sums[s], four_keys(own + 4u), widen_columns(a.zw, b.zw, c.zw, e.zw));
+        let fades = transpose(handed_round(vec4(fade)))[0];
+        for (var i = 0u; i < OWN; i++) {  // unrolled
+            sums[i] = mat4x4(sums[i][0] * fades.x, sums[i][1] * fades.y, sums[i][2] * fades.z, sums[i][3] * fades.w);
+        }
+        for (var s = 0u; s < SETS; s++) {  // unrolled
+            let weights = handed_round(scores[s]);
+            for (var i = 0u; i < OWN; i++) {  // unrolled
+                sums[i] = add_product(sums[i], four_staged(V_START + s * V_PITCH + own_quad(i) * 4u), weights);
             }
         }
     }
 
-    by_lane[lane] = total;
-    workgroupBarrier();
-    for (var s = 0u; s < DIMENSION_SETS; s++) {
-        finish(tile, group, team, (s * 4u + COLUMNS) * TEAM + member, peak, sums[s]);
+    for (var c = 0u; c < 4u; c++) {  // unrolled
+        if numbers[c] < tile.rows * GROUP {
+            let at = (row_at(row_of(tile, numbers[c])).first_part + tile.part + group.z) * HEADS + heads[c];
+            for (var i = 0u; i < OWN; i++) {  // unrolled
+                if i * TEAM + member() < QUADS {
+                    partial[at * QUADS + own_quad(i)] = sums[i][c];
+                }
+            }
+            if c == 0u && member() < 4u {
+                softmax[at] = vec2(peak, total);
+            }
+        }
     }
 }

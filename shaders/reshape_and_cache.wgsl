@@ -48,14 +48,16 @@ fn store_key(start: u32, offset: u32, quad: u32, key: vec4<f32>) {
     keys[(start + quad / 2u * PAGE_SIZE + offset) * 2u + quad % 2u] = narrow(key);
 }
 
-// Two tokens share each word of `values`, and may be stored at the same time: each flips only its own half.
+// Two tokens share each word of `values`, and may be stored at the same time: each changes only its own half.
 fn store_value(start: u32, offset: u32, quad: u32, value: vec4<f32>) {
     let pairs = narrow(value);
     let shift = offset % 2u * 16u;
+    let own = 0xFFFFu << shift;
     for (var i = 0u; i < 4u; i++) {
         let at = start * 4u + ((quad * 4u + i) * PAGE_SIZE + offset) / 2u;
         let bits = pairs[i / 2u] >> (i % 2u * 16u) << shift;
-        atomicXor(&values[at], (atomicLoad(&values[at]) ^ bits) & (0xFFFFu << shift));
+        atomicAnd(&values[at], ~own);
+        atomicOr(&values[at], bits & own);
     }
 }
 

@@ -11,16 +11,17 @@ const WINDOW: u32 = 0u;  // how many keys a query sees, its own included; 0 for 
 const FIRST_PEAK = -1e30f;
 const HIDDEN = -2e30f;
 
-@group(0) @binding(1) var<storage, read> queries: array<f32>;
+const COLUMNS = vec4(0u, 1u, 2u, 3u);
+
+// Each kernel binds `queries` (1) and `partial` (4) in the width that suits it.
 @group(0) @binding(2) var<storage, read> keys: array<vec4<u32>>;
 @group(0) @binding(3) var<storage, read> values: array<vec4<u32>>;
-@group(0) @binding(4) var<storage, read_write> partial: array<f32>;
 @group(0) @binding(5) var<storage, read_write> softmax: array<vec2<f32>>;
 
-fn mask(scores: vec4<f32>, key: u32, positions: vec4<u32>) -> vec4<f32> {
-    var seen = select(vec4(HIDDEN), scores, vec4(key) <= positions);
+fn mask(scores: vec4<f32>, key: vec4<u32>, positions: vec4<u32>) -> vec4<f32> {
+    var seen = select(vec4(HIDDEN), scores, key <= positions);
     if WINDOW > 0u {
-        seen = select(vec4(HIDDEN), seen, vec4(key + WINDOW) > positions);
+        seen = select(vec4(HIDDEN), seen, key + WINDOW > positions);
     }
     return seen;
 }

@@ -35,7 +35,7 @@ WEBGPU_DEFAULTS = {
 
 @pytest.fixture(scope="module")
 def gpu(adapter):
-    return GpuDevice(Context(adapter, WEBGPU_DEFAULTS))
+    return GpuDevice(Context(adapter, WEBGPU_DEFAULTS, subgroups=False))
 
 
 def normal(seed, *shape, scale=1.0):
@@ -242,9 +242,9 @@ def test_every_shader_runs(adapter):
     ran = set()
 
     class Watching(PublicCalls):
-        def submit(self, device, launches, copies):
+        def record(self, device, launches, copies):
             ran.update(launch.pipeline.label for launch in launches)
-            super().submit(device, launches, copies)
+            return super().record(device, launches, copies)
 
     gpu = GpuDevice(Context(adapter, calls=Watching()))
     shape = AttentionShape(1, 2, 1, 16)

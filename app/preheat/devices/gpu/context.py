@@ -69,18 +69,29 @@ class Source(NamedTuple):
 
 
 class Context:
-    def __init__(self, adapter: Any, limits: Mapping[str, int] | None = None, calls: PublicCalls | None = None) -> None:
+    def __init__(
+        self,
+        adapter: Any,
+        limits: Mapping[str, int] | None = None,
+        calls: PublicCalls | None = None,
+        *,
+        subgroups: bool = True,
+    ) -> None:
         """`limits` lowers the adapter's own, by their WebGPU names."""
+        self._subgroups = subgroups and "subgroup" in adapter.features
         self.name = f"{adapter.info['device']}, {adapter.info['backend_type']}"
         self.is_software: bool = adapter.info["adapter_type"] == "CPU"
         with _device_errors():
-            self.device = adapter.request_device_sync(required_limits=dict(limits or {}))
+            self.device = adapter.request_device_sync(
+                required_features=["subgroup"] if self._subgroups else [], required_limits=dict(limits or {})
+            )
         granted = self.device.limits
         self.binding_limit: int = min(granted["max-storage-buffer-binding-size"], granted["max-buffer-size"], 2 * GIB)
-        self.workgroup_memory: int = granted["max-compute-workgroup-storage-size"]
         self._calls = calls or fastest_calls()
         self._pipelines: dict[tuple[object, ...], Any] = {}
         self._launches: list[Launch] = []
+        self._submitted: list[tuple[Launch, ...]] = []  # since the last read
+        self._recorded: dict[tuple[Launch, ...], Any] = {}
         self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
         self._uploads: deque[Buffer | None] = deque([None, None])
         self._nothing = self.allocate(4)
@@ -115,7 +126,8 @@ class Context:
         key = (name, *constants.items())
         with _device_errors():
             if key not in self._pipelines:
-                module = self._calls.compile(self.device, shader_source(name, constants), checked=checked)
+                source = shader_source(name, constants, subgroups=self._subgroups)
+                module = self._calls.compile(self.device, source, checked=checked)
                 self._pipelines[key] = self.device.create_compute_pipeline(
                     label=name, layout="auto", compute={"module": module, "entry_point": "main"}
                 )
@@ -131,10 +143,21 @@ class Context:
 
     def submit(self, copies: Sequence[Copy] = ()) -> None:
         """The copies follow the kernels."""
-        if self._launches or copies:
-            launches, self._launches = self._launches, []
-            with _device_errors():
-                self._calls.submit(self.device, launches, copies)
+        if not (self._launches or copies):
+            return
+        launches, self._launches = tuple(self._launches), []
+        if launches:
+            self._submitted.append(launches)
+        with _device_errors():
+            commands = [self._recorded.pop(launches)] if launches in self._recorded else []
+            if copies or not commands:
+                commands.append(self._calls.record(self.device, () if commands else launches, copies))
+            self._calls.submit(self.device, commands)
+
+    def record_again(self) -> None:
+        """Expect the work that is being waited for to come once more. Recording takes as long as a small model runs."""
+        with _device_errors():
+            self._recorded = {own: self._calls.record(self.device, own, ()) for own in self._submitted}
 
     def read(self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None) -> Bytes:
         """Wait for all queued work. Returns the sources, end to end."""
@@ -157,6 +180,7 @@ class Context:
             self.submit([Copy(*source, staging, at) for source, at in zip(sources, offsets, strict=True)])
             if meanwhile:
                 meanwhile()
+            self._submitted.clear()
             data = self._calls.map(self.device, staging, total)
 
         @contextmanager

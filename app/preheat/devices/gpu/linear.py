@@ -13,10 +13,10 @@ from preheat.devices.gpu.shaders import Constants
 from preheat.devices.gpu.tensors import TILE_ROWS, GpuTensor, Scratch
 from preheat.errors import DeviceError
 
-_TILE_OUTPUTS, _TILE_INPUTS = 128, 16  # matmul.wgsl's
+_TILE_OUTPUTS, _TILE_INPUTS = 64, 16  # matmul.wgsl's
 _MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
-_FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
-_MAX_SPLITS = 16
+_FULL_GRID = 768  # workgroups of matmul that keep a large GPU busy
+_MAX_SPLITS = 24
 _MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
 
 
@@ -97,7 +97,7 @@ class Projector:
                 "INPUTS": matrix.inputs,
                 "ROWS": rows,
                 # More lanes keep more reads in flight, but each row adds to their final sum.
-                "LANES": 128 if rows <= 2 else 64,
+                "LANES": 64 if rows > 2 else 128 if slab.outputs > 4096 else 256,
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }

@@ -29,25 +29,25 @@ class Copy(NamedTuple):
     offset: int
 
 
-def record(encoder: Any, launches: Sequence[Launch]) -> None:
-    compute_pass = encoder.begin_compute_pass()
-    for pipeline, bind_group, grid in launches:
-        compute_pass.set_pipeline(pipeline)
-        compute_pass.set_bind_group(0, bind_group)
-        compute_pass.dispatch_workgroups(*grid)
-    compute_pass.end()
-
-
 class PublicCalls:
     def compile(self, device: Any, source: str, *, checked: bool) -> Any:
         return device.create_shader_module(code=source)
 
-    def submit(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+    def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
+        """The result can be submitted once."""
         encoder = device.create_command_encoder()
-        record(encoder, launches)
+        compute_pass = encoder.begin_compute_pass()
+        for pipeline, bind_group, grid in launches:
+            compute_pass.set_pipeline(pipeline)
+            compute_pass.set_bind_group(0, bind_group)
+            compute_pass.dispatch_workgroups(*grid)
+        compute_pass.end()
         for source, size, start, target, offset in copies:
             encoder.copy_buffer_to_buffer(source, start, target, offset, size)
-        device.queue.submit([encoder.finish()])
+        return encoder.finish()
+
+    def submit(self, device: Any, commands: list[Any]) -> None:
+        device.queue.submit(commands)
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
         """Wait for the work that writes to it."""
@@ -85,7 +85,7 @@ class PrivateCalls(PublicCalls):
         module = self._api.libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, int(checked))
         return self._api.GPUShaderModule("", module, device)
 
-    def submit(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> None:
+    def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
         """Skip the Python objects, and the error capture around each call: an encoder reports when it is finished."""
         lib, checked, null = self._api.lib, self._api.libf, self._api.ffi.NULL
         encoder = checked.wgpuDeviceCreateCommandEncoder(device._internal, null)
@@ -100,12 +100,13 @@ class PrivateCalls(PublicCalls):
                 checked.wgpuCommandEncoderCopyBufferToBuffer(
                     encoder, source._internal, start, target._internal, offset, size
                 )
-            commands = checked.wgpuCommandEncoderFinish(encoder, null)
-            checked.wgpuQueueSubmit(device.queue._internal, 1, [commands])
-            lib.wgpuCommandBufferRelease(commands)
+            return self._api.ffi.gc(checked.wgpuCommandEncoderFinish(encoder, null), lib.wgpuCommandBufferRelease)
         finally:
             lib.wgpuComputePassEncoderRelease(compute_pass)
             lib.wgpuCommandEncoderRelease(encoder)
+
+    def submit(self, device: Any, commands: list[Any]) -> None:
+        self._api.libf.wgpuQueueSubmit(device.queue._internal, len(commands), commands)
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
         """Wait on this thread. The public call hands over to a polling thread and back."""

@@ -116,7 +116,7 @@ class Planner:
             can_share = levels and spans[at].start >= probe
             groups.setdefault(spans[at].pages[probe // PAGE_SIZE - 1] if can_share else ~at, []).append(at)
         for group in groups.values():
-            is_worth_a_tile = len(group) > 1 and len(group) * self._shape.group >= self._wide.queries
+            is_worth_a_tile = len(group) > 1 and len(group) * self._shape.group > self._wide.queries // 2
             if is_worth_a_tile and (end := _common_keys([spans[at] for at in group])) >= probe:
                 yield _Segment([firsts[at] for at in group], group[0], begin, end)
                 yield from self._shared(spans, firsts, group, end, levels - 1)

@@ -51,11 +51,9 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             for heads in range(1, shape.kv_heads + 1)
             if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
         )
-        # A team takes 8 dimensions a lane. It keeps its queries, a block's weights and its peaks in workgroup memory.
-        team = 8 if shape.head_size <= 64 else 16
-        teams = next(n for n in (4, 2) if n * (shape.head_size + 9 * team + 3) * 16 <= context.workgroup_memory)
-        self._wide_shape = {"TEAMS": teams, "TEAM": team}
-        self.planner = Planner(shape, Tiling(teams * 4, 128, 4096), max_rows, self.pages)
+        team = next(lanes for lanes in (4, 8, 16) if shape.head_size <= 16 * lanes)
+        self._wide_shape = {"TEAM": team, "OWN": -(-shape.head_size // (4 * team))}
+        self.planner = Planner(shape, Tiling(32, 128, 8192 // team), max_rows, self.pages)
 
         self.plan = context.allocate(self.planner.most_words * 4)
         self.tokens = context.allocate(MAX_SEQUENCES * 4)
@@ -185,10 +183,15 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         return picked
 
     def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> Output:
-        store, meanwhile = self._store, self._batch.meanwhile
+        store, meanwhile = self._store, self._meanwhile
         if not (picked and self._batch.draws):
             return Output(*map(list, download(store.context, picked or (), meanwhile)))
         last, logits = picked
         self._enqueue(store.planned("sample", {"WIDTH": logits.stride}, logits.buffer, store.tokens).over(self._picks))
         activations, tokens = download(store.context, [last, GpuTensor(store.tokens, 1, self._picks)], meanwhile)
         return Output(list(activations), tokens[0].view(np.uint32).tolist())
+
+    def _meanwhile(self) -> None:
+        self._batch.meanwhile()
+        if self._picks == self._rows:  # streams alone, whose next step is most likely the same
+            self._store.context.record_again()
