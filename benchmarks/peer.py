@@ -47,6 +47,11 @@ SWEEP = [
     " ".join(flags)
     for flags in product(["-sps 0.1", "-sps 0"], ["--cache-ram 0", "--cache-ram 65536"], ["-no-kvu", "-kvu"])
 ]
+# The winners of that sweep, on an H200. With `-sps 0` a lone conversation loses its slot at every turn.
+BEST_FLAGS = {
+    "--cache-ram 0": ["streams", "burst", "turn", "decode", "prefill"],
+    "--cache-ram 0 -sps 0 -ub 2048": ["conversations", "overflow", "streams", "burst", "prefill"],
+}
 
 
 def measure(port: int, names: list[str], arguments: argparse.Namespace, label: str) -> dict[str, float]:
@@ -62,6 +67,16 @@ def measure(port: int, names: list[str], arguments: argparse.Namespace, label: s
     return figures
 
 
+def trials(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
+    """Each set of the peer's flags, and the rows to run with it."""
+    names = [name for name in arguments.rows if name not in OURS_ALONE]
+    if arguments.sweep:
+        return [(" ".join(flags), names) for flags in product(arguments.flags or [""], SWEEP)]
+    if arguments.flags is not None:
+        return [(flags, names) for flags in arguments.flags]
+    return [(flags, own) for flags, rows in BEST_FLAGS.items() if (own := [name for name in names if name in rows])]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -74,7 +89,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=600, help="seconds for one row")
-    parser.add_argument("--flags", nargs="*", default=["--cache-ram 0"], help="the peer's; its best set counts")
+    parser.add_argument("--flags", nargs="*", help="sets of the peer's flags for every row; the best set counts")
     parser.add_argument("--sweep", action="store_true", help="try the peer's cache flags with each, and not preheat")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     arguments = parser.parse_args()
@@ -91,9 +106,8 @@ def main() -> None:
 
     theirs: dict[str, list[float]] = {}
     common = ["-np", SLOTS, "-c", room, *(["-ngl", 99, "-fa", "on"] if arguments.device == "gpu" else [])]
-    for flags in map(" ".join, product(arguments.flags, SWEEP if arguments.sweep else [""])):
+    for flags, names in trials(arguments):
         with PlainLlama(arguments.llama_server, arguments.gguf, *common, *shlex.split(flags)) as peer:
-            names = [name for name in arguments.rows if name not in OURS_ALONE]
             for name, figure in measure(peer.port, names, arguments, f"llama-server {flags}").items():
                 theirs.setdefault(name, []).append(figure)
 

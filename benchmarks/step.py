@@ -19,6 +19,7 @@ from preheat.devices.gpu.device import GpuDevice
 from preheat.devices.gpu.native import Launch, PublicCalls
 
 REPLAYS = 4
+WARM_UP = 1.0  # seconds; an idle GPU has lowered its clocks
 
 
 def kernel_times(context: Context, step: Callable[[], object]) -> dict[str, float]:
@@ -33,7 +34,7 @@ def kernel_times(context: Context, step: Callable[[], object]) -> dict[str, floa
 
 
 def replay(context: Context, launches: list[Launch]) -> float:
-    commands = PublicCalls().record(context.device, launches, ())
+    commands = PublicCalls().record(context.device, launches, ()).finish()
     context.read([])
     started = time.perf_counter()
     context.device.queue.submit([commands])
@@ -64,6 +65,9 @@ def main() -> None:
     for rows in (64, min(device.max_rows, context)):
         steps[f"the last {rows} tokens of a prompt"] = [Span([5] * rows, context - rows, prefix, True, greedy)]
     for name, spans in steps.items():
+        warm = time.perf_counter() + WARM_UP
+        while time.perf_counter() < warm:
+            model.forward(spans, store)
         totals, launched, starts = [], [], []
         for _ in range(arguments.rounds):
             starts.append(time.perf_counter())

@@ -66,8 +66,11 @@ class Workloads:
 
     async def one_conversation(self, length: int | None = None) -> float:
         """Milliseconds to the first token of a turn."""
+        return 1000 * median(own.first_token for own in await self.turns(5 * len(self._rounds), length))
+
+    async def turns(self, count: int, length: int | None = None) -> list[Stream]:
         talk = await self._cached(length)
-        return 1000 * median([(await self._ask(self._turn(talk))).first_token for _ in range(3 * len(self._rounds))])
+        return [await self._ask(self._turn(talk)) for _ in range(count)]
 
     async def decode(self, tokens: int = 128) -> float:
         """Tokens a second of one stream."""

@@ -1,8 +1,8 @@
 // Attention of many queries over the paged store, read in place, with a running softmax. The queries are a
 // prompt's, or those of several streams over the prefix that they share.
 //
-// Keys and values pass through workgroup memory a block at a time, widened once for all its queries. Each of its TEAMS
-// keeps 4 queries and their sums in registers, and each lane of a team has every TEAM-th quad of their dimensions.
+// A workgroup has 8 teams. Each keeps 4 queries and their sums in registers, and each of its lanes has every TEAM-th
+// quad of their dimensions. Keys, then values, pass through workgroup memory 8 at a time, widened once for all teams.
 // A lane adds up the team's scores for one of the queries, runs that one's softmax, and hands the weights round.
 // A matrix has a column for each query. Column c is the team's query (member ^ c) % 4, so column 0 is the lane's own.
 //
@@ -10,56 +10,43 @@
 
 // include plan, half, product, pages, attention, exchange
 
-const TEAMS: u32 = 8u;
-const TEAM: u32 = 4u;  // lanes: 4, 8 or 16
+const TEAM: u32 = 4u;  // lanes: 4, 8 or 16, with at most 16 dimensions each
 const OWN: u32 = 4u;  // quads of dimensions to a lane
-const SETS: u32 = 2u;  // quads of keys in a block
-const TURNS: u32 = 2u;
-const SHARED: bool = true;
-const LANES = TEAMS * TEAM;
+const LANES = 8u * TEAM;
 const QUADS = HEAD_SIZE / 4u;
-const BLOCK = SETS * 4u;
-const UNITS = HEAD_SIZE * BLOCK / 8u;
-const K_PITCH = BLOCK + 1u;
-const V_PITCH = HEAD_SIZE + 2u;
-const V_START = select(QUADS * K_PITCH, 0u, SHARED);
+const BLOCK = 8u;
 
 @group(0) @binding(1) var<storage, read> queries: array<vec4<f32>>;
 @group(0) @binding(4) var<storage, read_write> partial: array<vec4<f32>>;
 
-var<workgroup> staged: array<vec4<f32>, max(QUADS * K_PITCH, V_START + SETS * V_PITCH)>;
-var<private> k_next: array<vec4<u32>, TURNS>;
-var<private> v_next: array<vec4<u32>, TURNS>;
+// Keys as [quad of dimensions, key], or values as [quad of keys, dimension], padded against conflicts of banks.
+const K_PITCH = BLOCK + 1u;
+const V_PITCH = HEAD_SIZE + 2u;
+var<workgroup> staged: array<vec4<f32>, max(QUADS * K_PITCH, 2u * V_PITCH)>;
 
-fn fetch_keys(start: u32, block: u32) {
-    for (var i = 0u; i < TURNS; i++) {  // unrolled
-        let unit = (i * LANES + lane) % UNITS;
-        k_next[i] = keys[start + unit / BLOCK * PAGE_SIZE + unit % BLOCK + block * BLOCK % PAGE_SIZE];
-    }
+// A block's keys are HEAD_SIZE pieces of 16 bytes, and so are its values. A lane fetches two, well before it stages them.
+alias Pieces = array<vec4<u32>, 2>;
+
+fn own_pieces() -> vec2<u32> {
+    return vec2(lane, lane + LANES) % HEAD_SIZE;
 }
 
-fn fetch_values(start: u32, block: u32) {
-    for (var i = 0u; i < TURNS; i++) {  // unrolled
-        let unit = (i * LANES + lane) % UNITS;
-        v_next[i] = values[start + unit * (PAGE_SIZE / BLOCK) + block % (PAGE_SIZE / BLOCK)];
-    }
+fn fetch_keys(start: u32, block: u32) -> Pieces {
+    let at = start + own_pieces() / BLOCK * PAGE_SIZE + own_pieces() % BLOCK + block % 2u * BLOCK;
+    return Pieces(keys[at.x], keys[at.y]);
 }
 
-fn stage_keys() {
-    for (var i = 0u; i < TURNS; i++) {  // unrolled
-        let unit = (i * LANES + lane) % UNITS;
-        let at = unit / BLOCK * 2u * K_PITCH + unit % BLOCK;
-        staged[at] = widen(k_next[i].xy);
-        staged[at + K_PITCH] = widen(k_next[i].zw);
-    }
+fn fetch_values(start: u32, block: u32) -> Pieces {
+    let at = start + own_pieces() * 2u + block % 2u;
+    return Pieces(values[at.x], values[at.y]);
 }
 
-fn stage_values() {
-    for (var i = 0u; i < TURNS; i++) {  // unrolled
-        let unit = (i * LANES + lane) % UNITS;
-        let at = V_START + unit % (BLOCK / 8u) * 2u * V_PITCH + unit / (BLOCK / 8u);
-        staged[at] = widen(v_next[i].xy);
-        staged[at + V_PITCH] = widen(v_next[i].zw);
+// It waits until the tile's last readers are done.
+fn stage(pieces: Pieces, at: vec2<u32>, pitch: u32) {
+    workgroupBarrier();
+    for (var i = 0u; i < 2u; i++) {  // unrolled
+        staged[at[i]] = widen(pieces[i].xy);
+        staged[at[i] + pitch] = widen(pieces[i].zw);
     }
 }
 
@@ -125,55 +112,47 @@ fn main(
     var total = 0.0;
 
     let blocks = share_of_blocks(tile, BLOCK, group.z);
-    var start = page_start(tile, blocks.x * BLOCK / PAGE_SIZE, group.y);
-    fetch_keys(start, blocks.x);
-    if !SHARED { stage_keys(); workgroupBarrier(); }
-    var next = page_start(tile, (blocks.x + 1u) * BLOCK / PAGE_SIZE, group.y);
+    var start = page_start(tile, blocks.x / 2u, group.y);
+    var next = page_start(tile, (blocks.x + 1u) / 2u, group.y);
+    var pieces = fetch_keys(start, blocks.x);
     for (var block = blocks.x; block < blocks.y; block++) {
-        if SHARED { workgroupBarrier(); stage_keys(); workgroupBarrier(); }
-        fetch_values(start, block);
+        stage(pieces, own_pieces() / BLOCK * 2u * K_PITCH + own_pieces() % BLOCK, K_PITCH);
+        workgroupBarrier();
+        pieces = fetch_values(start, block);
         start = next;
-        if !SHARED { fetch_keys(start, block + 1u); }
-        next = page_start(tile, (block + 2u) * BLOCK / PAGE_SIZE, group.y);
+        next = page_start(tile, (block + 2u) / 2u, group.y);
 
-        var scores: array<vec4<f32>, SETS>;
-        for (var s = 0u; s < SETS; s++) {  // unrolled
+        var scores: array<vec4<f32>, 2>;
+        for (var half = 0u; half < 2u; half++) {  // unrolled
             var shares = mat4x4<f32>();
             for (var i = 0u; i < OWN; i++) {  // unrolled
-                shares = add_product(shares, four_staged(own_quad(i) * K_PITCH + s * 4u), q[i]);
+                shares = add_product(shares, four_staged(own_quad(i) * K_PITCH + half * 4u), q[i]);
             }
-            scores[s] = added_up(shares);
+            scores[half] = added_up(shares);
         }
-        workgroupBarrier();
-        if !SHARED { stage_keys(); }
-        stage_values();
+        stage(pieces, own_pieces(), V_PITCH);
 
         if WINDOW > 0u || (block + 1u) * BLOCK > tile.earliest {
-            for (var s = 0u; s < SETS; s++) {  // unrolled
-                scores[s] = mask(scores[s], block * BLOCK + s * 4u + COLUMNS, vec4(position));
-            }
+            scores[0] = mask(scores[0], block * BLOCK + COLUMNS, vec4(position));
+            scores[1] = mask(scores[1], block * BLOCK + 4u + COLUMNS, vec4(position));
         }
+        let highest = max(scores[0], scores[1]);
         let before = peak;
-        for (var s = 0u; s < SETS; s++) {  // unrolled
-            peak = max(peak, max(max(scores[s].x, scores[s].y), max(scores[s].z, scores[s].w)));
-        }
+        peak = max(peak, max(max(highest.x, highest.y), max(highest.z, highest.w)));
         let fade = exp2(before - peak);
-        total *= fade;
-        for (var s = 0u; s < SETS; s++) {  // unrolled
-            scores[s] = exp2(scores[s] - peak);
-            total += scores[s].x + scores[s].y + scores[s].z + scores[s].w;
-        }
+        let weights = array(exp2(scores[0] - peak), exp2(scores[1] - peak));
+        total = total * fade + dot(weights[0] + weights[1], vec4(1.0));
         workgroupBarrier();
-        if SHARED { fetch_keys(start, block + 1u); }
+        pieces = fetch_keys(start, block + 1u);
 
         let fades = transpose(handed_round(vec4(fade)))[0];
         for (var i = 0u; i < OWN; i++) {  // unrolled
             sums[i] = mat4x4(sums[i][0] * fades.x, sums[i][1] * fades.y, sums[i][2] * fades.z, sums[i][3] * fades.w);
         }
-        for (var s = 0u; s < SETS; s++) {  // unrolled
-            let weights = handed_round(scores[s]);
+        for (var half = 0u; half < 2u; half++) {  // unrolled
+            let by_query = handed_round(weights[half]);
             for (var i = 0u; i < OWN; i++) {  // unrolled
-                sums[i] = add_product(sums[i], four_staged(V_START + s * V_PITCH + own_quad(i) * 4u), weights);
+                sums[i] = add_product(sums[i], four_staged(half * V_PITCH + own_quad(i) * 4u), by_query);
             }
         }
     }

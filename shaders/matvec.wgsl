@@ -55,7 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let d = weights[at + 3u * OCTETS];
         let w_low = transpose(widen_columns(a.xy, b.xy, c.xy, d.xy));
         let w_high = transpose(widen_columns(a.zw, b.zw, c.zw, d.zw));
-        for (var r = 0u; r < ROWS; r++) {  // unrolled
+        for (var r = 0u; r < ROWS; r++) {
             var low = x[((first_row + r) * OCTETS + k) * 2u];
             var high = x[((first_row + r) * OCTETS + k) * 2u + 1u];
             if NORMED {
@@ -68,7 +68,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
 
     // Each row's lanes are added up in two rounds: to 8 sums, then to one.
-    for (var r = 0u; r < ROWS; r++) {  // unrolled
+    for (var r = 0u; r < ROWS; r++) {
         store(r * LANES + lane, sums[r]);
     }
     workgroupBarrier();

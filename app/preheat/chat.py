@@ -170,6 +170,8 @@ class Call:
     """The stored response that it continues, or asks about."""
     parse: Callable[[Collection[str]], ChatRequest]
     """Takes the types of part, besides text, that the model reads."""
+    may_block: bool = False
+    """Whether its prompt is quick to make, and no other request is under way to be held up by that."""
 
 
 def sorted_keys(value: Any) -> Any:

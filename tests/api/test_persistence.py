@@ -91,9 +91,9 @@ def test_kill_9_at_any_moment_leaves_only_whole_snapshots(tmp_path):
 
     for _ in range(4):
         with serve(tmp_path) as server, ThreadPoolExecutor(1) as threads:
-            enough = len(answers) + 3
+            enough, before = len(answers) + 3, tier(server, "disk")["bytes"]
             running = threads.submit(flood, server)
-            wait_until(lambda: len(answers) >= enough)  # noqa: B023
+            wait_until(lambda: len(answers) >= enough and tier(server, "disk")["bytes"] > before)  # noqa: B023
             time.sleep(chance.random() / 10)
             server.process.kill()
             running.result()

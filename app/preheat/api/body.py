@@ -14,14 +14,15 @@ from preheat.safe_json import parse_json
 from preheat.units import KIB, MIB, format_size
 
 BODY_SECONDS = 60
-_PARSE_INLINE = 64 * KIB
+BRIEF_BODY = 64 * KIB
+"""Up to here, a trip to a thread costs more than it spares the event loop."""
 _MOST_FILES = 8
 
 
 async def read_body(request: Request, limit: int) -> dict[str, Any]:
     body = await _read(request, limit)
     request.scope["meter"].body_bytes = len(body)
-    return _json_object(body) if len(body) <= _PARSE_INLINE else await asyncio.to_thread(_json_object, body)
+    return _json_object(body) if len(body) <= BRIEF_BODY else await asyncio.to_thread(_json_object, body)
 
 
 async def read_form(request: Request, limit: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from preheat.api.auth import api_key
-from preheat.api.body import read_body, read_form
+from preheat.api.body import BRIEF_BODY, read_body, read_form
 from preheat.api.delivery import StreamedAnswer, WholeAnswer
 from preheat.api.observe import meter_of
 from preheat.api.stored import answer_stored
@@ -46,6 +46,7 @@ _TRANSLATORS: dict[str, type[Translator]] = {
     "completions": CompletionsTranslator,
     TRANSCRIPTIONS: TranscriptionTranslator,
 }
+_WITH_SCHEMAS = {"tools", "response_format", "text"}
 
 Endpoint = Callable[..., Awaitable[Response]]
 
@@ -92,7 +93,10 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         else:
             kind = _TRANSLATORS.get(route, ChatTranslator)
             translator = kind(fields, model, settings.max_messages)
-        call = Call(request.method, route, fields, request.url.query, request.headers, response_id, translator.parse)
+        is_quick = meter.body_bytes <= BRIEF_BODY and response_id is None and not fields.keys() & _WITH_SCHEMAS
+        may_block = is_quick and not any(gateway.queues.values())
+        query = request.scope["query_string"].decode()
+        call = Call(request.method, route, fields, query, request.headers, response_id, translator.parse, may_block)
         return _Addressed(model, call, scope, translator, envelope.stream, tenant, meter)
 
     def deliver(to: _Addressed) -> Response:

@@ -48,7 +48,7 @@ class TextModel(Prompter):
         return Vocabulary(self.tokenizer, self.end_tokens)
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        return self.tokenizer.encode(self.tokenizer.render(conversation))
+        return list(self.tokenizer.encode(self.tokenizer.render(conversation)))
 
     def boundaries(self, tokens: Sequence[int]) -> list[int]:
         """Where each message ends: after its end token, and any line break before the next special token."""
@@ -62,10 +62,10 @@ class TextModel(Prompter):
     def spelled(self, rendered: str) -> str:
         return self.tokenizer.spelled(rendered)
 
-    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+    async def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
         return self._known(await off_loop(self.tokenizer.encode, rendered))
 
-    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+    async def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         return self._known(await off_loop(self.tokenizer.encode_raw, text))
 
     async def decode(self, tokens: Sequence[int]) -> str:
@@ -75,7 +75,7 @@ class TextModel(Prompter):
         token = self.tokenizer.token_id(spelling)
         return token if token is not None and token < self.vocabulary else None
 
-    def _known(self, tokens: list[int]) -> list[int]:
+    def _known(self, tokens: Sequence[int]) -> Sequence[int]:
         if self.tokenizer.size > self.vocabulary:
             check_tokens(tokens, self.vocabulary, "messages")
         return tokens

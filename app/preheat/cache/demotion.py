@@ -2,9 +2,9 @@
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from preheat.cache.books import Books
@@ -49,10 +49,16 @@ class Demotion:
         with self._books.lock:
             return time.monotonic() - next(iter(self._waiting.values())) if self._waiting else 0.0
 
-    def add(self, path: Iterable[Node]) -> None:
+    def add(self, path: Sequence[Node]) -> None:
         now = time.monotonic()
-        for node in path:
-            if node not in self and any(tier.lacks(node) for tier in self._tiers):
+        lacking = {
+            node
+            for tier in self._tiers
+            for node in filterfalse(tier.ledger.places.__contains__, path)
+            if tier.lacks(node)
+        }
+        for node in filter(lacking.__contains__, path):
+            if node not in self:
                 self._waiting[node] = now
 
     def forget(self, node: Node) -> None:

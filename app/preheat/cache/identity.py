@@ -77,7 +77,8 @@ def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
     length = min(len(a), len(b))
     if a[:length] == b[:length]:
         return length
-    return int((np.asarray(a[:length]) != np.asarray(b[:length])).argmax())
+    differing = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
+    return int(differing[0]) if len(differing) else length  # a list never equals an array
 
 
 def pages_for(tokens: int) -> int:

@@ -28,8 +28,10 @@ def plan_loading(
     if shelf := pool.shelf:
         states = deepest_states(pool, shelf, namespace, tokens, longest)
         longest = longest.up_to(states[0].cut if states else 0)
-    held = next((at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places), None)
     is_better = longest.length > on_device.length or (longest.activation and not on_device.activation)
+    if not (is_better or states):
+        return None
+    held = next((at for at, node in enumerate(longest.nodes) if node not in pool.ledger.places), None)
     if held is not None and is_better:
         gain = longest.length - ready(pool, namespace, tokens, on_device)[0].length
         if not (reads := plan_reads(pool.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds)):

@@ -9,6 +9,7 @@ which replace the spellings that the template wrote, while those in messages are
 
 import re
 import secrets
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,11 +73,10 @@ class ChatTokenizer:
         """For a prompt whose sender is its template: special spellings are their tokens."""
         return list(self._plain.encode(text).ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> Sequence[int]:
         """What `render` gave, or the start of it."""
         encoding = self._aliased.encode(text, add_special_tokens=False, encode_special_tokens=True)
-        ids: list[int] = self._true_ids[np.from_dlpack(encoding.ids_dlpack).astype(np.intp)].tolist()
-        return ids
+        return array("I", self._true_ids.take(np.from_dlpack(encoding.ids_dlpack).astype(np.intp)).tobytes())
 
     def spellings(self) -> dict[str, int]:
         return self._plain.get_vocab()
@@ -93,11 +93,14 @@ class ChatTokenizer:
     def _swap(self, found: re.Match[str]) -> str:
         return self._after_template[found[0]]
 
+    def _hide_one(self, found: re.Match[str]) -> str:
+        return self._hidden[found[0]]
+
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._spelling.sub(lambda found: self._hidden[found[0]], value)
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
+            return self._spelling.sub(self._hide_one, value)
         if isinstance(value, list):
             return [self._hide(item) for item in value]
+        if isinstance(value, dict | Mapping):  # the first is quicker to tell
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
         return value

@@ -33,7 +33,7 @@ class Vocabulary:
         self.guide = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(end_tokens) or None)
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(_LEAD + text)[self._lead :]
+        return list(self._tokenizer.encode(_LEAD + text)[self._lead :])
 
 
 def _bytes(spelling: str, is_byte_level: bool) -> bytes:

@@ -61,7 +61,7 @@ class _Message(Breakable):
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[_ToolCall], FAIL_FAST] = []
+    tool_calls: Annotated[tuple[_ToolCall, ...], FAIL_FAST] = ()
     function_call: _Called | None = None
     tool_call_id: str | None = None
 
@@ -70,6 +70,8 @@ class _Message(Breakable):
             raise missing(f"{place}.content")
         role = "tool" if self.role == "function" else self.role
         message = read_message(role, self.content or (), f"{place}.content", ttl, media)
+        if self.model_fields_set == {"role", "content"}:
+            return message
         calls = [*self.tool_calls, *([_ToolCall(function=self.function_call)] if self.function_call else [])]
         message = replace(
             message,

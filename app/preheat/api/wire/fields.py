@@ -20,7 +20,9 @@ FAIL_FAST = Field(fail_fast=True)
 
 
 class Wire(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True
+    )  # so defaults are not copied
 
     @model_validator(mode="before")
     @classmethod

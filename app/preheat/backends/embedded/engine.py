@@ -14,14 +14,17 @@ from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
 
 _SHARE_FOR_SAVING = 0.05
-_SAVE_WITHIN = 1.0  # seconds
+# In seconds. Saving competes for the interpreter, and an agent's next request often follows at once.
+_SAVE_WHEN_QUIET_FOR, _SAVE_ANYWAY_AFTER, _SAVE_WITHIN = 0.02, 0.25, 1.0
 
 
 class Progress(IntEnum):
     IDLE = 0
-    WAITING = 1
+    RESTING = 1
+    """Before it saves pages."""
+    WAITING = 2
     """For a lower tier."""
-    WORKED = 2
+    WORKED = 3
 
 
 class Engine:
@@ -30,6 +33,8 @@ class Engine:
         self.outbox = outbox
         self._model = model
         self._store = store
+        self._last_computed = 0.0
+        self._is_saving = False
 
     def step(self) -> Progress:
         started = time.monotonic()
@@ -42,12 +47,18 @@ class Engine:
         self._answer_repeats()
         if plan := scheduler.plan():
             self._compute(plan)
-        if not plan or pool.unsaved:
+            self._last_computed = time.monotonic()
+        is_quiet = time.monotonic() - self._last_computed > _SAVE_WHEN_QUIET_FOR
+        is_due = self._is_saving or is_quiet or not pool.unsaved or pool.unsaved.lag > _SAVE_ANYWAY_AFTER
+        if not plan or (is_due and pool.unsaved):
             self.outbox.flush()
-        saved = self._save(time.monotonic() - started)
+        saved = is_due and self._save(time.monotonic() - started)
+        self._is_saving = is_due and bool(pool.unsaved)
         if worked or plan or saved:
             return Progress.WORKED
-        return Progress.WAITING if pool.unsaved or list(scheduler) else Progress.IDLE
+        if self._is_saving or list(scheduler):
+            return Progress.WAITING
+        return Progress.RESTING if pool.unsaved else Progress.IDLE
 
     def fail_all(self, error: RequestError, *, save: bool) -> None:
         """Without `save`, this does not touch the device."""

@@ -10,7 +10,7 @@ from preheat.errors import DeviceError, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.001
+_PAUSES = {Progress.WORKED: 0.0, Progress.WAITING: 0.001, Progress.RESTING: 0.02}  # seconds
 
 
 class Worker:
@@ -44,8 +44,7 @@ class Worker:
         while True:
             with self._changed:
                 if progress != Progress.WORKED:
-                    timeout = _POLL_SECONDS if progress == Progress.WAITING else None
-                    self._changed.wait_for(lambda: self._arrivals or self.fault, timeout)
+                    self._changed.wait_for(lambda: self._arrivals or self.fault, _PAUSES.get(progress))
                 arrivals, self._arrivals, fault = self._arrivals, [], self.fault
             for engine, sequence in arrivals:
                 engine.scheduler.add(sequence)
@@ -62,7 +61,7 @@ class Worker:
                 engine.fail_all(error, save=False)
         for engine in self._engines:
             while (progress := self._step(engine)) != Progress.IDLE:
-                time.sleep(_POLL_SECONDS if progress == Progress.WAITING else 0)
+                time.sleep(_PAUSES[progress])
 
     def _step(self, engine: Engine) -> Progress:
         try:

@@ -31,7 +31,7 @@ class Job:
     def __init__(self, keeper: Keeper, task: Task, body: dict[str, Any], snapshots: Sequence[int] = ()) -> None:
         """With no tokens, `body` is a chat body with media, whose state is neither reused nor kept."""
         self.namespace = task.namespace
-        self.tokens = task.tokens
+        self.tokens = list(task.tokens)
         self.purged = False
         self.task: asyncio.Task[None] | None = None
         self.events: asyncio.Queue[Output | RequestError] = asyncio.Queue()

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from preheat.backends.base import Backend
 from preheat.backends.local.choice import Choice
 from preheat.backends.local.misses import locate, lost_tokens
-from preheat.backends.local.off_loop import in_one_trip, off_loop
+from preheat.backends.local.off_loop import in_one_go, off_loop
 from preheat.backends.local.prompts import TaskMaker, with_sorted_tools
 from preheat.backends.local.task import Output, Prefilled, Task
 from preheat.cache.finding import Finding
@@ -86,7 +86,10 @@ class LocalBackend(Backend):
             request = await off_loop(self._request, call)
             return [await self.maker.make(request, prompt, scope) for prompt in request.prompts]
 
-        tasks = await (in_one_trip(make) if self.maker.prompter.is_in_process else make())
+        if self.maker.prompter.is_in_process:
+            tasks = in_one_go(make) if call.may_block else await asyncio.to_thread(in_one_go, make)
+        else:
+            tasks = await make()
         if self.sharing:
             wanted = (task for task in tasks if task.tokens and task.terms.limit)
             await asyncio.gather(*(self.sharing.look_up(task.namespace, task.tokens, self.labels) for task in wanted))

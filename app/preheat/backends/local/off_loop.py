@@ -7,23 +7,21 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_is_away: ContextVar[bool] = ContextVar("is_away", default=False)
+_stays: ContextVar[bool] = ContextVar("stays", default=False)
 
 
 async def off_loop(work: Callable[..., Result], *arguments: object) -> Result:
-    return work(*arguments) if _is_away.get() else await asyncio.to_thread(work, *arguments)
+    return work(*arguments) if _stays.get() else await asyncio.to_thread(work, *arguments)
 
 
-async def in_one_trip(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
-    """Run a coroutine that awaits nothing but `off_loop` wholly on a thread."""
-
-    def run() -> Result:
-        _is_away.set(True)
-        try:
-            start().send(None)
-        except StopIteration as end:
-            result: Result = end.value
-            return result
-        raise RuntimeError("a coroutine needed the event loop")
-
-    return await asyncio.to_thread(run)
+def in_one_go(start: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    """Run a coroutine that awaits nothing but `off_loop` wholly on this thread."""
+    before = _stays.set(True)
+    try:
+        start().send(None)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+    finally:
+        _stays.reset(before)
+    raise RuntimeError("a coroutine needed the event loop")

@@ -29,11 +29,11 @@ class Prompter(ABC):
         return rendered
 
     @abstractmethod
-    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+    async def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
         """What `render` gave, or the start of it."""
 
     @abstractmethod
-    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+    async def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         """Special spellings are their tokens, and the model's first token is added, if it has one."""
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Task:
     """One prompt of a request."""
 
     request: ChatRequest
-    tokens: list[int]
+    tokens: Sequence[int]
     """None of them, if it has media."""
     namespace: Namespace
     terms: Terms

@@ -27,7 +27,8 @@ _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _UPLOAD = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # The GPU starts on each submission while the next is recorded, and none is long enough to trip a watchdog.
-_LAUNCHES_PER_SUBMISSION = 24
+# They grow, since the first holds the GPU up and each costs the host.
+_LAUNCHES_PER_SUBMISSION = (8, 24, 48, 64)
 
 
 @cache
@@ -90,7 +91,7 @@ class Context:
         self._calls = calls or fastest_calls()
         self._pipelines: dict[tuple[object, ...], Any] = {}
         self._launches: list[Launch] = []
-        self._submitted: list[tuple[Launch, ...]] = []  # since the last read
+        self._submitted: list[tuple[Launch, ...]] = []  # since the last write, with which a step starts
         self._recorded: dict[tuple[Launch, ...], Any] = {}
         self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
         self._uploads: deque[Buffer | None] = deque([None, None])
@@ -115,6 +116,7 @@ class Context:
     def write(self, buffer: Buffer, data: NDArray[Any], start: int = 0) -> None:
         """Takes effect after every kernel queued so far."""
         self.submit()
+        self._submitted.clear()
         with _device_errors():
             self.device.queue.write_buffer(buffer, start, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
@@ -138,7 +140,7 @@ class Context:
 
     def enqueue(self, *launches: Launch) -> None:
         self._launches += launches
-        if len(self._launches) >= _LAUNCHES_PER_SUBMISSION:
+        if len(self._launches) >= _LAUNCHES_PER_SUBMISSION[min(len(self._submitted), 3)]:
             self.submit()
 
     def submit(self, copies: Sequence[Copy] = ()) -> None:
@@ -151,13 +153,17 @@ class Context:
         with _device_errors():
             commands = [self._recorded.pop(launches)] if launches in self._recorded else []
             if copies or not commands:
-                commands.append(self._calls.record(self.device, () if commands else launches, copies))
+                commands.append(
+                    self._calls.finish(self._calls.record(self.device, () if commands else launches, copies))
+                )
             self._calls.submit(self.device, commands)
 
-    def record_again(self) -> None:
+    def record_again(self, meanwhile: Callable[[], None]) -> None:
         """Expect the work that is being waited for to come once more. Recording takes as long as a small model runs."""
         with _device_errors():
-            self._recorded = {own: self._calls.record(self.device, own, ()) for own in self._submitted}
+            encoders = {own: self._calls.record(self.device, own, ()) for own in self._submitted}
+            meanwhile()
+            self._recorded = {own: self._calls.finish(encoder) for own, encoder in encoders.items()}
 
     def read(self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None) -> Bytes:
         """Wait for all queued work. Returns the sources, end to end."""
@@ -180,7 +186,6 @@ class Context:
             self.submit([Copy(*source, staging, at) for source, at in zip(sources, offsets, strict=True)])
             if meanwhile:
                 meanwhile()
-            self._submitted.clear()
             data = self._calls.map(self.device, staging, total)
 
         @contextmanager

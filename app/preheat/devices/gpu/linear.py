@@ -15,8 +15,8 @@ from preheat.errors import DeviceError
 
 _TILE_OUTPUTS, _TILE_INPUTS = 64, 16  # matmul.wgsl's
 _MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
-_FULL_GRID = 768  # workgroups of matmul that keep a large GPU busy
-_MAX_SPLITS = 24
+_FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
+_MAX_SPLITS = 16
 _MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
 
 

@@ -34,7 +34,6 @@ class PublicCalls:
         return device.create_shader_module(code=source)
 
     def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
-        """The result can be submitted once."""
         encoder = device.create_command_encoder()
         compute_pass = encoder.begin_compute_pass()
         for pipeline, bind_group, grid in launches:
@@ -44,6 +43,10 @@ class PublicCalls:
         compute_pass.end()
         for source, size, start, target, offset in copies:
             encoder.copy_buffer_to_buffer(source, start, target, offset, size)
+        return encoder
+
+    def finish(self, encoder: Any) -> Any:
+        """Two thirds of the time of recording, in which other threads can run. The result can be submitted once."""
         return encoder.finish()
 
     def submit(self, device: Any, commands: list[Any]) -> None:
@@ -87,23 +90,27 @@ class PrivateCalls(PublicCalls):
 
     def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
         """Skip the Python objects, and the error capture around each call: an encoder reports when it is finished."""
-        lib, checked, null = self._api.lib, self._api.libf, self._api.ffi.NULL
-        encoder = checked.wgpuDeviceCreateCommandEncoder(device._internal, null)
-        compute_pass = checked.wgpuCommandEncoderBeginComputePass(encoder, null)
-        try:
-            for pipeline, bind_group, grid in launches:
-                lib.wgpuComputePassEncoderSetPipeline(compute_pass, pipeline._internal)
-                lib.wgpuComputePassEncoderSetBindGroup(compute_pass, 0, bind_group._internal, 0, null)
-                lib.wgpuComputePassEncoderDispatchWorkgroups(compute_pass, *grid)
-            checked.wgpuComputePassEncoderEnd(compute_pass)
-            for source, size, start, target, offset in copies:
-                checked.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, source._internal, start, target._internal, offset, size
-                )
-            return self._api.ffi.gc(checked.wgpuCommandEncoderFinish(encoder, null), lib.wgpuCommandBufferRelease)
-        finally:
-            lib.wgpuComputePassEncoderRelease(compute_pass)
-            lib.wgpuCommandEncoderRelease(encoder)
+        ffi, lib, checked, null = self._api.ffi, self._api.lib, self._api.libf, self._api.ffi.NULL
+        encoder = ffi.gc(checked.wgpuDeviceCreateCommandEncoder(device._internal, null), lib.wgpuCommandEncoderRelease)
+        if launches:
+            compute_pass = checked.wgpuCommandEncoderBeginComputePass(encoder, null)
+            set_pipeline, bind = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+            dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+            with ffi.gc(compute_pass, lib.wgpuComputePassEncoderRelease):
+                for pipeline, bind_group, (x, y, z) in launches:
+                    set_pipeline(compute_pass, pipeline._internal)
+                    bind(compute_pass, 0, bind_group._internal, 0, null)
+                    dispatch(compute_pass, x, y, z)
+                checked.wgpuComputePassEncoderEnd(compute_pass)
+        for source, size, start, target, offset in copies:
+            checked.wgpuCommandEncoderCopyBufferToBuffer(
+                encoder, source._internal, start, target._internal, offset, size
+            )
+        return encoder
+
+    def finish(self, encoder: Any) -> Any:
+        api = self._api
+        return api.ffi.gc(api.libf.wgpuCommandEncoderFinish(encoder, api.ffi.NULL), api.lib.wgpuCommandBufferRelease)
 
     def submit(self, device: Any, commands: list[Any]) -> None:
         self._api.libf.wgpuQueueSubmit(device.queue._internal, len(commands), commands)

@@ -51,6 +51,7 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             for heads in range(1, shape.kv_heads + 1)
             if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
         )
+        # attention_wide.wgsl's lanes take up to 16 dimensions each, and its workgroups 32 queries.
         team = next(lanes for lanes in (4, 8, 16) if shape.head_size <= 16 * lanes)
         self._wide_shape = {"TEAM": team, "OWN": -(-shape.head_size // (4 * team))}
         self.planner = Planner(shape, Tiling(32, 128, 8192 // team), max_rows, self.pages)
@@ -192,6 +193,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         return Output(list(activations), tokens[0].view(np.uint32).tolist())
 
     def _meanwhile(self) -> None:
-        self._batch.meanwhile()
         if self._picks == self._rows:  # streams alone, whose next step is most likely the same
-            self._store.context.record_again()
+            self._store.context.record_again(self._batch.meanwhile)
+        else:
+            self._batch.meanwhile()
