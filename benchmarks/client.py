@@ -38,6 +38,10 @@ class Prompts:
         folder = find_model(model, TEXT_FILES)
         self.text = read_text_model(folder, read_json(folder / "config.json")["vocab_size"])
         self._random = random.Random(seed)
+        start = _conversation(" day", " day")
+        turn = [{"role": role, "content": " day"} for role in ("assistant", "user")]
+        self.turn_overhead = len(self.tokens(start + turn)) - len(self.tokens(start)) - len(turn)
+        """The tokens that the template adds to a reply and the next question."""
 
     def words(self, count: int) -> str:
         return "".join(f" {word}" for word in self._random.choices(_WORDS, k=count))

@@ -3,10 +3,10 @@
 import argparse
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from statistics import median
-from unittest.mock import patch
+from timeit import repeat
 
 from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models import describe_model
@@ -16,28 +16,25 @@ from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, Draw, Span
 from preheat.devices.gpu.context import Context
 from preheat.devices.gpu.device import GpuDevice
-from preheat.devices.gpu.native import Launch, PublicCalls
+from preheat.devices.gpu.native import Launch
 
 REPLAYS = 4
-WARM_UP = 1.0  # seconds; an idle GPU has lowered its clocks
+WARM_UP = 0.4  # seconds; an idle GPU has lowered its clocks
 
 
-def kernel_times(context: Context, step: Callable[[], object]) -> dict[str, float]:
-    """Milliseconds on the GPU: each kernel's launches in a step, replayed by themselves."""
-    with patch.object(context, "enqueue", wraps=context.enqueue) as enqueue:
-        step()
+def kernel_times(context: Context, launches: Sequence[Launch]) -> dict[str, float]:
+    """Milliseconds on the GPU: each kernel's launches, replayed by themselves."""
     by_kernel: dict[str, list[Launch]] = {}
-    for call in enqueue.call_args_list:
-        for launch in call.args:
-            by_kernel.setdefault(launch.pipeline.label, []).append(launch)
-    return {name: replay(context, launches * REPLAYS) * 1000 / REPLAYS for name, launches in by_kernel.items()}
+    for launch in launches:
+        by_kernel.setdefault(launch.pipeline.label, []).append(launch)
+    return {name: replay(context, own * REPLAYS) * 1000 / REPLAYS for name, own in by_kernel.items()}
 
 
 def replay(context: Context, launches: list[Launch]) -> float:
-    commands = PublicCalls().record(context.device, launches, ()).finish()
+    commands = context.record(launches)
     context.read([])
     started = time.perf_counter()
-    context.device.queue.submit([commands])
+    context.replay(commands)
     context.read([])
     return time.perf_counter() - started
 
@@ -60,24 +57,24 @@ def main() -> None:
     def streams(count: int, draw: Draw = greedy) -> list[Span]:
         return [Span([5], context, prefix + array("I", [len(prefix) + at]), True, draw) for at in range(count)]
 
-    steps = {f"{count} streams": streams(count) for count in (1, 8, MAX_SEQUENCES)}
+    # The heaviest come first, since they raise a GPU's clocks.
+    steps = {
+        f"the last {rows} tokens of a prompt": [Span([5] * rows, context - rows, prefix, True, greedy)]
+        for rows in (min(device.max_rows, context), 64)
+    }
     steps["1 stream, top-k and top-p"] = streams(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))
-    for rows in (64, min(device.max_rows, context)):
-        steps[f"the last {rows} tokens of a prompt"] = [Span([5] * rows, context - rows, prefix, True, greedy)]
+    steps |= {f"{count} streams": streams(count) for count in (MAX_SEQUENCES, 8, 1)}
     for name, spans in steps.items():
+        model.forward(spans, store)
+        launches = list(device.context.submitted) if isinstance(device, GpuDevice) else []
         warm = time.perf_counter() + WARM_UP
         while time.perf_counter() < warm:
             model.forward(spans, store)
-        totals, launched, starts = [], [], []
-        for _ in range(arguments.rounds):
-            starts.append(time.perf_counter())
-            model.forward(spans, store, lambda own=launched: own.append(time.perf_counter()))
-            totals.append(time.perf_counter() - starts[-1])
-        host = median(end - start for start, end in zip(starts, launched, strict=True))
-        print(f"{name:36}{median(totals) * 1000:9.2f} ms, of which {host * 1000:.2f} until it is all launched")
+        times = repeat(partial(model.forward, spans, store), number=1, repeat=arguments.rounds)
+        print(f"{name:36}{median(times) * 1000:9.2f} ms")
         if isinstance(device, GpuDevice):
-            kernels = kernel_times(device.context, partial(model.forward, spans, store))
-            print("    " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
+            kernels = kernel_times(device.context, launches)
+            print(f"    {len(launches)} launches: " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
 
 
 if __name__ == "__main__":

@@ -116,8 +116,9 @@ class Workloads:
         return self._prompts.branches(shared, (length or self._length) - shared, count)
 
     def _turn(self, talk: Messages) -> Messages:
-        """It grows by `NEW` tokens, of which the template writes 10."""
-        talk += [{"role": role, "content": self._prompts.words((NEW - 10) // 2)} for role in ("assistant", "user")]
+        """It grows by `NEW` tokens, of which the template writes some."""
+        for role, words in (("assistant", NEW // 2), ("user", NEW // 2 - self._prompts.turn_overhead)):
+            talk.append({"role": role, "content": self._prompts.words(words)})
         return talk
 
     async def _ask(self, talk: Messages, tokens: int = 1, arrivals: list[float] | None = None, **more: float) -> Stream:

@@ -35,6 +35,7 @@ WEBGPU_DEFAULTS = {
 
 @pytest.fixture(scope="module")
 def gpu(adapter):
+    """With no more than WebGPU promises."""
     return GpuDevice(Context(adapter, WEBGPU_DEFAULTS, subgroups=False))
 
 
@@ -109,9 +110,17 @@ def attention(device, shape, window=None, pages=40):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window"), [(2, 2, 128, None), (7, 1, 80, 70), (4, 1, 64, 1), (1, 1, 256, None)]
+    ("heads", "kv_heads", "head_size", "window", "subgroups"),
+    [
+        (2, 2, 128, None, True),
+        (7, 1, 80, 70, False),
+        (4, 1, 64, 1, False),
+        (3, 1, 40, None, True),
+        (1, 1, 256, None, True),
+    ],
 )
-def test_attention_agrees(gpu, heads, kv_heads, head_size, window):
+def test_attention_agrees(adapter, heads, kv_heads, head_size, window, subgroups):
+    gpu = GpuDevice(Context(adapter, WEBGPU_DEFAULTS, subgroups=subgroups))
     shape = AttentionShape(1, heads, kv_heads, head_size)
     # A key can round to the neighbouring float16 on the two devices.
     assert_alike(attention(gpu, shape, window), attention(CPU, shape, window), 5e-3)

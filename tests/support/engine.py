@@ -63,7 +63,7 @@ class CountingModel:
 class Rig:
     def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None, states_bytes=1 << 20):
         model = load(family, device)
-        store = device.store(model.shape, pages)
+        self.store = store = device.store(model.shape, pages)
         self.cache = cache or PrefixCache(Books())
         self.model = CountingModel(model)
         pool = add_pool(self.cache, store, model.shape, model.shape.page_elements * 2, states_bytes)

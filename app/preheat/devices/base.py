@@ -171,6 +171,10 @@ class Batch:
 class Step(ABC, Generic[Tensor, Matrix, Vector]):
     """One batch on its way through a model. A result is valid until the same operation runs again."""
 
+    def repeat(self) -> Output | None:
+        """The whole step, if the store knows its operations from the last one. Else the model must run them."""
+        return None
+
     @abstractmethod
     def embed(self, table: Matrix) -> Tensor: ...
 

@@ -1,9 +1,12 @@
 import random
+import time
 
 import numpy as np
 import pytest
 
+from preheat.backends.embedded.engine import Progress
 from preheat.backends.local.task import Ended
+from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
 from tests.support.engine import Rig
 
@@ -112,3 +115,21 @@ def test_random_traffic_in_a_tiny_pool_gives_cold_logits(seed):
     for sequence in (sequence for sequence in sequences if not sequence.cancelled):
         cold = Rig("qwen3", CPU).answer(sequence.tokens[:-1])
         np.testing.assert_allclose(sequence.reply.logits[-1], cold.reply.logits[0], atol=0.01)
+
+
+def test_pages_are_saved_in_a_pause_or_after_a_while_without_one(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    rig = Rig("qwen3", CPU)
+    rig.cache.tiers.append(ram := RamTier(rig.cache.books, 1 << 30))
+
+    def starts_saving(seed, pause):
+        rig.submit([seed, *tokens(19)])
+        rig.engine.step()
+        now[0] += pause
+        return rig.engine.step() != Progress.RESTING
+
+    assert [starts_saving(seed, 0.015) for seed in range(17)] == [False] * 16 + [True]
+    rig.run()
+    assert len(ram.ledger.places) == 34
+    assert starts_saving(17, 0.03)

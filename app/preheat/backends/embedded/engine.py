@@ -16,6 +16,7 @@ from preheat.errors import RequestError
 _SHARE_FOR_SAVING = 0.05
 # In seconds. Saving competes for the interpreter, and an agent's next request often follows at once.
 _SAVE_WHEN_QUIET_FOR, _SAVE_ANYWAY_AFTER, _SAVE_WITHIN = 0.02, 0.25, 1.0
+_LONGEST_SAVE = 0.02  # seconds for which streams wait, unless their steps take longer
 
 
 class Progress(IntEnum):
@@ -69,13 +70,14 @@ class Engine:
             self.scheduler.pool.unsaved.clear()
 
     def _save(self, step_seconds: float) -> bool:
-        """One run of pages in each step, more after a long one, and all that are overdue."""
+        """One run of pages in each step, more after a long one, and yet more when they are overdue."""
         unsaved = self.scheduler.pool.unsaved
-        deadline = time.monotonic() + step_seconds * _SHARE_FOR_SAVING
+        is_overdue = unsaved.lag > _SAVE_WITHIN
+        seconds = max(step_seconds, _LONGEST_SAVE) if is_overdue else step_seconds * _SHARE_FOR_SAVING
+        deadline = time.monotonic() + seconds
         moved = unsaved.advance()
-        while (overdue := unsaved.lag > _SAVE_WITHIN) or time.monotonic() < deadline:
-            if not unsaved.advance(wait=overdue):
-                break
+        while time.monotonic() < deadline and unsaved.advance(wait=is_overdue):
+            pass
         if (shelf := self.scheduler.pool.shelf) and shelf.unsaved:
             shelf.save(unsaved)
         return moved

@@ -13,7 +13,7 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rate import Rate
 from preheat.devices.base import AnyStore
 
-_STALL = 0.05  # seconds of prefill in a step that has streams waiting
+_STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU whose clocks are down takes thrice that
 _LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
 _HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much as the rest of it
 

@@ -27,8 +27,7 @@ _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _UPLOAD = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # The GPU starts on each submission while the next is recorded, and none is long enough to trip a watchdog.
-# They grow, since the first holds the GPU up and each costs the host.
-_LAUNCHES_PER_SUBMISSION = (8, 24, 48, 64)
+_FIRST_LAUNCHES, _LAUNCHES_PER_SUBMISSION = 8, 24
 
 
 @cache
@@ -61,6 +60,13 @@ class Kernel:
         return Launch(self.pipeline, self.bind_group, (x, y, z))
 
 
+class Commands(NamedTuple):
+    """Launches that are ready to be submitted, once."""
+
+    launches: tuple[Launch, ...]
+    handle: Any
+
+
 class Source(NamedTuple):
     """Some of a buffer's bytes."""
 
@@ -91,8 +97,8 @@ class Context:
         self._calls = calls or fastest_calls()
         self._pipelines: dict[tuple[object, ...], Any] = {}
         self._launches: list[Launch] = []
-        self._submitted: list[tuple[Launch, ...]] = []  # since the last write, with which a step starts
-        self._recorded: dict[tuple[Launch, ...], Any] = {}
+        self.submitted: list[Launch] = []
+        """Since the latest step began."""
         self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
         self._uploads: deque[Buffer | None] = deque([None, None])
         self._nothing = self.allocate(4)
@@ -116,7 +122,6 @@ class Context:
     def write(self, buffer: Buffer, data: NDArray[Any], start: int = 0) -> None:
         """Takes effect after every kernel queued so far."""
         self.submit()
-        self._submitted.clear()
         with _device_errors():
             self.device.queue.write_buffer(buffer, start, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
@@ -140,30 +145,28 @@ class Context:
 
     def enqueue(self, *launches: Launch) -> None:
         self._launches += launches
-        if len(self._launches) >= _LAUNCHES_PER_SUBMISSION[min(len(self._submitted), 3)]:
+        if len(self._launches) >= (_LAUNCHES_PER_SUBMISSION if self.submitted else _FIRST_LAUNCHES):
             self.submit()
 
     def submit(self, copies: Sequence[Copy] = ()) -> None:
         """The copies follow the kernels."""
-        if not (self._launches or copies):
-            return
-        launches, self._launches = tuple(self._launches), []
-        if launches:
-            self._submitted.append(launches)
-        with _device_errors():
-            commands = [self._recorded.pop(launches)] if launches in self._recorded else []
-            if copies or not commands:
-                commands.append(
-                    self._calls.finish(self._calls.record(self.device, () if commands else launches, copies))
-                )
-            self._calls.submit(self.device, commands)
+        if self._launches or copies:
+            launches, self._launches = self._launches, []
+            self.submitted += launches
+            with _device_errors():
+                self._calls.submit(self.device, self._calls.finish(self._calls.record(self.device, launches, copies)))
 
-    def record_again(self, meanwhile: Callable[[], None]) -> None:
-        """Expect the work that is being waited for to come once more. Recording takes as long as a small model runs."""
+    def record(self, launches: Sequence[Launch], meanwhile: Callable[[], None] = lambda: None) -> Commands:
         with _device_errors():
-            encoders = {own: self._calls.record(self.device, own, ()) for own in self._submitted}
+            encoder = self._calls.record(self.device, launches, ())
             meanwhile()
-            self._recorded = {own: self._calls.finish(encoder) for own, encoder in encoders.items()}
+            return Commands(tuple(launches), self._calls.finish(encoder))
+
+    def replay(self, commands: Commands) -> None:
+        self.submit()
+        self.submitted += commands.launches
+        with _device_errors():
+            self._calls.submit(self.device, commands.handle)
 
     def read(self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None) -> Bytes:
         """Wait for all queued work. Returns the sources, end to end."""

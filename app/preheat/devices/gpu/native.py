@@ -49,8 +49,8 @@ class PublicCalls:
         """Two thirds of the time of recording, in which other threads can run. The result can be submitted once."""
         return encoder.finish()
 
-    def submit(self, device: Any, commands: list[Any]) -> None:
-        device.queue.submit(commands)
+    def submit(self, device: Any, commands: Any) -> None:
+        device.queue.submit([commands])
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
         """Wait for the work that writes to it."""
@@ -112,8 +112,8 @@ class PrivateCalls(PublicCalls):
         api = self._api
         return api.ffi.gc(api.libf.wgpuCommandEncoderFinish(encoder, api.ffi.NULL), api.lib.wgpuCommandBufferRelease)
 
-    def submit(self, device: Any, commands: list[Any]) -> None:
-        self._api.libf.wgpuQueueSubmit(device.queue._internal, len(commands), commands)
+    def submit(self, device: Any, commands: Any) -> None:
+        self._api.libf.wgpuQueueSubmit(device.queue._internal, 1, [commands])
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
         """Wait on this thread. The public call hands over to a polling thread and back."""

@@ -1,9 +1,7 @@
-"""The GPU paged store, and the operations of a step that read or write it."""
+"""The GPU paged store, and the kernels that are bound to it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 from preheat.devices.base import (
     MAX_SEQUENCES,
@@ -12,9 +10,6 @@ from preheat.devices.base import (
     AttentionShape,
     Batch,
     Bytes,
-    Convolution,
-    Output,
-    Step,
     Store,
 )
 from preheat.devices.gpu.context import Buffer, Context, Kernel
@@ -23,7 +18,8 @@ from preheat.devices.gpu.linear import GpuMatrix
 from preheat.devices.gpu.mover import PageMover, Shard
 from preheat.devices.gpu.plan import Planner, Tiling
 from preheat.devices.gpu.shaders import Constants
-from preheat.devices.gpu.tensors import GpuTensor, Scratch, download
+from preheat.devices.gpu.step import GpuStep, Recording
+from preheat.devices.gpu.tensors import GpuTensor, Scratch
 from preheat.errors import DeviceError
 
 _MAX_HEAD_SIZE = 256
@@ -79,9 +75,10 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
         self._mover = PageMover(context, shape, self._layers)
         self.convolver = Convolver(context, scratch, shape.convolutions, self.plan) if shape.convolutions else None
         self._attention: dict[int, list[_ShardKernels]] = {}
+        self.recording: Recording | None = None
         self._simple: dict[tuple[str, Buffer], Kernel] = {}
 
-    def step(self, batch: Batch) -> "GpuStep":
+    def step(self, batch: Batch) -> GpuStep:
         return GpuStep(self, batch)
 
     def copy_page(self, source: int, target: int) -> None:
@@ -133,67 +130,3 @@ class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
             "ALL_KV_HEADS": self.shape.kv_heads,
             "GROUP": self.shape.group,
         }
-
-
-class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
-    def __init__(self, store: GpuStore, batch: Batch) -> None:
-        self._store = store
-        self._enqueue = store.context.enqueue
-        self._rows = len(batch.tokens)
-        self._picks = len(batch.picks)
-        self._batch = batch
-        self._hidden: Buffer = None
-        self._plan = store.planner.plan(batch)
-        store.context.write(store.plan, np.frombuffer(self._plan.words, np.uint8))
-
-    def embed(self, table: GpuMatrix) -> GpuTensor:
-        hidden = self._store.scratch.tensor("hidden", self._rows, table.inputs)
-        self._hidden = hidden.buffer
-        for slab in table.slabs:
-            constants = {
-                "BF16": table.bf16,
-                "WIDTH": table.inputs,
-                "TOKENS": slab.outputs,
-                "FIRST_TOKEN": slab.first,
-            }
-            self._enqueue(self._store.planned("embed", constants, slab.weights, hidden.buffer).over(self._rows))
-        return hidden
-
-    def attend(self, qkv: GpuTensor, attention: Attention[Buffer]) -> GpuTensor:
-        store, shape = self._store, self._store.shape
-        lanes = store.shard_heads * (shape.group + 2) * shape.head_size // 8
-        for kernels in store.attention_kernels(qkv, attention):
-            self._enqueue(kernels.cache.over(-(-lanes // 64), self._rows))
-            for kernel, grid in ((kernels.wide, self._plan.wide), (kernels.narrow, self._plan.narrow)):
-                if grid.tiles:
-                    self._enqueue(kernel.over(grid.tiles, store.shard_heads, grid.parts))
-        self._enqueue(store.merge.over(shape.heads, self._rows))
-        return GpuTensor(store.attended.buffer, self._rows, store.attended.width)
-
-    def convolve(self, inputs: GpuTensor, convolution: Convolution[Buffer]) -> GpuTensor:
-        assert self._store.convolver
-        return self._store.convolver.run(inputs, convolution)
-
-    def pick(self, x: GpuTensor) -> GpuTensor:
-        if self._picks == self._rows:
-            return x._replace(is_pick=True)
-        role = "picked" if x.buffer is self._hidden else "picked mixture"
-        picked = self._store.scratch.tensor(role, self._picks, x.width, is_pick=True)
-        kernel = self._store.planned("pick_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
-        self._enqueue(kernel.over(self._picks))
-        return picked
-
-    def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> Output:
-        store, meanwhile = self._store, self._meanwhile
-        if not (picked and self._batch.draws):
-            return Output(*map(list, download(store.context, picked or (), meanwhile)))
-        last, logits = picked
-        self._enqueue(store.planned("sample", {"WIDTH": logits.stride}, logits.buffer, store.tokens).over(self._picks))
-        activations, tokens = download(store.context, [last, GpuTensor(store.tokens, 1, self._picks)], meanwhile)
-        return Output(list(activations), tokens[0].view(np.uint32).tolist())
-
-    def _meanwhile(self) -> None:
-        if self._picks == self._rows:  # streams alone, whose next step is most likely the same
-            self._store.context.record_again(self._batch.meanwhile)
-        else:
-            self._batch.meanwhile()

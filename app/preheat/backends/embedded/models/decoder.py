@@ -58,6 +58,8 @@ class Decoder(Model):
     def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
         device = self._device
         step = store.step(batch := Batch(spans, self._frequencies, meanwhile))
+        if (output := step.repeat()) is not None:
+            return output
         x = step.embed(self._embedding)
         for layer in self._layers:
             inputs, mixer = device.linear(x, layer.mixer_in, layer.mixer_norm), layer.mixer
