@@ -49,8 +49,8 @@ SWEEP = [
 ]
 # The winners of that sweep, on an H200. With `-sps 0` a lone conversation loses its slot at every turn.
 BEST_FLAGS = {
-    "--cache-ram 0": ["streams", "burst", "turn", "decode", "prefill"],
-    "--cache-ram 0 -sps 0 -ub 2048": ["conversations", "overflow", "streams", "burst", "prefill"],
+    "--cache-ram 0": ["streams", "turn", "decode", "prefill"],
+    "--cache-ram 0 -sps 0 -ub 2048": ["conversations", "overflow", "burst", "prefill"],
 }
 
 

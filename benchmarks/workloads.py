@@ -133,7 +133,7 @@ class Workloads:
             sent, received, arrivals = time.perf_counter(), b"", [] if arrivals is None else arrivals
             writer.write(head + body)
             while b"[DONE]" not in received[-40:]:
-                if not (piece := await reader.read(1 << 16)) or b'"error"' in piece:
+                if not (piece := await reader.read(1 << 16)) or b'"error":' in piece:
                     raise RuntimeError(f"the request failed: {piece[-400:]!r}")
                 received = received[-2000:] + piece
                 if b"data: {" in piece:

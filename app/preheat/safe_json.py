@@ -9,8 +9,8 @@ import numpy as np
 MAX_DEPTH = 64
 
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
-# Escaped, and raw. A pattern that starts with a literal is searched many times faster than their union.
-_SURROGATES = (re.compile(rb"\\u[dD][89a-fA-F]"), re.compile(rb"\xed[\xa0-\xbf]"))
+# Escaped, and raw, by their first bytes, which are found many times faster than a pattern.
+_SURROGATES = {b"\\": re.compile(rb"\\u[dD][89a-fA-F]"), b"\xed": re.compile(rb"\xed[\xa0-\xbf]")}
 
 
 def parse_json(data: bytes | str) -> Any:
@@ -20,7 +20,7 @@ def parse_json(data: bytes | str) -> Any:
     if _depth(utf8) > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
     value = json.loads(text, strict=False)  # a line break typed inside a string is text
-    if any(pattern.search(utf8) for pattern in _SURROGATES):
+    if any(first in utf8 and pattern.search(utf8) for first, pattern in _SURROGATES.items()):
         units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
         value = json.loads(units.decode("utf-16", "replace"))
     return value

@@ -1,8 +1,10 @@
+from array import array
 from dataclasses import replace
 
+import pytest
 from blake3 import blake3
 
-from preheat.cache.identity import ModelIdentity, Scope, derive_namespace, pack_tokens, page_key
+from preheat.cache.identity import ModelIdentity, Scope, common_prefix, derive_namespace, pack_tokens, page_key
 
 MODEL = ModelIdentity(b"weights", 1, "f16", range(30), "rope")
 SCOPE = Scope("acme", "salt", (("user", "u"),))
@@ -37,3 +39,8 @@ def test_every_field_makes_another_namespace():
     keys = [derive_namespace(model, SCOPE).key for model in models]
     keys += [derive_namespace(MODEL, scope).key for scope in scopes]
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize(("other", "length"), [([1, 2, 3], 3), ([1, 2, 3, 4], 3), ([1, 9], 1), ([], 0)])
+def test_a_common_prefix_does_not_depend_on_how_tokens_are_held(other, length):
+    assert common_prefix(array("I", [1, 2, 3]), other) == common_prefix([1, 2, 3], other) == length

@@ -61,13 +61,12 @@ class Ledger(Generic[Place]):
 
     def guard(self, node: Node) -> int:
         """Protect a page and its ancestors. Returns how many were not protected before."""
-        newly = 0
-        while node.parent:
-            self.guarded[node] = self.guarded.get(node, 0) + 1
-            if self.guarded[node] > 1:
-                break
-            node, newly = node.parent, newly + 1
-        return newly
+        guarded, before = self.guarded, len(self.guarded)
+        while node.parent and node not in guarded:
+            guarded[node], node = 1, node.parent
+        if node.parent:
+            guarded[node] += 1
+        return len(guarded) - before
 
     def unguard(self, node: Node) -> int:
         """Returns how many pages are no longer protected."""

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any
 
 from preheat.cache.books import Books
@@ -235,7 +236,7 @@ class PrefixCache:
         held: Counter[str] = Counter()
         nodes = match.nodes
         for name, own in places:
-            elsewhere = [node for node in nodes if node not in own]
+            elsewhere = list(filterfalse(own.__contains__, nodes))
             held[name] += (len(nodes) - len(elsewhere)) * PAGE_SIZE
             if nodes and nodes[-1] is match.nodes[-1] and nodes[-1] in own:
                 held[name] -= -match.length % PAGE_SIZE

@@ -7,16 +7,14 @@ import numpy as np
 
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.outbox import Outbox
+from preheat.backends.embedded.saver import Saver
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.local.task import Ended
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
 
-_SHARE_FOR_SAVING = 0.05
-# In seconds. Saving competes for the interpreter, and an agent's next request often follows at once.
-_SAVE_WHEN_QUIET_FOR, _SAVE_ANYWAY_AFTER, _SAVE_WITHIN = 0.02, 0.25, 1.0
-_LONGEST_SAVE = 0.02  # seconds for which streams wait, unless their steps take longer
+_Endings = dict[Sequence, Ended | RequestError]
 
 
 class Progress(IntEnum):
@@ -34,12 +32,11 @@ class Engine:
         self.outbox = outbox
         self._model = model
         self._store = store
-        self._last_computed = 0.0
-        self._is_saving = False
+        self._saver = Saver(scheduler.pool)
 
     def step(self) -> Progress:
         started = time.monotonic()
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, saver = self.scheduler, self._saver
         for sequence in scheduler:
             if sequence.cancelled:
                 scheduler.remove(sequence)
@@ -48,18 +45,15 @@ class Engine:
         self._answer_repeats()
         if plan := scheduler.plan():
             self._compute(plan)
-            self._last_computed = time.monotonic()
-        is_quiet = time.monotonic() - self._last_computed > _SAVE_WHEN_QUIET_FOR
-        is_due = self._is_saving or is_quiet or not pool.unsaved or pool.unsaved.lag > _SAVE_ANYWAY_AFTER
-        if not plan or (is_due and pool.unsaved):
+        saver.note_step(computed=bool(plan))
+        if not plan or saver.is_busy:
             self.outbox.flush()
-        saved = is_due and self._save(time.monotonic() - started)
-        self._is_saving = is_due and bool(pool.unsaved)
+        saved = saver.save(time.monotonic() - started)
         if worked or plan or saved:
             return Progress.WORKED
-        if self._is_saving or list(scheduler):
+        if saver.is_busy or list(scheduler):
             return Progress.WAITING
-        return Progress.RESTING if pool.unsaved else Progress.IDLE
+        return Progress.RESTING if scheduler.pool.unsaved else Progress.IDLE
 
     def fail_all(self, error: RequestError, *, save: bool) -> None:
         """Without `save`, this does not touch the device."""
@@ -69,26 +63,13 @@ class Engine:
         if not save:
             self.scheduler.pool.unsaved.clear()
 
-    def _save(self, step_seconds: float) -> bool:
-        """One run of pages in each step, more after a long one, and yet more when they are overdue."""
-        unsaved = self.scheduler.pool.unsaved
-        is_overdue = unsaved.lag > _SAVE_WITHIN
-        seconds = max(step_seconds, _LONGEST_SAVE) if is_overdue else step_seconds * _SHARE_FOR_SAVING
-        deadline = time.monotonic() + seconds
-        moved = unsaved.advance()
-        while time.monotonic() < deadline and unsaved.advance(wait=is_overdue):
-            pass
-        if (shelf := self.scheduler.pool.shelf) and shelf.unsaved:
-            shelf.save(unsaved)
-        return moved
-
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""
         running = self.scheduler.running
         repeats = {s: lease.activation for s, lease in running.items() if lease.activation and not s.remaining}
         if repeats:
             activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
-            self._advance(dict(zip(repeats, self._model.logits(activations), strict=True)))
+            self._end_all(self._advance(dict(zip(repeats, self._model.logits(activations), strict=True))))
 
     def _compute(self, plan: dict[Sequence, int]) -> None:
         running = self.scheduler.running
@@ -101,6 +82,7 @@ class Engine:
         self.scheduler.record(plan, time.monotonic() - started)
         picked = [sequence for sequence, span in zip(plan, spans, strict=True) if span.wants_logits]
         activations = dict(zip(picked, output.activations, strict=True))
+        endings = self._advance(dict(zip(picked, output.results, strict=True)))
         for sequence, span in zip(plan, spans, strict=True):
             sequence.computed = span.end
             if span.end == sequence.prompt_length and span.wants_logits:
@@ -109,11 +91,11 @@ class Engine:
                 running[sequence].commit(sequence.tokens, span.end)
             if span.end in sequence.cuts:
                 self.scheduler.keep_state(sequence)
-        self._advance(dict(zip(picked, output.results, strict=True)))
+        self._end_all(endings)
 
-    def _advance(self, results: dict[Sequence, Floats | int]) -> None:
-        """A first token or an end leaves at once. The others wait for the next step to be under way."""
-        endings: dict[Sequence, Ended | RequestError] = {}
+    def _advance(self, results: dict[Sequence, Floats | int]) -> _Endings:
+        """A first token leaves at once. The others wait for the next step to be under way, or for an end."""
+        endings: _Endings = {}
         has_first = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
         for sequence, result in results.items():
             try:
@@ -124,6 +106,9 @@ class Engine:
                 endings[sequence] = sequence.reply.ending
         if has_first:
             self.outbox.flush(urgent=True)
+        return endings
+
+    def _end_all(self, endings: _Endings) -> None:
         for sequence, last in endings.items():
             self._end(sequence, last)
         if endings:
