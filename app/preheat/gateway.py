@@ -137,13 +137,9 @@ class Gateway:
             try:
                 freed = await self._purge_here(tenant)
             finally:
-                await asyncio.gather(*(backend.purge_elsewhere(tenant) for backend in self.backends.values()))
-                try:
-                    if self.sharing:
-                        await self.sharing.announce_purge(tenant)
-                except OSError as error:
-                    reason = str(error) or "it is too slow"
-                    raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
+                others = [self._purge_shared(tenant), *(own.purge_elsewhere(tenant) for own in self.backends.values())]
+                for error in filter(None, await asyncio.gather(*others, return_exceptions=True)):
+                    raise error
         return freed
 
     async def catch_up(self, *tenants: str) -> None:
@@ -170,6 +166,14 @@ class Gateway:
         except OSError as error:
             reason = error.strerror or "the disk is too slow"
             raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
+
+    async def _purge_shared(self, tenant: str | None) -> None:
+        try:
+            if self.sharing:
+                await self.sharing.announce_purge(tenant)
+        except OSError as error:
+            reason = str(error) or "it is too slow"
+            raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
 
     async def _follow_purge(self, purges: Purges, name: str, mark: str) -> None:
         async with self._purging:

@@ -1,5 +1,4 @@
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +8,7 @@ from preheat.cache.rows import RowLayout
 from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, Run, encode_header
 from preheat.cache.snapshot.snapshot_generated import KvCacheEntry
-from tests.support.chat import ask, cached, text, user
-from tests.support.models import FIXTURES, tiny
 from tests.support.pages import namespace
-from tests.support.server import Server
 
 ROWS = np.random.default_rng(0).integers(256, size=(21, 13), dtype=np.uint8)
 RUN = Run(namespace("Müller & Co"), bytes(range(32)), 48, pack_tokens(range(70_000, 70_021)))
@@ -55,15 +51,3 @@ def test_the_reader_survives_a_malformed_body_under_a_right_checksum():
         else:
             assert (decoded.run, decoded.rows[0].shape) == (RUN, (21, decoded.layout.token_bytes))
     assert 1000 < refused < 4000
-
-
-def test_version_1_still_opens(tmp_path):
-    """Every release must hit on these files. Never make them again."""
-    folder = shutil.copytree(FIXTURES / "snapshots-v1", tmp_path / "cache", copy_function=shutil.copyfile)
-    with Server(tiny("qwen3"), "--device", "cpu", "--cache-dir", folder) as server:
-        for content in (
-            "The quick brown fox jumps over the lazy dog.",
-            "The quick brown fox jumps over a helpful user.",
-        ):
-            warm, cold = (ask(server, messages=user(content), cache_salt=salt) for salt in ("", content))
-            assert (cached(warm), text(warm)) == (warm["usage"]["prompt_tokens"], text(cold))

@@ -253,3 +253,14 @@ def test_random_traffic_stays_right_and_within_budgets(bench, tmp_path, seed):
         assert own.faults() == {}
     own.cache.purge(None)
     assert (own.books.index.size, own.cache.pages().free, stored(tmp_path)) == (0, 12, 0)
+
+
+def test_room_is_made_with_saved_pages_before_a_long_prompt_that_waits_to_be_saved(bench):
+    own, popular, long = bench(64, ram=500), pages(4, 1), pages(60, 2)
+    own.books.policy.worth = lambda node, now: node.kind  # as it learns where reuse foretells reuse
+    for _ in range(4):
+        own.serve("a", popular)
+    own.serve("a", long, save=False)
+    own.serve("a", pages(1, 3), save=False)
+    assert len(own.ram.ledger.places) == 4
+    assert (own.cached("a", popular), own.cached("a", long)) == (len(popular), len(long))

@@ -118,6 +118,23 @@ def test_a_replica_that_was_off_during_a_purge_carries_it_out_once(valkey_server
     assert hits == [False, False, True]
 
 
+def test_an_upstream_that_cannot_be_purged_does_not_spare_the_shared_cache(valkey_server, tmp_path):
+    with Valkey(valkey_server) as store, Server(tiny("qwen3"), "--device", "cpu") as upstream:
+        (tmp_path / "preheat.toml").write_text(f"""
+            shared_cache = "{store.url}"
+            shared_timeout = "5s"
+            tenants.acme.keys = ["acme-key"]
+            models.near.source = '{tiny("qwen3")}'
+            models.far = {{ source = "{upstream.url}/v1", upstream_kind = "preheat", tenant_keys.acme = "there" }}
+        """)
+        with Server("--config", tmp_path / "preheat.toml", "--device", "cpu") as server:
+            ask(server, "acme-key", model="near")
+            wait_until(lambda: snapshot_keys(store))
+            upstream.stop()
+            assert "was not purged" in refusal(server.http.delete("/cache", headers=bearer("acme-key")), 502)["message"]
+            assert not snapshot_keys(store)
+
+
 def test_it_starts_without_the_server_says_that_a_purge_fell_short_and_hides_the_password():
     with replica(f"redis://:hunter2@127.0.0.1:{free_port()}") as server:
         ask(server)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -24,6 +24,8 @@ class Ledger(Generic[Place]):
         self.usage: Counter[str] = Counter()
         """Bytes, for each tenant that has any."""
         self.evictions: Counter[str] = Counter()
+        self.slow_to_evict: Container[Node] = ()
+        """Pages that go only if their tenant has no others to give."""
         self._books = books
         self._quotas = books.quotas
         self._held_children: dict[Node | None, int] = {}
@@ -107,6 +109,7 @@ class Ledger(Generic[Place]):
                 break
             self._offer(self._pop(stale))
         heaps = [heap for kind, heap in queued if kind != _PINNED]
+        heaps = [heap for heap in heaps if heap[0][2] not in self.slow_to_evict] or heaps
         heaps = heaps or [heap for _, heap in queued if may_go is None or may_go(heap[0][2])]
         if not heaps:
             return None

@@ -45,6 +45,7 @@ class PagePool:
         self.shelf: Shelf | None = None
         """A hybrid model can resume only where it has a snapshot of its other state."""
         self.unsaved = Demotion(books, tiers, layout, self._start_read)
+        self.ledger.slow_to_evict = self.unsaved  # all that waits before such a page must be saved first
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:
         """Private pages, evicting cached ones for them. None, with nothing evicted, if leases hold too many."""

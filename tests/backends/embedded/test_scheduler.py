@@ -80,6 +80,17 @@ def test_streams_advance_in_every_step_of_a_long_prefill():
     assert 0 < long.computed < 600
 
 
+@pytest.mark.parametrize(("waited", "chunk"), [(0, 256), (0.01, 192), (1, 64)])
+def test_prefill_gets_less_time_when_streams_have_waited_already(waited, chunk):
+    rig = Rig("llama3", CPU, max_rows=2048)
+    stream = rig.submit(tokens(5), script=range(100))
+    rig.engine.step()
+    long = rig.submit(tokens(600, seed=1))
+    rig.scheduler.admit()
+    rig.scheduler.record({long: 1000}, 0.1)
+    assert rig.scheduler.plan(waited) == {stream: 1, long: chunk}
+
+
 @pytest.mark.parametrize("room", [{"max_sequences": 4}, {"pages": 8}])
 def test_a_tenant_that_fills_the_engine_makes_room_for_another(room):
     rig = Rig("llama3", CPU, **room)

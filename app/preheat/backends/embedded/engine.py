@@ -43,7 +43,7 @@ class Engine:
         scheduler.admit()
         worked = scheduler.promote()
         self._answer_repeats()
-        if plan := scheduler.plan():
+        if plan := scheduler.plan(time.monotonic() - started):
             self._compute(plan)
         saver.note_step(computed=bool(plan))
         if not plan or saver.is_busy:

@@ -13,7 +13,7 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.rate import Rate
 from preheat.devices.base import AnyStore
 
-_STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU whose clocks are down takes thrice that
+_STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU at idle clocks takes far longer
 _LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
 _HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much as the rest of it
 
@@ -96,8 +96,11 @@ class Scheduler:
                     self._waiting.setdefault(sequence.tenant, deque()).appendleft(sequence)
         return moved
 
-    def plan(self) -> dict[Sequence, int]:
-        """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill."""
+    def plan(self, waited: float) -> dict[Sequence, int]:
+        """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill.
+
+        The streams have `waited` so many seconds already, as when room was made for a long prompt.
+        """
         for sequence in list(self.running):
             while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
                 self._preempt_newest(self.pool.in_use.most_common(1)[0][0])
@@ -110,7 +113,7 @@ class Scheduler:
                 prefilling.setdefault(sequence.tenant, []).append(sequence)
         budget = self._max_rows
         if plan and prefilling:
-            budget = min(self._chunk_beside_streams(prefilling.values()), budget - len(plan))
+            budget = min(self._chunk_beside_streams(prefilling.values(), _STALL - waited), budget - len(plan))
         by_need = sorted(prefilling.values(), key=lambda group: sum(sequence.remaining for sequence in group))
         for served, group in enumerate(by_need):
             chunks = _share_out(group, budget // (len(by_need) - served))
@@ -125,10 +128,10 @@ class Scheduler:
             self.pool.speeds.compute.record(sum(plan.values()), seconds)
             self._work_rate.record(sum(rows * _weight(sequence) for sequence, rows in plan.items()), seconds)
 
-    def _chunk_beside_streams(self, groups: Iterable[list[Sequence]]) -> int:
+    def _chunk_beside_streams(self, groups: Iterable[list[Sequence]], seconds: float) -> int:
         """Streams stall for as long as a step takes."""
         per_row = self._work_rate.seconds_for(max(_weight(sequence) for group in groups for sequence in group))
-        chunks = max(int(_STALL / per_row) // _LEAST_CHUNK, 1) if per_row else 1
+        chunks = max(int(seconds / per_row) // _LEAST_CHUNK, 1) if per_row else 1
         return min(chunks * _LEAST_CHUNK, self._max_rows // 4)
 
     def _follows_another(self, sequence: Sequence) -> bool:
