@@ -61,7 +61,7 @@ class _Message(Breakable):
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[tuple[_ToolCall, ...], FAIL_FAST] = ()
+    tool_calls: list[_ToolCall] = Field(default_factory=list, fail_fast=True)
     function_call: _Called | None = None
     tool_call_id: str | None = None
 
