@@ -30,6 +30,7 @@ class Meter:
     per_token: float | None = None
     was_refused: bool = False
     _choices: int = 1
+    _has_ended: bool = False
 
     @property
     def guessed_prompt(self) -> int:
@@ -59,7 +60,7 @@ class Meter:
     def observe(self, event: Event) -> None:
         if isinstance(event, Delta):
             self.completion_tokens += 1
-        elif isinstance(event, RelayedEvent) and not event.content.startswith(b":"):
+        elif isinstance(event, RelayedEvent) and not (self._has_ended or event.content.startswith(b":")):
             self.completion_tokens += 1
             self.first_token = self.first_token or time.monotonic() - self.began
         elif isinstance(event, Started):
@@ -75,6 +76,6 @@ class Meter:
             self.was_refused = event.status >= 400
 
     def _end(self, tokens: int, choices: int) -> None:
-        self.completion_tokens = tokens
+        self.completion_tokens, self._has_ended = tokens, True
         if self.first_token is not None and tokens > choices:
             self.per_token = (time.monotonic() - self.began - self.first_token) / (tokens / choices - 1)

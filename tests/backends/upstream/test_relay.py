@@ -137,6 +137,19 @@ def test_a_hang_up_reaches_the_upstream(pool):
     assert ended.wait(60)
 
 
+@pytest.mark.parametrize(
+    "last", [FINISH + event(usage=USAGE) + DONE, event(type="response.completed", response={"usage": USAGE})]
+)
+def test_usage_counts_by_the_last_event_at_which_clients_hang_up(pool, last):
+    closing, before = threading.Event(), pool.server.stats()
+    pool.answer([TEXT, last, closing])
+    with open_stream(pool.server) as response:
+        next(line for line in response.iter_lines() if "[DONE]" in line or "response.completed" in line)
+    after = pool.server.stats()
+    closing.set()
+    assert [after[name] - before[name] for name in ("requests", "cached_tokens")] == [1, 4]
+
+
 def test_what_an_upstream_does_not_report_is_counted_as_unknown(pool):
     pool.answer(
         (200, {"usage": USAGE}), (200, {"usage": {"prompt_tokens": 90, "prompt_tokens_details": None}}), (200, {})

@@ -215,7 +215,7 @@ class UpstreamBackend(Backend):
         if tenant in self._authorizations:
             headers["authorization"] = self._authorizations[tenant]
         choices = call.fields.get("n")
-        watch, sent = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False
+        watch, sent, counted = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False, False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
         try:
             async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
@@ -229,20 +229,24 @@ class UpstreamBackend(Backend):
                     yield answer
                     return
                 async for event in split_events(response.content.iter_any()):
-                    if b"[DONE]" in event and event_data(event) == b"[DONE]" and not watch.is_whole:
-                        break
                     watch.event(event)
+                    if watch.has_ended and not watch.is_whole:
+                        break
                     self._bind(tenant, watch, replica)
                     if not sent and event_data(event):
                         sent = True
                         replica.requests += 1
+                    if watch.has_ended and not counted:
+                        counted = True
+                        yield watch.usage
                     yield RelayedEvent(event)
             problem = "its stream ended with no finish reason"
         except CONNECTION_ERRORS as error:
             replica.set_fault(problem := describe(error))
         if not sent:
             raise _Refused(problem)
-        yield watch.usage
+        if not counted:
+            yield watch.usage
         if not watch.is_whole:
             raise BadGateway(f"The upstream did not finish its answer: {problem}.", code="upstream_failed")
 

@@ -16,6 +16,8 @@ class Watch:
     def __init__(self, choices: int) -> None:
         self.usage = UpstreamUsage(None, None)
         self.response_id: str | None = None
+        self.has_ended = False
+        """Whether the last event has come. Clients hang up at it, and do not wait for the upstream to."""
         self._unfinished = choices
 
     @property
@@ -24,7 +26,9 @@ class Watch:
         return self._unfinished <= 0
 
     def event(self, event: bytes) -> None:
-        if _NOTABLE.search(event) or b"response." in event[:64]:
+        if b"[DONE]" in event and event_data(event) == b"[DONE]":
+            self.has_ended = True
+        elif _NOTABLE.search(event) or b"response." in event[:64]:
             self.body(event_data(event))
 
     def body(self, content: bytes) -> None:
@@ -33,7 +37,7 @@ class Watch:
         except (ValueError, RecursionError):
             return
         if _get(message, "error") or _get(message, "type") in _RESPONSE_ENDS:
-            self._unfinished = 0
+            self._unfinished, self.has_ended = 0, True
         if isinstance(choices := _get(message, "choices"), list):
             self._unfinished -= sum(bool(_get(choice, "finish_reason")) for choice in choices)
         message = _get(message, "response") or message
