@@ -57,8 +57,8 @@ class Demotion:
             for node in filterfalse(tier.ledger.places.__contains__, path)
             if tier.lacks(node)
         }
-        for node in filter(lacking.__contains__, path):
-            if node not in self:
+        for node in path:
+            if node in lacking and node not in self:
                 self._waiting[node] = now
 
     def forget(self, node: Node) -> None:

@@ -101,6 +101,6 @@ class ChatTokenizer:
             return self._spelling.sub(self._hide_one, value)
         if isinstance(value, list):
             return [self._hide(item) for item in value]
-        if isinstance(value, dict | Mapping):  # the first is quicker to tell
+        if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         return value

@@ -20,9 +20,8 @@ FAIL_FAST = Field(fail_fast=True)
 
 
 class Wire(BaseModel):
-    model_config = ConfigDict(
-        allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True
-    )  # so defaults are not copied
+    # Pydantic copies a default for each request, unless it is frozen.
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod

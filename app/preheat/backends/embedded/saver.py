@@ -9,7 +9,7 @@ import time
 from preheat.cache.pool import PagePool
 
 # In seconds.
-_PAUSE = 0.02
+PAUSE = 0.02
 _START_WITHIN = 0.25
 _OVERDUE = 1.0
 _OVERDUE_TURN = 0.02  # for which streams then wait, unless their steps take longer
@@ -29,7 +29,7 @@ class Saver:
         if computed:
             self._last_computed = now
         self.is_busy = bool(unsaved) and (
-            self.is_busy or now - self._last_computed > _PAUSE or unsaved.lag > _START_WITHIN
+            self.is_busy or now - self._last_computed > PAUSE or unsaved.lag > _START_WITHIN
         )
 
     def save(self, step_seconds: float) -> bool:

@@ -5,12 +5,13 @@ import threading
 import time
 
 from preheat.backends.embedded.engine import Engine, Progress
+from preheat.backends.embedded.saver import PAUSE
 from preheat.backends.embedded.sequence import Sequence
 from preheat.errors import DeviceError, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_PAUSES = {Progress.WORKED: 0.0, Progress.WAITING: 0.001, Progress.RESTING: 0.02}  # seconds
+_PAUSES = {Progress.WORKED: 0.0, Progress.WAITING: 0.001, Progress.RESTING: PAUSE}  # seconds
 
 
 class Worker:

@@ -8,9 +8,10 @@ from itertools import takewhile
 from typing import Any, Generic
 
 from preheat.cache.books import Books
-from preheat.cache.index import Node
+from preheat.cache.index import PAGE_BYTES, Node
 from preheat.cache.ledger import Ledger, Place
 from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.terms import Retention
 from preheat.cache.tiers.faults import Faults
 
 
@@ -77,6 +78,19 @@ class Tier(ABC, Generic[Place]):
             if shorter in self.ledger.places:
                 self.drop(shorter)
         return count == len(nodes)
+
+    def _enter_pages(
+        self, parent: Node, tokens: bytes, place: Place, held: list[Node], used: float, retention: Retention
+    ) -> list[Node]:
+        """Put a snapshot's pages in the index, and return them. Those that are new to this tier also go into `held`."""
+        nodes, node = [], parent
+        for at in range(0, len(tokens), PAGE_BYTES):
+            nodes.append(node := self.books.index.add(node, tokens[at : at + PAGE_BYTES]))
+            node.used, node.retention = max(node.used, used), retention.widened(node.retention)
+            if node not in self.ledger.places:
+                self.ledger.add(node, place)
+                held.append(node)
+        return nodes
 
     def make_room(self, tenant: str, size: int) -> bool:
         """Evict until `size` more bytes fit, but never from a tenant that is less over its share than this one.

@@ -18,7 +18,7 @@ from typing import Any
 
 from preheat.cache.books import Books
 from preheat.cache.identity import PAGE_SIZE, Key
-from preheat.cache.index import PAGE_BYTES, Node
+from preheat.cache.index import Node
 from preheat.cache.rate import Rate
 from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.snapshot.codec import Encoder, Snapshot
@@ -196,17 +196,11 @@ class DiskTier(Tier[_File]):
 
     def _attach(self, first: _File, its_parent: Node) -> None:
         """Put a file's pages in the index, and then those of the orphans that follow on from them."""
-        index, places, pending = self.books.index, self.ledger.places, [(first, its_parent)]
+        pending = [(first, its_parent)]
         while pending:
-            file, node = pending.pop()
+            file, parent = pending.pop()
             retention = Retention(max_age=file.run.max_age or inf)
-            for at in range(0, len(file.run.tokens), PAGE_BYTES):
-                node = index.add(node, file.run.tokens[at : at + PAGE_BYTES])
-                node.used = max(node.used, file.used)
-                node.retention = retention.widened(node.retention)
-                if node not in places:
-                    self.ledger.add(node, file)
-                    file.nodes.append(node)
+            for node in self._enter_pages(parent, file.run.tokens, file, file.nodes, file.used, retention):
                 if node.key in self._orphans:
                     pending += [(orphan, node) for orphan in self._orphans.pop(node.key)]
             if not file.nodes:  # a duplicate

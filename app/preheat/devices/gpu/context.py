@@ -152,13 +152,13 @@ class Context:
         """The copies follow the kernels."""
         if self._launches or copies:
             launches, self._launches = self._launches, []
-            self.submitted += launches
-            with _device_errors():
-                self._calls.submit(self.device, self._calls.finish(self._calls.record(self.device, launches, copies)))
+            self.replay(self.record(launches, copies))
 
-    def record(self, launches: Sequence[Launch], meanwhile: Callable[[], None] = lambda: None) -> Commands:
+    def record(
+        self, launches: Sequence[Launch], copies: Sequence[Copy] = (), meanwhile: Callable[[], None] = lambda: None
+    ) -> Commands:
         with _device_errors():
-            encoder = self._calls.record(self.device, launches, ())
+            encoder = self._calls.record(self.device, launches, copies)
             meanwhile()
             return Commands(tuple(launches), self._calls.finish(encoder))
 

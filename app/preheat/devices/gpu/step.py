@@ -93,7 +93,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         store, batch = self._store, self._batch
 
         def record_next() -> None:
-            commands = store.context.record(store.context.submitted, batch.meanwhile)
+            commands = store.context.record(store.context.submitted, meanwhile=batch.meanwhile)
             store.recording = Recording(self._outline, results, commands)
 
         are_streams = self._picks == self._rows

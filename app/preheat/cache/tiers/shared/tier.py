@@ -179,12 +179,7 @@ class SharedTier(Tier[_Entry]):
         """Put a snapshot's pages in the index, under `node`."""
         entry, run = self._entries.get(listing.id) or _Entry(listing, self.books.clock()), listing.run
         retention = Retention(max_age=run.max_age if run.max_age < min(self.books.max_age, _LONGEST_AGE) else inf)
-        for at in range(0, len(run.tokens), PAGE_BYTES):
-            node = self.books.index.add(node, run.tokens[at : at + PAGE_BYTES])
-            node.used, node.retention = max(node.used, used), retention.widened(node.retention)
-            if node not in self.ledger.places:
-                self.ledger.add(node, entry)
-                entry.nodes.append(node)
+        self._enter_pages(node, run.tokens, entry, entry.nodes, used, retention)
         if entry.nodes:
             self._entries[listing.id] = entry
         return entry
