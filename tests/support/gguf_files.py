@@ -3,6 +3,7 @@
 import json
 import string
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -35,7 +36,70 @@ def _layer_shapes(width, inner, kv_width):
     return shapes | {"ffn_down": (width, inner)}
 
 
-def _write(path, architecture, numbers, tokens, merges, pre, template, tensors):
+class Qwen35Shape(NamedTuple):
+    """The sizes of a Qwen3.5, in which three Gated DeltaNet layers come before each attention layer."""
+
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    key_heads: int
+    value_heads: int
+    state_size: int
+
+    @property
+    def numbers(self):
+        rotated_pairs = self.head_size // 8
+        section = -(-rotated_pairs // 3)
+        return {
+            "embedding_length": self.width,
+            "block_count": self.layers,
+            "feed_forward_length": self.inner,
+            "full_attention_interval": 4,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": 1e-6,
+            "rope.dimension_count": 2 * rotated_pairs,
+            "rope.dimension_sections": [section, section, rotated_pairs - 2 * section, 0],
+            "rope.freq_base": 1e7,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": self.state_size,
+            "ssm.group_count": self.key_heads,
+            "ssm.time_step_rank": self.value_heads,
+            "ssm.inner_size": self.value_heads * self.state_size,
+        }
+
+    def layer_shapes(self, layer):
+        width, queries, keys = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
+        shapes = {"attn_norm": (width,), "post_attention_norm": (width,), "ffn_down": (width, self.inner)}
+        shapes |= {"ffn_gate": (self.inner, width), "ffn_up": (self.inner, width)}
+        if layer % 4 == 3:
+            shapes |= {"attn_q": (2 * queries, width), "attn_output": (width, queries)}
+            shapes |= {"attn_k": (keys, width), "attn_v": (keys, width)}
+            return shapes | {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
+        values = self.value_heads * self.state_size
+        mixed = 2 * self.key_heads * self.state_size + values
+        shapes |= {"attn_qkv": (mixed, width), "attn_gate": (values, width), "ssm_out": (width, values)}
+        shapes |= {"ssm_alpha": (self.value_heads, width), "ssm_beta": (self.value_heads, width)}
+        return shapes | {"ssm_norm": (self.state_size,), "ssm_conv1d": (mixed, 4)}
+
+    def add_decay(self, writer):
+        """The state fades slowly, so that a wrong one changes the logits long after."""
+        for layer in range(self.layers):
+            if layer % 4 != 3:
+                writer.add_tensor(f"blk.{layer}.ssm_dt.bias", np.zeros(self.value_heads, np.float32))
+                writer.add_tensor(f"blk.{layer}.ssm_a", np.full(self.value_heads, -0.02, np.float32))
+
+
+TINY_QWEN35 = Qwen35Shape(4, 128, 128, 2, 1, 64, 1, 2, 32)
+
+
+def start_model(path, architecture, numbers, tokens, merges, pre, template):
+    """Returns a writer that has the model's settings and tokenizer, and no tensors yet."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in numbers.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
@@ -50,14 +114,22 @@ def _write(path, architecture, numbers, tokens, merges, pre, template, tensors):
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
     writer.add_chat_template(template)
-    dtypes = (np.float32 if "norm" in name or "conv.conv" in name else np.float16 for name in tensors)
+    return writer
+
+
+def stays_float32(name):
+    return "norm" in name or "conv.conv" in name or "conv1d" in name
+
+
+def _write(writer, path, tensors):
+    dtypes = (np.float32 if stays_float32(name) else np.float16 for name in tensors)
     with ThreadPoolExecutor() as threads:
         for name, values in zip(tensors, threads.map(np.ndarray.astype, tensors.values(), dtypes), strict=True):
             writer.add_tensor(f"{name}.weight", values)
-    return _finish(writer, path)
+    return finish_model(writer, path)
 
 
-def _finish(writer, path):
+def finish_model(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -65,11 +137,14 @@ def _finish(writer, path):
     return path
 
 
-def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=()):
-    """A byte is a token, and greedy replies are endless letters. lfm2 is hybrid; gemma2 has a sliding window."""
+def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), context=4096):
+    """A byte is a token, and greedy replies are endless letters.
+
+    lfm2 and qwen35 are hybrid, and gemma2 has a sliding window.
+    """
     alphabet = Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
     tokens = [*alphabet, "~~", "<|im_start|>", "<|im_end|>", *markers]
-    numbers = {"context_length": 4096, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
+    numbers = {"context_length": context, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
     numbers |= {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
     layers = [_layer_shapes(128, 128, 64) for _ in range(2)]
     shapes = {"token_embd": (len(tokens), 128), "output_norm": (128,), "output": (len(tokens), 128)}
@@ -83,6 +158,9 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=()):
         numbers |= {"attention.sliding_window": 32, "attention.key_length": 64, "attention.value_length": 64}
         layers = [layer | {"post_attention_norm": (128,), "post_ffw_norm": (128,)} for layer in layers]
         del shapes["output"]
+    if architecture == "qwen35":
+        numbers |= TINY_QWEN35.numbers
+        layers = [TINY_QWEN35.layer_shapes(layer) for layer in range(TINY_QWEN35.layers)]
     shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
 
     random = np.random.default_rng(seed)
@@ -90,7 +168,10 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=()):
     if "output" not in tensors:  # tied, and then a large embedding would only repeat the last token
         tensors["token_embd"] *= 0.1
     tensors.get("output", tensors["token_embd"])[[token not in string.ascii_letters for token in tokens]] *= 0.05
-    return _write(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", template, tensors)
+    writer = start_model(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", template)
+    if architecture == "qwen35":
+        TINY_QWEN35.add_decay(writer)
+    return _write(writer, path, tensors)
 
 
 def write_projector(path):
@@ -116,7 +197,7 @@ def write_projector(path):
     writer.add_tensor("v.patch_embd.weight", random.normal(0, 0.3, (32, 3, 8, 8)).astype(np.float16))
     writer.add_tensor("v.position_embd.weight", np.zeros((5, 32), np.float32))
     writer.add_tensor("v.class_embd", np.zeros(32, np.float32))
-    return _finish(writer, path)
+    return finish_model(writer, path)
 
 
 def convert(folder, path):
@@ -144,9 +225,12 @@ def convert(folder, path):
             if name in ("attn_q", "attn_k"):  # llama.cpp rotates neighbouring dimensions, not the two halves
                 values = values.reshape(-1, 2, shape.head_size // 2, width).swapaxes(1, 2).reshape(size)
             tensors[f"blk.{layer}.{name}"] = values
+    return _write(start_model(path, "llama", numbers, *smollm_text(folder)), path, tensors)
+
+
+def smollm_text(folder):
+    """Returns the tokens, merges, pre-tokenizer and template of a folder with SmolLM2's tokenizer."""
     model = json.loads((folder / "tokenizer.json").read_text())["model"]
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
-    return _write(
-        path, "llama", numbers, sorted(model["vocab"], key=model["vocab"].get), merges, "smollm", template, tensors
-    )
+    return sorted(model["vocab"], key=model["vocab"].get), merges, "smollm", template
