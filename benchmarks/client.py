@@ -13,7 +13,7 @@ from preheat.backends.hub import find_model, read_json
 from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.chat import Conversation, Message
 
-_WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
+WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Prompts:
         """The tokens that the template adds to a reply and the next question."""
 
     def words(self, count: int) -> str:
-        return "".join(f" {word}" for word in self._random.choices(_WORDS, k=count))
+        return "".join(f" {word}" for word in self._random.choices(WORDS, k=count))
 
     def branches(self, shared: int, new: int, count: int) -> list[list[dict[str, str]]]:
         """Conversations of `shared + new` tokens, of which exactly the first `shared` are common to all."""
-        a, b = (self.tokens(_conversation(" day", f" {word}")) for word in _WORDS[:2])
+        a, b = (self.tokens(_conversation(" day", f" {word}")) for word in WORDS[:2])
         common = next(at for at, (x, y) in enumerate(zip(a, b, strict=True)) if x != y)
         system = self.words(shared - common + 1)
-        questions = [f" {word}{self.words(new - (len(a) - common))}" for word in islice(cycle(_WORDS), count)]
+        questions = [f" {word}{self.words(new - (len(a) - common))}" for word in islice(cycle(WORDS), count)]
         conversations = [_conversation(system, question) for question in questions]
         if {len(self.tokens(conversation)) for conversation in conversations} != {shared + new}:
             raise ValueError("this tokenizer does not make one token of each word")

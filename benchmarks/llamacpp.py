@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
 from preheat.backends.hub import find_model
-from preheat.backends.llamacpp.keeper import IDLE_SECONDS
+from preheat.backends.llamacpp.saver import IDLE_SECONDS
 from tests.support.gguf_files import convert
 from tests.support.llama import PlainLlama
 from tests.support.server import Server

@@ -83,6 +83,10 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def has_media(self) -> bool:
+        return any(message.parts for message in self.messages)
+
 
 @dataclass(frozen=True)
 class Format:
@@ -154,6 +158,8 @@ class ChatRequest:
     """How many alternatives go with each token's own."""
     format: Format = Format()
     caching: Caching = Caching()
+    query: str | None = None
+    """If it is set, the prompts are documents to be ranked against it."""
 
 
 @dataclass(frozen=True)

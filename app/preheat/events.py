@@ -118,9 +118,18 @@ class UpstreamUsage:
     lost: Mapping[Cause, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Pooled:
+    """This is the whole answer of an embedding or reranking model."""
+
+    values: Sequence[Sequence[float]]
+    """Each input has its embedding, or its one score."""
+    tokens: int
+
+
 Delta = TextDelta | ReasoningDelta | CallStarted | ArgumentsDelta
 ChatEvent = Started | Delta | ChoiceEnded | Finished
-Event = ChatEvent | RelayedBody | RelayedEvent | UpstreamUsage
+Event = ChatEvent | RelayedBody | RelayedEvent | UpstreamUsage | Pooled
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ class PlainLlama:
         self.url = f"http://127.0.0.1:{self.port}"
         command = [program, "-m", model, "--port", self.port, *flags]
         self.process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        self.http = httpx.Client(base_url=self.url, timeout=START_SECONDS, trust_env=False)
+        no_reuse = httpx.Limits(max_keepalive_connections=0)  # it closes a connection after a stream, unannounced
+        self.http = httpx.Client(base_url=self.url, timeout=START_SECONDS, trust_env=False, limits=no_reuse)
         try:
             wait_until(self._is_up, START_SECONDS)
         except BaseException:

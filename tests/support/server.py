@@ -64,11 +64,11 @@ class Server:
         self.process.send_signal(signal.SIGHUP)
         wait_until(lambda: self.log.lower().count("reloaded") > before)
 
-    def stop(self):
+    def stop(self, seconds=60):
         """SIGTERM. Returns the exit status."""
         self.process.terminate()
         try:
-            return self.process.wait(60)
+            return self.process.wait(seconds)
         finally:
             self.process.kill()
 

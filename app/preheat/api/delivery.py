@@ -11,9 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from preheat.api.errors import error_code, error_response
 from preheat.api.observe import meter_of
+from preheat.api.wire.pooling import PoolingTranslator
 from preheat.api.wire.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
-from preheat.events import ChatEvent, Event, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.events import ChatEvent, Event, Pooled, RelayedBody, RelayedEvent, UpstreamUsage
 
 KEEP_ALIVE_SECONDS = 3.0
 _STREAM_HEADERS = [
@@ -58,6 +59,10 @@ class WholeAnswer(_Answer):
         match [event for event in events if not isinstance(event, UpstreamUsage)]:
             case [RelayedBody(status, headers, content)]:
                 response = Response(content, status, headers)
+            case [Pooled() as pooled]:
+                translator = self._translator
+                assert isinstance(translator, PoolingTranslator)
+                response = await asyncio.to_thread(lambda: JSONResponse(translator.pooled(pooled)))
             case [RelayedEvent(), *_]:
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
@@ -84,7 +89,7 @@ class StreamedAnswer(_Answer):
                     raise BadGateway(
                         f"The upstream answered {event.status}: {event.content[:2000].decode(errors='replace')}"
                     )
-                elif not isinstance(event, UpstreamUsage):
+                elif not isinstance(event, UpstreamUsage | Pooled):
                     await stream.write(b"".join(map(_data, self._translator.chunks(event))))
                     ending = self._translator.ending
         except RequestError as error:

@@ -15,12 +15,13 @@ from preheat.api.stored import answer_stored
 from preheat.api.wire.chat import ChatTranslator
 from preheat.api.wire.completions import CompletionsTranslator
 from preheat.api.wire.fields import Envelope
+from preheat.api.wire.pooling import EmbeddingsTranslator, RerankTranslator
 from preheat.api.wire.responses.request import Continuing
 from preheat.api.wire.responses.store import ResponseStore
 from preheat.api.wire.responses.translator import ResponsesTranslator
 from preheat.api.wire.transcriptions import TranscriptionTranslator
 from preheat.api.wire.translator import Translator
-from preheat.backends.base import TRANSCRIPTIONS
+from preheat.backends.base import POOLING, TRANSCRIPTIONS
 from preheat.cache.identity import Scope
 from preheat.chat import Call
 from preheat.errors import NotFound
@@ -33,7 +34,8 @@ _WITH_BODY = {
     "chat/completions": "Answer a conversation",
     "completions": "Continue text or tokens",
     TRANSCRIPTIONS: "Transcribe audio",
-    "embeddings": "Embed text, on an upstream",
+    "embeddings": "Embed text",
+    "rerank": "Rank documents by their relevance to a query",
     "responses": "Create a response",
 }
 _OF_A_RESPONSE = {
@@ -45,6 +47,8 @@ _OF_A_RESPONSE = {
 _TRANSLATORS: dict[str, type[Translator]] = {
     "completions": CompletionsTranslator,
     TRANSCRIPTIONS: TranscriptionTranslator,
+    "embeddings": EmbeddingsTranslator,
+    "rerank": RerankTranslator,
 }
 _WITH_SCHEMAS = {"tools", "response_format", "text"}
 
@@ -97,7 +101,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         may_block = is_quick and not any(gateway.queues.values())
         query = request.scope["query_string"].decode()
         call = Call(request.method, route, fields, query, request.headers, response_id, translator.parse, may_block)
-        return _Addressed(model, call, scope, translator, envelope.stream, tenant, meter)
+        return _Addressed(model, call, scope, translator, envelope.stream and route not in POOLING, tenant, meter)
 
     def deliver(to: _Addressed) -> Response:
         events = gateway.answer(to.model, to.call, to.scope, to.tenant, to.meter)

@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 from preheat.api.wire.chat import ChatBody
 from preheat.api.wire.completions import CompletionsBody
 from preheat.api.wire.fields import Envelope
+from preheat.api.wire.pooling import EmbeddingsBody, RerankBody
 from preheat.api.wire.responses.request import ResponsesBody
 from preheat.api.wire.transcriptions import TranscriptionBody
 
@@ -19,7 +20,8 @@ _BODIES: dict[str, list[type[BaseModel]]] = {
     "/v1/completions": [CompletionsBody],
     "/v1/responses": [ResponsesBody],
     _FORM: [TranscriptionBody],
-    "/v1/embeddings": [Envelope],
+    "/v1/embeddings": [EmbeddingsBody, Envelope],  # an upstream may take other inputs
+    "/v1/rerank": [RerankBody, Envelope],
     "/cache/explain": [ChatBody, CompletionsBody, ResponsesBody],
 }
 _REFERENCE = "#/components/schemas/{model}"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from preheat.backends.base import Backend
 from preheat.backends.embedded.startup import open_embedded
-from preheat.backends.llamacpp.backend import open_llamacpp
-from preheat.backends.llamacpp.gguf import is_gguf
+from preheat.backends.llamacpp.sources import is_gguf
+from preheat.backends.llamacpp.startup import open_llamacpp
 from preheat.backends.onnx import open_onnx
 from preheat.backends.onnx.files import is_onnx
 from preheat.backends.upstream.backend import open_upstreams

@@ -11,6 +11,7 @@ from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
 
 Isolation = Literal["enforced", "delegated", "absent"]
+POOLING = ("embeddings", "rerank")
 TRANSCRIPTIONS = "audio/transcriptions"
 
 

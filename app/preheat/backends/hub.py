@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from preheat.errors import StartupError
 
@@ -27,8 +28,27 @@ def find_model(source: str, files: Sequence[str]) -> Path:
         raise StartupError(
             f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
         )
-    try:
+    with _hub_errors(source):
         return Path(snapshot_download(source, allow_patterns=list(files)))
+
+
+def list_files(repository: str) -> list[str]:
+    """Returns the paths of a repository's files; or, if the hub is out of reach, of those that were downloaded."""
+    with _hub_errors(repository):
+        try:
+            return list_repo_files(repository)
+        except Exception as unreachable:
+            try:
+                folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+            except LocalEntryNotFoundError:
+                raise unreachable from None
+            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+
+
+@contextmanager
+def _hub_errors(source: str) -> Iterator[None]:
+    try:
+        yield
     except GatedRepoError as error:
         raise StartupError(f"{source} is gated: accept its terms on the hub, and set HF_TOKEN.") from error
     except RepositoryNotFoundError as error:

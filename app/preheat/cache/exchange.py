@@ -1,23 +1,29 @@
 """The cache for an engine that keeps its own state, and can import and export it. There is no device tier."""
 
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from blake3 import blake3
 
+from preheat.cache.books import Books
 from preheat.cache.finding import Finding
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
 from preheat.cache.index import PAGE_BYTES, Node
+from preheat.cache.loading import Load, LoadFailed
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.promotion import Promotion, Speeds, plan_reads
-from preheat.cache.rows import OPAQUE, RowLayout, Rows
-from preheat.cache.terms import Pin, Terms
+from preheat.cache.promotion import Speeds, plan_reads
+from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.terms import Terms
+from preheat.cache.tiers.base import AnyTier
 from preheat.units import GIB
 
 _LARGEST_WHOLE = 1 * GIB  # a FlatBuffer ends at 2 GiB
+_STALLED_SECONDS = 10.0
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,41 @@ class Deposit(NamedTuple):
     namespace: Namespace
     terms: Terms
     wanted: Callable[[], bool]
-    """It turns false before a purge."""
+    """It returns False once the tenant's purge has begun; nothing may be stored after that."""
+    may_wait: bool = False
+    """It is set if no request waits for the store, which can then go at the pace of the slowest tier."""
+
+
+class TierWriter:
+    """Writes one deposit to every tier. A long prompt is larger than their queues, so it waits for those to drain."""
+
+    def __init__(self, books: Books, tiers: Sequence[AnyTier], deposit: Deposit) -> None:
+        self._books = books
+        self._tiers = tiers
+        self._deposit = deposit
+        self._waited_for = list(tiers) if deposit.may_wait else []
+
+    def wants(self, nodes: Sequence[Node]) -> bool:
+        with self._books.lock:
+            return self._deposit.wanted() and any(tier.wants(node) for tier in self._tiers for node in nodes)
+
+    def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        deadline = time.monotonic() + _STALLED_SECONDS
+        while True:
+            with self._books.lock:
+                if not self._deposit.wanted():
+                    return
+                if time.monotonic() > deadline:  # a stalled tier drops the rest, and reports that
+                    self._waited_for = [tier for tier in self._waited_for if not tier.is_queue_full]
+                if not any(tier.is_queue_full for tier in self._waited_for):
+                    for tier in self._tiers:
+                        tier.write(nodes, rows, layout)
+                    return
+            time.sleep(_POLL_SECONDS)
 
 
 class PagedExchange:
-    """For state that can be cut at any token. `fetch` and `store` wait, and copy much: call them from a thread."""
+    """For state that can be cut at any token. Its methods wait, and copy much: call them from a thread."""
 
     def __init__(self, cache: PrefixCache, layout: RowLayout, speeds: Speeds) -> None:
         self._cache = cache
@@ -52,118 +88,89 @@ class PagedExchange:
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
         return self._cache.find(namespace, tokens)
 
+    def resumable(self, namespace: Namespace, tokens: Sequence[int], position: int) -> int:
+        """Returns the length of the longest prefix, up to `position`, that the engine could go on from."""
+        return self._cache.match(namespace, tokens[:position]).length
+
+    def plan(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Load | None:
+        """Plans to load the longest prefix, if that beats computing all but the `held` tokens, or if that is None."""
+        with self._books.lock:
+            match = self._cache.match(namespace, tokens)
+            if match.length <= (held or 0):
+                return None
+            speeds = Speeds() if held is None else self._speeds
+            reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, speeds, held or 0)
+            pages = [node for read in reads for node in read.nodes]
+            length = min(len(pages) * PAGE_SIZE, match.length)
+            if length <= (held or 0):
+                return None
+            self._touch(pages)
+            return Load(length, self._layout.token_bytes, reads, speeds)
+
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Fetched | None:
-        """The longest prefix, if loading it beats computing all but the `held` tokens. None loads it regardless."""
-        while True:
-            with self._books.lock:
-                match = self._cache.match(namespace, tokens)
-                if match.length <= (held or 0):
+        """Loads what `plan` chooses into one array."""
+        pages: list[Rows] = []
+        while load := self.plan(namespace, tokens, held):
+            pages.clear()
+            try:
+                loaded = load.run(lambda _, arrived: pages.extend(arrived))
+            except LoadFailed as failure:
+                if not failure.may_retry:
                     return None
-                speeds = Speeds() if held is None else self._speeds
-                reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, speeds, held or 0)
-                if not reads:
-                    return None
-                promotion = Promotion(reads, match.length, speeds)
-            pages: list[Rows] = []
-            hits: Counter[str] = Counter()
-            while arrived := promotion.take(wait=True):
-                read, rows = arrived
-                pages += rows
-                hits[read.tier.name] += min(sum(map(len, rows)), match.length - hits.total())
-            if promotion.state != "failed":  # else the next longest match may be in another snapshot
-                return Fetched(np.concatenate(pages)[: hits.total()], hits) if hits.total() > (held or 0) else None
+            else:
+                return Fetched(np.concatenate(pages), loaded.hits)
+        return None
+
+    def is_missing_from_a_tier(self, load: Load) -> bool:
+        """Says whether storing what was loaded would add to a tier, as it does to RAM after a restart."""
+        with self._books.lock:
+            return any(tier.wants(node) for tier in self._cache.tiers for node in load.nodes)
 
     def store(self, deposit: Deposit, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
         """Keep the pages that a tier lacks. `rows` gives some tokens' state."""
-        namespace, terms, wanted = deposit
-        tokens = tokens[: terms.limit]
-        books, tiers, packed, run = self._books, self._cache.tiers, pack_tokens(tokens), self._layout.run_pages
+        with self._entered(deposit, tokens[: deposit.terms.limit]) as path:
+            self._write_pages(TierWriter(self._books, self._cache.tiers, deposit), path, rows)
+
+    @contextmanager
+    def _entered(self, deposit: Deposit, tokens: Sequence[int]) -> Iterator[list[Node]]:
+        """Puts the tokens' pages in the index, as used, and holds them there. After a purge it yields none."""
+        books, packed = self._books, pack_tokens(tokens)
+        path: list[Node] = []
+        anchor = None
         with books.lock:
-            if not (tokens and wanted()):
-                return
-            path = [books.index.root(namespace)]
-            for at in range(0, len(packed), PAGE_BYTES):
-                path.append(books.index.add(path[-1], packed[at : at + PAGE_BYTES]))
-            del path[0]
-            # An anchor keeps the path in the index while the lock is free. It makes no page match.
-            anchor = books.index.add(path[-1], b"")
-            anchor.holders += 1
-            books.record_use(path)
-            books.claim(path, terms)
-            books.pin(namespace.tenant, path, terms)
-            for tier in tiers:
-                tier.touch(path)
-            first = next((at for at, node in enumerate(path) if any(tier.lacks(node) for tier in tiers)), len(path))
+            if tokens and deposit.wanted():
+                node = books.index.root(deposit.namespace)
+                for at in range(0, len(packed), PAGE_BYTES):
+                    node = books.index.add(node, packed[at : at + PAGE_BYTES])
+                    path.append(node)
+                # An anchor keeps the path in the index while the lock is free. It makes no page match.
+                anchor = books.index.add(node, b"")
+                anchor.holders += 1
+                books.record_use(path)
+                books.claim(path, deposit.terms)
+                books.pin(deposit.namespace.tenant, path, deposit.terms)
+                self._touch(path)
         try:
-            for at in range(first, len(path), run):
-                nodes = path[at : at + run]
-                pages = [rows(slice(node.depth * PAGE_SIZE, node.depth * PAGE_SIZE + node.width)) for node in nodes]
-                with books.lock:
-                    for tier in tiers if wanted() else ():
-                        tier.write(nodes, pages, self._layout)
+            yield path
         finally:
-            with books.lock:
-                anchor.holders -= 1
-                books.index.prune(anchor)
+            if anchor:
+                with books.lock:
+                    anchor.holders -= 1
+                    books.index.prune(anchor)
 
+    def _write_pages(self, writer: TierWriter, path: Sequence[Node], rows: Callable[[slice], Rows]) -> None:
+        for at in range(0, len(path), self._layout.run_pages):
+            nodes = path[at : at + self._layout.run_pages]
+            if writer.wants(nodes):
+                pages = [rows(slice(node.depth * PAGE_SIZE, node.depth * PAGE_SIZE + node.width)) for node in nodes]
+                writer.write(nodes, pages, self._layout)
 
-class WholeExchange:
-    """For state that cannot be cut. A snapshot is one page, whose 16 "tokens" are a label:
-
-    the prefix's length, the state's size, six zeros, and the hash of the prefix's tokens.
-    """
-
-    def __init__(self, cache: PrefixCache, speeds: Speeds) -> None:
-        self._cache = cache
-        self._speeds = speeds
-
-    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
-        for label in self._labels(namespace, tokens):
-            return Finding(dict.fromkeys(self._cache.find(namespace, label).held, label[0]), label[0])
-        return Finding()
-
-    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
-        """The longest snapshot of a prefix of `tokens`, as one row, if loading it beats computing."""
-        for label in self._labels(namespace, tokens):
-            length, size = label[:2]
-            if length <= held or not self._speeds.favour_loading(size, length - held):
-                return None
-            if found := self._pages(size).fetch(namespace, label, None):
-                return Fetched(found.rows.reshape(1, -1)[:, :size], Counter(dict.fromkeys(found.hits, length)))
-        return None
-
-    def store(self, deposit: Deposit, tokens: Sequence[int], state: Rows) -> None:
-        def padded(_: slice) -> Rows:
-            rows = np.zeros((PAGE_SIZE, -(-state.size // PAGE_SIZE)), np.uint8)
-            rows.reshape(-1)[: state.size] = state
-            return rows
-
-        if state.size <= _LARGEST_WHOLE and len(tokens) <= deposit.terms.limit:
-            pins = tuple(Pin(PAGE_SIZE, pin.seconds) for pin in deposit.terms.pins if pin.length >= len(tokens))
-            deposit = deposit._replace(terms=Terms(deposit.terms.retention, pins=pins))
-            self._pages(state.size).store(deposit, _label(tokens, state.size), padded)
-
-    def _pages(self, size: int) -> PagedExchange:
-        return PagedExchange(self._cache, RowLayout(OPAQUE, ((-(-size // PAGE_SIZE), 0),)), self._speeds)
-
-    def _labels(self, namespace: Namespace, tokens: Sequence[int]) -> list[list[int]]:
-        """Of the snapshots that `tokens` start with, the longest first."""
-        with self._cache.books.lock:
-            fresh = self._cache.books.fresh()
-            nodes: list[Node] = [node for node in self._cache.books.index.first_pages(namespace) if fresh(node)]
-        labels = sorted(np.frombuffer(node.tokens, "<u4").tolist() for node in nodes)
-        packed, hasher, hashed, found = pack_tokens(tokens), blake3(), 0, []
-        for label in labels:
-            if label[0] <= len(tokens):
-                hasher.update(packed[hashed * 4 : label[0] * 4])
-                hashed = label[0]
-                if hasher.digest() == pack_tokens(label[8:]):
-                    found.append(label)
-        return found[::-1]
-
-
-def _label(tokens: Sequence[int], size: int) -> list[int]:
-    return [len(tokens), size, *[0] * 6, *np.frombuffer(blake3(pack_tokens(tokens)).digest(), "<u4").tolist()]
+    def _touch(self, pages: Sequence[Node]) -> None:
+        now = self._books.clock()
+        for page in pages:
+            page.used = now
+        for tier in self._cache.tiers:
+            tier.touch(pages)
 
 
 class Kept(NamedTuple):

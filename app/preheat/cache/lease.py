@@ -3,13 +3,15 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 
+from preheat.cache.checkpoints import pin, renew, single_label
 from preheat.cache.finding import Finding
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens, pages_for
 from preheat.cache.index import Match, Node
 from preheat.cache.pool import PagePool
 from preheat.cache.promotion import Promotion
-from preheat.cache.states import Shelf, label
+from preheat.cache.states import Shelf
 from preheat.cache.terms import Terms
 
 
@@ -74,13 +76,13 @@ class Lease:
         return taken
 
     def resume_from(self, state: Node) -> None:
-        """Called by the cache, with a snapshot on the shelf."""
+        """Called by the cache, with a checkpoint on the shelf."""
         assert self._pool.shelf
         self.state, state.used = self._pool.shelf.buffers(state), self._books.clock()
         self._states.append(state)
 
     def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
-        """Take a snapshot of the state after `length` tokens, which are committed."""
+        """Take a checkpoint of the state after `length` tokens, which are committed."""
         shelf, index = self._pool.shelf, self._books.index
         if not shelf or self.purged or self.promotion or not self.cached < length <= self._terms.limit:
             return
@@ -88,7 +90,7 @@ class Lease:
         with self._books.lock:
             if not self.purged:
                 parent = self._whole[pages - 1] if pages else index.root(self.namespace)
-                if shelf.put(node := index.add(parent, label(pack_tokens(tokens), length)), rows):
+                if shelf.put(node := index.add(parent, single_label(pack_tokens(tokens), length)), rows):
                     self._states.append(node)
 
     def grow(self, length: int) -> bool:
@@ -170,20 +172,16 @@ class Lease:
                 pool.enforce_quota(self.namespace.tenant)
 
     def _release_states(self, shelf: Shelf, path: list[Node], *, used: bool) -> None:
-        """They follow the terms of their pages. A pin covers the snapshot that its prefix needs."""
+        """The checkpoints follow the terms of their pages. A pin covers the one that its prefix resumes from."""
         states = [node for node in self._states if node in shelf.ledger.places]
-        for node in states:
-            node.retention, node.used = self._terms.retention.widened(node.retention), self._books.clock()
-            node.use = node.parent.use if node.parent else None
-            shelf.unsaved[node] = None
+        shelf.unsaved.update(dict.fromkeys(states))
         pages = [*path, *([self._cover] if self._cover else [])]
         for length, _ in self._terms.pins if used else ():
             if pages_for(length) <= len(pages):
-                parent = pages[length // PAGE_SIZE - 1] if length >= PAGE_SIZE else pages[0].parent
-                if parent and (state := parent.child(label(b"".join(page.tokens for page in pages), length))):
-                    self._books.pins.add(state, pages[pages_for(length) - 1].pinned_until)
-        for tier in shelf.below:
-            tier.touch(states)
+                tokens = b"".join(page.tokens for page in pages)
+                for checkpoint in islice(shelf.along(self.namespace, tokens, Match(pages, length), anywhere=True), 1):
+                    pin(self._books, checkpoint, pages[pages_for(length) - 1].pinned_until)
+        renew(self._books, shelf.below, states, self._terms.retention)
 
     def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
         if tokens == tail.tokens:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -33,6 +33,7 @@ class Ledger(Generic[Place]):
         self._leaves: dict[tuple[str, int], list[tuple[float, int, Node]]] = {}
         self._queued: set[Node] = set()
         self._order = count()
+        self._condemned: dict[str, dict[Node, None]] = {}  # by tenant, the oldest first
 
     def charge(self, tenant: str, size: int) -> None:
         self.used += size
@@ -52,6 +53,8 @@ class Ledger(Generic[Place]):
     def remove(self, node: Node) -> Place:
         place = self.places.pop(node)
         node.holders -= 1
+        if self._condemned:
+            self.reprieve([node])
         self._held_children[node.parent] -= 1
         if node.parent and not self._held_children[node.parent]:
             del self._held_children[node.parent]
@@ -60,6 +63,16 @@ class Ledger(Generic[Place]):
         if len(self._queued) > 2 * len(self.places) + 64:
             self._drop_stale_entries()
         return place
+
+    def condemn(self, leaves: Iterable[Node]) -> None:
+        """Makes these leaves the first of their tenant's to be evicted, unless they are pinned."""
+        for leaf in leaves:
+            if leaf in self.places:
+                self._condemned.setdefault(leaf.namespace.tenant, {})[leaf] = None
+
+    def reprieve(self, leaves: Iterable[Node]) -> None:
+        for leaf in leaves:
+            self._condemned.get(leaf.namespace.tenant, {}).pop(leaf, None)
 
     def guard(self, node: Node) -> int:
         """Protect a page and its ancestors. Returns how many were not protected before."""
@@ -102,6 +115,10 @@ class Ledger(Generic[Place]):
     def victim(self, tenant: str, may_go: Callable[[Node], bool] | None = None) -> Node | None:
         """The tenant's least valuable leaf, which the caller removes. A pinned one must pass `may_go`, if given."""
         now, worth = self._books.clock(), self._books.policy.worth
+        for leaf in self._condemned.get(tenant, ()):
+            if leaf.pinned_until <= now:
+                self.evictions[tenant] += 1
+                return leaf
         while True:
             queued = [(kind, heap) for kind in range(CLASSES + 1) if (heap := self._leaves.get((tenant, kind)))]
             stale = next((heap for kind, heap in queued if not self._is_current(heap[0], kind)), None)

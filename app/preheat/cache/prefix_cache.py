@@ -84,9 +84,18 @@ class PrefixCache:
             if not (pool and pool.shelf):
                 return finding
             states = deepest_states(pool, pool.shelf, namespace, tokens, match)
-            if (cut := states[0].cut if states else 0) == match.length:
-                return finding
-            return replace(finding, held=self._by_tier(match.up_to(cut)), loss="no_snapshot")
+            return self.back_to_checkpoint(finding, match, states[0].position if states else 0)
+
+    def back_to_checkpoint(self, finding: Finding, match: Match, position: int) -> Finding:
+        """Narrows a finding to the checkpoint at `position`, for a model that cannot resume anywhere else."""
+        if position == match.length:
+            return finding
+        held = self._by_tier(match.up_to(min(position, match.length)))
+        if position < match.length:
+            return replace(finding, held=held, loss="no_snapshot")
+        last_tier = next(reversed(held), self.tiers[0].name)
+        held[last_tier] = held.get(last_tier, 0) + position - match.length  # the checkpoint holds these tokens' rows
+        return Finding(held, position)
 
     def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Finding:
         books = self.books

@@ -35,10 +35,10 @@ class Speeds:
     def upload_seconds(self, size: int) -> float:
         return self.upload.seconds_for(size) or 0.0
 
-    def favour_loading(self, size: int, tokens: int) -> bool:
-        """So many bytes, against computing so many tokens."""
+    def favour_loading(self, size: int, tokens: int, reading_seconds: float = 0) -> bool:
+        """Weighs loading so many bytes against computing so many tokens."""
         computing = self.compute.seconds_for(tokens)
-        return computing is None or self.upload_seconds(size) <= computing + self.noise
+        return computing is None or reading_seconds + self.upload_seconds(size) <= computing + self.noise
 
 
 def plan_reads(
@@ -67,7 +67,9 @@ def plan_reads(
 class Promotion:
     """Reads that run ahead on the tiers' threads, and are taken in order."""
 
-    def __init__(self, reads: Sequence[Read], length: int, speeds: Speeds) -> None:
+    def __init__(self, reads: Sequence[Read], length: int, speeds: Speeds, *, is_indivisible: bool = False) -> None:
+        """`is_indivisible` says that the pages which have arrived are of no use without the rest."""
+        self._is_indivisible = is_indivisible
         self.length = length
         """Where the match ends, which may be inside the last page."""
         self.state: State = "loading"
@@ -106,9 +108,10 @@ class Promotion:
         self._started.clear()
 
     def _patience(self) -> float:
-        """As long as it would take to compute what is left."""
+        """As long as it would take to compute what would be lost by giving up."""
         left = [*(read for read, _ in self._started), *self._planned]
-        seconds = self._speeds.compute.seconds_for(sum(len(read.nodes) for read in left) * PAGE_SIZE)
+        tokens = self.length if self._is_indivisible else sum(len(read.nodes) for read in left) * PAGE_SIZE
+        seconds = self._speeds.compute.seconds_for(tokens)
         return _PATIENCE[1] if seconds is None else min(max(seconds, _PATIENCE[0]), _PATIENCE[1])
 
     def _start_more(self) -> None:

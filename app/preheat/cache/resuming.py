@@ -1,14 +1,15 @@
-"""Where a request can go on from. Attention can anywhere in its match, and a hybrid model only at a snapshot."""
+"""Where a request can go on from. Attention can anywhere in its match, and a hybrid model only at a checkpoint."""
 
 from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from preheat.cache.checkpoints import Checkpoint
 from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
 from preheat.cache.index import Match, Node
 from preheat.cache.pool import PagePool
 from preheat.cache.promotion import plan_reads
-from preheat.cache.states import Shelf, State
+from preheat.cache.states import Shelf
 from preheat.cache.tiers.base import Read
 
 
@@ -24,10 +25,10 @@ def plan_loading(
 ) -> Loading | None:
     """What to bring up from the lower tiers first, if anything is worth it. `longest` is the match in any tier."""
     reads: list[Read] = []
-    states: list[State] = []
+    states: list[Checkpoint] = []
     if shelf := pool.shelf:
         states = deepest_states(pool, shelf, namespace, tokens, longest)
-        longest = longest.up_to(states[0].cut if states else 0)
+        longest = longest.up_to(states[0].position if states else 0)
     is_better = longest.length > on_device.length or (longest.activation and not on_device.activation)
     if not (is_better or states):
         return None
@@ -36,7 +37,7 @@ def plan_loading(
         gain = longest.length - ready(pool, namespace, tokens, on_device)[0].length
         if not (reads := plan_reads(pool.tiers, longest.nodes[held:], gain, pool.layout, pool.speeds)):
             return None
-    for node, _ in states:
+    for _, [node] in states:
         if shelf and node not in shelf.ledger.places:
             reads += next(tier for tier in pool.tiers if node in tier.ledger.places).reads([node], shelf.layout)
     held = min(longest.length // PAGE_SIZE, len(longest.nodes) if held is None else held)
@@ -45,22 +46,22 @@ def plan_loading(
 
 def deepest_states(
     pool: PagePool, shelf: Shelf, namespace: Namespace, tokens: Sequence[int], match: Match
-) -> list[State]:
-    """The deepest snapshot in any tier.
+) -> list[Checkpoint]:
+    """The deepest checkpoint in any tier.
 
     One at the prompt's end needs its activation. If only loading its page can tell, the one before comes with it.
     """
     found = shelf.along(namespace, pack_tokens(tokens), match, anywhere=True)
     states = list(islice(found, 1))
-    if states and states[0].cut == len(tokens) and not match.activation:
+    if states and states[0].position == len(tokens) and not match.activation:
         states = [*(states if match.nodes[-1] not in pool.ledger.places else ()), *islice(found, 1)]
     return states
 
 
 def ready(pool: PagePool, namespace: Namespace, tokens: Sequence[int], match: Match) -> tuple[Match, Node | None]:
-    """As much of a match on the device as the model can go on from, and the snapshot that it needs for that."""
+    """As much of a match on the device as the model can go on from, and the checkpoint that it needs for that."""
     if not pool.shelf:
         return match, None
     usable = match if match.activation else match.up_to(min(match.length, len(tokens) - 1))
     state = next(pool.shelf.along(namespace, pack_tokens(tokens), usable, anywhere=False), None)
-    return (usable.up_to(state.cut), state.node) if state else (Match([], 0), None)
+    return (usable.up_to(state.position), state.parts[0]) if state else (Match([], 0), None)

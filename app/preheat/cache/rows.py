@@ -1,5 +1,6 @@
 """Model state as the lower tiers see it: opaque bytes, a row for each token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -11,7 +12,7 @@ from preheat.cache.identity import PAGE_SIZE
 from preheat.units import MIB
 
 OPAQUE = "opaque"
-"""The dtype of a whole snapshot, whose rows are not its tokens'."""
+"""The dtype of a checkpoint's part, or of a whole slot, whose rows are not its tokens'."""
 CONVOLUTION, CROSS_ATTENTION = "convolution-f32", "cross-attention"
 """Likewise: of rolling buffers, and of the KV of an encoder's whole output."""
 
@@ -38,3 +39,29 @@ class RowLayout:
     def run_pages(self) -> int:
         """How many pages move between tiers at once, and so make a snapshot."""
         return min(max(32 * MIB // (self.token_bytes * PAGE_SIZE), 4), 32)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """One string of bytes that lies in several flat arrays. A checkpoint is too large to join without need."""
+
+    arrays: Sequence[Rows] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self.arrays)
+
+    def between(self, start: int, stop: int) -> "Chunks":
+        """Returns views of these bytes."""
+        views, offset = [], 0
+        for array in self.arrays:
+            if start < offset + array.size and offset < stop:
+                views.append(array[max(start - offset, 0) : stop - offset])
+            offset += array.size
+        return Chunks(views)
+
+    def copy_to(self, target: Rows) -> None:
+        offset = 0
+        for array in self.arrays:
+            target[offset : offset + array.size] = array
+            offset += array.size

@@ -1,33 +1,16 @@
-"""State that exists only where it was captured, such as a convolution's rolling buffer, and cannot be rewound.
-
-A snapshot of it is a leaf of the index, under the last whole page before its cut. Its 16 "tokens" are a label: a mark,
-the tokens from that page to the cut, and more marks. So it goes down the tiers, and is evicted, like any page.
-
-    page ── page ─┬─ page ── ...
-                  └─ [mark, 5 tokens, marks]      the state after 37 tokens
-"""
+"""The embedded engine's checkpoints in the device tier."""
 
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, STATE_MARK, TOKEN_BYTES, Namespace
-from preheat.cache.index import PAGE_BYTES, Match, Node
+from preheat.cache.checkpoints import Checkpoint, checkpoints_along
+from preheat.cache.identity import PAGE_SIZE, Namespace
+from preheat.cache.index import Match, Node
 from preheat.cache.rows import CONVOLUTION, RowLayout, Rows
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.ram import RamTier
-
-
-class State(NamedTuple):
-    node: Node
-    cut: int
-    """How many tokens it has taken in."""
-
-
-def label(tokens: bytes, cut: int) -> bytes:
-    return (STATE_MARK + tokens[cut // PAGE_SIZE * PAGE_BYTES : cut * TOKEN_BYTES]).ljust(PAGE_BYTES, STATE_MARK[:1])
 
 
 class Shelf(RamTier):
@@ -41,16 +24,10 @@ class Shelf(RamTier):
         self.layout = RowLayout(CONVOLUTION, ((layer_bytes // PAGE_SIZE, 0),) * layers)
         self.unsaved: dict[Node, None] = {}
 
-    def along(self, namespace: Namespace, tokens: bytes, match: Match, *, anywhere: bool) -> Iterator[State]:
-        """The snapshots inside a match, the deepest first: those here, or those in any tier."""
-        index, usable = self.books.index, self.books.fresh(None if anywhere else self.ledger.places)
-        for pages in range(match.length // PAGE_SIZE, -1, -1):
-            siblings = match.nodes[pages - 1].children if pages else index.first_pages(namespace)
-            if len(siblings) > 1 or (siblings and siblings[0].is_state):
-                parent, first = siblings[0].parent or siblings[0], pages * PAGE_SIZE
-                for cut in range(min(first + PAGE_SIZE - 1, match.length), max(first, 1) - 1, -1):
-                    if (node := parent.child(label(tokens, cut))) and usable(node):
-                        yield State(node, cut)
+    def along(self, namespace: Namespace, tokens: bytes, match: Match, *, anywhere: bool) -> Iterator[Checkpoint]:
+        """Yields the checkpoints inside a match, the deepest first: those here, or those in any tier."""
+        usable = self.books.fresh(None if anywhere else self.ledger.places)
+        return checkpoints_along(self.books, namespace, tokens, match.nodes, match.length, usable)
 
     def put(self, node: Node, rows: Rows) -> bool:
         """Returns whether it is here. The caller has just put the node in the index."""
@@ -75,7 +52,7 @@ class Shelf(RamTier):
         super().drop(node)
 
     def save(self, unsaved_pages: Container[Node]) -> None:
-        """Write down the tiers the snapshots whose pages are there by now."""
+        """Write down the tiers the checkpoints whose pages are there by now."""
         with self.books.lock:
             for node in [node for node in self.unsaved if node.parent not in unsaved_pages]:
                 del self.unsaved[node]

@@ -57,9 +57,12 @@ class Dialect:
     """What opens and closes reasoning."""
 
     @classmethod
-    def detect(cls, template: str, probe: str) -> Self:
+    def detect(cls, template: str, probe: str, *, engine_reads_calls: bool = False) -> Self:
+        """With `engine_reads_calls`, any template that writes tools and calls is left to write them its own way."""
         thinking = next((pair for pair in _THINKING if pair[0] in template or pair[1] in template), None)
         calls = next((name for name, sign in _SIGNS.items() if re.search(sign, probe)), None)
+        if engine_reads_calls and not calls and probe.count("probe_called") > 1:
+            calls = "hermes"
         return cls(calls, True, thinking) if calls and "probe_offered" in probe else cls(thinking=thinking)
 
     @property

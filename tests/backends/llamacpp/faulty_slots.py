@@ -1,7 +1,6 @@
 """`preheat`, whose llama-server seems to write slot files that it does not understand. FAULTS holds which kind."""
 
 import os
-from pathlib import Path
 
 from preheat.backends.llamacpp.client import LlamaClient
 from preheat.cli import main
@@ -11,12 +10,12 @@ save = LlamaClient.save
 
 async def faulty_save(client, slot, file):
     await save(client, slot, file)
-    data = bytearray(file.read_bytes())
+    data = bytearray(file.path.read_bytes())
     if "future-version" in os.listdir(os.environ["FAULTS"]):
         data[4] = 99
     else:  # the last layer's values, in a form that still parses
         data[-5600:-100] = bytes(5500)
-    Path(file).write_bytes(data)  # noqa: ASYNC240
+    file.path.write_bytes(data)
 
 
 if __name__ == "__main__":

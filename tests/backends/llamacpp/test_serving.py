@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from preheat.backends.llamacpp.keeper import IDLE_SECONDS
+from preheat.backends.llamacpp.saver import IDLE_SECONDS
 from tests.support.chat import (
     ask,
     cached,

@@ -41,7 +41,7 @@ class EmbeddedBackend(LocalBackend):
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
-        self.maker = TaskMaker(model.text, model.identity, self.context, writes_markers=True)
+        self.maker = TaskMaker(model.text, model.identity, self.context)
         self._model = model
         self._worker = worker
         self._cache = cache

@@ -1,21 +1,21 @@
 """llama-server's HTTP API, over its socket."""
 
 import json
-import secrets
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from preheat.backends.llamacpp.staging import StagedFile
+from preheat.backends.llamacpp.wire import prefill_body
 from preheat.backends.sse import event_data, split_events
 from preheat.errors import InvalidRequest, RequestError, Unavailable
 
 
 class LlamaClient:
     def __init__(self, socket: Path) -> None:
-        self._folder = socket.parent
         # It closes a connection after a few requests, and a new one costs little on a local socket.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False)
@@ -41,21 +41,18 @@ class LlamaClient:
     async def erase(self, slot: int) -> None:
         await self.call(f"/slots/{slot}?action=erase", {})
 
-    async def save(self, slot: int, file: Path) -> None:
-        await self.call(f"/slots/{slot}?action=save", {"filename": file.name})
+    async def save(self, slot: int, file: StagedFile) -> None:
+        answer = await self.call(f"/slots/{slot}?action=save", {"filename": file.name})
+        if not answer["n_written"]:  # which is how some builds report a full disk
+            raise Unavailable("llama-server could not write the slot's file.")
 
-    async def restore(self, slot: int, file: Path) -> None:
-        await self.erase(slot)
+    async def restore(self, slot: int, file: StagedFile) -> None:
+        """The slot must be erased first."""
         await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
 
-    @contextmanager
-    def slot_file(self) -> Iterator[Path]:
-        """A name for a slot's file. It holds a prompt, so it goes as soon as it has been used."""
-        path = self._folder / f"{secrets.token_hex(8)}.slot"
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+    async def clear_checkpoints(self, slot: int, tokens: Sequence[int]) -> None:
+        """llama-server's in-slot checkpoints can outlive an erase. A tiny prompt that reuses nothing drops them."""
+        await self.call("/completion", prefill_body(tokens[:2], slot) | {"cache_prompt": False})
 
     async def close(self) -> None:
         await self._transport.aclose()
@@ -77,13 +74,17 @@ def _failure(body: Mapping[str, Any]) -> RequestError:
     message = f"llama-server: {error.get('message', 'unknown error')}"
     if error.get("type") == "exceed_context_size_error":
         return InvalidRequest(message, code="context_length_exceeded", param="messages")
-    if "Failed to parse input" in message:
+    if "Failed to parse input" in message or "does not match the expected" in message:
         return NotText(message)
+    if "JSON schema" in message or "parse grammar" in message:
+        return InvalidRequest(message, code="invalid_schema")
+    if "too large to process" in message:
+        return InvalidRequest(message, code="context_length_exceeded")
     return InvalidRequest(message) if error.get("code") == 400 else Unavailable(message)
 
 
 class NotText(Unavailable):
-    """llama-server gives a reply up at the first bytes that cannot be UTF-8."""
+    """llama-server gives a reply up at the first bytes that cannot be UTF-8, or that break its format."""
 
 
 class EngineLost(Unavailable):

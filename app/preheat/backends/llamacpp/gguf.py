@@ -1,27 +1,67 @@
-"""Finds a GGUF file, on disk or on the hub."""
+"""What preheat needs to know of a GGUF file before llama-server loads it."""
 
 import os
 import re
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal, Self
 
 from blake3 import blake3
 
-from preheat.backends.hub import find_model
 from preheat.errors import StartupError
+from preheat.units import MIB
 
-_ON_HUB = re.compile(
-    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+\.gguf)|:(?P<tag>[\w.-]+)|(?<=-gguf))", re.IGNORECASE
-)
-_SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
-_DEFAULT_TAG = "Q4_K_M"
+SHARD = re.compile(r"-(\d{5})(-of-\d{5}\.gguf)$")
+
+Purpose = Literal["text", "embeddings", "rerank"]
+
+_HEADER_BYTES = 32 * MIB  # enough for the largest vocabularies, and the tensors' names after them
+_U32, _BOOL = b"\x04\0\0\0", b"\x07\0\0\0"
+_LAST_TOKEN_POOLING, _RANK_POOLING = 3, 4
 
 
-def is_gguf(source: str) -> bool:
+@dataclass(frozen=True)
+class ModelFacts:
+    """The `gguf` package takes seconds to read a vocabulary, so these few keys are searched for instead."""
+
+    context: int | None
+    sliding_window: int | None
+    long_rope_after: int | None
+    """A LongRoPE model rotates its keys differently when the context is longer than this."""
+    purpose: Purpose
+    reads_input_whole: bool
+    """An embedding model of this kind needs a batch that is as long as its input."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            header = file.read(_HEADER_BYTES)
+
+        def number(key: str, type_: bytes = _U32, size: int = 4) -> int | None:
+            marker = f".{key}".encode() + type_
+            at = header.find(marker)
+            return None if at < 0 else int.from_bytes(header[at + len(marker) :][:size], "little")
+
+        pooling = number("pooling_type")
+        is_encoder = number("attention.causal", _BOOL, 1) == 0
+        purpose: Purpose = "text"
+        if pooling == _RANK_POOLING or b"cls.weight" in header or b"cls.output.weight" in header:
+            purpose = "rerank"
+        elif pooling:
+            purpose = "embeddings"
+        return cls(
+            number("context_length"),
+            number("attention.sliding_window"),
+            number("rope.scaling.original_context_length") if b"rope_factors_long" in header else None,
+            purpose,
+            is_encoder or pooling != _LAST_TOKEN_POOLING,
+        )
+
+
+def is_gguf_file(source: str) -> bool:
     """A file is known by its content: Ollama's have no extension."""
     path = os.path.expanduser(source)
-    if not os.path.exists(path):
-        return bool(_ON_HUB.fullmatch(source)) or source.lower().endswith(".gguf")
     if not os.path.isfile(path):
         return False
     try:
@@ -31,41 +71,20 @@ def is_gguf(source: str) -> bool:
         raise StartupError(f"Cannot read {source}: {error.strerror}.") from error
 
 
-def find_gguf(source: str) -> Path:
-    """On the hub: `owner/name/file.gguf`, `owner/name:Q8_0`, or `owner/name-GGUF` for its Q4_K_M."""
-    if os.path.isfile(os.path.expanduser(source)):
-        return Path(source).expanduser().absolute()
-    named = _ON_HUB.fullmatch(source)
-    if named is None:
-        raise StartupError(f"There is no file {source}. A GGUF on the hub is owner/name/file.gguf, or owner/name:Q8_0.")
-    tag = "".join(f"[{letter.lower()}{letter.upper()}]" for letter in named["tag"] or _DEFAULT_TAG)
-    patterns = (
-        [_SHARD.sub(r"-*\1", named["file"])] if named["file"] else [f"*[-._]{tag}.gguf", f"*[-._]{tag}-*-of-*.gguf"]
-    )
-    folder = find_model(named["repo"], patterns)
-    found = sorted(path for pattern in patterns for path in folder.rglob(pattern) if "mmproj" not in path.name)
-    if not found:
-        wanted = named["file"] or f"{named['tag'] or _DEFAULT_TAG} file"
-        raise StartupError(f"{named['repo']} has no {wanted}. Name one of its files, as {named['repo']}/FILE.gguf.")
-    return found[0]
-
-
-def trained_context(path: Path) -> int | None:
-    """The metadata's `<architecture>.context_length`, a u32 that comes well before the vocabulary."""
-    with path.open("rb") as file:
-        found = re.search(rb"\.context_length\x04\0\0\0(....)", file.read(1 << 20), re.DOTALL)
-    return int.from_bytes(found[1], "little") if found else None
+def shards(path: Path) -> list[Path]:
+    """Returns the file, and the other shards if it is one."""
+    shard = SHARD.search(path.name)
+    if shard is None:
+        return [path]
+    return sorted(each for each in path.parent.glob(f"*{shard[2]}") if each.name.startswith(path.name[: shard.start()]))
 
 
 def content_hash(path: Path) -> bytes:
-    """Of a file, and of the other shards if it is one."""
-    shard = _SHARD.search(path.name)
-    stem = path.name[: shard.start()] if shard else ""
-    files = sorted(p for p in path.parent.glob(f"*{shard[1]}") if p.name.startswith(stem)) if shard else [path]
-    return blake3(b"".join(_file_hash(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files)).digest()
+    hashes = (_file_hash(file, file.stat().st_size, file.stat().st_ctime_ns) for file in shards(path))
+    return blake3(b"".join(hashes)).digest()
 
 
 @cache
 def _file_hash(path: Path, *version: object) -> bytes:
-    """Remembered, so that a restart after a crash does not read the model twice."""
+    """It is remembered, so that a restart after a crash does not read the model twice."""
     return blake3(max_threads=blake3.AUTO).update_mmap(path).digest()

@@ -1,203 +1,210 @@
-"""Moves state between slots and the cache. A save writes a slot's whole sequence, so it is put off until needed."""
+"""Chooses a request's slot, leaves its longest prefix there, and looks after the slots that no request holds."""
 
 import asyncio
-import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from math import inf
 
-from preheat.backends.llamacpp.client import EngineLost, LlamaClient
-from preheat.backends.llamacpp.slot_file import UnknownSlotFile
-from preheat.backends.llamacpp.slots import Contents, Slot, Slots
-from preheat.backends.llamacpp.state import State
+from preheat.backends.llamacpp.engine import SlotEngine
+from preheat.backends.llamacpp.rewinds import PERIOD
+from preheat.backends.llamacpp.saver import Saver
+from preheat.backends.llamacpp.slots import MEDIA_MARK, UPKEEP, Contents, Slot, SlotPrompt, Slots
+from preheat.backends.llamacpp.transfers import Transfers
 from preheat.cache.books import Books
-from preheat.cache.exchange import Deposit
 from preheat.cache.finding import OTHER_TOKENS, Finding
-from preheat.cache.identity import PAGE_SIZE, Namespace
-from preheat.cache.promotion import Speeds
-from preheat.cache.terms import Terms
+from preheat.cache.identity import PAGE_SIZE
 from preheat.errors import RequestError
 
-logger = logging.getLogger(__name__)
-
-IDLE_SECONDS = 1.0
-_FAILURES = (RequestError, UnknownSlotFile, OSError)
+_RETURN_HALF_LIFE = 60.0  # seconds of idleness that halve the weight of a conversation's return
 
 
 class Keeper:
-    """A method that takes a slot expects the caller to hold it."""
+    """Without `transfers`, slots cannot be saved, and what they hold is the only cache."""
 
-    def __init__(
-        self, client: LlamaClient, slots: Slots, state: State, speeds: Speeds, books: Books, *, files_in_memory: bool
-    ) -> None:
-        self.client = client
+    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, books: Books) -> None:
+        self.engine = engine
         self.slots = slots
-        self.state = state
-        self.speeds = speeds
-        self.counts = Counter(saves=0, restores=0, failed_saves=0, failed_restores=0)
+        self.transfers = transfers
+        self._saver = Saver(engine, transfers, slots) if transfers else None
+        self._costs = engine.costs
         self._books = books
-        self._files_in_memory = files_in_memory
-        self._saves: dict[Slot, asyncio.Task[None]] = {}
+        self._upkeep: dict[Slot, asyncio.Task[None]] = {}
 
-    def choose(self, free: list[Slot], namespace: Namespace, tokens: Sequence[int]) -> Slot:
-        """The slot that this request continues; or else the one that is least missed."""
-        if continued := [slot for slot in free if slot.is_continued_by(namespace, tokens)]:
-            return max(continued, key=lambda slot: slot.shares(namespace, tokens))
-        if not self.state.is_kept:  # what slots hold is then the only cache
-            closest = max(free, key=lambda slot: slot.shares(namespace, tokens))
-            if 2 * closest.shares(namespace, tokens) > len(tokens):
-                return closest
-        return min(free, key=lambda slot: (slot.contents is not None, slot.used))
+    @property
+    def is_busy(self) -> bool:
+        return any(slot.holder is not None for slot in self.slots.all) or bool(
+            self.transfers and self.transfers.is_busy
+        )
 
-    async def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
-        """In the tiers, and in the slots, which count as the device."""
-        finding = await asyncio.to_thread(self.state.find, namespace, tokens)
+    def with_slots(self, prompt: SlotPrompt, finding: Finding) -> Finding:
+        """Adds what the slots hold, which counts as the device, to a finding in the tiers."""
         slots = [slot for slot in self.slots.all if not self._is_expired(slot)] or [Slot(-1)]
-        closest = max(slots, key=lambda slot: slot.shares(namespace, tokens))
-        if closest.contents and (shared := closest.shares(namespace, tokens)) > finding.seen:
-            other = tuple(closest.contents.tokens[shared : shared + OTHER_TOKENS])
-            finding = Finding(finding.held, shared, "no_snapshot", other)
-        shares = [(slot.shares(namespace, tokens), self._usable(slot, namespace, tokens)) for slot in slots]
-        held = max(shared if self.state.can_rewind else usable for shared, usable in shares)
+        closest = max(slots, key=lambda slot: slot.shares(prompt))
+        shared = min(closest.shares(prompt), prompt.text_length)
+        if closest.contents and shared > finding.seen:
+            other = takewhile(MEDIA_MARK.__ne__, closest.contents.tokens[shared : shared + OTHER_TOKENS])
+            finding = Finding(finding.held, shared, "no_snapshot", tuple(other))
+        held = shared if self.engine.is_paged else max(self.engine.reusable(slot, prompt) for slot in slots)
+        held = min(held, prompt.text_length)
         return replace(finding, held={"device": held}) if held >= max(finding.cached, 1) else finding
 
-    async def prepare(self, slot: Slot, namespace: Namespace, tokens: list[int], terms: Terms) -> Counter[str]:
-        """Leave the longest usable prefix in the slot, and nothing of another namespace. Returns it by tier."""
+    async def find_in_tiers(self, prompt: SlotPrompt) -> Finding:
+        return await asyncio.to_thread(self.transfers.store.find, prompt) if self.transfers else Finding()
+
+    async def acquire(self, prompt: SlotPrompt) -> Slot:
+        """A slot that is being saved is about to be free, and is better than any other for its next turn."""
+        for slot, upkeep in list(self._upkeep.items()):
+            if slot.is_continued_by(prompt) or slot.shares(prompt) > len(prompt.tokens) // 2:
+                slot.is_awaited |= slot.is_continued_by(prompt)
+                await asyncio.wait([upkeep])
+        is_continued = any(slot.holder is None and slot.is_continued_by(prompt) for slot in self.slots.all)
+        cached = 0 if is_continued else (await self.find_in_tiers(prompt)).cached
+        return await self.slots.acquire(prompt.namespace.tenant, partial(self._choose, prompt, cached))
+
+    def release(self, slot: Slot) -> None:
+        slot.used = time.monotonic()
+        saver = self._saver
+        if saver and slot.contents and saver.is_urgent(slot.contents):
+            self._start_upkeep(slot, partial(saver.save_all, slot))
+        else:
+            self.slots.release(slot)
+
+    async def prepare(self, slot: Slot, prompt: SlotPrompt, cached: int) -> Counter[str]:
+        """Leaves the longest usable prefix in the slot, and nothing of another namespace. Returns it by tier.
+
+        The tiers were found to have `cached` tokens of the prompt.
+        """
         if self._is_expired(slot):
             slot.contents = None
-        if own := slot.contents:
-            lost = len(own.tokens) - self._usable(slot, namespace, tokens)
-            if slot.is_continued_by(namespace, tokens):
-                must_save = (own.terms.retention, own.terms.limit) != (terms.retention, terms.limit)
-            else:
-                must_save = bool(own.terms.pins) or self._repays_a_save(len(own.tokens), lost)
-            if must_save:
-                await self.save(slot)
-        held = self._usable(slot, namespace, tokens)
-        await self._save_longer(namespace, tokens, held)
-        if self.state.is_kept and (hits := await self._restore(slot, namespace, tokens[:-1], held)):
-            return hits
-        if not held:
-            await self.erase(slot)
-            slot.contents = Contents(namespace, [])
+        if self.transfers:
+            await self._save_displaced(slot, prompt, cached)
+            held = self.engine.reusable(slot, prompt)
+            await self._gather(prompt, max(held, cached))
+            if (hits := await self.transfers.restore(slot, prompt, held)) is not None:
+                return hits
+        held, contents = self.engine.reusable(slot, prompt), slot.contents
+        # llama-server may find a checkpoint that we are not sure of. A restored window, though, cannot go back.
+        if not held and not (contents and slot.shares(prompt) > contents.restored_length):
+            await self.engine.clear(slot)
+            slot.contents = self.engine.new_contents(prompt.namespace, [])
         return Counter(device=held)
 
-    async def save(self, slot: Slot) -> None:
-        own = slot.contents
-        if not (own and own.unsaved and not own.purged):
-            return
-        own.unsaved = False
-        if not (self.state.is_kept and own.terms.limit and (own.terms.retention.durable or self._files_in_memory)):
-            return await self._break_pins(own)
-        deposit = Deposit(own.namespace, own.terms, lambda: not own.purged)
-        try:
-            with self.client.slot_file() as file:
-                await self.client.save(slot.number, file)
-                own.tokens = await asyncio.to_thread(self.state.keep, file, deposit)
-            self.counts["saves"] += 1
-        except EngineLost:
-            pass  # whoever uses the slot next will hear of it
-        except _FAILURES as error:
-            self._report("failed_saves", f"A slot could not be saved: {error}")
-            await self._break_pins(own)
-
-    async def erase(self, slot: Slot) -> None:
-        slot.contents = None
-        try:
-            await self.client.erase(slot.number)
-        except RequestError as error:
-            # Some builds have no slot actions with media. A first request tells them to reuse nothing.
-            if isinstance(error, EngineLost) or self.state.is_kept:
-                raise
-
-    def save_free_slots(self, idle: float) -> list[asyncio.Task[None]]:
-        """Start on those that have been idle so long. Returns all the saves under way."""
+    def tend(self) -> None:
+        """Clears the free slots that no one may use again, and saves those that have been idle for long enough."""
         for slot in self.slots.all:
-            if slot.contents and not slot.holder and self._is_expired(slot):
+            if slot.holder is None and slot.contents:
+                if slot.contents.purged or self._is_expired(slot):
+                    self._start_upkeep(slot, partial(self.engine.clear, slot))
+                elif self._saver and self._saver.is_due(slot):
+                    self._start_upkeep(slot, partial(self._saver.save_all, slot, may_yield=True))
+
+    def save_for_shutdown(self) -> bool:
+        """Starts to save the free slots. Returns whether any slot is being saved."""
+        for slot in self.slots.all:
+            if self._saver and slot.holder is None and slot.contents and slot.contents.needs_saving:
+                self._start_upkeep(slot, partial(self._saver.save_all, slot, stays=False))
+        return bool(self._upkeep)
+
+    def forget(self, tenant: str | None) -> None:
+        """A purged slot serves no one, and is cleared as soon as it is free."""
+        if self.transfers:
+            self.transfers.purges.add(tenant)
+        for slot in self.slots.all:
+            if slot.contents and tenant in (None, slot.contents.namespace.tenant):
                 slot.contents.purged = True
-            if time.monotonic() - slot.used >= idle:
-                self._save_in_background(slot)
-        return list(self._saves.values())
 
-    async def wait_for_own_save(self, namespace: Namespace, tokens: Sequence[int]) -> None:
-        """A slot that is being saved is about to be free, and is better than any other for its next turn."""
-        if saves := [task for slot, task in self._saves.items() if slot.is_continued_by(namespace, tokens)]:
-            await asyncio.wait(saves)
+    def _choose(self, prompt: SlotPrompt, cached: int, free: Sequence[Slot]) -> Slot:
+        """Takes the slot that the prompt continues, or else the one that costs least, now and at its owner's return."""
+        if continued := [slot for slot in free if slot.is_continued_by(prompt)]:
+            return max(continued, key=lambda slot: slot.shares(prompt))
+        costs, length = self._costs, len(prompt.tokens)
+        from_elsewhere = [costs.compute(length), costs.restore(cached) + costs.compute(length - cached)]
+        for slot in free:
+            if self._saver and slot.contents and slot.contents.unsaved and (held := self.engine.reusable(slot, prompt)):
+                saving = self._saver.full_save_seconds(slot.contents)
+                from_elsewhere.append(saving + costs.restore(held) + costs.compute(length - held))
 
-    async def _break_pins(self, own: Contents) -> None:
-        def count() -> None:
-            with self._books.lock:
-                self._books.pin(own.namespace.tenant, [], own.terms)
+        def seconds(slot: Slot) -> float:
+            shared = slot.shares(prompt)
+            reused = max(self.engine.reusable(slot, prompt), shared - PERIOD if self.engine.has_rewinds else 0)
+            return min(costs.compute(length - reused), *from_elsewhere) + self._loss(slot, reused)
 
-        if own.terms.pins:
-            await asyncio.to_thread(count)
+        return min(free, key=lambda slot: (seconds(slot), slot.contents is not None, slot.used))
+
+    def _loss(self, slot: Slot, surviving: int) -> float:
+        """Returns what it costs to overwrite the slot: a save now, if that repays, and its conversation's return."""
+        contents, costs = slot.contents, self._costs
+        if contents is None or contents.purged:
+            return 0.0
+        chance = 0.5 ** ((time.monotonic() - slot.used) / _RETURN_HALF_LIFE)
+        recomputing = costs.compute(contents.length - surviving)
+        if not self.transfers:
+            return float(chance * recomputing)
+        unsaved = costs.compute(contents.length - contents.cached_length) if contents.unsaved else 0.0
+        through_cache = min(unsaved, costs.save(contents.length)) + chance * costs.restore(contents.length)
+        return float(min(recomputing, through_cache))
+
+    async def _save_displaced(self, slot: Slot, prompt: SlotPrompt, cached: int) -> None:
+        contents, saver = slot.contents, self._saver
+        if not (contents and saver and contents.unsaved):
+            return
+        held = self.engine.reusable(slot, prompt)
+        has_other_terms = (contents.terms.retention, contents.terms.limit) != (
+            prompt.terms.retention,
+            prompt.terms.limit,
+        )
+        if slot.is_continued_by(prompt):
+            # With no in-slot checkpoints, only a save can tell whether the prompt goes on from the reply.
+            cannot_tell = self.engine.needs_checkpoints and not self.engine.has_rewinds and not contents.is_exact
+            if has_other_terms or cannot_tell:
+                await saver.save_all(slot)
+        elif has_other_terms and held:
+            await saver.save_all(slot, stays=False)
+        else:
+            will_restore = self._costs.repays_a_restore(cached, cached - held)
+            await saver.save_what_repays(slot, 0 if will_restore else held)
+
+    async def _gather(self, prompt: SlotPrompt, available: int) -> None:
+        """Another slot, or a save that is under way, may hold more of the prompt than the tiers do."""
+        saver, transfers = self._saver, self.transfers
+        assert saver
+        assert transfers
+        idle = [slot for slot in self.slots.all if slot.holder is None and slot.contents and slot.contents.unsaved]
+        best = max([*idle, *self._upkeep], key=lambda slot: self.engine.reusable(slot, prompt), default=None)
+        held = self.engine.reusable(best, prompt) if best else 0
+        if (
+            best
+            and best.contents
+            and held >= available + PAGE_SIZE
+            and self._repays_fetching(best.contents, held, available)
+        ):
+            if best not in self._upkeep:
+                self._start_upkeep(best, partial(saver.save_all, best))
+            await asyncio.wait([self._upkeep[best]])
+        await transfers.wait_for_arrivals(prompt, available)
+
+    def _repays_fetching(self, contents: Contents, held: int, available: int) -> bool:
+        assert self._saver
+        seconds = self._saver.full_save_seconds(contents) + self._costs.restore(held)
+        return seconds <= self._costs.compute(held - available) + self._costs.speeds.noise
 
     def _is_expired(self, slot: Slot) -> bool:
         max_age = min(self._books.max_age, slot.contents.terms.retention.max_age if slot.contents else inf)
         return time.monotonic() - slot.used > max_age
 
-    def _repays_a_save(self, length: int, gain: int) -> bool:
-        """No request waits for a save of tokens that would be computed again rather than restored."""
-        return self.speeds.favour_loading(length * self.state.token_bytes, gain)
-
-    def _usable(self, slot: Slot, namespace: Namespace, tokens: Sequence[int]) -> int:
-        shared = slot.shares(namespace, tokens)
-        if self.state.can_rewind or not slot.contents:
-            return shared - (0 < shared == len(tokens))  # the last token must run, for its logits
-        # A hybrid model serves only a strict extension, and some builds abort at a prompt that equals the slot.
-        if shared == len(slot.contents.tokens):
-            return shared if shared < len(tokens) else 0
-        return 0 if self.state.is_kept else shared
-
-    async def _save_longer(self, namespace: Namespace, tokens: list[int], held: int) -> None:
-        """Another slot may hold more of this prompt than the cache knows of."""
-        idle = [slot for slot in self.slots.all if slot in self._saves or not slot.holder]
-        unsaved = [slot for slot in idle if slot in self._saves or (slot.contents and slot.contents.unsaved)]
-        best = max(unsaved, key=lambda slot: self._usable(slot, namespace, tokens), default=None)
-        length = self._usable(best, namespace, tokens) if best else 0
-        if best and length >= held + PAGE_SIZE and self._repays_a_save(length, length - held):
-            self._save_in_background(best, unless_cached=(namespace, tokens, length - PAGE_SIZE))
-            if best in self._saves:
-                await asyncio.wait([self._saves[best]])
-
-    def _save_in_background(self, slot: Slot, unless_cached: tuple[Namespace, list[int], int] | None = None) -> None:
-        async def save() -> None:
+    def _start_upkeep(self, slot: Slot, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
             try:
-                if unless_cached:
-                    namespace, tokens, enough = unless_cached
-                    if (await asyncio.to_thread(self.state.find, namespace, tokens)).cached > enough:
-                        return
-                await (self.erase(slot) if slot.contents and slot.contents.purged else self.save(slot))
+                await work()
             except RequestError:
-                pass  # the slot counts as erased, so its next request tries again
+                slot.contents = None  # its next request clears it, and hears of a lost engine
             finally:
-                del self._saves[slot]
+                del self._upkeep[slot]
                 self.slots.release(slot)
 
-        if slot.holder is None and slot.contents and (slot.contents.purged or slot.contents.unsaved):
-            slot.holder = ""
-            self._saves[slot] = asyncio.create_task(save())
-
-    async def _restore(self, slot: Slot, namespace: Namespace, tokens: list[int], held: int) -> Counter[str] | None:
-        fetched = await asyncio.to_thread(self.state.fetch, namespace, tokens, held)
-        if fetched is None:
-            return None
-        slot.contents = restored = Contents(namespace, tokens[: fetched.length])
-        try:
-            with self.client.slot_file() as file, self.speeds.upload.measuring(fetched.rows.nbytes):
-                await asyncio.to_thread(self.state.write, file, tokens, fetched)
-                await self.client.restore(slot.number, file)
-        except _FAILURES as error:
-            await self.erase(slot)
-            self._report("failed_restores", f"A slot could not be restored, so its prompt is computed: {error}")
-            slot.contents = Contents(namespace, [], purged=restored.purged)
-            return Counter(device=0)
-        self.counts["restores"] += 1
-        return fetched.hits
-
-    def _report(self, counter: str, message: str) -> None:
-        self.counts[counter] += 1
-        if self.counts[counter].bit_count() == 1:  # the 1st, 2nd, 4th and so on
-            logger.warning("%s (%s: %d)", message, counter, self.counts[counter])
+        slot.holder = UPKEEP
+        self._upkeep[slot] = asyncio.create_task(run())

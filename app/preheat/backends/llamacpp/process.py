@@ -1,9 +1,9 @@
-"""The llama-server process, in a private folder with its socket and slot files."""
+"""The llama-server process, with its socket in a private folder."""
 
 import os
+import re
 import shutil
 import subprocess
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from preheat.errors import StartupError
-from preheat.units import GIB
+from preheat.units import MIB
 
 # Outlives preheat, however that ends: its input then closes, and it kills the last process named and cleans up.
 _REAPER = (
-    'trap "" TERM INT HUP; while read -r line; do pid=$line; done; [ -z "$pid" ] || kill -9 "$pid"; rm -rf -- "$0"'
+    'trap "" TERM INT HUP; while read -r line; do pid=$line; done; [ -z "$pid" ] || kill -9 "$pid"; rm -rf -- "$@"'
 )
-_MEMORY_FOLDER, _ROOM_FOR_SLOTS = "/dev/shm", 4 * GIB
+_DEVICE = re.compile(r"^\s*(\S+): .*\((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
+_LIST_SECONDS = 120
 
 
 def find_program(configured: str) -> str:
@@ -30,20 +31,32 @@ def find_program(configured: str) -> str:
     )
 
 
+def free_device_memory(program: str) -> dict[str, int]:
+    """Returns the free bytes of each GPU that llama-server can use, by its name for it."""
+    listing = subprocess.run(
+        [program, "--list-devices"], capture_output=True, env=_environment(), timeout=_LIST_SECONDS
+    )
+    devices = _DEVICE.findall(listing.stdout.decode(errors="replace"))
+    return {name: int(free) * MIB for name, total, free in devices if int(total)}
+
+
+def _environment() -> dict[str, str]:
+    """Leaves out the variables that would set options which the command line has been checked for."""
+    hidden = ("LLAMA_ARG_", "LLAMA_API_", "LLAMA_LOG_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+
+
 class LlamaProcess:
-    def __init__(self, program: str) -> None:
-        self.is_in_memory = in_memory = (
-            os.access(_MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(_MEMORY_FOLDER).free >= _ROOM_FOR_SLOTS
-        )
-        self.folder = Path(tempfile.mkdtemp(prefix="preheat-", dir=_MEMORY_FOLDER if in_memory else None))
-        self.socket = self.folder / "llama.sock"
+    def __init__(self, program: str, folders: Sequence[Path]) -> None:
+        """The socket goes in the first folder. They are all removed when preheat ends."""
+        self.socket = folders[0] / "llama.sock"
         self._program = program
         self._child: subprocess.Popen[bytes] | None = None
         self._output: deque[bytes] = deque(maxlen=12)
         self._reader = threading.Thread()
         # Each in a session of its own, so that Ctrl-C reaches only preheat, which has slots to save first.
         self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", _REAPER, self.folder], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
+            ["/bin/sh", "-c", _REAPER, "reaper", *folders], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
 
     @property
@@ -53,19 +66,13 @@ class LlamaProcess:
 
     def start(self, flags: Sequence[str]) -> None:
         self.kill()
-        # These variables would set options that the command line has been checked for.
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("LLAMA_ARG_", "LLAMA_API_", "LLAMA_LOG_"))
-        }
         try:
             self._child = subprocess.Popen(
                 [self._program, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=environment,
+                env=_environment(),
                 start_new_session=True,
             )
         except OSError as error:
@@ -84,8 +91,7 @@ class LlamaProcess:
         child.wait()
         self._tell_reaper("")
         self._reader.join(1)
-        for path in self.folder.iterdir():
-            path.unlink(missing_ok=True)
+        self.socket.unlink(missing_ok=True)
         return child.returncode
 
     @property

@@ -9,8 +9,8 @@ from blake3 import blake3
 
 from preheat.backends.llamacpp.client import EngineLost, LlamaClient
 from preheat.backends.llamacpp.wire import messages_body
-from preheat.backends.local.task import Prompter, Task
-from preheat.cache.identity import Namespace, common_prefix
+from preheat.backends.local.task import Prompter
+from preheat.cache.identity import Namespace
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
 
@@ -26,6 +26,7 @@ class Prompts(Prompter):
     def __init__(self, client: LlamaClient, props: Mapping[str, Any], vocabulary: int) -> None:
         self.template = props["chat_template"]
         self.vocabulary = vocabulary
+        self.media_marker = props.get("media_marker", "<__media__>")
         self._client = client
         self._end_spelling: str = props["eos_token"]
         self._singles: dict[str, int | None] = {}
@@ -45,20 +46,13 @@ class Prompts(Prompter):
             self._singles[spelling] = tokens[0] if len(tokens) == 1 else None
         return self._singles[spelling]
 
-    async def history_length(self, task: Task) -> int:
-        """How many of the tokens come before the generation prompt."""
-        if task.conversation is None:
-            return len(task.tokens) - 1
-        history = await self.render(task.dialect.adapt(task.conversation), add_generation_prompt=False)
-        return common_prefix(await self.encode(history, task.namespace), task.tokens)
-
     def forget(self, tenant: str | None) -> None:
         self._pieces = OrderedDict((key, own) for key, own in self._pieces.items() if tenant not in (None, own[0]))
         self._remembered = sum(len(tokens) for _, tokens in self._pieces.values())
 
-    async def render(self, conversation: Conversation, **options: bool) -> str:
+    async def render(self, conversation: Conversation) -> str:
         try:
-            return str((await self._client.call("/apply-template", messages_body(conversation) | options))["prompt"])
+            return str((await self._client.call("/apply-template", messages_body(conversation)))["prompt"])
         except EngineLost:
             raise
         except RequestError as error:  # a template's refusal comes as a 500

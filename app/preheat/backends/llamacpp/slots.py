@@ -6,45 +6,112 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from preheat.backends.llamacpp.rewinds import Rewinds
 from preheat.cache.identity import Namespace, common_prefix
 from preheat.cache.terms import USUAL_TERMS, Terms
+
+MEDIA_MARK = 2**31
+"""No model has this token. It stands where a prompt's first medium is."""
+UPKEEP = ""
+"""No tenant has this name."""
+
+
+@dataclass(frozen=True)
+class SlotPrompt:
+    """A request's prompt, as slots and the cache see it."""
+
+    namespace: Namespace
+    former_namespace: Namespace | None
+    """The first release kept this scope's snapshots here."""
+    tokens: list[int]
+    """From the first medium on they are stand-ins, which only match the conversation with its slot."""
+    text_length: int
+    """So many tokens come before the first medium."""
+    terms: Terms
+    history_length: int
+    """The conversation's next turn is expected to share so many of the tokens."""
+    shared_ends: tuple[int, ...] = ()
+    """Other conversations are likely to share these prefixes: the system prompt with the tools, and breakpoints."""
+
+    @property
+    def has_media(self) -> bool:
+        return self.text_length < len(self.tokens)
+
+    @property
+    def text(self) -> list[int]:
+        return self.tokens[: self.text_length]
+
+    @property
+    def restorable(self) -> list[int]:
+        """The last token must be computed, for its logits."""
+        return self.tokens[: min(self.text_length, len(self.tokens) - 1)]
 
 
 @dataclass(eq=False)
 class Contents:
-    """Replaced when the slot is erased or restored."""
+    """What a slot is believed to hold. It is replaced when the slot is erased or restored.
+
+    It guides the choice of slots and saves. What is cached and reported comes from llama-server itself.
+    """
 
     namespace: Namespace
     tokens: list[int]
-    """A guide for choosing slots. What is cached and reported comes from llama-server itself."""
+    rewinds: Rewinds
+    unnamed: int = 0
+    """So many tokens follow `tokens`. llama-server does not name a chat reply's until the slot is saved."""
+    is_length_known: bool = True
+    """It is False after a hang-up, since llama-server goes on for a moment."""
+    restored_length: int = 0
+    cached_length: int = 0
+    """The cache could give back at least so many of the tokens."""
     prompt_length: int = 0
+    history_length: int = 0
+    shared_ends: set[int] = field(default_factory=set)
+    branch_points: set[int] = field(default_factory=set)
     unsaved: bool = False
     purged: bool = False
     terms: Terms = USUAL_TERMS
-    """For what is unsaved."""
+    """These apply to what is unsaved."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unnamed
+
+    @property
+    def needs_saving(self) -> bool:
+        return self.unsaved and not self.purged and bool(self.tokens)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.is_length_known and not self.unnamed
 
 
 @dataclass(eq=False)
 class Slot:
     number: int
     contents: Contents | None = None
-    """None if it is empty, or holds what no one may use: it is erased before its next request either way."""
+    """It is None if the slot is empty, or holds what no one may use. It is cleared before its next request."""
     holder: str | None = None
+    """This is the tenant whose request has the slot, or `UPKEEP`."""
     used: float = field(default_factory=time.monotonic)
+    is_awaited: bool = False
+    """It is set when a request is waiting for the slot's background save, which should then be brief."""
 
-    def shares(self, namespace: Namespace, tokens: Sequence[int]) -> int:
-        own = self.contents
-        return common_prefix(own.tokens, tokens) if own and not own.purged and own.namespace == namespace else 0
+    def shares(self, prompt: SlotPrompt) -> int:
+        contents = self.contents
+        if contents is None or contents.purged or contents.namespace != prompt.namespace:
+            return 0
+        return common_prefix(contents.tokens, prompt.tokens)
 
-    def is_continued_by(self, namespace: Namespace, tokens: Sequence[int]) -> bool:
-        """Whether taking it would cost it no more than some of its reply."""
-        return bool(self.contents and self.shares(namespace, tokens) >= max(self.contents.prompt_length, 1))
+    def is_continued_by(self, prompt: SlotPrompt) -> bool:
+        """Says whether taking it would cost its conversation no more than the last reply."""
+        return bool(self.contents and self.shares(prompt) >= max(self.contents.history_length, 1))
 
 
 @dataclass(eq=False)
 class _Waiter:
     tenant: str
-    choose: Callable[[list[Slot]], Slot]
+    choose: Callable[[Sequence[Slot]], Slot]
     granted: asyncio.Future[Slot]
 
 
@@ -54,7 +121,11 @@ class Slots:
         self._waiters: list[_Waiter] = []
         self._served: dict[str, float] = {}
 
-    async def acquire(self, tenant: str, choose: Callable[[list[Slot]], Slot]) -> Slot:
+    @property
+    def has_waiters(self) -> bool:
+        return any(not waiter.granted.done() for waiter in self._waiters)
+
+    async def acquire(self, tenant: str, choose: Callable[[Sequence[Slot]], Slot]) -> Slot:
         """Tenants take turns, the one with the fewest slots first. `choose` picks among the free ones."""
         waiter = _Waiter(tenant, choose, asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
@@ -67,14 +138,14 @@ class Slots:
             raise
 
     def release(self, slot: Slot) -> None:
-        slot.holder = None
+        slot.holder, slot.is_awaited = None, False
         self._grant()
 
     def _grant(self) -> None:
         self._waiters = [waiter for waiter in self._waiters if not waiter.granted.done()]
         while self._waiters and (free := [slot for slot in self.all if slot.holder is None]):
             held = Counter(slot.holder for slot in self.all)
-            waiter = min(self._waiters, key=lambda own: (held[own.tenant], self._served.get(own.tenant, 0)))
+            waiter = min(self._waiters, key=lambda each: (held[each.tenant], self._served.get(each.tenant, 0)))
             self._waiters.remove(waiter)
             slot = waiter.choose(free)
             slot.holder, self._served[waiter.tenant] = waiter.tenant, time.monotonic()

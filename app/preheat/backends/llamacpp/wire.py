@@ -1,13 +1,12 @@
-"""A task in llama-server's terms, and its logprobs in ours."""
+"""Writes the bodies of requests to llama-server."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from preheat.backends.llamacpp.schemas import grammar_tool, reply_schema
 from preheat.backends.local.task import Task
-from preheat.chat import Conversation, Format, Message, Schema
-from preheat.events import Logprob
-from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable
+from preheat.chat import Conversation, Message
 
 _ASCII = "root ::= [ -~]+"
 _UNSAID = {"name": "", "description": "", "parameters": {}}
@@ -26,13 +25,31 @@ def prefill_body(tokens: Sequence[int], slot: int) -> dict[str, Any]:
 
 
 def messages_body(conversation: Conversation) -> dict[str, Any]:
-    tools = [{"type": "function", "function": _UNSAID | tool.definition["function"]} for tool in conversation.tools]
-    body = {"messages": list(map(_message, conversation.messages)), "chat_template_kwargs": conversation.variables}
-    return body | ({"tools": tools} if tools else {})
+    """The tools go straight to the template, so the prompt is the same whichever of them the model may call."""
+    variables = dict(conversation.variables)
+    if conversation.tools:
+        functions = (_UNSAID | tool.definition["function"] for tool in conversation.tools)
+        variables["tools"] = [{"type": "function", "function": function} for function in functions]
+    return {"messages": list(map(_message, conversation.messages)), "chat_template_kwargs": variables}
+
+
+def prompt_body(task: Task) -> dict[str, Any]:
+    """Returns the fields that all of a task's choices share. It can take a while over large schemas."""
+    if not (task.is_parsed_by_engine and task.conversation):
+        return {"prompt": task.tokens, "return_tokens": True, "preserved_tokens": task.markers}
+    format_ = task.request.format
+    body = messages_body(task.dialect.adapt(task.conversation)) | {"timings_per_token": True}
+    if format_.is_forced:
+        body["json_schema"] = reply_schema(format_)
+    elif format_.tools and task.dialect.is_native:
+        body["tools"] = list(map(grammar_tool, format_.tools))
+        if not format_.parallel:  # otherwise the template decides
+            body["parallel_tool_calls"] = False
+    return body
 
 
 def sampling_body(task: Task, choice: int, context: int) -> dict[str, Any]:
-    """Built field by field, so that nothing of a client's can choose a slot or an adapter."""
+    """It is built field by field, so that nothing of a client's can choose a slot or an adapter."""
     request, sampling = task.request, task.sampling(choice)
     fields = {
         "n_predict": task.max_tokens(context),
@@ -47,47 +64,8 @@ def sampling_body(task: Task, choice: int, context: int) -> dict[str, Any]:
         "logit_bias": list(sampling.logit_bias.items()),
         "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # which itself means random
         "n_probs": None if request.logprobs is None else max(request.logprobs, 1),
-        "preserved_tokens": task.markers,
     }
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def reply_schema(format_: Format) -> Schema:
-    """llama-server constrains a whole reply or none of it, so a forced call is plain JSON, with no markers."""
-    parts = {f"tool{at}": arguments_schema(tool) for at, tool in enumerate(format_.tools)}
-    parts = {name: schema if is_usable(schema) else ANY_OBJECT for name, schema in parts.items()}
-    calls = [
-        {
-            "type": "object",
-            "properties": {"name": {"const": tool.name}, "arguments": {"$ref": f"#/$defs/{name}"}},
-            "required": ["name", "arguments"],
-        }
-        for name, tool in zip(parts, format_.tools, strict=True)
-    ]
-    answers: list[Schema] = list(calls)
-    if calls and format_.parallel:
-        answers.append({"type": "array", "items": {"anyOf": calls}, "minItems": 1})
-    if format_.schema is not None and not format_.must_call:
-        parts["text"] = format_.schema
-        answers.append({"$ref": "#/$defs/text"})
-    return {"anyOf": answers, "$defs": {name: _moved(schema, f"#/$defs/{name}") for name, schema in parts.items()}}
-
-
-def read_logprobs(entries: Sequence[Mapping[str, Any]], alternatives: int) -> list[Logprob]:
-    def read(entry: Mapping[str, Any]) -> Logprob:
-        top = list(map(read, entry.get("top_logprobs", ())[:alternatives]))
-        return Logprob(bytes(entry["bytes"]), -9999 if entry["logprob"] is None else max(entry["logprob"], -9999), top)
-
-    return [read(entry) for entry in entries if entry["bytes"]]
-
-
-def _moved(schema: Any, root: str) -> Any:
-    if isinstance(schema, Mapping):
-        moved = {key: _moved(value, root) for key, value in schema.items()}
-        if isinstance(target := moved.get("$ref"), str):  # any other would be a URL, which llama-server might fetch
-            moved["$ref"] = root + target.partition("#")[2]
-        return moved
-    return [_moved(item, root) for item in schema] if isinstance(schema, list) else schema
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from preheat.backends.local.choice import Choice
 from preheat.backends.local.misses import locate, lost_tokens
 from preheat.backends.local.off_loop import in_one_go, off_loop
 from preheat.backends.local.prompts import TaskMaker, with_sorted_tools
-from preheat.backends.local.task import Output, Prefilled, Task
+from preheat.backends.local.task import Ended, Output, Prefilled, Task
 from preheat.cache.finding import Finding
-from preheat.cache.identity import Scope
+from preheat.cache.identity import Namespace, Scope
 from preheat.chat import Call, ChatRequest
 from preheat.errors import InvalidRequest, Unavailable
-from preheat.events import Cause, ChatEvent, Event, Explanation, Finished, PromptUsage, Started
+from preheat.events import Cause, ChatEvent, Delta, Event, Explanation, Finished, PromptUsage, Started
 from preheat.text.grammar import check_schemas
 
 Generation = AsyncGenerator[Output, None]
@@ -41,19 +41,28 @@ class LocalBackend(Backend):
     @abstractmethod
     async def find(self, task: Task) -> Finding: ...
 
+    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> None:
+        """An engine that cannot enforce every schema raises a `RequestError` here, for a reply that breaks one."""
+
+    def look_ups(self, task: Task) -> list[tuple[Namespace, bytes | None]]:
+        """Returns the namespaces to search in the shared tier, each with what its labels start with, if it has any."""
+        return [(task.namespace, self.labels)]
+
     async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
         tasks = await self._tasks(call, scope)
         count = tasks[0].request.choices
         generations = [generation for task in tasks for generation in await self.generate(task)]
-        markers = self.maker.writes_markers
-        choices = [Choice(at, tasks[at // count], has_markers=markers) for at in range(len(generations))]
+        choices = [Choice(at, tasks[at // count]) for at in range(len(generations))]
         prefills: dict[int, Prefilled] = {}
         started: Started | None = None
         events: list[ChatEvent] = []
         async with aclosing(_merged(generations)) as outputs:
             async for number, output in outputs:
                 if not isinstance(output, Prefilled):
-                    events += choices[number].read(output)
+                    choice = choices[number]
+                    events += choice.read(output)
+                    if isinstance(output, Ended) and choice.is_complete:
+                        await self.check_reply(tasks[number // count], choice.deltas)
                 elif number % count == 0:  # a prompt's first choice computes it for the others
                     prefills[number // count] = output
                 if started is None and len(prefills) == len(tasks):
@@ -67,7 +76,7 @@ class LocalBackend(Backend):
 
     async def explain(self, call: Call, scope: Scope) -> Explanation:
         task, *others = await self._tasks(call, scope)
-        if others or not task.tokens:
+        if others or (task.conversation and task.conversation.has_media):
             raise InvalidRequest("Only one prompt, with no media, can be explained.", param=task.request.place)
         finding, length = await self.find(task), len(task.tokens)
         cached = min(finding.cached, length if self.answers_repeats else length - 1)
@@ -91,8 +100,13 @@ class LocalBackend(Backend):
         else:
             tasks = await make()
         if self.sharing:
-            wanted = (task for task in tasks if task.tokens and task.terms.limit)
-            await asyncio.gather(*(self.sharing.look_up(task.namespace, task.tokens, self.labels) for task in wanted))
+            searches = [
+                self.sharing.look_up(namespace, task.tokens, labels)
+                for task in tasks
+                if task.terms.limit
+                for namespace, labels in self.look_ups(task)
+            ]
+            await asyncio.gather(*searches)
         return tasks
 
     def _request(self, call: Call) -> ChatRequest:

@@ -17,9 +17,17 @@ MAX_BREAKPOINTS = 4
 
 
 class TaskMaker:
-    def __init__(self, prompter: Prompter, identity: ModelIdentity, context: int, *, writes_markers: bool) -> None:
-        self.writes_markers = writes_markers
-        """Whether a constrained reply may have reasoning and a call's markers, or is JSON alone."""
+    def __init__(
+        self,
+        prompter: Prompter,
+        identity: ModelIdentity,
+        context: int,
+        *,
+        engine_parses_chat: bool = False,
+        former_identity: ModelIdentity | None = None,
+    ) -> None:
+        self._engine_parses_chat = engine_parses_chat
+        self._former_identity = former_identity
         self.prompter = prompter
         self._identity = identity
         self._context = context
@@ -30,9 +38,8 @@ class TaskMaker:
         task = Task(request, [], derive_namespace(self._identity, scope), USUAL_TERMS, Dialect())
         if isinstance(prompt, Conversation):
             task = await self._rendered(task, prompt)
-            if any(message.parts for message in prompt.messages):
-                return task
-            tokens = await self.prompter.encode(task.rendered, task.namespace)
+            text = task.rendered.partition(self.prompter.media_marker)[0] if prompt.has_media else task.rendered
+            tokens = await self.prompter.encode(text, task.namespace)
         elif isinstance(prompt, str):
             tokens = await self.prompter.encode_raw(prompt, task.namespace)
         else:
@@ -45,7 +52,11 @@ class TaskMaker:
         task = replace(task, tokens=tokens)
         pins = await self._breakpoints(task)
         task = replace(task, terms=_terms(request.caching, pins, len(tokens)), breakpoints=tuple(p[0] for p in pins))
-        return task if task.terms.limit else replace(task, namespace=self._unshared(scope))
+        if not task.terms.limit:
+            return replace(task, namespace=self._unshared(scope))
+        if self._former_identity:
+            return replace(task, former_namespace=derive_namespace(self._former_identity, scope))
+        return task
 
     async def places(self, task: Task, *, decoded: str | None = None) -> list[Place]:
         """In the rendered prompt, or in what its tokens decode to."""
@@ -63,25 +74,26 @@ class TaskMaker:
 
     async def _rendered(self, task: Task, conversation: Conversation) -> Task:
         self._dialect = dialect = self._dialect or await self._detect()
-        if any(message.parts for message in conversation.messages):  # the engine renders it, and must leave calls to us
-            return replace(task, conversation=conversation, dialect=Dialect(thinking=dialect.thinking))
         request = task.request
         if conversation.tools and not request.format.tools and (opener := await self.prompter.token_of(dialect.opener)):
             sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
             request = replace(request, sampling=sampling)
         rendered = await self.prompter.render(dialect.adapt(conversation))
         task = replace(task, request=request, conversation=conversation, dialect=dialect, rendered=rendered)
-        if not (dialect.thinking and self.prompter.spelled(rendered[-200:]).rstrip().endswith(dialect.thinking[0])):
-            return task
-        if request.format.is_forced and not self.writes_markers:
-            return replace(task, rendered=f"{rendered}{dialect.thinking[1]}\n\n")
-        return replace(task, is_thinking=True)
+        # A model that was told of its tools in the system prompt may write markers which only we know to keep.
+        has_our_markers = request.format.tools and not (dialect.is_native or request.format.is_forced)
+        if self._engine_parses_chat and (conversation.has_media or not has_our_markers):
+            return replace(task, is_parsed_by_engine=True)
+        if dialect.thinking and self.prompter.spelled(rendered[-200:]).rstrip().endswith(dialect.thinking[0]):
+            return replace(task, is_thinking=True)
+        return task
 
     async def _detect(self) -> Dialect:
         try:
-            return Dialect.detect(self.prompter.template, self.prompter.spelled(await self.prompter.render(PROBE)))
+            probe = self.prompter.spelled(await self.prompter.render(PROBE))
         except InvalidRequest:
-            return Dialect.detect(self.prompter.template, "")
+            probe = ""
+        return Dialect.detect(self.prompter.template, probe, engine_reads_calls=self._engine_parses_chat)
 
     async def _breakpoints(self, task: Task) -> list[Pin]:
         if not (task.conversation and _has_breakpoints(task.conversation)):

@@ -18,6 +18,8 @@ class Prompter(ABC):
 
     template: str
     vocabulary: int
+    media_marker = ""
+    """`render` writes this in place of each medium."""
     is_in_process = False
     """Whether its methods await nothing but `off_loop`."""
 
@@ -51,7 +53,7 @@ class Task:
 
     request: ChatRequest
     tokens: Sequence[int]
-    """None of them, if it has media."""
+    """If it has media, these are only the tokens before the first."""
     namespace: Namespace
     terms: Terms
     dialect: Dialect
@@ -61,6 +63,10 @@ class Task:
     breakpoints: tuple[int, ...] = ()
     is_thinking: bool = False
     """Whether the prompt has opened the reasoning."""
+    is_parsed_by_engine: bool = False
+    """It is True if the engine is sent the conversation, and sets the reply's reasoning and calls apart itself."""
+    former_namespace: Namespace | None = None
+    """An earlier release kept this scope's snapshots here, and they are still read."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -95,9 +101,27 @@ class Piece:
 
 
 @dataclass(frozen=True)
+class ReasoningPiece:
+    """This is reasoning that the engine has set apart."""
+
+    text: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """This is a part of a tool call that the engine has read. Only a call's first part has its name."""
+
+    index: int
+    name: str
+    arguments: str
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Ended:
     reason: Literal["stop", "length"]
     tokens: int
 
 
-Output = Prefilled | Piece | Ended
+Output = Prefilled | Piece | ReasoningPiece | CallPiece | Ended

@@ -51,7 +51,7 @@ class TextBackend(OnnxBackend, LocalBackend):
         self._text = read_text_model(export.folder, self._try_out())
         self._speeds = Speeds()
         self._exchange = PagedExchange(cache, layout_of(self._graph.own, "onnx"), self._speeds)
-        self.maker = TaskMaker(self._text, self.identity, self.context, writes_markers=True)
+        self.maker = TaskMaker(self._text, self.identity, self.context)
         self._places = asyncio.Semaphore(_RUNNING)
         self._own_places: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OF_ONE_TENANT))
         self._prefilling: dict[asyncio.Event, Task] = {}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import aiohttp
 
-from preheat.backends.base import Backend, Isolation
+from preheat.backends.base import POOLING, Backend, Isolation
 from preheat.backends.hub import find_model
 from preheat.backends.sse import event_data, split_events
 from preheat.backends.text_files import TEXT_FILES, read_text_model
@@ -50,7 +50,7 @@ class _Refused(Exception):
 
 class UpstreamBackend(Backend):
     kind = "upstream"
-    routes = (*Backend.routes, "embeddings")
+    routes = (*Backend.routes, *POOLING)
 
     def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
         """With no `name`, it offers the upstream's own models."""
@@ -201,7 +201,7 @@ class UpstreamBackend(Backend):
         if name is not None:
             fields["model"] = name
         fields.pop("cache_salt", None)  # it is preheat's own field, and is in the salt
-        if replica.traits.salt_field and call.route != "embeddings":
+        if replica.traits.salt_field and call.route not in POOLING:
             hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
             fields[replica.traits.salt_field] = self._salts.of(Scope(salt, hint)) if hint else salt
         return json.dumps(fields, separators=(",", ":")).encode()

@@ -43,8 +43,13 @@ class Tier(ABC, Generic[Place]):
 
     @property
     def is_behind(self) -> bool:
-        """Whether a write would be dropped now, and might not be in a moment."""
+        """Says whether pages should wait on the device for its queue to drain."""
         return False
+
+    @property
+    def is_queue_full(self) -> bool:
+        """Says whether a write would be dropped now, and might not be in a moment."""
+        return self.is_behind
 
     def lacks(self, node: Node) -> bool:
         """Whether it has neither this page nor a longer one that starts like it."""

@@ -38,7 +38,7 @@ class Decoder(Model):
         self.shape = config.shape
         self.vocabulary = config.vocab_size
         self.context = config.max_position_embeddings
-        self.kv_settings = config.rope_parameters.model_dump_json()
+        self.kv_settings = config.rope_parameters.identity
         self._frequencies = config.rope_parameters.frequencies(self.shape.head_size)
         self._width = config.hidden_size
         self._is_tied = config.tie_word_embeddings

@@ -7,6 +7,16 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 
 from preheat.devices.base import Floats
 
+_RELEASED_FIELDS = {
+    "rope_type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+}
+
 
 class Rope(BaseModel, frozen=True):
     rope_type: Literal["default", "linear", "llama3"] = Field(
@@ -24,6 +34,14 @@ class Rope(BaseModel, frozen=True):
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
         return self
+
+    @property
+    def identity(self) -> str:
+        """This string enters every namespace, so stored snapshots depend on it.
+
+        A new field belongs in it only when it is not at its default.
+        """
+        return self.model_dump_json(include=_RELEASED_FIELDS)
 
     def frequencies(self, head_size: int) -> Floats:
         plain = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size)

@@ -41,7 +41,7 @@ if operation == "find" then
         local near = redis.call("ZRANGEBYLEX", runs, "[" .. own, beyond, "LIMIT", 0, 1)
         near[#near + 1] = redis.call("ZREVRANGEBYLEX", runs, "(" .. own, "[" .. parent, "LIMIT", 0, 1)[1]
         if labels and #near > 0 then
-            for _, run in ipairs(redis.call("ZRANGEBYLEX", runs, "[" .. parent .. labels, beyond, "LIMIT", 0, 64)) do
+            for _, run in ipairs(redis.call("ZRANGEBYLEX", runs, "[" .. parent .. labels, beyond, "LIMIT", 0, 1024)) do
                 near[#near + 1] = run
             end
         end

@@ -74,6 +74,10 @@ class SharedTier(Tier[_Entry]):
         state = {"fault": self.fault, "cluster": self._remote.is_cluster, "queued_bytes": self._queued}
         return state | {"faults": dict(self.faults.counts)}
 
+    @property
+    def is_queue_full(self) -> bool:
+        return self._queued >= self._queue_bytes
+
     def wait_for_first_contact(self, seconds: float) -> None:
         wait([self._upkeep], seconds)
 
@@ -110,7 +114,7 @@ class SharedTier(Tier[_Entry]):
         return not self.fault and node.retention is not None and node.retention.durable and super().lacks(node)
 
     def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
-        if self._queued >= self._queue_bytes:
+        if self.is_queue_full:
             self.faults.report("dropped_writes", "The shared cache cannot keep up, so some pages are not written to it")
         else:
             super().write(nodes, rows, layout)

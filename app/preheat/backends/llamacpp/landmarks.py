@@ -1,0 +1,95 @@
+"""Finds the places in a prompt where others will branch off it, which are where checkpoints belong."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+
+from blake3 import blake3
+
+from preheat.backends.llamacpp.prompts import Prompts
+from preheat.backends.llamacpp.rewinds import LAG
+from preheat.backends.llamacpp.slots import MEDIA_MARK, SlotPrompt
+from preheat.backends.llamacpp.wire import messages_body
+from preheat.backends.local.task import Task
+from preheat.cache.identity import common_prefix
+from preheat.chat import Conversation, Message
+from preheat.errors import InvalidRequest
+from preheat.fair_store import FairStore
+
+_REMEMBERED = 4096
+_QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts
+_NEXT_TURN = (Message("assistant", "A reply."), Message("user", "A question."))
+
+
+class Landmarks:
+    """A template is a program, so this asks it. That takes llama-server tens of milliseconds, so answers are kept."""
+
+    def __init__(self, prompts: Prompts, *, needs_checkpoints: bool) -> None:
+        self._prompts = prompts
+        self._needs_checkpoints = needs_checkpoints
+        self._lengths: FairStore[bytes, int] = FairStore(_REMEMBERED)
+        self.forget = self._lengths.forget
+
+    async def slot_prompt(self, task: Task) -> SlotPrompt:
+        tokens, conversation = list(task.tokens), task.conversation
+        shared_ends, changing = [], 0
+        if conversation:
+            changing = await self._changing_tokens(task, conversation)
+            if self._needs_checkpoints:
+                shared_ends = [await self._system_length(task, conversation), *task.breakpoints]
+            if conversation.has_media:
+                tokens += await self._media_stand_ins(task, conversation)
+        # llama-server's own last checkpoint is one token before this, which is just what going back to it takes.
+        history_length = max(len(tokens) - max(changing, LAG - 1), 1)
+        ends = {min(end, len(task.tokens), len(tokens) - 1) for end in shared_ends if 0 < end <= task.terms.limit}
+        return SlotPrompt(
+            task.namespace,
+            task.former_namespace,
+            tokens,
+            len(task.tokens),
+            task.terms,
+            history_length,
+            tuple(sorted(ends)),
+        )
+
+    async def _system_length(self, task: Task, conversation: Conversation) -> int:
+        """Returns how many tokens a new conversation with the same system prompt and tools would share."""
+        opening = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
+        new_conversation = task.dialect.adapt(replace(conversation, messages=(*opening, _QUESTION)))
+        key = self._key(task, b"system", new_conversation)
+        if (length := self._lengths.get(task.namespace.tenant, key)) is None:
+            length = common_prefix(await self._tokens(task, new_conversation), task.tokens)
+            self._lengths.put(task.namespace.tenant, key, length)
+        return length
+
+    async def _changing_tokens(self, task: Task, conversation: Conversation) -> int:
+        """Returns how many of the generation prompt's tokens are gone once the reply is history, as `<think>` is."""
+        first_turn = Conversation((_QUESTION,), (), conversation.variables)
+        key = self._key(task, b"changing", first_turn)
+        if (count := self._lengths.get(task.namespace.tenant, key)) is None:
+            asked = await self._tokens(task, first_turn)
+            later = await self._tokens(task, replace(first_turn, messages=(_QUESTION, *_NEXT_TURN)))
+            count = len(asked) - common_prefix(asked, later) if later else 0
+            self._lengths.put(task.namespace.tenant, key, count)
+        return count
+
+    async def _media_stand_ins(self, task: Task, conversation: Conversation) -> list[int]:
+        """Returns tokens for all that follows the text, in which each medium is spelled as its hash."""
+        parts = (part for message in conversation.messages for part in message.parts if part["type"] != "text")
+        rendered = task.rendered
+        for part in parts:
+            digest = blake3(json.dumps(part).encode()).hexdigest(8)
+            rendered = rendered.replace(self._prompts.media_marker, digest, 1)
+        tokens = await self._prompts.encode(rendered, task.namespace)
+        return [MEDIA_MARK, *tokens[common_prefix(tokens, task.tokens) :]]
+
+    async def _tokens(self, task: Task, conversation: Conversation) -> list[int]:
+        """Returns none if the template refuses such a conversation."""
+        with suppress(InvalidRequest):
+            return await self._prompts.encode(await self._prompts.render(conversation), task.namespace)
+        return []
+
+    @staticmethod
+    def _key(task: Task, question: bytes, conversation: Conversation) -> bytes:
+        return blake3(task.namespace.key + question + json.dumps(messages_body(conversation)).encode()).digest()

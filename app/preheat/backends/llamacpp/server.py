@@ -1,0 +1,104 @@
+"""A managed llama-server: its process, its client and its folders, and its restart after a crash."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from preheat.backends.llamacpp.client import EngineLost, LlamaClient
+from preheat.backends.llamacpp.process import LlamaProcess
+from preheat.backends.llamacpp.staging import Staging
+from preheat.errors import RequestError, StartupError, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_TICK = 0.1
+_POLL_SECONDS = 0.02
+_LONGEST_PAUSE = 30  # seconds between tries to restart
+# Its own prompt cache outlives erasing a slot, and so would pass state between tenants.
+_OUR_FLAGS = ("--cache-ram", "0", "--no-webui", "--jinja", "--no-prefill-assistant")
+
+
+class LlamaServer:
+    def __init__(self, program: str, model: Path) -> None:
+        self.program = program
+        self.model = model
+        self.staging = Staging()
+        self._process = LlamaProcess(program, self.staging.folders)
+        self.client = LlamaClient(self._process.socket)
+        self.fault: str | None = "llama-server is starting."
+        self.restarts = 0
+        self._supervisor: asyncio.Task[None] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid
+
+    def check(self) -> None:
+        if self.fault:
+            raise Unavailable(self.fault)
+
+    async def launch(self, flags: Sequence[str]) -> Mapping[str, Any]:
+        """Replaces any running process, and returns the new one's `/props` once it has loaded the model."""
+        places = ["--host", str(self._process.socket), "--slot-save-path", f"{self.staging.folders[0]}/"]
+        await asyncio.to_thread(self._process.kill)
+        self._process.start(["-m", str(self.model), *flags, *_OUR_FLAGS, *places])
+        while self._process.pid:
+            with suppress(RequestError):
+                return dict(await self.client.call("/props"))
+            await asyncio.sleep(_POLL_SECONDS)
+        raise EngineLost
+
+    async def start(
+        self, set_up: Callable[[], Awaitable[None]], on_tick: Callable[[], None], is_in_use: Callable[[], bool]
+    ) -> None:
+        """`set_up` launches it, now and after each crash, but not while anything `is_in_use` of the old process."""
+        await self._set_up(set_up)
+        self._supervisor = asyncio.create_task(self._supervise(set_up, on_tick, is_in_use))
+
+    def stop_supervising(self) -> None:
+        self.fault = "The server is shutting down."
+        if self._supervisor:
+            self._supervisor.cancel()
+
+    async def close(self) -> None:
+        self.stop_supervising()
+        await self.client.close()
+        await asyncio.to_thread(self._process.close)
+
+    async def _set_up(self, set_up: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await set_up()
+        except (RequestError, OSError) as error:
+            status = await asyncio.to_thread(self._process.kill)
+            said = f"It ended with status {status}, having said:\n{self._process.last_output}"
+            reason = said if isinstance(error, EngineLost) else error
+            raise StartupError(f"llama-server cannot serve {self.model}. {reason}") from error
+        self.fault = None
+
+    async def _supervise(
+        self, set_up: Callable[[], Awaitable[None]], on_tick: Callable[[], None], is_in_use: Callable[[], bool]
+    ) -> None:
+        while True:
+            await asyncio.sleep(_TICK)
+            if self.staging.has_stale_spare:
+                await asyncio.to_thread(self.staging.drop_spare)
+            if self._process.pid:
+                on_tick()
+                continue
+            self.fault = str(EngineLost())
+            status = await asyncio.to_thread(self._process.kill)
+            logger.error("llama-server ended with status %s, and is being restarted", status)
+            # Old jobs must fail against the old process: they know nothing of the new one's slots.
+            while is_in_use():
+                await asyncio.sleep(_POLL_SECONDS)
+            self.restarts += 1
+            pause = 0.5
+            while self.fault:
+                try:
+                    await self._set_up(set_up)
+                except StartupError as error:
+                    logger.error("%s", error)
+                    await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))

@@ -1,0 +1,212 @@
+"""Single moves of state between a slot and the cache: one save, or one restore. The caller must hold the slot."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+from preheat.backends.llamacpp.client import EngineLost
+from preheat.backends.llamacpp.engine import SlotEngine
+from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile
+from preheat.backends.llamacpp.slot_store import Restorable, SlotStore
+from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
+from preheat.backends.llamacpp.staging import StagedFile, Staging
+from preheat.cache.books import Books
+from preheat.cache.exchange import Deposit
+from preheat.cache.identity import Namespace, common_prefix
+from preheat.cache.terms import Terms
+from preheat.errors import RequestError
+from preheat.fair_store import PurgeCounts
+
+logger = logging.getLogger(__name__)
+
+_FAILURES = (RequestError, UnknownSlotFile, OSError, ValueError, MemoryError)
+_MOST_ARRIVALS = 2  # each holds a file of a slot's size
+_LEAST_PATIENCE = 1.0  # seconds
+
+COUNTERS = ("saves", "restores", "failed_saves", "failed_restores", "unkept_saves", "unkept_tokens")
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrival:
+    """A saved slot that is still being copied into the tiers."""
+
+    namespace: Namespace
+    tokens: list[int]
+
+
+class Transfers:
+    def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, books: Books) -> None:
+        self.store = store
+        self.counts = Counter(dict.fromkeys(COUNTERS, 0))
+        self.purges = PurgeCounts()
+        self._engine = engine
+        self._costs = engine.costs
+        self._staging = staging
+        self._books = books
+        self._arrivals: dict[asyncio.Task[None], _Arrival] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._arrivals)
+
+    async def save(self, slot: Slot, wanted: Collection[int] = ()) -> asyncio.Task[None] | None:
+        """Saves the slot as it stands. Returns the task that copies it into the tiers, for which the slot is free.
+
+        `wanted` are the positions of earlier checkpoints to keep too, if the file holds them.
+        """
+        contents = slot.contents
+        assert contents
+        if not self.store.has_tiers:
+            await self.break_pins(contents)
+            return None
+        while len(self._arrivals) >= _MOST_ARRIVALS:
+            await asyncio.wait(self._arrivals, return_when=asyncio.FIRST_COMPLETED)
+        is_wanted = self._guard(contents.namespace)
+        if contents.purged:
+            return None
+        file = None
+        try:
+            size, is_durable = self._file_size(contents), contents.terms.retention.durable
+            file = await asyncio.to_thread(self._staging.for_saving, size, is_durable=is_durable)
+            started = time.monotonic()
+            await self._engine.client.save(slot.number, file)
+            self._costs.record_save(self._costs.slot_bytes(contents.length), time.monotonic() - started)
+            saved = await asyncio.to_thread(self._read, file)
+        except _FAILURES as error:
+            if file:
+                await asyncio.to_thread(file.remove)
+            if not isinstance(error, EngineLost):  # whoever uses the slot next will hear of that
+                self._report("failed_saves", f"A slot of {contents.length:,} tokens could not be saved: {error}")
+                await self.break_pins(contents)
+            return None
+        self.counts["saves"] += 1
+        contents.tokens, contents.unnamed, contents.is_length_known = saved.tokens, 0, True
+        contents.cached_length = len(saved.tokens)
+        terms, contents.terms = contents.terms.up_to(len(saved.tokens)), replace(contents.terms, pins=())
+        deposit = Deposit(contents.namespace, terms, is_wanted, may_wait=True)
+        shared = contents.shared_ends | contents.branch_points
+        keeping = self._keep(saved, deposit, wanted if self._engine.probe.saves_checkpoints else (), shared, file)
+        return self._track(asyncio.create_task(keeping), _Arrival(contents.namespace, list(saved.tokens)))
+
+    async def restore(self, slot: Slot, prompt: SlotPrompt, held: int, *, is_own: bool = False) -> Counter[str] | None:
+        """Restores the prompt's longest cached prefix, if that beats computing all but the `held` tokens.
+
+        Returns the tokens by tier, or None if the slot is untouched. With `is_own`, the prefix extends what the slot
+        holds, whose in-slot checkpoints therefore stay valid.
+        """
+        engine, is_wanted, before = self._engine, self._guard(prompt.namespace), slot.contents
+        started = time.monotonic()
+        try:
+            arguments = (prompt.namespace, prompt.former_namespace, prompt.restorable, held)
+            restorable = await asyncio.to_thread(self.store.fetch, *arguments)
+        except _FAILURES as error:
+            self._report("failed_restores", f"A slot could not be restored, so its prompt is computed: {error}")
+            return None
+        if restorable is None:
+            return None
+
+        restored = engine.new_contents(prompt.namespace, prompt.tokens[: restorable.length])
+        hits = restorable.hits
+        try:
+            await engine.clear(slot, keep_checkpoints=is_own)
+            await engine.client.restore(slot.number, restorable.file)
+        except RequestError as error:
+            await asyncio.to_thread(restorable.file.remove)
+            await engine.clear(slot)
+            self._report("failed_restores", f"A slot could not be restored, so its prompt is computed: {error}")
+            restored, hits = engine.new_contents(prompt.namespace, []), Counter()
+        else:
+            self.counts["restores"] += 1
+            if hits.keys() == {"ram"}:  # the slower tiers measure their own reads
+                self._costs.record_restore(restorable.size, time.monotonic() - started)
+            if is_own and before and engine.probe.checkpoints_outlive_restore:
+                restored.rewinds = before.rewinds
+            deposit = Deposit(prompt.namespace, replace(prompt.terms, pins=()), is_wanted, may_wait=True)
+            self._track(asyncio.create_task(self._after_restore(restorable, deposit)), _Arrival(prompt.namespace, []))
+        restored.purged = not is_wanted()
+        slot.contents = restored
+        return hits
+
+    async def wait_for_arrivals(self, prompt: SlotPrompt, available: int) -> None:
+        """Waits for saved slots that have more of the prompt, but no longer than computing that would take."""
+        gains = {
+            task: common_prefix(arrival.tokens, prompt.tokens) - available
+            for task, arrival in self._arrivals.items()
+            if arrival.namespace == prompt.namespace
+        }
+        if useful := {task: gain for task, gain in gains.items() if gain > 0}:
+            await asyncio.wait(useful, timeout=max(self._costs.compute(max(useful.values())), _LEAST_PATIENCE))
+
+    async def break_pins(self, contents: Contents) -> None:
+        terms, contents.terms = contents.terms, replace(contents.terms, pins=())
+        if terms.pins:
+            await asyncio.to_thread(self._count_broken_pins, contents.namespace.tenant, terms)
+
+    def _count_broken_pins(self, tenant: str, terms: Terms) -> None:
+        with self._books.lock:
+            self._books.pin(tenant, [], terms)
+
+    def _guard(self, namespace: Namespace) -> Callable[[], bool]:
+        """Returns a test that holds until the tenant's next purge."""
+        before = self.purges(namespace.tenant)
+        return lambda: self.purges(namespace.tenant) == before
+
+    def _file_size(self, contents: Contents) -> int:
+        size = self._costs.slot_bytes(contents.length)
+        if self._engine.probe.saves_checkpoints:
+            state_bytes = size - contents.length * self.store.token_bytes
+            size += len(contents.rewinds) * state_bytes
+        return size
+
+    def _read(self, file: StagedFile) -> SavedSlot:
+        return self.store.read(file.read())
+
+    def _track(self, task: asyncio.Task[None], arrival: _Arrival) -> asyncio.Task[None]:
+        self._arrivals[task] = arrival
+        task.add_done_callback(self._arrivals.pop)
+        return task
+
+    async def _keep(
+        self, saved: SavedSlot, deposit: Deposit, wanted: Collection[int], shared: Collection[int], file: StagedFile
+    ) -> None:
+        length = min(len(saved.tokens), deposit.terms.limit)
+        try:
+            kept = await asyncio.to_thread(self.store.keep, saved, deposit, wanted, shared)
+        except _FAILURES as error:
+            self._report("failed_saves", f"A slot of {length:,} tokens could not be stored: {error}")
+        else:
+            if kept < length and deposit.wanted():
+                self.counts["unkept_tokens"] += length - kept
+                self._report(
+                    "unkept_saves",
+                    f"Only {kept:,} of a slot's {length:,} tokens are kept, since no tier had room for the rest. "
+                    "Raise --ram-cache, --disk-cache or the tenant's cache_quota",
+                )
+        finally:
+            del saved  # the last reference to the mapping must go before the file, or the event loop would free it
+            await asyncio.to_thread(file.remove)
+
+    async def _after_restore(self, restorable: Restorable, deposit: Deposit) -> None:
+        """Copies what came from a slow tier, or from the first release's namespace, to the tiers that lack it."""
+
+        def store() -> None:
+            try:
+                if restorable.should_be_stored:
+                    self.store.keep(self.store.read(restorable.file.buffer[: restorable.size]), deposit, (), ())
+            finally:
+                self._staging.give_back(restorable.file)
+                if not deposit.wanted():
+                    self._staging.drop_spare()
+
+        try:
+            await asyncio.to_thread(store)
+        except _FAILURES as error:
+            self._report("failed_saves", f"A restored slot could not be copied to the other tiers: {error}")
+
+    def _report(self, counter: str, message: str) -> None:
+        self.counts[counter] += 1
+        if self.counts[counter].bit_count() == 1:  # the 1st, 2nd, 4th and so on
+            logger.warning("%s (%s: %d)", message, counter, self.counts[counter])
