@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _HALF_LIFE = 60.0
+_MEDIAN_RECORDS = 16
 
 
 class Rate:
@@ -54,3 +56,28 @@ class Rate:
         fade = 0.5 ** (elapsed / _HALF_LIFE)
         self._amount *= fade
         self._seconds = self._seconds * fade + (elapsed if self._active else 0)
+
+
+class MedianRate(Rate):
+    """The rate of the middle unit of recent work, which a few stalled records do not move.
+
+    An engine's own timings include the compiling of kernels, and work that it did for others meanwhile.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._records: deque[tuple[float, float]] = deque(maxlen=_MEDIAN_RECORDS)
+        self._unit_seconds: float | None = None
+
+    def record(self, amount: float, seconds: float) -> None:
+        with self._lock:
+            self._records.append((seconds / amount, amount))
+            remaining = sum(own for _, own in self._records) / 2
+            for unit_seconds, own in sorted(self._records):
+                remaining -= own
+                if remaining <= 0:
+                    self._unit_seconds = unit_seconds
+                    return
+
+    def seconds_for(self, amount: float) -> float | None:
+        return None if self._unit_seconds is None else amount * self._unit_seconds

@@ -41,14 +41,17 @@ class LlamaClient:
     async def erase(self, slot: int) -> None:
         await self.call(f"/slots/{slot}?action=erase", {})
 
-    async def save(self, slot: int, file: StagedFile) -> None:
+    async def save(self, slot: int, file: StagedFile) -> float:
+        """Returns the seconds that it took, without the wait for other slots' work."""
         answer = await self.call(f"/slots/{slot}?action=save", {"filename": file.name})
         if not answer["n_written"]:  # which is how some builds report a full disk
             raise Unavailable("llama-server could not write the slot's file.")
+        return float(answer["timings"]["save_ms"]) / 1000
 
-    async def restore(self, slot: int, file: StagedFile) -> None:
-        """The slot must be erased first."""
-        await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
+    async def restore(self, slot: int, file: StagedFile) -> float:
+        """Returns the seconds that it took, as `save` does. The slot must be erased first."""
+        answer = await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
+        return float(answer["timings"]["restore_ms"]) / 1000
 
     async def clear_checkpoints(self, slot: int, tokens: Sequence[int]) -> None:
         """llama-server's in-slot checkpoints can outlive an erase. A tiny prompt that reuses nothing drops them."""

@@ -152,6 +152,8 @@ class Job:
             usual_checkpoint = len(prompt.tokens) - LAG + (not engine.probe.saves_checkpoints)
             if not engine.has_rewinds or prompt.history_length < usual_checkpoint:
                 stops.add(prompt.history_length)
+            if not prompt.has_media:  # the slot has a checkpoint for these already
+                stops -= {stop for stop in stops - self._awaited if contents.rewinds.reaches(stop)}
         if prompt.has_media and (prompt.terms.pins or engine.costs.repays_a_save(last, last - held)):
             stops.add(min(last, prompt.terms.limit))
         return {stop for stop in stops if stop <= last and (engine.is_paged or stop <= prompt.terms.limit)}

@@ -60,12 +60,18 @@ class Rewinds:
 
     def note_prefill(self, start: int, end: int) -> None:
         """Records that the slot has computed a prompt of `end` tokens, having reused `start` of them."""
-        self._points += [_Point(position, False) for position in range(start, end - LAG, PERIOD)]
+        for position in range(start, end - LAG, PERIOD):
+            self._add_possible(position)
         if end - LAG - self._micro_batch > start:
             self._add(end - LAG - self._micro_batch)
-        self._points.append(_Point(max(end - LAG - 1, start), False))  # newer builds add the last user message's start
+        self._add_possible(max(end - LAG - 1, start))  # newer builds add the last user message's start
         self._add(max(end - LAG, start))
 
     def _add(self, position: int) -> None:
         if position > self.deepest(position) + SPACING:
             self._points.append(_Point(position, True))
+
+    def _add_possible(self, position: int) -> None:
+        """Such a checkpoint is never counted on, but it may push an older one out. A position has at most one."""
+        if all(point.position != position for point in self._points):
+            self._points.append(_Point(position, False))

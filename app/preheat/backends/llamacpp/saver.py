@@ -12,6 +12,7 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
+from preheat.backends.llamacpp.costs import NOISE
 from preheat.backends.llamacpp.engine import SlotEngine
 from preheat.backends.llamacpp.rewinds import LAG
 from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt, Slots
@@ -35,14 +36,19 @@ class Saver:
         self._slots = slots
 
     def is_due(self, slot: Slot) -> bool:
-        """The pause that a save waits for grows with its cost, and shrinks with what it would secure."""
+        """The pause that a save waits for grows with its cost, and shrinks with what it would secure.
+
+        A save stalls every slot, so all of them must pause, unless it is brief or has waited too long.
+        """
         contents = slot.contents
         if not (contents and contents.needs_saving):
             return False
-        cost = self.full_save_seconds(contents)
+        cost, idle = self.full_save_seconds(contents), time.monotonic() - slot.used
+        if idle >= max(_LONGEST_PAUSE, cost):
+            return True
         at_risk = self._costs.compute(contents.length - contents.cached_length)
         pause = _PAUSE_PER_SAVE_SECOND * cost * max(cost / max(at_risk, IDLE_SECONDS / 10), 1)
-        return time.monotonic() - slot.used >= min(max(pause, IDLE_SECONDS), max(_LONGEST_PAUSE, cost))
+        return (idle if cost <= NOISE else self._slots.quiet_seconds) >= max(pause, IDLE_SECONDS)
 
     def is_urgent(self, contents: Contents) -> bool:
         """Says whether llama-server is about to drop an in-slot checkpoint that is worth a save, and is not cached."""
@@ -62,20 +68,24 @@ class Saver:
     async def save_all(self, slot: Slot, *, stays: bool = True, may_yield: bool = False) -> None:
         """Saves the slot's end and every checkpoint that is wanted. If it `stays` in use, it is left as it was.
 
-        With `may_yield`, the checkpoints are left for later if a request is waiting.
+        With `may_yield`, the checkpoints are left for later if a request comes meanwhile.
         """
         contents = slot.contents
         if not (contents and contents.needs_saving):
             return
         contents.unsaved = False
-        wanted = self._wanted(contents)
+        wanted, was_quiet = self._wanted(contents), not self._slots.is_serving
+
+        def is_in_the_way() -> bool:
+            return slot.is_awaited or self._slots.has_waiters or (was_quiet and self._slots.is_serving)
+
         arrival = await self._transfers.save(slot, wanted)
         if arrival is None or not wanted or self._engine.probe.saves_checkpoints:
             return
         if may_yield:
-            while not (arrival.done() or self._is_awaited(slot)):
+            while not (arrival.done() or is_in_the_way()):
                 await asyncio.wait([arrival], timeout=0.01)
-            if self._is_awaited(slot):
+            if is_in_the_way():
                 contents.unsaved = True
                 return
         await arrival
@@ -123,9 +133,6 @@ class Saver:
             positions.add(contents.history_length)
         limit = min(len(contents.tokens), contents.length - 1, contents.terms.limit)
         return sorted(at for at in positions if 0 < at <= limit and contents.rewinds.reaches(at))
-
-    def _is_awaited(self, slot: Slot) -> bool:
-        return slot.is_awaited or self._slots.has_waiters
 
     async def _resumable(self, contents: Contents, positions: Collection[int]) -> dict[int, int]:
         return await asyncio.to_thread(self._transfers.store.resumable, contents.namespace, contents.tokens, positions)

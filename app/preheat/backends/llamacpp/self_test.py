@@ -13,7 +13,7 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, SlotFormat, UnknownSl
 from preheat.backends.llamacpp.slot_writer import SlotWriter
 from preheat.backends.llamacpp.staging import Staging
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.rate import Rate
+from preheat.cache.rate import MedianRate, Rate
 from preheat.cache.rows import Chunks, Rows
 from preheat.errors import RequestError
 from preheat.units import MIB
@@ -103,10 +103,11 @@ class Probe:
             answer = await self._client.call("/completion", prefill_body(prompt, 0) | {"cache_prompt": False})
             return float(answer["timings"]["prompt_ms"]) / 1000
 
-        if not result.format or await prefill(result.tokens[:_CUT]) > _FAST_SECONDS:
-            return Rate()
-        prompt = list(islice(cycle(result.tokens), min(_MEASURED_LENGTH, context - 2)))
-        return Rate(len(prompt), min([await prefill(prompt) for _ in range(2)]))  # the first may compile kernels
+        rate = MedianRate()
+        if result.format and await prefill(result.tokens[:_CUT]) <= _FAST_SECONDS:
+            prompt = list(islice(cycle(result.tokens), min(_MEASURED_LENGTH, context - 2)))
+            rate.record(len(prompt), min([await prefill(prompt) for _ in range(2)]))  # the first may compile kernels
+        return rate
 
     async def _examine_pages(self, saved: SavedSlot, other_slot: int) -> ProbeResult:
         branch = _branched(saved.tokens, _CUT) + saved.tokens[:_CUT]

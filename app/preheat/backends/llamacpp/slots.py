@@ -125,6 +125,15 @@ class Slots:
     def has_waiters(self) -> bool:
         return any(not waiter.granted.done() for waiter in self._waiters)
 
+    @property
+    def is_serving(self) -> bool:
+        return any(slot.holder not in (None, UPKEEP) for slot in self.all)
+
+    @property
+    def quiet_seconds(self) -> float:
+        """No request has had any slot for so long."""
+        return 0.0 if self.is_serving else time.monotonic() - max(slot.used for slot in self.all)
+
     async def acquire(self, tenant: str, choose: Callable[[Sequence[Slot]], Slot]) -> Slot:
         """Tenants take turns, the one with the fewest slots first. `choose` picks among the free ones."""
         waiter = _Waiter(tenant, choose, asyncio.get_running_loop().create_future())

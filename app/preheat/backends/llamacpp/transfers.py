@@ -71,9 +71,8 @@ class Transfers:
         try:
             size, is_durable = self._file_size(contents), contents.terms.retention.durable
             file = await asyncio.to_thread(self._staging.for_saving, size, is_durable=is_durable)
-            started = time.monotonic()
-            await self._engine.client.save(slot.number, file)
-            self._costs.record_save(self._costs.slot_bytes(contents.length), time.monotonic() - started)
+            seconds = await self._engine.client.save(slot.number, file)
+            self._costs.record_save(self._costs.slot_bytes(contents.length), seconds)
             saved = await asyncio.to_thread(self._read, file)
         except _FAILURES as error:
             if file:
@@ -109,10 +108,10 @@ class Transfers:
             return None
 
         restored = engine.new_contents(prompt.namespace, prompt.tokens[: restorable.length])
-        hits = restorable.hits
+        hits, seconds = restorable.hits, time.monotonic() - started
         try:
             await engine.clear(slot, keep_checkpoints=is_own)
-            await engine.client.restore(slot.number, restorable.file)
+            seconds += await engine.client.restore(slot.number, restorable.file)
         except RequestError as error:
             await asyncio.to_thread(restorable.file.remove)
             await engine.clear(slot)
@@ -121,7 +120,7 @@ class Transfers:
         else:
             self.counts["restores"] += 1
             if hits.keys() == {"ram"}:  # the slower tiers measure their own reads
-                self._costs.record_restore(restorable.size, time.monotonic() - started)
+                self._costs.record_restore(restorable.size, seconds)
             if is_own and before and engine.probe.checkpoints_outlive_restore:
                 restored.rewinds = before.rewinds
             deposit = Deposit(prompt.namespace, replace(prompt.terms, pins=()), is_wanted, may_wait=True)
