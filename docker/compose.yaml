@@ -20,6 +20,7 @@ x-replica: &replica
     <<: *secrets
     PREHEAT_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
     PREHEAT_SHARED_CACHE: valkey://:${VALKEY_PASSWORD:?set VALKEY_PASSWORD, in letters and digits}@valkey:6379
+  shm_size: 4gb  # a GGUF model's slot files pass through /dev/shm, which otherwise has 64 MB
   depends_on: [valkey]
 
 services:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from preheat.units import GIB
 from tests.support.chat import ask, cached, explain, prompt_tokens, text, user, words
 from tests.support.models import tiny
 from tests.support.needs import missing
@@ -43,6 +44,10 @@ def test_the_image_copies_what_exists_runs_valid_commands_and_is_not_root():
         if name == "RUN":
             subprocess.run(["sh", "-n", "-c", rest], check=True)
     assert int(dict(instructions())["USER"]) > 0
+
+
+def test_replicas_have_shared_memory_for_slot_files(services):
+    assert all(int(services[name].get("shm_size", 0)) >= 4 * GIB for name in ("replica-a", "replica-b"))
 
 
 def test_the_router_and_replicas_work_together(services, valkey_server, tmp_path):
