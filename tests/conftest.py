@@ -57,7 +57,8 @@ def valkey_server():
 def gguf(tmp_path_factory):
     """Tiny GGUF models, by architecture."""
     folder = tmp_path_factory.mktemp("gguf")
-    return {name: write_tiny(folder / f"{name}.gguf", name) for name in ("llama", "lfm2", "gemma2", "qwen35")}
+    architectures = ("llama", "lfm2", "gemma2", "qwen35", "deepseek2")
+    return {name: write_tiny(folder / f"{name}.gguf", name) for name in architectures}
 
 
 @pytest.fixture(scope="session")

@@ -122,12 +122,13 @@ def test_reasoning_is_set_apart_and_the_schema_holds_after_it(formats, model, as
 def test_llama_server_gets_each_formats_prompt_and_gives_calls(llama_server, tmp_path, format_):
     model = write_tiny(tmp_path / "model.gguf", template=template(format_), markers=MARKERS)
     with Server(model, "--llama-args", "-np 1 -t 1") as server:
-        first = ask(server, seed=1, parallel_tool_calls=False, **FORCED | {"reasoning_effort": None})
+        brief_thought = {"reasoning_effort": None, "logit_bias": {259 + MARKERS.index("</think>"): 20}}
+        first = ask(server, seed=1, parallel_tool_calls=False, **FORCED | brief_thought)
         check_calls(first["choices"][0])
         message = first["choices"][0]["message"]
         result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Rain"}
         second = ask(server, messages=[*user("Hello"), message, result], tools=FORCED["tools"])
-        assert cached(second) == prompt_tokens(first) - len(["<think>", "</think>", "\n", "\n"])  # it thinks by default
+        assert cached(second) == prompt_tokens(first) - len(["<think>"])  # it thinks by default
         other = {"type": "function", "function": {"name": "climate"}}
         assert explain(server, messages=user("Hello"), tools=[WEATHER, other])["divergence"]["place"] == "tools[1]"
 

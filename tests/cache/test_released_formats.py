@@ -4,11 +4,40 @@ import shutil
 
 import pytest
 
+from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
 from tests.support.chat import ask, cached, prompt_tokens, text, user
+from tests.support.managed import LOGPROBS, assert_same_logprobs, details
 from tests.support.models import EXPORTS, FIXTURES, HYBRID, tiny
+from tests.support.needs import missing
 from tests.support.server import Server
 
 FOX = "The quick brown fox jumps over the lazy dog."
+
+BUILD = "b1-3c585b3"
+"""This is conda-forge's llama.cpp 9222."""
+ROPE = (
+    '{"rope_type":"default","rope_theta":THETA,"partial_rotary_factor":1.0,"factor":1.0,"low_freq_factor":1.0,'
+    '"high_freq_factor":4.0,"original_max_position_embeddings":8192}'
+)
+PLANES = ", ".join(['"010000008000000000000000"'] * 4)
+FINGERPRINTS = {
+    "qwen3": "289d476217b35df2b46a709bd4e459faea5e3fbc38adfd63647dc8872ad4e734",
+    "lfm2": "2b5fd012b6cd358b8b0faaa75b5fd4cbef831785022185a12d7331ec37339be2",
+    "llama.onnx": "13b3dd2f3cb6075b750c3d830b703efbdde4d6ba8b01cb1fa1a4cb499e86d9ed",
+    "moonshine.onnx": "c5b1f1a7ad7776104332e8dea42963512990f123c479f659ce9c6f2f5d378640",
+    "llama.gguf": "f71e3ae3cec59b889614c2906e808e17b0a6b3424fce3b8e8409a3cae9044ba5",
+    "lfm2.gguf": "007e1d7bbacfe42201981e6d7f7cf114a89c02de7bf014d7424ae0d657d3f990",
+    "gemma2.gguf": "20a2cb7c849be19ea109aecc39882e58180a730f39af1eb7fff9adefcc98e5c1",
+}
+
+
+def namespace(model, layout_version, dtype, layers, settings):
+    identity = ModelIdentity(bytes.fromhex(FINGERPRINTS[model]), layout_version, dtype, range(layers), settings)
+    return derive_namespace(identity, Scope("anonymous")).key
+
+
+def namespaces_in(folder, pattern="*"):
+    return {file.read_bytes()[64:96] for file in folder.glob(f"{pattern}/**/*.snapshot")}
 
 
 def serve(model, fixture, tmp_path):
@@ -40,3 +69,40 @@ def test_version_1_of_cross_attention(tmp_path):
         )
     assert [own.headers["x-preheat-cache-tier"] for own in (warm, cold)] == ["disk", "none"]
     assert warm.json()["text"] == cold.json()["text"]
+
+
+@pytest.mark.parametrize("model", ["llama", "lfm2", "gemma2"])
+def test_version_1_of_llama_cpp_hits_and_moves_to_the_new_identity(llama_server, model, tmp_path):
+    path = FIXTURES / "gguf" / f"{model}.gguf"
+    with serve(path, "snapshots-v1-llamacpp", tmp_path) as server:
+        if details(server)["build"] != BUILD:
+            missing("only llama.cpp 9222 from conda-forge can use the snapshots that it wrote")
+        assert "slots of 16,384 tokens" in server.log  # they had 8,192
+        warm, cold = (ask(server, messages=user(FOX), cache_salt=salt, **LOGPROBS) for salt in ("", "cold"))
+        assert cached(warm) >= prompt_tokens(warm) - len("^assistant\n")
+        assert_same_logprobs(warm, cold)
+    for file in (FIXTURES / "snapshots-v1-llamacpp").glob("*/*.snapshot"):
+        (tmp_path / "cache" / file.parent.name / file.name).unlink()
+    with Server(path, "--cache-dir", tmp_path / "cache", "--llama-args", "-np 1 -c 512") as server:
+        assert cached(ask(server, messages=user(FOX))) >= cached(warm)
+
+
+def test_the_identities_of_version_1():
+    assert namespaces_in(FIXTURES, "snapshots-v1*") == {
+        namespace("qwen3", 1, "f16", 2, ROPE.replace("THETA", "10000.0")),
+        namespace("lfm2", 1, "f16", 1, ROPE.replace("THETA", "1000000.0")),
+        namespace("llama.onnx", 1, "onnx", 2, ""),
+        namespace("moonshine.onnx", 1, "onnx", 2, ""),
+        namespace("llama.gguf", 1, "pages", 0, f'["{BUILD}", 8192, [{PLANES}], []]'),
+        namespace("lfm2.gguf", 1, "whole snapshots", 0, f'["{BUILD}", 8192, 4, []]'),
+        namespace("gemma2.gguf", 1, "whole snapshots", 0, f'["{BUILD}", 8192, 4, []]'),
+    }
+
+
+def test_the_identity_of_a_gguf_today(llama_server, tmp_path):
+    flags = "-np 3 -c 3072 -t 1 --rope-freq-base 500"
+    with Server(FIXTURES / "gguf" / "llama.gguf", "--cache-dir", tmp_path, "--llama-args", flags) as server:
+        ask(server, messages=user(FOX))
+        build = details(server)["build"]
+    settings = f'{{"build": "{build}", "planes": [{PLANES}], "flags": [["--rope-freq-base", "500"]]}}'
+    assert namespaces_in(tmp_path) == {namespace("llama.gguf", 2, "ggml", 0, settings)}

@@ -155,16 +155,3 @@ def test_tls_and_a_password(valkey_server, tmp_path):
             wait_until(lambda: shared(server)["bytes"])
         with replica(f"valkeys://:secret@127.0.0.1:{port}") as server:
             assert "certificate" in shared(server)["fault"]
-
-
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
-def test_llama_servers_share_pages_and_whole_snapshots(valkey_server, llama_server, gguf, architecture):
-    messages = user(words(600, 0))
-    with Valkey(valkey_server) as store:
-        answers = []
-        for _ in range(2):
-            flags = ["--shared-cache", store.url, "--shared-timeout", "5s", "--llama-args", "-np 1 -t 1"]
-            with Server(gguf[architecture], *flags) as server:
-                answers.append(ask(server, messages=messages))
-    assert text(answers[0]) == text(answers[1])
-    assert cached(answers[1]) > 600

@@ -1,6 +1,7 @@
 """Writes GGUF models: tiny random ones, and conversions of Llama checkpoints with SmolLM2's tokenizer."""
 
 import json
+import re
 import string
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -24,6 +25,22 @@ _NAMES = {
     "attn_output": "self_attn.o_proj",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_ORDER = _PRINTABLE_BYTES + [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
+_LATENT_NUMBERS = {
+    "attention.kv_lora_rank": 32,
+    "attention.q_lora_rank": 0,
+    "attention.key_length": 64,
+    "attention.value_length": 32,
+    "attention.key_length_mla": 64,
+    "attention.value_length_mla": 64,
+    "rope.dimension_count": 32,
+    "leading_dense_block_count": 2,
+    "expert_feed_forward_length": 32,
+    "expert_shared_count": 1,
+    "expert_weights_scale": 1.0,
+}
+_LATENT_SHAPES = {"attn_kv_a_mqa": (64, 128), "attn_kv_a_norm": (32,), "attn_k_b": (2, 32, 32), "attn_v_b": (2, 64, 32)}
 
 
 def _layer_shapes(width, inner, kv_width):
@@ -137,15 +154,22 @@ def finish_model(writer, path):
     return path
 
 
-def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), context=4096):
+def _byte_tokens():
+    return Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
+
+
+def _tiny_numbers(context):
+    numbers = {"context_length": context, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
+    return numbers | {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+
+
+def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), context=4096, settings=None):
     """A byte is a token, and greedy replies are endless letters.
 
-    lfm2 and qwen35 are hybrid, and gemma2 has a sliding window.
+    lfm2 and qwen35 are hybrid, gemma2 has a sliding window, and deepseek2 has latent attention.
     """
-    alphabet = Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
-    tokens = [*alphabet, "~~", "<|im_start|>", "<|im_end|>", *markers]
-    numbers = {"context_length": context, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
-    numbers |= {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+    tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
+    numbers = _tiny_numbers(context) | (settings or {})
     layers = [_layer_shapes(128, 128, 64) for _ in range(2)]
     shapes = {"token_embd": (len(tokens), 128), "output_norm": (128,), "output": (len(tokens), 128)}
     if architecture == "lfm2":
@@ -161,6 +185,12 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), 
     if architecture == "qwen35":
         numbers |= TINY_QWEN35.numbers
         layers = [TINY_QWEN35.layer_shapes(layer) for layer in range(TINY_QWEN35.layers)]
+    if architecture == "deepseek2":
+        numbers |= _LATENT_NUMBERS
+        layers = [
+            {name: shape for name, shape in layer.items() if name not in ("attn_k", "attn_v")} for layer in layers
+        ]
+        layers = [layer | _LATENT_SHAPES for layer in layers]
     shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
 
     random = np.random.default_rng(seed)
@@ -172,6 +202,72 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), 
     if architecture == "qwen35":
         TINY_QWEN35.add_decay(writer)
     return _write(writer, path, tensors)
+
+
+def _distinct_pieces(text, markers):
+    pieces, pending = [], ""
+    for part in re.findall("|".join([*map(re.escape, markers), "."]), text, re.DOTALL):
+        if part in markers and part not in pieces and len(pending) > 1 and pending not in pieces:
+            pieces.append(pending)
+            pending = ""
+        pending += part
+        if len(pending) >= 4 and pending not in pieces:
+            pieces.append(pending)
+            pending = ""
+    pieces[-1] += pending
+    return pieces
+
+
+def write_scripted(path, template, markers, reply):
+    """Writes a model that gives this reply to any prompt, in many tokens, as each token decides the next.
+
+    The `markers` are special tokens. No token can come twice, so a marker's repeats are plain text.
+    """
+    pieces = _distinct_pieces(reply, markers)
+    tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
+    spelling = dict(zip(_BYTE_ORDER, tokens, strict=False))
+    script = [piece if piece in markers else "".join(spelling[byte] for byte in piece.encode()) for piece in pieces]
+    tokens += [piece for piece in script if piece not in markers]
+    embeddings, output = np.zeros((2, len(tokens), 128))
+    embeddings[:, 0] = 1
+    for step, piece in enumerate([*script, "<|im_end|>"]):
+        output[tokens.index(piece), step] = 3
+        if step < len(script):
+            embeddings[tokens.index(piece)] = np.eye(128)[step + 1]
+    tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in _layer_shapes(128, 128, 64).items()}
+    tensors |= {"token_embd": embeddings, "output_norm": np.ones(128), "output": output}
+    numbers = _tiny_numbers(4096) | {"block_count": 1}
+    return _write(start_model(path, "llama", numbers, tokens, ["~ ~"], "gpt-2", template), path, tensors)
+
+
+def write_encoder(path, *, ranks=False):
+    """Writes a tiny BERT that embeds its input, or that scores how well a document answers a query."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
+    tokens += [f"\u2581{letter}" for letter in string.ascii_lowercase]
+    writer = gguf.GGUFWriter(path, "bert")
+    numbers = {"context_length": 1024, "embedding_length": 64, "block_count": 1, "feed_forward_length": 64}
+    for key, value in (numbers | {"attention.head_count": 2, "pooling_type": 4 if ranks else 1}).items():
+        writer.add_uint32(f"bert.{key}", value)
+    writer.add_float32("bert.attention.layer_norm_epsilon", 1e-12)
+    writer.add_causal_attention(False)
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(tokens)
+    writer.add_token_type_count(2)
+    for number, name in enumerate(("padding", "unknown", "bos", "seperator", "mask")):  # as llama.cpp spells it
+        writer.add_uint32(f"tokenizer.ggml.{name}_token_id", number)
+    writer.add_eos_token_id(3)
+
+    random = np.random.default_rng(0)
+    for name, rows in {"token_embd": len(tokens), "position_embd": 1024, "token_types": 2}.items():
+        writer.add_tensor(f"{name}.weight", random.normal(0, 1, (rows, 64)).astype(np.float32))
+    shapes = {f"blk.0.{name}": (64, 64) for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")}
+    shapes |= dict.fromkeys(("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"), (64,))
+    if ranks:
+        shapes |= {"cls": (64, 64), "cls.output": (1, 64)}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", random.normal(len(shape) == 1, 0.15, shape).astype(np.float32))
+        writer.add_tensor(f"{name}.bias", np.zeros(shape[0], np.float32))
+    return finish_model(writer, path)
 
 
 def write_projector(path):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from preheat.cache.checkpoints import PartLabel
 from preheat.cache.identity import PAGE_SIZE
 from preheat.cache.index import Node
 from preheat.cache.promotion import Promotion, Speeds
@@ -66,7 +67,8 @@ class Load:
             read, pages = arrived
             position = hits.total()
             if read.nodes[0].is_state:
-                parts += [page.reshape(-1) for page in pages]
+                sizes = (PartLabel.of(part).size for part in read.nodes)
+                parts += [page.reshape(-1)[:size] for page, size in zip(pages, sizes, strict=True)]
                 hits[read.tier.name] += self.length - position
                 continue
             *whole, last = pages

@@ -1,6 +1,7 @@
 """What a reply may be, as a grammar for llguidance, and the tokens that it allows at each step."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -79,7 +80,9 @@ def _json(schema: Schema) -> str:
 
 
 def _first_line(error: str) -> str:
-    return error.partition("\n")[0].removeprefix("at 1(8): ").removeprefix("failed to compile JSON schema: ")[:300]
+    """A pattern's error takes several lines, of which the last gives the cause."""
+    first = re.sub(r"(?s)regex parse error:\n.*?\nerror: ", "in a pattern, ", error).partition("\n")[0]
+    return first.removeprefix("at 1(8): ").removeprefix("failed to compile JSON schema: ")[:300]
 
 
 class _Grammar:

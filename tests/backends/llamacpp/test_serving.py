@@ -1,12 +1,8 @@
 """A real llama-server, managed by a real preheat."""
 
-import base64
 import json
 import os
-import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,47 +23,20 @@ from tests.support.chat import (
     user,
     words,
 )
-from tests.support.gguf_files import convert, write_projector, write_tiny
+from tests.support.gguf_files import convert, write_tiny
 from tests.support.llama import PlainLlama
+from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
 from tests.support.models import FIXTURES
-from tests.support.server import Server, clean_environment, wait_until
+from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.usefixtures("llama_server")
-OPENING = len("<|im_start|>assistant\n") - len("<|im_start|>") + 1  # the generation prompt's tokens
 ENDLESS = {"max_tokens": None}
-
-
-SYSTEM = {"role": "system", "content": words(600, "system")}
-
-
-def serve(model, folder, flags="", *more, **options):
-    return Server(model, "--cache-dir", folder, "--llama-args", f"-np 2 -t 1 {flags}", *more, **options)
-
-
-def details(server):
-    return next(iter(server.stats()["models"].values()))
 
 
 @pytest.fixture(scope="module")
 def server(llama_server, gguf, tmp_path_factory):
     with serve(gguf["llama"], tmp_path_factory.mktemp("cache")) as server:
         yield server
-
-
-class Conversation:
-    def __init__(self, number):
-        self.number, self.messages, self.last = number, [SYSTEM], None
-
-    def turn(self, server, key=None):
-        """Returns the answer, and how many tokens of it the previous turn computed."""
-        self.messages += user(f"{self.number} {words(80, len(self.messages))}")
-        known = self.last["usage"]["total_tokens"] - 1 if self.last else 0
-        self.last = ask(server, key, messages=self.messages, max_tokens=8)
-        self.messages.append(self.last["choices"][0]["message"])
-        return self.last, known
-
-    def cold(self, server):
-        return ask(server, fresh_key(), messages=self.messages[:-1], max_tokens=8)
 
 
 @pytest.mark.parametrize("flags", ["", "-fa off", "-fa on -ctk q8_0 -ctv q8_0 --kv-unified"])
@@ -88,6 +57,16 @@ def test_six_conversations_share_two_slots_and_outlive_a_restart(gguf, tmp_path,
             assert cached(answer) == known
         assert server.stats()["tiers"]["disk"]["hit_tokens"] > known
         assert text(conversation.cold(server)) == text(answer)
+
+
+def test_latent_attention_is_cut_into_pages(gguf, tmp_path):
+    conversations = [Conversation(number, **LOGPROBS) for number in range(2)]
+    for conversation in conversations:
+        with serve(gguf["deepseek2"], tmp_path, "-fa off") as server:
+            assert details(server)["cache_mode"] == "pages"
+            answer, _ = conversation.turn(server)
+            assert_same_logprobs(answer, conversation.cold(server))
+    assert cached(answer) > len(SYSTEM["content"])
 
 
 def test_a_real_model_gives_transformers_text_cold_and_restored(smollm2, tmp_path):
@@ -196,34 +175,9 @@ def test_a_purge_reaches_the_slots(gguf, tmp_path):
     assert not list(tmp_path.rglob("*.snapshot"))
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "gemma2"])
-def test_hybrid_and_sliding_window_models_get_whole_snapshots(gguf, tmp_path, architecture):
-    conversations = [Conversation(number) for number in range(3)]
-    with serve(gguf[architecture], tmp_path) as server:
-        assert details(server)["cache_mode"] == "whole snapshots"
-        assert [cached(conversation.turn(server)[0]) for conversation in conversations] == [0, 0, 0]
-        for conversation in conversations:
-            answer, known = conversation.turn(server)
-            cold = conversation.cold(server)
-            assert (cached(answer), cached(cold), text(answer)) == (known, 0, text(cold))
-        # Some builds abort if a prompt equals what the slot holds.
-        repeats = [ask(server, messages=conversation.messages[:-1], max_tokens=1) for _ in range(3)]
-        assert {(cached(repeat), text(repeat)) for repeat in repeats} == {
-            (prompt_tokens(answer) - OPENING, text(answer)[0])
-        }
-        assert details(server)["restarts"] == 0
-    with serve(gguf[architecture], tmp_path) as server:
-        before = conversations[0].last
-        conversations[0].messages[-1]["content"] = "The reply, without its reasoning."
-        answer, _ = conversations[0].turn(server)
-        assert (cached(answer), text(answer)) == (prompt_tokens(before) - OPENING, text(conversations[0].cold(server)))
-
-
 @pytest.mark.parametrize(("fault", "reason"), [("future-version", "version, 99,"), ("wrong-rows", "does not compute")])
 def test_a_failed_self_test_falls_back_to_safe_serving(gguf, tmp_path, fault, reason):
-    (tmp_path / fault).touch()
-    options = {"env": {"FAULTS": str(tmp_path)}, "program": [Path(__file__).with_name("faulty_slots.py")]}
-    with serve(gguf["llama"], tmp_path / "cache", **options) as server:
+    with serve(gguf["llama"], tmp_path, **with_fault(fault)) as server:
         assert details(server)["cache_mode"] == "slot affinity"
         assert reason in details(server)["fallback"]
         assert reason in server.log
@@ -235,40 +189,11 @@ def test_a_failed_self_test_falls_back_to_safe_serving(gguf, tmp_path, fault, re
     assert not list(tmp_path.rglob("*.snapshot"))
 
 
-def test_a_request_with_media_is_served_from_a_clean_slot(gguf, tmp_path):
-    def looking_at(url):
-        return [SYSTEM, *user(["What is this?", {"type": "image_url", "image_url": {"url": url}}])]
-
-    picture = (
-        "data:image/x-portable-pixmap;base64," + base64.b64encode(b"P6 16 16 255 " + bytes(range(256)) * 3).decode()
-    )
-    with serve(gguf["llama"], tmp_path / "cache", f"--mmproj {write_projector(tmp_path / 'mmproj.gguf')}") as server:
-        plain = ask(server, messages=[SYSTEM, *user("What is this?")])
-        answers = [ask(server, key, messages=looking_at(picture)) for key in (None, None, "other", "other")]
-        assert {(cached(answer), text(answer)) for answer in answers} == {(0, text(answers[0]))}
-        assert prompt_tokens(answers[0]) >= prompt_tokens(plain) + 4
-        assert details(server)["media_requests"] == 4
-        assert "has media" in server.log
-        assert cached(ask(server, "third", messages=[SYSTEM, *user("What is this?")])) == 0
-        assert "data: URL" in post(server, messages=looking_at(f"{server.url}/health")).text
-
-
 def test_other_weights_or_flags_never_hit(tmp_path):
     model, messages = tmp_path / "sha256-0123", [SYSTEM, *user("Hello")]  # as Ollama names its files
     for seed, flags, hits in [(0, "", False), (0, "--rope-freq-base 500", False), (1, "", False), (0, "-t 2", True)]:
         with serve(write_tiny(model, seed=seed), tmp_path / "cache", flags) as server:
             assert bool(cached(ask(server, messages=messages))) == hits
-
-
-def test_a_gguf_is_found_on_the_hub(gguf, tmp_path):
-    repository = tmp_path / "hub" / "models--owner--tiny-GGUF"
-    (repository / "snapshots" / ("a" * 40)).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text("a" * 40)
-    shutil.copyfile(gguf["llama"], repository / "snapshots" / ("a" * 40) / "tiny-q4_k_m.gguf")
-    names = ["owner/tiny-GGUF", "owner/tiny-GGUF:Q4_K_M", "owner/tiny-GGUF/tiny-q4_k_m.gguf"]
-    with Server(*names, env={"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}) as server:
-        assert len({text(ask(server, model=name)) for name in names}) == 1
 
 
 def test_a_crash_under_load_gives_clear_errors_and_then_service_and_hits(gguf, tmp_path):
@@ -307,20 +232,3 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--llama-server", "no-such-program"], "conda-forge llama.cpp"),
-        (["--llama-args", "--cache_ram=100"], "--cache_ram is refused: it passes state between tenants"),
-        (["--llama-args", "--host 127.0.0.1"], "--host is refused"),
-        (["--llama-args", "--no-such-flag"], "invalid argument: --no-such-flag"),
-    ],
-)
-def test_start_up_errors_say_what_to_do(gguf, arguments, message):
-    command = [sys.executable, "-m", "preheat", "serve", gguf["llama"], "--port", "0", "--disk-cache", "0", *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(), timeout=120)
-    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
-        result.stderr
-    )

@@ -10,7 +10,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from preheat.backends.llamacpp.slot_file import MoreThanAttention, UnknownSlotFile, parse
+from preheat.backends.llamacpp.slot_file import UnknownSlotFile, parse
+from preheat.backends.llamacpp.slot_writer import SlotWriter
 from tests.support.models import FIXTURES
 
 pytestmark = pytest.mark.parametrize("kind", ["rows", "transposed"])
@@ -20,12 +21,14 @@ def saved(kind, length):
     return np.fromfile(FIXTURES / "slots-v4" / f"{kind}-{length}.slot", np.uint8)
 
 
-def test_a_file_is_rebuilt_byte_for_byte(kind, tmp_path):
+def test_a_file_is_rebuilt_byte_for_byte(kind):
     state = parse(saved(kind, 18))
     assert (state.format.version, state.tokens) == (4, list(range(40, 58)))
     assert state.format.layout.layers == ((128, 128), (128, 128))
-    state.format.write(tmp_path / "slot", state.tokens, state.rows(slice(None)))
-    assert (tmp_path / "slot").read_bytes() == saved(kind, 18).tobytes()
+    writer = SlotWriter(state.format, state.tokens, state.state.size)
+    rebuilt = np.zeros(writer.size, np.uint8)
+    writer.write_all(rebuilt, state.rows(slice(None)), state.state)
+    assert rebuilt.tobytes() == saved(kind, 18).tobytes()
 
 
 def test_a_prefix_cut_from_another_slot_has_the_same_rows(kind):
@@ -44,8 +47,7 @@ def test_cells_out_of_order_are_sorted_by_position(kind):
 
 def test_anything_else_is_refused_and_never_misread(kind):
     data, chance = saved(kind, 18), random.Random(0)
-    with pytest.raises(MoreThanAttention):
-        parse(np.append(data, data[:8]))
+    assert parse(np.append(data, data[:8])).format.needs_checkpoints
     for length in range(0, len(data), 7):
         with pytest.raises(UnknownSlotFile):
             parse(data[:length])

@@ -5,7 +5,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy, where safetensors looks it up)
 import numpy as np
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
@@ -19,6 +18,9 @@ _DTYPES = ("BF16", "F16", "F32")
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        # This registers bfloat16 with NumPy, for safetensors. It takes half a second, which other backends are spared.
+        import ml_dtypes  # noqa: F401
+
         self.folder = folder
         self._files = _weight_files(folder)
         self._versions = self._file_versions()

@@ -93,9 +93,11 @@ class LlamaBackend(LocalBackend):
         prompt = await self._landmarks.slot_prompt(task)
         return self._keeper.with_slots(prompt, await self._keeper.find_in_tiers(prompt))
 
-    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> None:
-        if promises_a_schema(task.request.format):
-            await asyncio.to_thread(check_reply, task.request.format, deltas, may_be_cut=bool(task.request.stop))
+    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> bool:
+        request = task.request
+        if not promises_a_schema(request.format):
+            return True
+        return await asyncio.to_thread(check_reply, request.format, deltas, may_be_cut=bool(request.stop))
 
     def look_ups(self, task: Task) -> list[tuple[Namespace, bytes | None]]:
         found = [(task.namespace, STATE_MARK if self._keeper.engine.needs_checkpoints else None)]

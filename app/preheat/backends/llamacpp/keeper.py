@@ -121,6 +121,7 @@ class Keeper:
         """Takes the slot that the prompt continues, or else the one that costs least, now and at its owner's return."""
         if continued := [slot for slot in free if slot.is_continued_by(prompt)]:
             return max(continued, key=lambda slot: slot.shares(prompt))
+        free = [slot for slot in free if not slot.has_media_to_lose(prompt)] or free
         costs, length = self._costs, len(prompt.tokens)
         from_elsewhere = [costs.compute(length), costs.restore(cached) + costs.compute(length - cached)]
         for slot in free:

@@ -66,17 +66,29 @@ def promises_a_schema(format_: Format) -> bool:
     return format_.schema is not None or any(tool.strict for tool in format_.tools)
 
 
-def check_reply(format_: Format, deltas: Sequence[Delta], *, may_be_cut: bool) -> None:
-    """Raises `InvalidRequest` if a finished reply breaks a promised schema. A stop string `may_be_cut` its JSON."""
+def check_reply(format_: Format, deltas: Sequence[Delta], *, may_be_cut: bool) -> bool:
+    """Raises `InvalidRequest` if a finished reply breaks a promised schema. A stop string `may_be_cut` its JSON.
+
+    Returns False if bytes that are not UTF-8 broke it, which a grammar lets through and the schema is not at fault for.
+    """
     tools = {tool.name: tool for tool in format_.tools}
     calls = [delta for delta in deltas if isinstance(delta, CallStarted)]
+    promised: list[tuple[str, Schema, str]] = []
     for call in calls:
         if (tool := tools.get(call.name)) and tool.strict:
             pieces = (delta.text for delta in deltas if isinstance(delta, ArgumentsDelta) and delta.index == call.index)
-            _check("".join(pieces), arguments_schema(tool), tool.origin.place, may_be_cut)
+            promised.append(("".join(pieces), arguments_schema(tool), tool.origin.place))
     if format_.schema is not None and not calls:
         text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
-        _check(text, format_.schema, format_.schema_place, may_be_cut)
+        promised.append((text, format_.schema, format_.schema_place))
+    for text, schema, place in promised:
+        try:
+            _check(text, schema, place, may_be_cut)
+        except InvalidRequest:
+            if "\N{REPLACEMENT CHARACTER}" in text:
+                return False
+            raise
+    return True
 
 
 def _rewritten(schema: Any, root: str, place: str | None) -> Any:

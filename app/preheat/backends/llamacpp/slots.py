@@ -15,6 +15,8 @@ MEDIA_MARK = 2**31
 UPKEEP = ""
 """No tenant has this name."""
 
+_MEDIA_PATIENCE = 600  # seconds
+
 
 @dataclass(frozen=True)
 class SlotPrompt:
@@ -106,6 +108,15 @@ class Slot:
     def is_continued_by(self, prompt: SlotPrompt) -> bool:
         """Says whether taking it would cost its conversation no more than the last reply."""
         return bool(self.contents and self.shares(prompt) >= max(self.contents.history_length, 1))
+
+    def has_media_to_lose(self, prompt: SlotPrompt) -> bool:
+        """Says whether the prompt would overwrite a living conversation's media, which no tier can give back."""
+        contents = self.contents
+        if not contents or contents.purged or time.monotonic() - self.used > _MEDIA_PATIENCE:
+            return False
+        if MEDIA_MARK not in contents.tokens:
+            return False
+        return self.shares(prompt) < (contents.tokens.index(MEDIA_MARK) + len(contents.tokens)) // 2
 
 
 @dataclass(eq=False)

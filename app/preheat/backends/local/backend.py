@@ -11,12 +11,12 @@ from preheat.backends.local.choice import Choice
 from preheat.backends.local.misses import locate, lost_tokens
 from preheat.backends.local.off_loop import in_one_go, off_loop
 from preheat.backends.local.prompts import TaskMaker, with_sorted_tools
-from preheat.backends.local.task import Ended, Output, Prefilled, Task
+from preheat.backends.local.task import Output, Prefilled, Task
 from preheat.cache.finding import Finding
 from preheat.cache.identity import Namespace, Scope
 from preheat.chat import Call, ChatRequest
 from preheat.errors import InvalidRequest, Unavailable
-from preheat.events import Cause, ChatEvent, Delta, Event, Explanation, Finished, PromptUsage, Started
+from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Event, Explanation, Finished, PromptUsage, Started
 from preheat.text.grammar import check_schemas
 
 Generation = AsyncGenerator[Output, None]
@@ -41,8 +41,12 @@ class LocalBackend(Backend):
     @abstractmethod
     async def find(self, task: Task) -> Finding: ...
 
-    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> None:
-        """An engine that cannot enforce every schema raises a `RequestError` here, for a reply that breaks one."""
+    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> bool:
+        """An engine that cannot enforce every schema raises a `RequestError` here, for a reply that breaks one.
+
+        Returns False if the reply is to end as one that was cut short.
+        """
+        return True
 
     def look_ups(self, task: Task) -> list[tuple[Namespace, bytes | None]]:
         """Returns the namespaces to search in the shared tier, each with what its labels start with, if it has any."""
@@ -61,8 +65,8 @@ class LocalBackend(Backend):
                 if not isinstance(output, Prefilled):
                     choice = choices[number]
                     events += choice.read(output)
-                    if isinstance(output, Ended) and choice.is_complete:
-                        await self.check_reply(tasks[number // count], choice.deltas)
+                    if choice.is_complete and not await self.check_reply(tasks[number // count], choice.deltas):
+                        events[-1] = ChoiceEnded(number, "length")
                 elif number % count == 0:  # a prompt's first choice computes it for the others
                     prefills[number // count] = output
                 if started is None and len(prefills) == len(tasks):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from preheat.devices.base import Norm, Weights
@@ -46,6 +45,8 @@ def load_matrix(context: Context, weights: Weights, bias: Weights | None, *, gat
     if inputs % _TILE_INPUTS:
         raise DeviceError(f"a layer is {inputs} wide, and the GPU kernels need a multiple of {_TILE_INPUTS}")
     if weights.dtype == np.float32:
+        import ml_dtypes  # it takes half a second to load, and few models need it here
+
         fits = np.abs(weights).max() <= np.finfo(np.float16).max
         weights = weights.astype(np.float16 if fits else ml_dtypes.bfloat16)
     bits = weights.view(np.uint16)

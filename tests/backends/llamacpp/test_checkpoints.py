@@ -1,0 +1,257 @@
+"""Hybrid and sliding-window models, whose slots are stored as shared pages and checkpoints."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from preheat.backends.llamacpp.rewinds import LAG, REACH, RewindRules, Rewinds
+from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
+from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
+from tests.support.server import Server, wait_until
+from tests.support.stores import Valkey
+from tests.support.tools import WEATHER
+
+pytestmark = pytest.mark.usefixtures("llama_server")
+both_kinds = pytest.mark.parametrize("architecture", ["qwen35", "gemma2"])
+
+SYSTEM_TOKENS = len(f"^system\n{SYSTEM['content']}$\n")
+TOKEN_BYTES = 256
+"""Both models have one layer that attends to every token."""
+STATE_BYTES = {"qwen35": 3 * 4 * (2 * 32 * 32 + 3 * 128), "gemma2": (32 + 16) * 256}
+"""They are three layers' matrices and convolutions, and one layer's window with a page to spare."""
+
+
+def check_turn(server, conversation, least_cached):
+    answer, _ = conversation.turn(server)
+    cold = conversation.cold(server)
+    assert (cached(answer) >= least_cached, cached(cold)) == (True, 0), (cached(answer), least_cached)
+    assert_same_logprobs(answer, cold)
+
+
+def history(conversation):
+    """Returns how many tokens of its last prompt the next turn must hit."""
+    return prompt_tokens(conversation.last) - LAG
+
+
+@pytest.mark.parametrize(
+    ("architecture", "flags"),
+    [("qwen35", ""), ("gemma2", ""), ("lfm2", ""), ("qwen35", "-fa off --kv-unified"), ("gemma2", "-fa off")],
+)
+def test_warm_equals_cold_after_a_branch_another_tenant_and_a_restart(gguf, tmp_path, architecture, flags):
+    conversations = [Conversation(number, **LOGPROBS) for number in range(3)]
+    with serve(gguf[architecture], tmp_path, flags) as server:
+        model = details(server)
+        assert (model["cache_mode"], model["in_slot_checkpoints"]) == ("pages and checkpoints", True)
+        check_turn(server, conversations[0], 0)
+        for conversation in conversations[1:]:
+            check_turn(server, conversation, SYSTEM_TOKENS)
+        for conversation in conversations * 2:  # each cold answer was another tenant's, in one of the two slots
+            check_turn(server, conversation, history(conversation))
+        del conversations[0].messages[3:]
+        conversations[0].number = "another question"
+        check_turn(server, conversations[0], SYSTEM_TOKENS + 80)
+        assert details(server)["restarts"] == 0
+    with serve(gguf[architecture], tmp_path, f"{flags} -np 3 -c 6144") as server:
+        check_turn(server, Conversation("new", **LOGPROBS), SYSTEM_TOKENS)
+        conversations[1].messages[-1]["content"] = "The reply, without its reasoning."
+        for conversation in conversations:
+            check_turn(server, conversation, history(conversation))
+        assert server.stats()["tiers"]["disk"]["hit_tokens"] > SYSTEM_TOKENS
+
+
+@both_kinds
+def test_another_tenants_checkpoints_never_serve_a_slots_next_tenant(gguf, tmp_path, architecture):
+    """A branch in a restored prompt goes back to a checkpoint. One that the last tenant left would be wrong."""
+    own, branch = ([SYSTEM, *user(words(500, "own") + ending)] for ending in (words(400, 1), words(400, 2)))
+    with serve(gguf[architecture], tmp_path, "-np 1") as server:
+        ask(server, "first", messages=own)
+        assert cached(ask(server, "second", messages=user(words(1000, "second")))) == 0
+        assert cached(ask(server, "first", messages=own)) > 1400
+        warm, cold = (ask(server, key, messages=branch, **LOGPROBS) for key in ("first", "third"))
+        assert cached(cold) == 0
+        assert_same_logprobs(warm, cold)
+
+
+def test_checkpoints_that_cannot_be_cleared_are_turned_off(gguf, tmp_path):
+    with serve(gguf["qwen35"], tmp_path, **with_fault("no-clearing")) as server:
+        assert details(server)["in_slot_checkpoints"] is False
+        assert "They are turned off" in server.log
+        conversations = [Conversation(number, **LOGPROBS) for number in range(2)]
+        check_turn(server, conversations[0], 0)
+        check_turn(server, conversations[1], SYSTEM_TOKENS)
+
+
+@both_kinds
+def test_without_in_slot_checkpoints_our_own_serve(gguf, tmp_path, architecture):
+    conversations = [Conversation(number, **LOGPROBS) for number in range(2)]
+    with serve(gguf[architecture], tmp_path, "--ctx-checkpoints 0") as server:
+        assert details(server)["in_slot_checkpoints"] is False
+        check_turn(server, conversations[0], 0)
+        check_turn(server, conversations[1], SYSTEM_TOKENS)
+        for conversation in conversations:
+            check_turn(server, conversation, history(conversation))
+
+
+@both_kinds
+def test_pages_are_stored_once_beside_a_few_checkpoints(gguf, tmp_path, architecture):
+    system = {"role": "system", "content": words(3000, 0)}
+    with serve(gguf[architecture], tmp_path) as server:
+        lengths = [prompt_tokens(ask(server, messages=[system, *user(words(200, seed))])) for seed in range(8)]
+    distinct_tokens = 3000 + sum(length - 3000 for length in lengths)
+    pages, checkpoint = distinct_tokens * TOKEN_BYTES, STATE_BYTES[architecture]
+    stored = sum(file.stat().st_size for file in tmp_path.rglob("*.snapshot"))
+    # There is a checkpoint for the system prompt, and at most two for each turn: before its reply, and after.
+    assert pages + 8 * checkpoint < stored < 1.25 * (pages + 17 * checkpoint)
+    assert stored < 0.4 * sum(lengths) * TOKEN_BYTES
+
+
+@both_kinds
+def test_the_system_prompt_and_tools_stay_warm_through_a_long_day(gguf, tmp_path, architecture):
+    """llama-server keeps only so many checkpoints in a slot, and drops the oldest."""
+    fields = {"tools": [WEATHER], "max_tokens": 1}
+    with serve(gguf[architecture], tmp_path, "-np 1 --ctx-checkpoints 16") as server:
+        conversation = Conversation(0, **fields)
+        first, _ = conversation.turn(server)
+        for _ in range(24):
+            conversation.turn(server)
+        assert cached(Conversation(1, **fields).turn(server)[0]) > prompt_tokens(first) - 100 - LAG
+
+
+def test_conversations_that_take_turns_in_one_slot_keep_the_system_prompts_checkpoint():
+    rewinds = Rewinds(RewindRules())
+    rewinds.note_prefill(0, 20_008)
+    for turn in range(100):
+        rewinds.go_back(rewinds.deepest(20_008))
+        rewinds.note_prefill(20_004, 20_235 + turn)
+        assert rewinds.reaches(20_008)
+
+
+def test_a_repeat_does_not_abort_a_hybrid_model(gguf, tmp_path):
+    """Some builds abort if a prompt ends just where the slot, or one of its checkpoints, does."""
+    tokens = [ord(letter) - 33 for letter in words(300, 0).replace(" ", "x")]
+    with serve(gguf["qwen35"], tmp_path, "-np 1") as server:
+        for length in (300, 300, 300 - LAG, 300 - LAG, 300, 1, 1):
+            body = {"prompt": tokens[:length], "max_tokens": 1, "temperature": 0}
+            assert server.http.post("/v1/completions", json=body).status_code == 200
+        assert details(server)["restarts"] == 0
+
+
+def test_quick_turns_are_not_saved_and_an_idle_slot_is(gguf, tmp_path):
+    conversation = Conversation(0)
+    with serve(gguf["qwen35"], tmp_path) as server:
+        for _ in range(12):
+            conversation.turn(server)
+        assert details(server)["saves"] < 12  # there are none, unless the machine stalls for a second between turns
+        wait_until(lambda: list(tmp_path.rglob("*.snapshot")))
+        answer, known = conversation.turn(server)
+        assert cached(answer) == known
+
+
+@both_kinds
+def test_a_burst_on_one_system_prompt_computes_it_once(gguf, tmp_path, architecture):
+    system = {"role": "system", "content": words(3000, 1)}
+    with serve(gguf[architecture], tmp_path) as server, ThreadPoolExecutor(6) as threads:
+        answers = list(threads.map(lambda n: ask(server, messages=[system, *user(str(n))], max_tokens=50), range(6)))
+    assert sorted(cached(answer) > 3000 for answer in answers) == [False] + [True] * 5
+
+
+@both_kinds
+def test_explain_and_a_purge_know_of_checkpoints(gguf, tmp_path, architecture):
+    question = words(900, 0)
+    asked, edited = ([SYSTEM, *user(content)] for content in (question, question[:200] + "!" + question[200:]))
+    with serve(gguf[architecture], tmp_path) as server:
+        for key in ("kept", "purged"):
+            ask(server, key, messages=asked)
+    with serve(gguf[architecture], tmp_path) as server:
+        found = explain(server, "purged", messages=edited)
+        assert found["divergence"]["place"].startswith("messages[1]")
+        assert found["lost_tokens"]["no_snapshot"] > 200 - REACH
+        assert found["cached_tokens"] == cached(ask(server, "purged", messages=edited)) >= SYSTEM_TOKENS
+        [tenant] = (name for name, own in server.stats()["tenants"].items() if own["requests"])
+        server.http.delete("/cache", params={"tenant": tenant}).raise_for_status()
+        assert cached(ask(server, "purged", messages=edited)) == 0
+        assert cached(ask(server, "kept", messages=asked)) > SYSTEM_TOKENS + 900
+
+
+@both_kinds
+def test_a_breakpoint_gets_a_checkpoint_that_is_pinned_through_a_flood(gguf, tmp_path, architecture):
+    manual = {"type": "text", "text": words(300, "manual"), "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    small = ("--ram-cache", 0, "--disk-cache", "1MiB")
+    with serve(gguf[architecture], tmp_path, "-np 1", *small) as server:
+        ask(server, messages=user([manual, words(700, 0)]))
+        ask(server, messages=user(words(600, "unpinned")))
+        for seed in range(12):
+            ask(server, messages=user(words(600, seed)))
+    with serve(gguf[architecture], tmp_path, "-np 1", *small) as server:
+        assert server.stats()["pins"]["broken"] == 0
+        messages = user([manual, words(100, 1)])
+        warm, cold = (ask(server, key, messages=messages, **LOGPROBS) for key in (None, fresh_key()))
+        assert 300 <= cached(warm) <= 310
+        assert_same_logprobs(warm, cold)
+        assert cached(ask(server, messages=user(words(600, "unpinned")))) == 0
+
+
+def test_a_quota_holds_and_what_it_keeps_out_is_reported(gguf, tmp_path):
+    config = tmp_path / "preheat.toml"
+    config.write_text('admin_key = "admin"\n[tenants.small]\nkeys = ["small"]\ncache_quota = "256KiB"')
+    with serve(gguf["qwen35"], tmp_path / "cache", "", "--config", config) as server:
+        answer = ask(server, "small", messages=user(words(3000, 0)))
+        wait_until(lambda: "tokens are kept" in server.log)
+        stats = server.stats("admin")
+        [model] = stats["models"].values()
+        assert (model["unkept_saves"] > 0, model["unkept_tokens"] > 2000) == (True, True)
+        assert all(tier["bytes"] <= 256 * 1024 for tier in stats["tiers"].values())
+        assert text(ask(server, "small", messages=user(words(3000, 0)))) == text(answer)
+
+
+def test_a_full_tier_drops_a_conversations_old_checkpoints_before_its_pages(gguf, tmp_path):
+    conversation, small = Conversation(0, **LOGPROBS), ("--ram-cache", 0, "--disk-cache", "1MiB")
+    with serve(gguf["qwen35"], tmp_path, "--ctx-checkpoints 0", *small) as server:  # so that each turn is saved
+        for _ in range(20):
+            conversation.turn(server)
+    assert history(conversation) * TOKEN_BYTES + 20 * STATE_BYTES["qwen35"] > 2**20
+    with serve(gguf["qwen35"], tmp_path, "", *small) as server:
+        assert cached(Conversation(1).turn(server)[0]) >= SYSTEM_TOKENS
+        check_turn(server, conversation, history(conversation))
+
+
+def test_a_checkpoint_that_has_lost_a_part_is_passed_over(gguf, tmp_path):
+    conversation = Conversation(0, **LOGPROBS)
+    with serve(gguf["qwen35"], tmp_path, **with_fault("small-parts")) as server:
+        conversation.turn(server)
+    parts = [file for file in tmp_path.rglob("*.snapshot") if b"\xff\xff\xff\xff\xfe\xff\xff\xff" in file.read_bytes()]
+    by_position = defaultdict(list)
+    for part in parts:
+        by_position[int.from_bytes(part.read_bytes()[128:132], "little")].append(part)
+    assert min(map(len, by_position.values())) >= 6
+    for position, own in by_position.items():
+        if position > SYSTEM_TOKENS + 16:
+            for part in own[1:]:
+                part.unlink()
+    with serve(gguf["qwen35"], tmp_path) as server:
+        check_turn(server, conversation, SYSTEM_TOKENS)
+        assert cached(conversation.last) < SYSTEM_TOKENS + 16
+
+
+def test_slot_files_go_to_a_disk_when_shared_memory_is_full(gguf, tmp_path):
+    conversation = Conversation(0, **LOGPROBS)
+    with serve(gguf["qwen35"], tmp_path, "-np 1", **with_fault("full-shared-memory")) as server:
+        check_turn(server, conversation, 0)
+        check_turn(server, conversation, history(conversation))
+        assert (details(server)["restores"] > 0, details(server)["failed_saves"]) == (True, 0)
+        ask(server, "private", messages=[SYSTEM, *user("Hello")], prompt_cache_retention="in_memory")
+        wait_until(lambda: "there is no room for its" in server.log)  # such a prompt may not touch a disk
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35", "gemma2"])
+def test_replicas_share_pages_and_checkpoints_through_valkey(valkey_server, gguf, architecture):
+    first, second = Conversation(0, **LOGPROBS), Conversation(1, **LOGPROBS)
+    with Valkey(valkey_server) as store:
+        flags = ["--shared-cache", store.url, "--shared-timeout", "5s", "--disk-cache", 0]
+        with Server(gguf[architecture], *flags, "--llama-args", "-np 1 -t 1", **with_fault("small-parts")) as server:
+            first.turn(server)
+        with Server(gguf[architecture], *flags, "--llama-args", "-np 2 -t 1") as server:
+            check_turn(server, second, SYSTEM_TOKENS)
+            check_turn(server, first, history(first))
+            assert server.stats()["tiers"]["shared"]["hit_tokens"] >= SYSTEM_TOKENS

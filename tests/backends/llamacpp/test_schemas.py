@@ -1,0 +1,110 @@
+"""On a GGUF a schema is enforced, or gets a 400. The weights are random, so only a grammar makes a reply valid."""
+
+import datetime
+import json
+import random
+import re
+import uuid
+
+import jsonschema
+import pytest
+from pydantic import AnyUrl, BaseModel, Field, HttpUrl
+
+from preheat.backends.llamacpp import patterns
+from tests.support.chat import ask, post, refusal
+
+QUOTE = ord('"') - 33
+# This has the forms that zod writes for a date and time: groups that do not capture, \d, and counts.
+TIMESTAMP = (
+    r"^(?:\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]))T(?:(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?:Z))$"
+)
+
+
+class Address(BaseModel):
+    postcode: str = Field(pattern=r"^\d{4}$")
+
+
+class Contact(BaseModel):
+    id: uuid.UUID
+    site: HttpUrl
+    seen: datetime.time
+    address: Address
+
+
+def replies(server, schema, **fields):
+    """Returns the sampled replies that ended. They lean toward ending a string, as a real model would."""
+    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    fields = {"n": 4, "seed": 0, "temperature": 1, "max_tokens": 600, "logit_bias": {QUOTE: 4}} | fields
+    choices = ask(server, response_format=response_format, **fields)["choices"]
+    ended = [json.loads(choice["message"]["content"]) for choice in choices if choice["finish_reason"] == "stop"]
+    assert ended
+    return ended
+
+
+def holding(value):
+    return {"type": "object", "properties": {"a": value}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"type": "string", "pattern": r"^\d{4}$"},
+        {"type": "string", "pattern": r"^[\w-]{2,5}\s\S$"},
+        {"type": "string", "pattern": r'^"[\\/]\.(é|東){2}$'},
+        {"type": "string", "pattern": r"ab\d"},
+        {"type": "string", "pattern": TIMESTAMP, "format": "date-time"},
+        {"type": "string", "maxLength": 4000},
+        {"type": "string", "format": "ipv4"},
+        {"type": "array", "items": {"type": "boolean"}, "maxItems": 5000},
+    ],
+    ids=json.dumps,
+)
+def test_ordinary_constraints_are_enforced(tiny_llama, value):
+    leaning = {ord(letter) - 33: 4 for letter in '"ab1]'}
+    for reply in replies(tiny_llama, holding(value), logit_bias=leaning):
+        jsonschema.validate(reply, holding(value), format_checker=jsonschema.FormatChecker(["ipv4"]))
+
+
+def test_a_pydantic_model_reads_its_replies(tiny_llama):
+    for reply in replies(tiny_llama, Contact.model_json_schema()):
+        assert AnyUrl(reply["site"]).host  # the schema says only that it is a URI
+        assert Contact.model_validate(reply | {"site": "https://example.com"}).address.postcode.isdigit()
+
+
+def test_a_forced_call_follows_its_tools_patterns_and_references(tiny_llama):
+    parameters = holding({"$ref": "#/$defs/address"}) | {"$defs": {"address": Address.model_json_schema()}}
+    tool = {"type": "function", "function": {"name": "send", "parameters": parameters}}
+    answer = ask(tiny_llama, tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=200)
+    [call] = answer["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(call["function"]["arguments"]), parameters)
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ({"type": "string", "pattern": r"^(?=a)\w$"}, "look-around"),
+        ({"type": "object", "patternProperties": {"^a$": {"type": "null"}}}, "patternProperties"),
+        ({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}, "uniqueItems"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(tiny_llama, value, reason):
+    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": holding(value)}}
+    error = refusal(post(tiny_llama, response_format=response_format, max_tokens=200))
+    assert (error["code"], reason in error["message"]) == ("invalid_schema", True), error
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"^\d{2,3}$", r"a\W", r"^(a|\n|)[^a\d]*$", r'^["\\]+$', r"^a$|^1", r"^(?<name>a.)?\s?$", r"^\D{2}1"]
+)
+def test_a_rewritten_pattern_matches_the_json_of_just_the_same_strings(pattern):
+    original = re.compile(pattern.replace("?<name>", "").replace("$", r"\Z"), re.ASCII)
+    rewritten, chance = re.compile(patterns.rewrite(pattern)), random.Random(0)
+    texts = ["".join(chance.choices('a1 "\\\né', k=chance.randrange(5))) for _ in range(2000)]
+    matching = [text for text in texts if original.search(text)]
+    assert matching
+    assert [text for text in texts if rewritten.fullmatch(json.dumps(text, ensure_ascii=False)[1:-1])] == matching
+
+
+def test_long_bounds_are_exact():
+    rewritten = re.compile(patterns.any_string(1500, 4000))
+    assert [bool(rewritten.fullmatch("a" * length)) for length in (1499, 1500, 2999, 4000, 4001)] == [0, 1, 1, 1, 0]
