@@ -4,6 +4,7 @@ import json
 import re
 import string
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import NamedTuple
 
 import gguf
@@ -115,6 +116,13 @@ class Qwen35Shape(NamedTuple):
 TINY_QWEN35 = Qwen35Shape(4, 128, 128, 2, 1, 64, 1, 2, 32)
 
 
+def _token_type(token):
+    if token == '<|"|>':  # Gemma 4's quotation mark, which its converter leaves visible
+        return gguf.TokenType.USER_DEFINED
+    is_special = len(token) > 4 and token[0] + token[-1] == "<>"
+    return gguf.TokenType.CONTROL if is_special else gguf.TokenType.NORMAL
+
+
 def start_model(path, architecture, numbers, tokens, merges, pre, template):
     """Returns a writer that has the model's settings and tokenizer, and no tensors yet."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -124,8 +132,7 @@ def start_model(path, architecture, numbers, tokens, merges, pre, template):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre)
     writer.add_token_list(tokens)
-    is_special = (len(token) > 4 and token[0] + token[-1] == "<>" for token in tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if special else gguf.TokenType.NORMAL for special in is_special])
+    writer.add_token_types(list(map(_token_type, tokens)))
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
@@ -204,36 +211,35 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), 
     return _write(writer, path, tensors)
 
 
-def _distinct_pieces(text, markers):
-    pieces, pending = [], ""
-    for part in re.findall("|".join([*map(re.escape, markers), "."]), text, re.DOTALL):
-        if part in markers and part not in pieces and len(pending) > 1 and pending not in pieces:
-            pieces.append(pending)
-            pending = ""
-        pending += part
-        if len(pending) >= 4 and pending not in pieces:
-            pieces.append(pending)
-            pending = ""
-    pieces[-1] += pending
+def _pieces(text, markers):
+    """Cuts text into its markers, and pieces of a few characters of which no two are the same."""
+    pieces = []
+    for part in re.split(f"({'|'.join(map(re.escape, markers))})", text):
+        for piece in [part] if part in markers else re.findall(r".{2,4}(?:.\Z)?", part, re.DOTALL):
+            if piece in pieces and piece not in markers:
+                pieces[-1] += piece
+            else:
+                pieces.append(piece)
+    assert "".join(pieces) == text
     return pieces
 
 
 def write_scripted(path, template, markers, reply):
     """Writes a model that gives this reply to any prompt, in many tokens, as each token decides the next.
 
-    The `markers` are special tokens. No token can come twice, so a marker's repeats are plain text.
+    The `markers` are special tokens. One that comes twice has two followers, so run the model with a presence penalty.
     """
-    pieces = _distinct_pieces(reply, markers)
     tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
     spelling = dict(zip(_BYTE_ORDER, tokens, strict=False))
+    pieces = _pieces(reply, markers)
     script = [piece if piece in markers else "".join(spelling[byte] for byte in piece.encode()) for piece in pieces]
     tokens += [piece for piece in script if piece not in markers]
-    embeddings, output = np.zeros((2, len(tokens), 128))
-    embeddings[:, 0] = 1
-    for step, piece in enumerate([*script, "<|im_end|>"]):
-        output[tokens.index(piece), step] = 3
-        if step < len(script):
-            embeddings[tokens.index(piece)] = np.eye(128)[step + 1]
+
+    dimension = {piece: number for number, piece in enumerate(dict.fromkeys([None, *script]))}
+    embeddings = np.eye(128)[[dimension.get(token, 0) for token in tokens]]
+    output = np.zeros((len(tokens), 128))
+    for before, piece in pairwise([None, *script, "<|im_end|>"]):
+        output[tokens.index(piece), dimension[before]] = 3 - 0.04 * np.count_nonzero(output[:, dimension[before]])
     tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in _layer_shapes(128, 128, 64).items()}
     tensors |= {"token_embd": embeddings, "output_norm": np.ones(128), "output": output}
     numbers = _tiny_numbers(4096) | {"block_count": 1}

@@ -34,7 +34,7 @@ FAMILIES = {
     ),
     "qwen3_coder": Family(["<tool_call>", "</tool_call>"], "", XML_CALL),
     "gemma4": Family(
-        ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"],
+        ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
         f"<|channel>thought\n{THOUGHT}<channel|>",
         '<|tool_call>call:weather{city:<|"|>東京<|"|>,metric:true}<tool_call|>',
     ),
@@ -60,7 +60,7 @@ def family(request, llama_server, tmp_path_factory):
         write_scripted(folder / f"{name}.gguf", template, family.markers, family.reasoning + ending)
         for name, ending in (("call", family.call), ("answer", family.answer))
     ]
-    with Server(*models, "--llama-args", "-np 1 -t 1") as server:
+    with Server(*models, "--llama-args", "-np 1 -t 1 --presence-penalty 1") as server:
         yield server, THOUGHT if family.reasoning else "", models[0]
 
 
