@@ -30,7 +30,7 @@ _REPLY_TOKENS = 4
 _TEMPLATE_TOKENS = 12  # about what a template adds to a turn
 _RAM_CACHE_GIB = 16
 _WARM_UP_TOKENS = 700
-_PEERS = ["", "-sps 0", "--checkpoint-every-n-tokens 2048"]
+_PEERS = ["", "-ub 256", "-sps 0", "--checkpoint-every-n-tokens 2048"]
 
 Start = Callable[[], Any]
 
