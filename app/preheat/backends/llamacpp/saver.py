@@ -109,7 +109,8 @@ class Saver:
         end, wanted = contents.length, self._wanted(contents)
         positions = [position for position in (*wanted, end) if position > surviving + _TOLERANCE or position == end]
         cached = await self._resumable(contents, positions)
-        worthwhile, secured = [], surviving
+        worthwhile: list[int] = []
+        secured = surviving
         for position in positions:
             gain = position - max(secured, cached[position])
             is_cached = position < end and position - cached[position] <= _TOLERANCE
