@@ -8,7 +8,7 @@ import uuid
 
 import jsonschema
 import pytest
-from pydantic import AnyUrl, BaseModel, Field, HttpUrl
+from pydantic import BaseModel, Field, HttpUrl
 
 from preheat.backends.llamacpp import patterns
 from tests.support.chat import ask, post, refusal
@@ -67,8 +67,7 @@ def test_ordinary_constraints_are_enforced(tiny_llama, value):
 
 def test_a_pydantic_model_reads_its_replies(tiny_llama):
     for reply in replies(tiny_llama, Contact.model_json_schema()):
-        assert AnyUrl(reply["site"]).host  # the schema says only that it is a URI
-        assert Contact.model_validate(reply | {"site": "https://example.com"}).address.postcode.isdigit()
+        assert Contact.model_validate(reply).site.host
 
 
 def test_a_forced_call_follows_its_tools_patterns_and_references(tiny_llama):

@@ -225,6 +225,7 @@ def test_it_is_private_and_leaves_nothing_behind(gguf, tmp_path, ending):
         assert folder.stat().st_mode & 0o077 == 0
         getattr(server.process, ending)()
         wait_until(lambda: not folder.exists() and not any(map(is_running, family)))
+        assert not list(Path("/dev/shm").glob(f"*_{child.pid}_*"))
 
 
 def is_running(process):

@@ -13,9 +13,12 @@ from pathlib import Path
 from preheat.errors import StartupError
 from preheat.units import MIB
 
+# LLVM's OpenMP runtime makes this file, with the process's and the user's ids, and a killed process leaves it.
+_OPENMP_MARKER = "/dev/shm/__KMP_REGISTERED_LIB_"
 # Outlives preheat, however that ends: its input then closes, and it kills the last process named and cleans up.
 _REAPER = (
-    'trap "" TERM INT HUP; while read -r line; do pid=$line; done; [ -z "$pid" ] || kill -9 "$pid"; rm -rf -- "$@"'
+    'trap "" TERM INT HUP; while read -r line; do pid=$line; done; '
+    f'[ -z "$pid" ] || {{ kill -9 "$pid"; rm -f "{_OPENMP_MARKER}${{pid}}_$(id -u)"; }}; rm -rf -- "$@"'
 )
 _DEVICE = re.compile(r"^\s*(\S+): .*\((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _LIST_SECONDS = 120
@@ -92,6 +95,7 @@ class LlamaProcess:
         self._tell_reaper("")
         self._reader.join(1)
         self.socket.unlink(missing_ok=True)
+        Path(f"{_OPENMP_MARKER}{child.pid}_{os.getuid()}").unlink(missing_ok=True)
         return child.returncode
 
     @property

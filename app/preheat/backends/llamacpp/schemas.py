@@ -26,13 +26,16 @@ _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HOST = r"[a-z0-9]+(-[a-z0-9]+)*(\.[a-z0-9]+(-[a-z0-9]+)*)*"
+_AFTER_SCHEME = rf"://{_HOST}(:\d{{1,4}})?([/?#]([\w.~!$&'()*+,;=:@/?#-]|%[0-9A-Fa-f]{{2}})*)?"
 # llama.cpp has its own rules for date, time, date-time and uuid. These match only strings that have the format.
 _FORMATS = {
     "email": rf"^[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@{_HOST}\.[a-z]{{2,24}}$",
     "hostname": rf"^{_HOST}$",
     "ipv4": rf"^({_OCTET}\.){{3}}{_OCTET}$",
-    "uri": rf"^[a-z]{{2,16}}://{_HOST}(:\d{{1,4}})?([/?#]([\w.~!$&'()*+,;=:@/?#-]|%[0-9A-Fa-f]{{2}})*)?$",
+    "uri": rf"^[a-z]{{2,16}}{_AFTER_SCHEME}$",
 }
+_WEB_ADDRESS = rf"^https?{_AFTER_SCHEME}$"
+_WEB_ADDRESS_LENGTH = 2083  # this bound is all that tells pydantic's HttpUrl from any other URI
 
 
 def reply_schema(format_: Format) -> Schema:
@@ -118,7 +121,8 @@ def _rewrite_string(schema: dict[str, Any], place: str | None) -> None:
     shortest, longest = _bound(schema, "minLength") or 0, _bound(schema, "maxLength")
     pattern = schema.pop("pattern", None)
     if not isinstance(pattern, str):
-        pattern = _FORMATS.get(str(schema.get("format")))
+        is_web_address = (schema.get("format"), longest) == ("uri", _WEB_ADDRESS_LENGTH)
+        pattern = _WEB_ADDRESS if is_web_address else _FORMATS.get(str(schema.get("format")))
     is_long = max(shortest, longest or 0) > MOST_REPETITIONS
     try:
         if pattern is not None:
