@@ -4,6 +4,7 @@ hold    steps wait while it exists, once they have made the file `held`
 lose    the next step finds its GPU destroyed
 slow    reading a snapshot waits while it exists, once it has made the file `held`
 bug     the next step raises
+garble  the next token cannot be decoded
 
 The file `submitted` holds the number of requests that have reached the engine.
 """
@@ -18,9 +19,11 @@ from preheat.backends.embedded.worker import Worker
 from preheat.cache.snapshot import folder
 from preheat.cache.tiers import disk
 from preheat.cli import main
+from preheat.text.reply import ReplyText
 
 FAULTS = Path(os.environ["FAULTS"])
 forward, submit, submissions = Llama.forward, Worker.submit, count(1)
+push = ReplyText.push
 
 
 def counted_submit(*arguments):
@@ -50,7 +53,15 @@ def faulty_forward(model, spans, store, meanwhile=lambda: None):
     return forward(model, spans, store)
 
 
+def faulty_push(text, token):
+    if (FAULTS / "garble").exists():
+        (FAULTS / "garble").unlink()
+        raise ZeroDivisionError("injected")
+    return push(text, token)
+
+
 if __name__ == "__main__":
+    ReplyText.push = faulty_push
     Llama.forward, Worker.submit = faulty_forward, counted_submit
     disk.load = faulty_load
     main()

@@ -34,7 +34,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def serve(self):
         upstream = self.server
+        if self.command == "POST":
+            upstream.is_reading.wait(60)
         content = self.rfile.read(int(self.headers.get("content-length", 0)))
+        if self.path.endswith("/models") and upstream.models is None:
+            return self.reply(404, {})
         if self.path.endswith("/models"):
             return self.reply(200, {"data": [{"id": name, "owned_by": upstream.owner} for name in upstream.models]})
         headers = {name.lower(): value for name, value in self.headers.items()}
@@ -82,6 +86,8 @@ class Upstream(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.owner, self.models = owner, models
+        self.is_reading = threading.Event()
+        self.is_reading.set()
         self.reset()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 

@@ -29,6 +29,25 @@ def test_any_tokens_stream_to_what_they_decode_to():
         assert "".join(map(reply.push, tokens)) + reply.flush() == tokenizer.decode(tokens)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bad_bytes_never_fail_a_reply_or_spoil_what_follows(family):
+    chance, tokenizer = random.Random(0), read_text_model(tiny(family), 10**6).tokenizer
+    ending = tokenizer.encode("the dog")
+    for _ in range(1000):
+        after, tokens = (chance.choices(range(tokenizer.size), k=chance.randrange(12)) for _ in range(2))
+        reply = ReplyText(tokenizer, (), after=after)
+        assert ("".join(map(reply.push, [*tokens, *ending])) + reply.flush()).endswith("dog")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("prompt", ["日本", "a日本語", "🙂🙂", "é東", "the"])
+def test_a_completion_has_nothing_of_its_prompt(family, prompt):
+    tokenizer = read_text_model(tiny(family), 10**6).tokenizer
+    before, whole = tokenizer.encode_raw(prompt), tokenizer.encode_raw(f"{prompt} the 東")
+    reply = ReplyText(tokenizer, (), after=before)
+    assert "".join(map(reply.push, whole[len(before) :])) + reply.flush() == " the 東"
+
+
 def test_stops_do_not_depend_on_how_the_text_is_cut():
     chance = random.Random(0)
     for _ in range(2000):

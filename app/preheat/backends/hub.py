@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from preheat.errors import StartupError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LISTING_SECONDS = 10
 
 
 def find_model(source: str, files: Sequence[str]) -> Path:
@@ -36,7 +37,7 @@ def list_files(repository: str) -> list[str]:
     """Returns the paths of a repository's files; or, if the hub is out of reach, of those that were downloaded."""
     with _hub_errors(repository):
         try:
-            return list_repo_files(repository)
+            return [file.rfilename for file in HfApi().model_info(repository, timeout=_LISTING_SECONDS).siblings or ()]
         except Exception as unreachable:
             try:
                 folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))

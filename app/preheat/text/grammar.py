@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from preheat.chat import Format, Schema, Tool
 from preheat.errors import InvalidRequest
 from preheat.text.dialect import Dialect
+from preheat.text.schema_limits import exceeded_limit
 from preheat.text.vocabulary import Vocabulary
 
 ANY_OBJECT: Schema = {"type": "object"}
@@ -72,6 +73,8 @@ def is_usable(schema: Schema) -> bool:
 
 
 def _problem(schema: Schema) -> str:
+    if limit := exceeded_limit(schema):
+        return limit
     return _first_line(LLMatcher.validate_grammar(f"start: {_json(schema)}", limits=_LIMITS))
 
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from preheat.text.overlap import start_of
 from preheat.text.tokenizer import ChatTokenizer
 
+_CHARACTER_TOKENS = 4  # a character takes at most so many
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
 
 class StopScanner:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
@@ -37,11 +40,12 @@ class ReplyText:
         """Special tokens are no text, but for those that `markers` spell. It continues the text of `after`."""
         self._tokenizer = tokenizer
         self._markers = {tokenizer.token_id(marker): marker for marker in markers}
-        self._stream = tokenizer.decode_stream()
-        for token in after[-4:]:  # some decoders drop the space before a text's first word
-            self._stream.step(token)
         self._scanner = StopScanner(stops)
+        self._stream = tokenizer.decode_stream()
         self._undecoded: list[int] = []
+        for token in self._last_characters(after):  # some decoders drop the space before a text's first word
+            self._decode(token)
+        self._undecoded.clear()
 
     @property
     def stopped(self) -> bool:
@@ -49,17 +53,33 @@ class ReplyText:
 
     def push(self, token: int) -> str:
         """The text that this token makes certain. A character can span tokens."""
-        text = self._stream.step(token)
-        if not text and token in self._markers:
-            return self._scanner.push(self._markers[token])
-        if text is None:
-            self._undecoded.append(token)
-            return ""
-        self._undecoded.clear()
-        return self._scanner.push(text)
+        text = self._decode(token)
+        return self._scanner.push(text or self._markers.get(token, ""))
 
     def flush(self) -> str:
         """What was still held back at the end. An unfinished character becomes U+FFFD."""
         if self.stopped:
             return ""
         return self._scanner.push(self._tokenizer.decode(self._undecoded)) + self._scanner.flush()
+
+    def _decode(self, token: int) -> str:
+        self._undecoded.append(token)
+        try:
+            text = self._stream.step(token)
+        except Exception:  # the library has no narrower type
+            # With byte fallback, one bad byte spoils its whole run, and so text that the stream has already given.
+            text = self._tokenizer.decode(self._undecoded)
+            self._stream = self._tokenizer.decode_stream()
+            self._stream.step(token)
+        if text is not None:
+            self._undecoded.clear()
+        return text or ""
+
+    def _last_characters(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Returns the last few tokens, from one that starts a character."""
+        for count in range(_CHARACTER_TOKENS, 2 * _CHARACTER_TOKENS):
+            last = tokens[-count:]
+            starts = (self._tokenizer.decode(last[:length]) for length in range(1, _CHARACTER_TOKENS + 1))
+            if any(text and not text.startswith(_REPLACEMENT) for text in starts):
+                return last
+        return tokens[-1:]

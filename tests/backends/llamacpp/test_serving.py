@@ -214,6 +214,18 @@ def test_a_crash_under_load_gives_clear_errors_and_then_service_and_hits(gguf, t
         assert "Traceback" not in server.log
 
 
+def test_a_frozen_llama_server_is_restarted_and_does_not_hold_up_a_shutdown(gguf, tmp_path):
+    with serve(gguf["llama"], tmp_path, "", "--drain-time", "1s") as server:
+        ask(server)
+        os.kill(details(server)["pid"], signal.SIGSTOP)
+        assert post(server).json()["error"]["code"] == "engine_lost"
+        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
+        ask(server)
+        os.kill(details(server)["pid"], signal.SIGSTOP)
+        assert server.stop() == 0
+        assert (server.log.count("has done nothing"), "not all saved" in server.log) == (2, False)
+
+
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_it_is_private_and_leaves_nothing_behind(gguf, tmp_path, ending):
     with serve(gguf["llama"], tmp_path, env={"LLAMA_ARG_CACHE_REUSE": "1"}) as server:

@@ -3,10 +3,12 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import jsonschema
 import numpy as np
 import pytest
+from huggingface_hub import HfApi
 
 from preheat.backends.onnx import open_onnx
 from preheat.backends.onnx.files import find_export, is_onnx
@@ -130,3 +132,9 @@ def test_what_cannot_be_served_is_refused_with_the_reason(tmp_path, name, source
     shutil.copy(EXPORTS / source, tmp_path / name)
     with pytest.raises(StartupError, match=message):
         open_onnx({"a": ModelSettings(source=[str(tmp_path)])}, None, None)
+
+
+def test_a_hub_that_fails_is_reported_and_not_taken_for_a_repository_without_an_export(monkeypatch):
+    monkeypatch.setattr(HfApi, "model_info", Mock(side_effect=TimeoutError("The read timed out.")))
+    with pytest.raises(StartupError, match="The read timed out"):
+        is_onnx("owner/never-downloaded")

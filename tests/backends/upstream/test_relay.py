@@ -250,3 +250,42 @@ def test_events_split_the_same_however_the_bytes_arrive():
     for _ in range(300):
         cuts = sorted(chance.choices(range(len(whole)), k=chance.randrange(12)))
         assert asyncio.run(split([whole[a:b] for a, b in itertools.pairwise([0, *cuts, len(whole)])])) == events
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat/completions", {"kv_transfer_params": {"do_remote_prefill": True}}),
+        ("completions", {"vllm_xargs": {"kv_transfer_params": {"prompt_token_ids": [1]}}}),
+        ("responses", {"request_id": "resp_1"}),
+    ],
+)
+def test_a_field_that_would_cross_tenants_is_refused(pool, route, fields):
+    response = pool.server.http.post(f"/v1/{route}", json=fields)
+    assert (response.status_code, response.json()["error"]["param"] in str(fields), pool.received) == (400, True, [])
+
+
+@pytest.mark.parametrize(("prompt", "is_whole"), [(["a", "b"], False), ([[1], [2]], False), ([1, 2], True)])
+def test_a_stream_is_whole_only_when_each_prompt_has_finished(pool, prompt, is_whole):
+    pool.answer([TEXT, FINISH])
+    response = pool.server.http.post("/v1/completions", json={"prompt": prompt, "stream": True})
+    assert ("upstream_failed" not in response.text) == is_whole
+
+
+def test_an_upstream_is_salted_once_it_lists_its_models_and_times_out_on_an_unread_body():
+    with Upstream(models=None) as upstream, Server(upstream.url, "--upstream-timeout", "1s") as server:
+        upstream.models = ["real-name"]
+        wait_until(lambda: server.stats()["models"]["upstream"]["isolation"] == "delegated")
+        ask(server)
+        assert upstream.received[-1].body["cache_salt"]
+        upstream.is_reading.clear()
+        response = post(server, messages=user("a" * 12_000_000))
+        upstream.is_reading.set()
+        assert (response.status_code, "timed out" in response.text) == (502, True)
+
+
+def test_ollamas_responses_do_not_count_as_misses():
+    with Upstream(owner="library") as upstream, Server(upstream.url) as server:
+        upstream.answer = lambda _: (200, {"usage": {"input_tokens": 9, "input_tokens_details": {"cached_tokens": 0}}})
+        server.http.post("/v1/responses", json={"input": "Hello"}).raise_for_status()
+        assert server.stats()["unknown"] == {"requests": 1, "prompt_tokens": 9}

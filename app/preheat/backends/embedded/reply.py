@@ -1,6 +1,7 @@
 """One choice's reply, from logits to text."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,12 @@ from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.local.task import Ended, Piece, Prefilled, Task
 from preheat.backends.text_files import TextModel
 from preheat.devices.base import Draw, Floats
+from preheat.errors import RequestError, Unavailable
 from preheat.events import Logprob
 from preheat.text.grammar import Constraint, needs_constraint
 from preheat.text.reply import ReplyText
+
+logger = logging.getLogger(__name__)
 
 Emit = Callable[[Any], None]
 """Takes an `Output`. The embedded engine also sends a `RequestError` this way."""
@@ -57,7 +61,19 @@ class Reply:
         return None if self._constraint or self._alternatives is not None else self._sampler.draw
 
     def advance(self, result: Floats | int, prefilled: Prefilled) -> int:
-        """Take the next token, or choose it from its logits, and send the text that it completes."""
+        """Takes the next token, or chooses it from its logits, and sends the text that it completes.
+
+        Whatever goes wrong in that is this reply's alone, so it raises only a `RequestError`.
+        """
+        try:
+            return self._advance(result, prefilled)
+        except RequestError:
+            raise
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            logger.exception("A reply could not be sampled or decoded")
+            raise Unavailable("This reply could not be sampled or decoded. The server's log has the cause.") from error
+
+    def _advance(self, result: Floats | int, prefilled: Prefilled) -> int:
         allowed = self._constraint.allowed() if self._constraint else None
         token = result if isinstance(result, int) else self._sampler.choose(result, allowed)
         self._sampler.accept(token)

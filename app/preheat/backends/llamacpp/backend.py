@@ -165,6 +165,7 @@ class LlamaBackend(LocalBackend):
         for job in self._jobs:
             job.abandoned = True
         if was_running:
+            await self._server.end_if_frozen(probes=1)
             await self._save_slots()
         await self._server.close()
 

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from preheat.errors import StartupError
 from preheat.units import MIB
 
@@ -97,6 +99,20 @@ class LlamaProcess:
         self.socket.unlink(missing_ok=True)
         Path(f"{_OPENMP_MARKER}{child.pid}_{os.getuid()}").unlink(missing_ok=True)
         return child.returncode
+
+    @property
+    def cpu_seconds(self) -> float:
+        """It is 0 if the process is not running."""
+        with suppress(psutil.Error):
+            if pid := self.pid:
+                times = psutil.Process(pid).cpu_times()
+                return times.user + times.system
+        return 0.0
+
+    def abort(self) -> None:
+        """Ends it as a crash would, for whoever watches `pid` to see."""
+        if self._child:
+            self._child.kill()
 
     @property
     def last_output(self) -> str:

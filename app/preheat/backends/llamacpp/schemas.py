@@ -21,6 +21,7 @@ from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, CallStarted, Delta, TextDelta
 from preheat.safe_json import parse_json
 from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable
+from preheat.text.schema_limits import exceeded_limit
 
 _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -61,7 +62,8 @@ def reply_schema(format_: Format) -> Schema:
 
 def grammar_tool(tool: Tool) -> dict[str, Any]:
     """Returns the tool as llama-server should constrain and parse its calls. The prompt shows the original."""
-    parameters = _rewritten(tool.parameters or {}, "#", tool.origin.place if tool.strict else None)
+    schema = ANY_OBJECT if exceeded_limit(tool.parameters or {}) else tool.parameters or {}  # it is not strict, then
+    parameters = _rewritten(schema, "#", tool.origin.place if tool.strict else None)
     return {"type": "function", "function": {"name": tool.name, "description": "", "parameters": parameters}}
 
 

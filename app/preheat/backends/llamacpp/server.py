@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 _TICK = 0.1
 _POLL_SECONDS = 0.02
+_PROBE_SECONDS = 2
+_FROZEN_PROBES = 8  # it is given up after so many in a row
 _LONGEST_PAUSE = 30  # seconds between tries to restart
 # Its own prompt cache outlives erasing a slot, and so would pass state between tenants.
 _OUR_FLAGS = ("--cache-ram", "0", "--no-webui", "--jinja", "--no-prefill-assistant")
@@ -30,7 +32,7 @@ class LlamaServer:
         self.client = LlamaClient(self._process.socket)
         self.fault: str | None = "llama-server is starting."
         self.restarts = 0
-        self._supervisor: asyncio.Task[None] | None = None
+        self._watchers: list[asyncio.Task[None]] = []
 
     @property
     def pid(self) -> int | None:
@@ -56,12 +58,26 @@ class LlamaServer:
     ) -> None:
         """`set_up` launches it, now and after each crash, but not while anything `is_in_use` of the old process."""
         await self._set_up(set_up)
-        self._supervisor = asyncio.create_task(self._supervise(set_up, on_tick, is_in_use))
+        watchers = (self._supervise(set_up, on_tick, is_in_use), self._watch_for_freezing())
+        self._watchers = list(map(asyncio.create_task, watchers))
+
+    async def end_if_frozen(self, probes: int) -> None:
+        """A busy llama-server still answers `/health`, from another thread. A starved one at least uses the CPU."""
+        pid, cpu_seconds = self.pid, self._process.cpu_seconds
+        for _ in range(probes):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    with suppress(RequestError):
+                        await self.client.call("/health")
+                return
+        if (self.pid, self._process.cpu_seconds) == (pid, cpu_seconds):
+            logger.error("llama-server has done nothing for %d s, so it is ended", probes * _PROBE_SECONDS)
+            self._process.abort()
 
     def stop_supervising(self) -> None:
         self.fault = "The server is shutting down."
-        if self._supervisor:
-            self._supervisor.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
 
     async def close(self) -> None:
         self.stop_supervising()
@@ -77,6 +93,12 @@ class LlamaServer:
             reason = said if isinstance(error, EngineLost) else error
             raise StartupError(f"llama-server cannot serve {self.model}. {reason}") from error
         self.fault = None
+
+    async def _watch_for_freezing(self) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if not self.fault:
+                await self.end_if_frozen(_FROZEN_PROBES)
 
     async def _supervise(
         self, set_up: Callable[[], Awaitable[None]], on_tick: Callable[[], None], is_in_use: Callable[[], bool]

@@ -3,21 +3,18 @@
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from blake3 import blake3
-from huggingface_hub import HfApi, snapshot_download
 
-from preheat.backends.hub import HUB_ID, find_model
+from preheat.backends.hub import HUB_ID, find_model, list_files
 from preheat.backends.text_files import TEXT_FILES
 from preheat.errors import StartupError
 
 _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.onnx)")
 _MERGED = "decoder_model_merged"
 _USUAL = [f"{folder}{name}.onnx" for name in (_MERGED, "model") for folder in ("", "onnx/")]
-_LISTING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -71,12 +68,9 @@ def find_export(source: str) -> Export:
 
 
 def _listing(source: str) -> Collection[str]:
-    """Nothing, where it cannot be had. Whichever backend then gets the source says what is wrong with it."""
+    """Returns nothing for a source that is neither a folder nor a hub id. Its backend will say what is wrong."""
     folder = os.path.expanduser(source)
     if not os.path.exists(folder) and HUB_ID.fullmatch(source):
-        with suppress(Exception):  # the hub's client raises those of its HTTP library too
-            return [file.rfilename for file in HfApi().model_info(source, timeout=_LISTING_SECONDS).siblings or ()]
-        with suppress(Exception):
-            folder = snapshot_download(source, local_files_only=True)
+        return list_files(source)
     paths = [*Path(folder).glob("*"), *Path(folder).glob("onnx/*")] if os.path.isdir(folder) else []
     return [str(PurePosixPath(path.relative_to(folder))) for path in paths]

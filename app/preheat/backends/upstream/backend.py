@@ -180,10 +180,7 @@ class UpstreamBackend(Backend):
             await replica.check()
 
     def _candidates(self, call: Call, tenant: str) -> list[Replica]:
-        if call.route == "responses" and call.fields.get("conversation"):
-            raise InvalidRequest(
-                "A conversation cannot be bound to a tenant. Use previous_response_id.", param="conversation"
-            )
+        _refuse_what_crosses_tenants(call)
         if call.response_id is not None:
             if not self.knows_response(tenant, call.response_id):
                 raise unknown_response(call.response_id)
@@ -214,8 +211,8 @@ class UpstreamBackend(Backend):
         headers = {name: call.headers[name] for name in _HEADERS_UP if _is_plain(call.headers.get(name))}
         if tenant in self._authorizations:
             headers["authorization"] = self._authorizations[tenant]
-        choices = call.fields.get("n")
-        watch, sent, counted = Watch(choices if isinstance(choices, int) and choices > 1 else 1), False, False
+        counts_hits = not (replica.kind == "ollama" and call.route == "responses")  # where it always says 0
+        watch, sent, counted = Watch(_choices(call), counts_hits=counts_hits), False, False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
         try:
             async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
@@ -267,6 +264,27 @@ async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
     if status == 429 or status >= 500:
         raise _Refused(f"it answers {status}", answer)
     return answer
+
+
+def _choices(call: Call) -> int:
+    """A completion has `n` choices for each of its prompts."""
+    count, prompt = call.fields.get("n"), call.fields.get("prompt")
+    has_several = call.route == "completions" and isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return (count if isinstance(count, int) and count > 1 else 1) * (len(call.fields["prompt"]) if has_several else 1)
+
+
+def _refuse_what_crosses_tenants(call: Call) -> None:
+    fields = call.fields
+    extra = fields.get("vllm_xargs")
+    if fields.get("kv_transfer_params") or (isinstance(extra, dict) and extra.get("kv_transfer_params")):
+        message = "kv_transfer_params would reach the upstream's KV connector, which serves every tenant. Leave it out."
+        raise InvalidRequest(message, param="kv_transfer_params")
+    if call.route == "responses" and fields.get("request_id") is not None:
+        message = "request_id would choose the response's id, which could be another tenant's. Leave it out."
+        raise InvalidRequest(message, param="request_id")
+    if call.route == "responses" and fields.get("conversation"):
+        message = "A conversation cannot be bound to a tenant. Use previous_response_id."
+        raise InvalidRequest(message, param="conversation")
 
 
 def _is_plain(header: str | None) -> bool:

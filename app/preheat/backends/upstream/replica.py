@@ -1,5 +1,6 @@
 """One upstream server: its connections, its health and its load."""
 
+import asyncio
 import json
 import logging
 import urllib.request
@@ -36,6 +37,7 @@ class Replica:
         self.kind = model.upstream_kind or detect_kind(given.host, ())
         self.can_be_salted = model.upstream_kind is not None
         """Until it has said what it is, a request would go without the salt that it may take."""
+        self._is_kind_known = self.can_be_salted
         self.models: list[str] = []
         self.fault: str | None = "it has not been reached yet"
         self.in_flight = self.requests = self.failures = 0
@@ -65,16 +67,18 @@ class Replica:
         if self._session.closed:
             raise aiohttp.ClientConnectionError
         path, _, query = route.partition("?")
-        async with self._session.request(
-            method,
-            (self._base.parent / path[1:] if path.startswith("/") else self._base / path).with_query(
-                "&".join(filter(None, [self._query, query]))
-            ),
-            data=body or None,
-            headers=headers,
-            allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=timeout or self._timeout),
-        ) as response:
+        url = self._base.parent / path[1:] if path.startswith("/") else self._base / path
+        seconds = timeout or self._timeout
+        async with asyncio.timeout(_CONNECT_SECONDS + seconds):  # aiohttp's own limit starts once the body is sent
+            response = await self._session.request(
+                method,
+                url.with_query("&".join(filter(None, [self._query, query]))),
+                data=body or None,
+                headers=headers,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=seconds),
+            )
+        async with response:
             self._reading.add(response)
             try:
                 yield response
@@ -96,9 +100,10 @@ class Replica:
         except (ValueError, LookupError, TypeError):  # not every server lists its models
             cards = []
         self.models = [card["id"] for card in cards] or self.models
-        if not self.can_be_salted and response.status != 429:
+        if not self._is_kind_known and response.status != 429:
             self.kind = detect_kind(self._host, [card.get("owned_by") for card in cards])
             self.can_be_salted = True
+            self._is_kind_known = bool(cards)  # a server that is still starting may list nothing yet
         return self.set_fault(None)
 
     async def purge(self, tenant: str, authorization: str) -> str | None:

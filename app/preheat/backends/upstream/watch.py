@@ -13,7 +13,8 @@ _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed"
 
 
 class Watch:
-    def __init__(self, choices: int) -> None:
+    def __init__(self, choices: int, *, counts_hits: bool) -> None:
+        self._counts_hits = counts_hits
         self.usage = UpstreamUsage(None, None)
         self.response_id: str | None = None
         self.has_ended = False
@@ -47,7 +48,7 @@ class Watch:
             if isinstance(tokens := _get(message, "usage", name), int):
                 counts = _get(message, "usage", f"{name}_details", "cached_tokens"), _get(message, "usage", reply)
                 cached, completion = (own if isinstance(own, int) else None for own in counts)
-                self.usage = UpstreamUsage(tokens, cached, completion)
+                self.usage = UpstreamUsage(tokens, cached if self._counts_hits else None, completion)
 
 
 def _get(value: Any, *path: str) -> Any:
