@@ -179,6 +179,15 @@ class Call:
     may_block: bool = False
     """Whether its prompt is quick to make, and no other request is under way to be held up by that."""
 
+    @property
+    def choices(self) -> int:
+        """It asks for so many replies. A completion has `n` for each of its prompts."""
+        count, prompts = self.fields.get("n"), self.fields.get("prompt")
+        count = count if isinstance(count, int) and count > 1 else 1
+        if self.route == "completions" and isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+            return count * len(prompts)
+        return count
+
 
 def sorted_keys(value: Any) -> Any:
     """A JSON value that is the same however its sender ordered it. `required` is a set, in a schema."""

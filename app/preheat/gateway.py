@@ -18,7 +18,7 @@ from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.chat import Call, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
-from preheat.events import Event, Started, UpstreamUsage
+from preheat.events import Event, Explanation, Started, UpstreamUsage
 from preheat.limits import Limits
 from preheat.meter import Meter
 from preheat.stats import Stats
@@ -27,6 +27,7 @@ from preheat.tenants import Tenant, Tenants
 logger = logging.getLogger(__name__)
 
 _PURGE_POLL_SECONDS = 1.0
+_MOST_PLACES = 128  # for one request, whose number of choices is not yet checked
 _RELOADED = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
 
 
@@ -118,18 +119,19 @@ class Gateway:
     ) -> AsyncGenerator[Event, None]:
         """The answer's events. Closing the generator stops the work."""
         is_new = not call.route.startswith("responses/")
-        with self._place_in_queue(model, tenant.name), self._limits.admit(tenant, meter):
-            try:
-                async with aclosing(self.backends[model].answer(call, scope)) as events:
-                    async for event in events:
-                        if is_new:
-                            meter.observe(event)
-                            if isinstance(event, Started | UpstreamUsage):
-                                self.stats.record(tenant.name, model, event, meter)
-                        yield event
-            except RequestError:
-                meter.was_refused = True
-                raise
+        with self._admitted(model, tenant, meter, min(call.choices, _MOST_PLACES)):
+            async with aclosing(self.backends[model].answer(call, scope)) as events:
+                async for event in events:
+                    if is_new:
+                        meter.observe(event)
+                        if isinstance(event, Started | UpstreamUsage):
+                            self.stats.record(tenant.name, model, event, meter)
+                    yield event
+
+    async def explain(self, model: str, call: Call, scope: Scope, tenant: Tenant, meter: Meter) -> Explanation:
+        """It renders and tokenizes as an answer does, so it counts against the same limits."""
+        with self._admitted(model, tenant, meter, 1):
+            return await self.backends[model].explain(call, scope)
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
         """Here, and on every other replica. Returns the bytes that each tier held."""
@@ -190,7 +192,17 @@ class Gateway:
             await asyncio.sleep(_PURGE_POLL_SECONDS)
 
     @contextmanager
-    def _place_in_queue(self, model: str, tenant: str) -> Iterator[None]:
+    def _admitted(self, model: str, tenant: Tenant, meter: Meter, choices: int) -> Iterator[None]:
+        """Each choice takes a place. A request is admitted while one is free, and may overdraw the rest."""
+        with self._places_in_queue(model, tenant.name, choices), self._limits.admit(tenant, meter, choices):
+            try:
+                yield
+            except RequestError:
+                meter.was_refused = True
+                raise
+
+    @contextmanager
+    def _places_in_queue(self, model: str, tenant: str, places: int) -> Iterator[None]:
         """A full queue still takes a tenant that has less than its share, so one cannot lock others out."""
         queue, limit = self._in_flight[model], self.settings.max_queue
         share = max(limit // len({tenant, *queue}), 1)
@@ -198,11 +210,11 @@ class Gateway:
             raise Overloaded(
                 f"The queue is full, at {limit} requests (--max-queue). Try again shortly.", code="queue_full"
             )
-        queue[tenant] += 1
+        queue[tenant] += places
         try:
             yield
         finally:
-            queue[tenant] -= 1
+            queue[tenant] -= places
             if not queue[tenant]:
                 del queue[tenant]
 

@@ -22,7 +22,7 @@ class Limits:
         self._spent: dict[str, tuple[float, float]] = {}  # tokens not yet paid off, and when that was
 
     @contextmanager
-    def admit(self, tenant: Tenant, meter: Meter) -> Iterator[None]:
+    def admit(self, tenant: Tenant, meter: Meter, choices: int = 1) -> Iterator[None]:
         name, most, rate = tenant.name, tenant.max_concurrent, tenant.tokens_per_minute
         debt = self._charge(tenant, 0)
         if most and self.running[name] >= most:
@@ -36,12 +36,12 @@ class Limits:
             raise Overloaded(message, code="rate_limit_exceeded")
         guess = min(meter.guessed_prompt, rate or 0)
         self._charge(tenant, guess)
-        self.running[name] += 1
+        self.running[name] += choices
         meter.headers |= self._headers(tenant)
         try:
             yield
         finally:
-            self.running[name] -= 1
+            self.running[name] -= choices
             self._charge(tenant, meter.tokens_used - guess)
 
     def _charge(self, tenant: Tenant, tokens: float) -> float:

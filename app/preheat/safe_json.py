@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 MAX_DEPTH = 64
+MAX_ITEMS = 300_000
+"""This counts strings, keys, arrays and objects, each of which takes far more memory than its bytes."""
+MAX_VALUES = 2_000_000
+"""This counts numbers too, of which a prompt of token ids has many."""
 
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{},')
 # Escaped, and raw, by their first bytes, which are found many times faster than a pattern.
 _SURROGATES = {b"\\": re.compile(rb"\\u[dD][89a-fA-F]"), b"\xed": re.compile(rb"\xed[\xa0-\xbf]")}
 
@@ -17,8 +21,7 @@ def parse_json(data: bytes | str) -> Any:
     """Half a surrogate pair becomes U+FFFD. Raises `ValueError`, with a message for the sender."""
     text = data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass")
     utf8 = text.encode("utf-8", "surrogatepass")
-    if _depth(utf8) > MAX_DEPTH:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+    _check_limits(utf8)
     value = json.loads(text, strict=False)  # a line break typed inside a string is text
     if any(first in utf8 and pattern.search(utf8) for first, pattern in _SURROGATES.items()):
         units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
@@ -26,12 +29,19 @@ def parse_json(data: bytes | str) -> Any:
     return value
 
 
-def _depth(utf8: bytes) -> int:
-    if utf8.count(b"[") + utf8.count(b"{") <= MAX_DEPTH:
-        return 0
+def _check_limits(utf8: bytes) -> None:
+    """It looks only at the punctuation, so that nothing is built of a text that is over a limit."""
+    if len(utf8) <= MAX_ITEMS and utf8.count(b"[") + utf8.count(b"{") <= MAX_DEPTH:
+        return
     unescaped = utf8.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    outside_strings = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    brackets = outside_strings[outside_strings != ord(",")]
     opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return int(np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0))
+    if np.cumsum(opens.astype(np.int8) * 2 - 1, dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+    if np.count_nonzero(opens) + np.count_nonzero(is_quote) // 2 > MAX_ITEMS:
+        raise ValueError(f"it is over the limit of {MAX_ITEMS:,} strings, arrays and objects")
+    if len(outside_strings) - len(brackets) >= MAX_VALUES:
+        raise ValueError(f"it is over the limit of {MAX_VALUES:,} values")

@@ -1,11 +1,14 @@
 """Requests that must fail alone, and leave the server to the others."""
 
+import json
+import socket
+
 import pytest
 
 from preheat.text.schema_limits import MAX_DEPTH, exceeded_limit
-from tests.support.chat import ask, post, refusal, user
+from tests.support.chat import CHAT, ENDLESS, ask, body, open_stream, post, refusal, user
 from tests.support.models import tiny
-from tests.support.server import FAULTY, Server
+from tests.support.server import FAULTY, Server, bearer, wait_until
 
 
 def holding(*names):
@@ -64,3 +67,85 @@ def test_a_fault_in_one_reply_ends_it_alone(tmp_path):
         assert "This reply" in refusal(post(server), 503)["message"]
         assert server.http.get("/health").status_code == 200
         ask(server)
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"messages": user(["a"] * 400_000)}, "300,000 strings"),
+        ({"unknown": [[]] * 1_000_000}, "300,000 strings"),
+        ({"unknown": [0] * 2_500_000}, "2,000,000 values"),
+        ({"cache_salt": "a" * 8_000_000}, "4096 characters"),
+        ({"user": "a" * 5000}, "4096 characters"),
+        ({"tools": [{"type": "function", "function": {"name": f"f{n}"}} for n in range(3000)]}, "2048 items"),
+        ({"n": 128, "top_logprobs": 20}, "limit of 512"),
+    ],
+    ids=["parts", "arrays", "numbers", "salt", "user", "tools", "logprobs"],
+)
+def test_a_body_over_a_limit_is_refused_by_name(team, fields, limit):
+    assert limit in refusal(post(team, "free", **fields))["message"]
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    """It waits two seconds for a client, and takes the usual 16 MiB of a body."""
+    config = tmp_path_factory.mktemp("team") / "preheat.toml"
+    config.write_text('[tenants.free]\nkeys = ["free"]\n[tenants.limited]\nkeys = ["limited"]\nmax_concurrent = 3')
+    program = ["-c", "import preheat.api.connection as c, preheat.cli; c.PATIENCE = 2; preheat.cli.main()"]
+    with Server(tiny("qwen3"), "--device", "cpu", "--config", config, program=program) as server:
+        server.http.headers["connection"] = "close"
+        yield server
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60)
+
+
+def test_punctuation_in_text_counts_for_nothing(team):
+    ask(team, "free", unknown='[{"a", ' * 1_000_000)
+
+
+def test_references_are_bounded_once_expanded(team):
+    def respond(**fields):
+        return team.http.post("/v1/responses", json={"temperature": 0} | fields, headers=bearer("free"))
+
+    item = respond(input="Hello", max_output_tokens=2000, logit_bias={ord("a") - 33: 100}).json()["output"][0]
+    for count, reason in ((3000, "context length"), (9000, "limit of 16 MiB")):
+        assert reason in refusal(respond(input=[{"id": item["id"]}] * count))["message"]
+
+
+def test_a_long_answer_is_whole(team):
+    choices = ask(team, "free", n=25, top_logprobs=20, **ENDLESS | {"max_tokens": 20})["choices"]
+    assert {len(entry["top_logprobs"]) for choice in choices for entry in choice["logprobs"]["content"]} == {20}
+    assert len(choices) == 25
+
+
+def test_choices_and_explaining_count_against_a_tenants_limit(team):
+    with open_stream(team, "limited", n=3, **ENDLESS):
+        explained = team.http.post("/cache/explain", json=body(), headers=bearer("limited"))
+        assert [response.status_code for response in (explained, post(team, "limited"))] == [429, 429]
+        ask(team, "free")
+    wait_until(lambda: post(team, "limited", n=8).status_code == 200)
+
+
+def test_large_headers_get_431_and_ordinary_ones_pass(team):
+    responses = [team.http.get("/health", headers={"cookie": "a" * size}) for size in (60_000, 2_000_000)]
+    assert (responses[0].status_code, "64 KiB" in refusal(responses[1], 431)["message"]) == (200, True)
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /health HTTP/1.1\r\nhost: a", b"GET /health HTTP/1.1\r\n\r\nGET /"])
+def test_a_connection_that_brings_no_request_is_closed(team, sent):
+    with connect(team) as connection:
+        connection.sendall(sent)
+        received = connection.makefile("rb").read()
+    assert received.count(b"HTTP/1.1 ") == sent.count(b"\r\n\r\n")
+
+
+def test_a_stream_that_is_never_read_is_ended(team):
+    content = json.dumps(body(stream=True, n=25, top_logprobs=20, **ENDLESS))
+    head = f"POST {CHAT} HTTP/1.1\r\nauthorization: Bearer limited\r\ncontent-length: {len(content)}\r\n\r\n"
+    hang_ups = team.log.count("status=499")
+    with connect(team) as connection:
+        connection.sendall((head + content).encode())
+        wait_until(lambda: team.log.count("status=499") > hang_ups)
+        wait_until(lambda: post(team, "limited").status_code == 200)

@@ -3,8 +3,9 @@
 import asyncio
 import json
 from abc import abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from itertools import islice
 
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -14,9 +15,10 @@ from preheat.api.observe import meter_of
 from preheat.api.wire.pooling import PoolingTranslator
 from preheat.api.wire.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
-from preheat.events import ChatEvent, Event, Pooled, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.events import ChatEvent, Event, Pooled, RelayedBody, RelayedEvent, TextDelta, UpstreamUsage
 
 KEEP_ALIVE_SECONDS = 3.0
+_BRIEF_ANSWER = 4096  # events and logprobs, which the event loop can turn into JSON in a few milliseconds
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -62,13 +64,28 @@ class WholeAnswer(_Answer):
             case [Pooled() as pooled]:
                 translator = self._translator
                 assert isinstance(translator, PoolingTranslator)
-                response = await asyncio.to_thread(lambda: JSONResponse(translator.pooled(pooled)))
+                response = await asyncio.to_thread(lambda: _long_json(translator.pooled(pooled)))
             case [RelayedEvent(), *_]:
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
-                whole = self._translator.whole([event for event in events if isinstance(event, ChatEvent)])
-                response = PlainTextResponse(whole) if isinstance(whole, str) else JSONResponse(whole)
+                response = await self._response([event for event in events if isinstance(event, ChatEvent)])
         await response(scope, receive, send)
+
+    async def _response(self, events: Sequence[ChatEvent]) -> Response:
+        translator = self._translator
+        logprobs = (entry for event in events if isinstance(event, TextDelta) for entry in event.logprobs)
+        if len(events) + sum(len(entry.top) for entry in islice(logprobs, _BRIEF_ANSWER)) < _BRIEF_ANSWER:
+            whole = translator.whole(events)
+            return PlainTextResponse(whole) if isinstance(whole, str) else JSONResponse(whole)
+        if translator.needs_event_loop:
+            return await asyncio.to_thread(_long_json, translator.whole(events))
+        return await asyncio.to_thread(lambda: _long_json(translator.whole(events)))
+
+
+def _long_json(payload: object) -> Response:
+    """Unlike `json.dumps`, this lets the event loop have the interpreter meanwhile."""
+    pieces = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).iterencode(payload)
+    return Response("".join(pieces), media_type="application/json")
 
 
 class StreamedAnswer(_Answer):

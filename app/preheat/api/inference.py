@@ -135,7 +135,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         tenant = await identify(request)
         fields = await read_body(request, settings.max_body)
         to = address(request, tenant, _route_of(fields), fields)
-        explanation = await gateway.backends[to.model].explain(to.call, to.scope)
+        explanation = await gateway.explain(to.model, to.call, to.scope, tenant, to.meter)
         return JSONResponse({"model": to.model} | _explained(explanation, tenant))
 
     def describe(name: str, model: str) -> dict[str, Any]:

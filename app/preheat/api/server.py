@@ -13,6 +13,7 @@ import uvicorn
 
 from preheat.api.app import create_app
 from preheat.api.auth import is_loopback
+from preheat.api.connection import PATIENCE, LimitedConnection
 from preheat.config import Settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
@@ -60,13 +61,14 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, reload: Callable[[], Settings] | None) -> None:
         config = uvicorn.Config(
             create_app(gateway),
+            http=LimitedConnection,
             lifespan="off",
             ws="none",
             proxy_headers=False,
             log_config=None,
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=75,  # longer than clients' pools keep a connection, so they close first
+            timeout_keep_alive=PATIENCE,
             timeout_graceful_shutdown=int(gateway.settings.drain_time) + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)

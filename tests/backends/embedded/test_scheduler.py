@@ -103,6 +103,25 @@ def test_a_tenant_that_fills_the_engine_makes_room_for_another(room):
     assert all(sequence.reply.ending for sequence in flood)
 
 
+def test_small_requests_pass_a_large_one_that_does_not_fit_and_do_not_starve_it():
+    rig = Rig("llama3", CPU, pages=64)
+    stream = rig.submit(tokens(300), script=range(40), tenant="a")
+    rig.engine.step()
+    large, small = rig.submit(tokens(980, 1), tenant="b"), rig.submit(tokens(10, 2), tenant="c")
+    rig.engine.step()
+    assert (bool(small.reply.ending), large.computed) == (True, 0)
+    for seed in range(100):
+        if seed % 10 == 0:
+            rig.submit(tokens(40, seed), script=range(200), tenant=f"small {seed}")
+        rig.engine.step()
+        if stream.reply.ending:
+            break
+    for _ in range(8):
+        rig.engine.step()
+    assert large.reply.ending
+    rig.run()
+
+
 def test_a_prompt_as_large_as_the_pool_repeats_from_the_cache():
     rig = Rig("llama3", CPU, pages=4)
     first, repeat = rig.answer(tokens(61), [1, 2, 3]), rig.answer(tokens(61), [1, 2, 3])

@@ -11,9 +11,11 @@ from preheat.api.wire.fields import (
     FAIL_FAST,
     MAX_CHOICES,
     MAX_LOGPROBS,
+    MAX_TOOLS,
     Breakable,
     ConversationBody,
     Wire,
+    check_alternatives,
     check_count,
     missing,
     refuse_unbuilt,
@@ -91,7 +93,7 @@ class ChatBody(ConversationBody):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Annotated[list[ChatTool], FAIL_FAST] = []
+    tools: Annotated[list[ChatTool], FAIL_FAST, Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = AUTO
     response_format: TextFormat = TextFormat()
     reasoning_effort: str | None = None
@@ -103,6 +105,7 @@ class ChatTranslator(Translator):
         refuse_unbuilt(self.fields, _UNBUILT)
         check_count(self.fields.get("messages"), self.max_messages, "messages")
         self._body = body = ChatBody.read(self.fields)
+        check_alternatives(body.n, body.top_logprobs, "top_logprobs")
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
         messages = tuple(wire.message(f"messages[{at}]", body.ttl, media) for at, wire in enumerate(body.messages))
         tools = tuple(wire.tool(f"tools[{at}]", body.ttl) for at, wire in enumerate(body.tools))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from preheat.api.wire.fields import MAX_CHOICES, MAX_LOGPROBS, Body, invalid, refuse_unbuilt
+from preheat.api.wire.fields import MAX_CHOICES, MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
 from preheat.api.wire.translator import Json, Translator, completion_usage
 from preheat.chat import ChatRequest
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
@@ -40,6 +40,7 @@ class CompletionsTranslator(Translator):
         refuse_unbuilt(self.fields, {"suffix": ("",), "best_of": (1, body.n)})
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise invalid("prompt", f"with n, that makes over {MAX_CHOICES} choices")
+        check_alternatives(len(body.prompt) * body.n, body.logprobs or 0, "logprobs")
         if body.echo and (body.logprobs is not None or not all(isinstance(prompt, str) for prompt in body.prompt)):
             raise invalid("echo", "it works with text prompts and without logprobs, since a cached prompt has none")
         self._offsets: Counter[int] = Counter()

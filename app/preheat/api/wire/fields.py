@@ -13,10 +13,14 @@ from preheat.units import DAY, parse_duration
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_CHOICES, MAX_LOGPROBS = 128, 20
+MAX_ALTERNATIVES = 512  # choices times top logprobs
+MAX_TOOLS = 2048
+MAX_LABEL_LENGTH = 4096
 DEFAULT_TTL = 30 * 60.0
 
 Object = dict[str, JsonValue]
 FAIL_FAST = Field(fail_fast=True)
+_Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
 
 
 class Wire(BaseModel):
@@ -73,13 +77,13 @@ class _StreamOptions(Wire):
 class Envelope(Wire):
     """What the gateway itself needs of any request."""
 
-    model: str | None = None
+    model: _Label | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    cache_salt: str = Field("", description="Gives the request a cache of its own inside the tenant.")
-    prompt_cache_key: str = ""
-    user: str = ""
-    safety_identifier: str = ""
+    cache_salt: _Label = Field("", description="Gives the request a cache of its own inside the tenant.")
+    prompt_cache_key: _Label = ""
+    user: _Label = ""
+    safety_identifier: _Label = ""
 
     @property
     def labels(self) -> dict[str, str]:
@@ -180,6 +184,11 @@ class ConversationBody(Body):
 
 def retained(retention: Retention | None) -> Caching:
     return Caching(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
+
+
+def check_alternatives(choices: int, alternatives: int, param: str) -> None:
+    if choices * alternatives > MAX_ALTERNATIVES:
+        raise invalid(param, f"{choices} choices with {alternatives} each are over the limit of {MAX_ALTERNATIVES}")
 
 
 def check_count(messages: object, limit: int, param: str) -> None:

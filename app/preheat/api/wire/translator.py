@@ -18,6 +18,8 @@ class Translator(ABC):
     """A backend that relays the request never calls `parse`, and gives no event that needs translating."""
 
     ending = b"data: [DONE]\n\n"
+    needs_event_loop = False
+    """It is True if `whole` may not run in another thread."""
 
     def __init__(self, fields: Mapping[str, Any], model: str, max_messages: int) -> None:
         self.fields = fields

@@ -57,27 +57,31 @@ class Scheduler:
         self.running[sequence].keep_state(sequence.tokens, sequence.computed, read)
 
     def admit(self) -> None:
-        """Start waiting sequences. Tenants take turns, the one with the fewest running first."""
+        """Starts waiting sequences. Tenants take turns, the one with the fewest running first.
+
+        A much shorter sequence may pass one that does not fit, but gives its room back when that one's wait is over.
+        """
         if not self._waiting:
             return
         active = Counter(sequence.tenant for sequence in self.running)
         queues = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
+        blocked: list[Sequence] = []
         while queues:
             tenant = min(queues, key=lambda name: (active[name], self._last_turn.get(name, 0)))
             sequence = queues[tenant].popleft()
             if not queues[tenant]:
                 del queues[tenant]
-            if self._follows_another(sequence):
+            if (blocked and 2 * len(sequence.tokens) > len(blocked[-1].tokens)) or self._follows_another(sequence):
                 continue
-            while not self._start(sequence):
-                # With a lead of two, the busiest tenant gives one up and is still not behind.
-                busiest, most = active.most_common(1)[0]
-                if most < active[tenant] + 2:
-                    return  # later ones wait too, or a stream of small requests would starve a large one
-                self._preempt_newest(busiest)
-                active[busiest] -= 1
-            active[tenant] += 1
-            self._last_turn[tenant] = next(self._turns)
+            if self._start_by_making_room(sequence, active):
+                active[tenant] += 1
+                self._last_turn[tenant] = next(self._turns)
+                for passed in blocked:
+                    passed.passers.add(sequence)
+            elif len(self.running) == self._max_sequences:
+                return
+            else:
+                blocked.append(sequence)
 
     def promote(self) -> bool:
         """Bring one more run of pages up for each sequence that is loading. Returns whether any moved."""
@@ -103,7 +107,7 @@ class Scheduler:
         """
         for sequence in list(self.running):
             while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
-                self._preempt_newest(self.pool.in_use.most_common(1)[0][0])
+                self._preempt(self._newest_of(self.pool.in_use.most_common(1)[0][0]))
 
         ready = [sequence for sequence, lease in self.running.items() if not lease.promotion]
         plan = {sequence: 1 for sequence in ready if sequence.remaining == 1}
@@ -158,6 +162,24 @@ class Scheduler:
     def _prefilling(self, namespace: Namespace) -> list[Sequence]:
         return [s for s in self.running if s.computed < s.prompt_length and s.namespace == namespace]
 
+    def _start_by_making_room(self, sequence: Sequence, active: Counter[str]) -> bool:
+        """`active` counts each tenant's running sequences, and is kept up to date."""
+        sequence.awaited.intersection_update(self.running)
+        sequence.passers.intersection_update(self.running)
+        while not self._start(sequence):
+            busiest, most = active.most_common(1)[0]
+            if most >= active[sequence.tenant] + 2:  # so the busiest tenant gives one up, and is still not behind
+                victim = self._newest_of(busiest)
+            elif not sequence.awaited and (passers := [each for each in self.running if each in sequence.passers]):
+                victim = passers[-1]
+            else:
+                sequence.awaited = sequence.awaited or set(self.running)
+                return False
+            self._preempt(victim)
+            active[victim.tenant] -= 1
+        sequence.awaited, sequence.passers = set(), set()
+        return True
+
     def _start(self, sequence: Sequence) -> bool:
         if len(self.running) == self._max_sequences or not self._lease(sequence, load=True):
             return False
@@ -187,11 +209,13 @@ class Scheduler:
         if not self._waiting[sequence.tenant]:
             del self._waiting[sequence.tenant]
 
-    def _preempt_newest(self, tenant: str) -> None:
+    def _newest_of(self, tenant: str) -> Sequence:
+        return next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
+
+    def _preempt(self, victim: Sequence) -> None:
         """Its pages become cached ones, so it resumes from whichever are still there."""
-        victim = next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
         self.remove(victim, used=False)
-        self._waiting.setdefault(tenant, deque()).appendleft(victim)
+        self._waiting.setdefault(victim.tenant, deque()).appendleft(victim)
         self.preemptions += 1
 
 

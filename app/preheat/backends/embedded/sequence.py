@@ -35,6 +35,10 @@ class Sequence:
         self.slot = 0
         self.follows: tuple[Sequence, int] | None = None
         """The sequence that is computing this one's prefix, and that prefix's length."""
+        self.awaited: set[Sequence] = set()
+        """These were running when it first found no room."""
+        self.passers: set[Sequence] = set()
+        """These were started ahead of it since."""
 
     @property
     def remaining(self) -> int:

@@ -1,8 +1,11 @@
 """What the text and speech backends have in common: a thread to compute on, and the cache."""
 
 import asyncio
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 import onnxruntime as ort
@@ -20,12 +23,15 @@ from preheat.fair_store import PurgeCounts
 Result = TypeVar("Result")
 
 LAYOUT_VERSION = 1
+_RUNNING = 8  # each holds a copy of its KV, or its whole audio
 
 
 class OnnxBackend(Backend):
     kind = "onnx"
     device = f"ONNX Runtime {ort.__version__}, on the CPU"
     identity: ModelIdentity
+    places_of_one_tenant: int
+    """One tenant may run so many requests, which leaves places for the others."""
 
     def _load(self, export: Export, cache: PrefixCache) -> None:
         self._graph = Graph(export.decoder)
@@ -33,6 +39,10 @@ class OnnxBackend(Backend):
         self._fault: str | None = None
         self._purges = PurgeCounts()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
+        self._places = asyncio.Semaphore(_RUNNING)
+        self._own_places: dict[str, asyncio.Semaphore] = defaultdict(
+            partial(asyncio.Semaphore, self.places_of_one_tenant)
+        )
         layers = range(len(self._graph.own) // 2)
         self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, "")
 
@@ -46,6 +56,11 @@ class OnnxBackend(Backend):
     async def close(self) -> None:
         self._fault = "The server is shutting down."
         await asyncio.wrap_future(self._thread.submit(int))  # what has been queued for the cache
+
+    @asynccontextmanager
+    async def _place(self, tenant: str) -> AsyncIterator[None]:
+        async with self._own_places[tenant], self._places:
+            yield
 
     async def _compute(self, work: Callable[..., Result], *arguments: object) -> Result:
         """In turn with the other requests' steps. A step that has begun ends, even if its request does not wait."""

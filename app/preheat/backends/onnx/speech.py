@@ -26,8 +26,6 @@ from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
 from preheat.events import ChoiceEnded, Event, Explanation, Finished, PromptUsage, Started, TextDelta
 
-_RUNNING = 4  # each holds its whole audio
-
 
 @dataclass
 class _Heard:
@@ -45,6 +43,7 @@ class _Heard:
 
 class SpeechBackend(OnnxBackend):
     routes = (TRANSCRIPTIONS,)
+    places_of_one_tenant = 2
 
     def __init__(self, export: Export, cache: PrefixCache) -> None:
         assert export.encoder
@@ -58,7 +57,6 @@ class SpeechBackend(OnnxBackend):
         self._exchange = KeyedExchange(
             cache, lambda frames: layout_of(self._graph.cross, CROSS_ATTENTION, frames / PAGE_SIZE)
         )
-        self._places = asyncio.Semaphore(_RUNNING)
         self._encoder_runs = 0
 
     @property
@@ -80,7 +78,7 @@ class SpeechBackend(OnnxBackend):
         retention = Retention(not request.caching.in_memory, request.caching.max_age)
         deposit = self._deposit(derive_namespace(self.identity, scope), Terms(retention))
         texts, hits, frames, prompted, generated = [], Counter[str](), 0, 0, 0
-        async with self._places:
+        async with self._place(scope.tenant):
             samples = await asyncio.to_thread(read_audio, speech.data, listener.rate)
             for window in windows(samples, listener.rate, listener.seconds):
                 heard = await self._hear(window, deposit)

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,13 +25,13 @@ from preheat.errors import RequestError, StartupError
 from preheat.events import PromptUsage
 from preheat.text.grammar import Constraint
 
-_RUNNING, _OF_ONE_TENANT = 8, 6  # each holds a copy of its KV
 _CHUNK = 128  # tokens of prefill between other requests' steps
 _UNSTATED_CONTEXT = 2048
 
 
 class TextBackend(OnnxBackend, LocalBackend):
     answers_repeats = False
+    places_of_one_tenant = 6
     context: int
 
     def __init__(self, export: Export, cache: PrefixCache, *, sort_tools: bool) -> None:
@@ -52,8 +51,6 @@ class TextBackend(OnnxBackend, LocalBackend):
         self._speeds = Speeds()
         self._exchange = PagedExchange(cache, layout_of(self._graph.own, "onnx"), self._speeds)
         self.maker = TaskMaker(self._text, self.identity, self.context)
-        self._places = asyncio.Semaphore(_RUNNING)
-        self._own_places: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_OF_ONE_TENANT))
         self._prefilling: dict[asyncio.Event, Task] = {}
 
     @property
@@ -71,7 +68,7 @@ class TextBackend(OnnxBackend, LocalBackend):
         outputs: list[Output] = []
         reply = Reply(task, choice, self._text, self.context, constraint and constraint.copy(), outputs.append)
         deposit, run, tokens = self._deposit(task.namespace, task.terms), Run(self._graph), list(task.tokens)
-        async with self._own_places[task.namespace.tenant], self._places:
+        async with self._place(task.namespace.tenant):
             try:
                 logits, prefilled = await self._prefill(task, run, deposit)
 

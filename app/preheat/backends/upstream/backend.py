@@ -212,7 +212,7 @@ class UpstreamBackend(Backend):
         if tenant in self._authorizations:
             headers["authorization"] = self._authorizations[tenant]
         counts_hits = not (replica.kind == "ollama" and call.route == "responses")  # where it always says 0
-        watch, sent, counted = Watch(_choices(call), counts_hits=counts_hits), False, False
+        watch, sent, counted = Watch(call.choices, counts_hits=counts_hits), False, False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
         try:
             async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
@@ -264,13 +264,6 @@ async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
     if status == 429 or status >= 500:
         raise _Refused(f"it answers {status}", answer)
     return answer
-
-
-def _choices(call: Call) -> int:
-    """A completion has `n` choices for each of its prompts."""
-    count, prompt = call.fields.get("n"), call.fields.get("prompt")
-    has_several = call.route == "completions" and isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return (count if isinstance(count, int) and count > 1 else 1) * (len(call.fields["prompt"]) if has_several else 1)
 
 
 def _refuse_what_crosses_tenants(call: Call) -> None:

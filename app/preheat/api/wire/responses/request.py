@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from preheat.api.wire.content import Content, ending_in, read_arguments, read_message, text_of
-from preheat.api.wire.fields import FAIL_FAST, MAX_LOGPROBS, Breakable, ConversationBody, Wire, missing
+from preheat.api.wire.fields import FAIL_FAST, MAX_LOGPROBS, MAX_TOOLS, Breakable, ConversationBody, Wire, missing
 from preheat.api.wire.tools import AUTO, ResponsesTool, TextFormat, ToolChoice
 from preheat.api.wire.translator import Json
 from preheat.chat import Message, Section, ToolCall
@@ -67,7 +67,7 @@ class ResponsesBody(ConversationBody, Continuing):
     input: Annotated[list[Item], FAIL_FAST, BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Annotated[list[ResponsesTool], FAIL_FAST] = []
+    tools: Annotated[list[ResponsesTool], FAIL_FAST, Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = AUTO
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
@@ -83,15 +83,14 @@ class ResponsesBody(ConversationBody, Continuing):
 
 def read_items(items: Sequence[tuple[str, Item]], ttl: float, media: Collection[str]) -> list[Message]:
     """Each comes with its place. What the assistant did in one turn is one message: reasoning, text, and calls."""
-    messages: list[Message] = []
+    turns: list[list[Message]] = []
     for place, item in items:
         message = ending_in(_message(item, place, ttl, media), item.origin(place, ttl))
-        last = messages[-1] if messages else None
-        if last and last.role == message.role == "assistant" and not message.reasoning:
-            messages[-1] = _joined(last, message)
+        if turns and turns[-1][0].role == message.role == "assistant" and not message.reasoning:
+            turns[-1].append(message)
         else:
-            messages.append(message)
-    return messages
+            turns.append([message])
+    return [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
 
 
 def listed(item: Item, id_: str) -> Json:
@@ -149,8 +148,15 @@ def _within(place: str, name: str) -> str:
     return f"{place}.{name}" if place.endswith("]") else place
 
 
-def _joined(first: Message, second: Message) -> Message:
-    start = first.content + "\n" if first.content and second.content else first.content
-    moved = (Section(own.start + len(start), own.end + len(start), own.origin) for own in second.sections)
-    calls = first.tool_calls + second.tool_calls
-    return replace(first, content=start + second.content, sections=(*first.sections, *moved), tool_calls=calls)
+def _joined(messages: Sequence[Message]) -> Message:
+    texts: list[str] = []
+    sections: list[Section] = []
+    length = 0
+    for message in messages:
+        start = length + bool(length and message.content)  # a line break goes between two texts
+        sections += (Section(own.start + start, own.end + start, own.origin) for own in message.sections)
+        if message.content:
+            texts.append(message.content)
+            length = start + len(message.content)
+    calls = tuple(call for message in messages for call in message.tool_calls)
+    return replace(messages[0], content="\n".join(texts), sections=tuple(sections), tool_calls=calls)

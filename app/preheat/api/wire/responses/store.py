@@ -77,7 +77,9 @@ class ResponseStore:
 
     def put(self, tenant: str, response_id: str, stored: Stored) -> None:
         self._entries.expire(self._is_old)
-        size = stored.size + _ITEM_BYTES * (1 + len(stored.inputs) + len(stored.outputs))
+        scope = stored.fingerprint.scope
+        size = stored.size + len(scope.salt) + sum(len(value) for _, value in scope.partition)
+        size += _ITEM_BYTES * (1 + len(stored.inputs) + len(stored.outputs))
         self._entries.put(tenant, response_id, (time.time(), stored), size)
 
     def item(self, tenant: str, item_id: str) -> Item | None:

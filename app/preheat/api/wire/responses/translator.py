@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from preheat.api.wire.fields import check_count, missing, refuse_unbuilt
+from preheat.api.wire.fields import check_count, invalid, missing, refuse_unbuilt
 from preheat.api.wire.responses.output import Output
 from preheat.api.wire.responses.request import UNBUILT, Item, ResponsesBody, read_items
 from preheat.api.wire.responses.store import Fingerprint, ResponseStore, Stored
@@ -16,12 +16,16 @@ from preheat.cache.identity import Scope
 from preheat.chat import ChatRequest, Conversation, Format
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
+from preheat.units import MIB, format_size
+
+MAX_REFERRED_BYTES = 16 * MIB
 
 _NAMED_TTLS = {1800: "30m", 43200: "12h"}  # the only ones that clients can read back
 
 
 class ResponsesTranslator(Translator):
     ending = b""
+    needs_event_loop = True
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class ResponsesTranslator(Translator):
         self._previous = previous
         self._purges = store.purges(scope.tenant)
         self._numbers = count()
+        self._referred_bytes = 0
         self._response: Json = {}
         self._status = "completed"
 
@@ -51,7 +56,7 @@ class ResponsesTranslator(Translator):
             items.append(("input" if is_plain else f"input[{at}]", self._resolved(item, f"input[{at}]")))
         self._inputs = [item for _, item in items]
         check_count(self._inputs, self.max_messages, "input")
-        self._size = len(json.dumps(self.fields)) + (previous.size if previous else 0)
+        self._size = len(json.dumps(self.fields)) + self._referred_bytes + (previous.size if previous else 0)
         if body.instructions:
             items.insert(0, ("instructions", Item.read({"role": "system", "content": body.instructions})))
         if not items:
@@ -96,6 +101,10 @@ class ResponsesTranslator(Translator):
         found = self._store.item(self._scope.tenant, item.id or "") if item.is_reference else item
         if found is None:
             raise NotFound(f"{place} refers to an item that is not stored. Send the item itself.", param=place)
+        if item.is_reference:
+            self._referred_bytes += len(found.model_dump_json(exclude_unset=True))
+            if self._referred_bytes > MAX_REFERRED_BYTES:
+                raise invalid(place, f"the items referred to are over the limit of {format_size(MAX_REFERRED_BYTES)}")
         return found
 
     def _read(self, event: ChatEvent) -> list[Json]:
