@@ -19,7 +19,7 @@ x-replica: &replica
   environment:
     <<: *secrets
     PREHEAT_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
-    PREHEAT_SHARED_CACHE: valkey://:${VALKEY_PASSWORD:?set VALKEY_PASSWORD, in letters and digits}@valkey:6379
+    PREHEAT_SHARED_CACHE: &valkey valkey://:${VALKEY_PASSWORD:?set VALKEY_PASSWORD, in letters and digits}@valkey:6379
   shm_size: 4gb  # a GGUF model's slot files pass through /dev/shm, which otherwise has 64 MB
   depends_on: [valkey]
 
@@ -27,8 +27,10 @@ services:
   router:
     <<: *preheat
     command: [--config, /config/router.toml]
-    environment: *secrets
-    volumes: [./config:/config:ro]
+    environment:
+      <<: *secrets
+      PREHEAT_SHARED_CACHE: *valkey  # so that a purge changes the salts on every router
+    volumes: [./config:/config:ro, router:/cache]
     ports: ["127.0.0.1:8000:8000"]
     depends_on: [replica-a, replica-b]
 
@@ -47,6 +49,7 @@ services:
     restart: unless-stopped
 
 volumes:
+  router:
   cache-a:
   cache-b:
   models:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -12,8 +13,10 @@ from preheat.cache.books import Books
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.sharing import Sharing
-from preheat.cache.tiers.registry import open_tiers
+from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.tiers.registry import open_shared, open_tiers
 from preheat.cache.tiers.shared.purges import Purges
+from preheat.cache.tiers.shared.remote import EVERYONE
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.chat import Call, unknown_response
 from preheat.config import Settings
@@ -45,6 +48,9 @@ class Gateway:
         """Whatever else holds something of a tenant's prompts."""
         self._limits = Limits()
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
+        self._has_upstreams = any(backend.kind == "upstream" for backend in self.backends.values())
+        is_kept = settings.disk_cache != 0 or self._has_upstreams
+        self._purges = Purges(SnapshotFolder(settings.cache_dir) if is_kept else None)
         self._purging = asyncio.Lock()
         self._watcher: asyncio.Task[None] | None = None
 
@@ -52,16 +58,17 @@ class Gateway:
         for backend in self.backends.values():
             await backend.start()
         if models := {backend.identity.tag for backend in self.backends.values() if backend.identity}:
-            self.cache.tiers += open_tiers(self.settings, self.cache.books, models)
+            self.cache.tiers += open_tiers(self.settings, self.cache.books, models, self._purges)
             self.cache.start_upkeep()
-        elif self.settings.shared_cache:
-            logger.warning("--shared-cache does nothing here, since upstreams keep their own caches. Give it to them")
+        elif shared := open_shared(self.settings, self.cache.books, self._purges, keeps_pages=False):
+            self.cache.tiers.append(shared)
+            self.cache.start_upkeep()
         for tier in self.cache.tiers:
             if isinstance(tier, SharedTier):
                 self.sharing = Sharing(tier, self.settings.shared_timeout)
                 self._watcher = asyncio.create_task(self._watch_purges())
         for backend in self.backends.values():
-            backend.sharing = self.sharing
+            backend.sharing, backend.purges = self.sharing, self._purges
 
     async def reload(self, settings: Settings) -> None:
         """Keys and tenants. Running requests, the cache and the figures stay."""
@@ -148,9 +155,8 @@ class Gateway:
         """Carry out the purges of these tenants, or of all, that other replicas have made."""
         if not self.sharing:
             return
-        purges = self.sharing.tier.purges
         for name, mark in (await self.sharing.new_purges(*tenants)).items():
-            await asyncio.shield(self._follow_purge(purges, name, mark))
+            await asyncio.shield(self._follow_purge(name, mark))
 
     async def close(self) -> None:
         if self._watcher:
@@ -173,18 +179,20 @@ class Gateway:
         try:
             if self.sharing:
                 await self.sharing.announce_purge(tenant)
+            elif self._has_upstreams:  # whose salts follow the mark
+                await asyncio.to_thread(self._purges.record, tenant or EVERYONE, secrets.token_hex(8))
         except OSError as error:
             reason = str(error) or "it is too slow"
             raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
 
-    async def _follow_purge(self, purges: Purges, name: str, mark: str) -> None:
+    async def _follow_purge(self, name: str, mark: str) -> None:
         async with self._purging:
-            if purges.marks.get(name) != mark:
+            if self._purges.marks.get(name) != mark:
                 try:
                     await self._purge_here(name or None)
                 except Unavailable as error:
                     logger.error("Another replica's purge: %s", error)
-                await asyncio.to_thread(purges.record, name, mark)
+                await asyncio.to_thread(self._purges.record, name, mark)
 
     async def _watch_purges(self) -> None:
         while True:

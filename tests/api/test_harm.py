@@ -1,7 +1,9 @@
 """Requests that must fail alone, and leave the server to the others."""
 
 import json
+import random
 import socket
+from collections import Counter
 
 import pytest
 
@@ -9,6 +11,24 @@ from preheat.text.schema_limits import MAX_DEPTH, exceeded_limit
 from tests.support.chat import CHAT, ENDLESS, ask, body, open_stream, post, refusal, user
 from tests.support.models import tiny
 from tests.support.server import FAULTY, Server, bearer, wait_until
+
+KEYWORDS = [
+    "type",
+    "properties",
+    "items",
+    "prefixItems",
+    "required",
+    "enum",
+    "const",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+]
+KEYWORDS += ["$defs", "pattern", "format", "minLength", "maxLength", "minItems", "maxItems", "minimum", "multipleOf"]
+KEYWORDS += ["additionalProperties", "a"]
+ODD_VALUES = [None, True, False, -1, 0, 3, 1e300, 10**30, "", "string", "array", "object", "uri", "(", "^a{2}$", "\0é"]
+ODD_VALUES += ["#", "#/$defs/a", "#/items/0", {}, [], {"type": "string"}, {"$ref": "#"}]
 
 
 def holding(*names):
@@ -149,3 +169,27 @@ def test_a_stream_that_is_never_read_is_ended(team):
         connection.sendall((head + content).encode())
         wait_until(lambda: team.log.count("status=499") > hang_ups)
         wait_until(lambda: post(team, "limited").status_code == 200)
+
+
+def random_schema(chance, depth=0):
+    """Returns a schema, or something like one: any keyword may have any kind of value."""
+    if depth > 3 or chance.random() < 0.25:
+        return chance.choice(ODD_VALUES)
+    if chance.random() < 0.2:
+        return [random_schema(chance, depth + 1) for _ in range(chance.randrange(3))]
+    return {keyword: random_schema(chance, depth + 1) for keyword in chance.sample(KEYWORDS, chance.randrange(4))}
+
+
+def test_any_schema_gets_an_answer_or_a_400(local_server):
+    chance, statuses = random.Random(0), Counter()
+    for _ in range(150):
+        schema = {keyword: random_schema(chance, 1) for keyword in chance.sample(KEYWORDS, 2)}
+        function = {"name": "f", "parameters": schema, "strict": chance.random() < 0.3}
+        tools = {
+            "tools": [{"type": "function", "function": function}],
+            "tool_choice": chance.choice(["auto", "required"]),
+        }
+        response = post(local_server, max_tokens=20, **chance.choice([under(schema), tools]))
+        assert response.status_code in (200, 400), (schema, response.text)
+        statuses[response.status_code] += 1
+    assert min(statuses[200], statuses[400]) > 15

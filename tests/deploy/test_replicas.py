@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from itertools import count
 
 import pytest
+from blake3 import blake3
 
 from tests.support.chat import ask, cached, explain, fresh_key, post, prompt_tokens, refusal, text, user, words
 from tests.support.llama import free_port
@@ -17,6 +18,7 @@ from tests.support.models import tiny
 from tests.support.needs import missing
 from tests.support.server import Server, bearer, wait_until
 from tests.support.stores import Cluster, Valkey, snapshot_keys
+from tests.support.upstream import Upstream
 
 
 def replica(url, *more, patience="5s"):
@@ -155,3 +157,42 @@ def test_tls_and_a_password(valkey_server, tmp_path):
             wait_until(lambda: shared(server)["bytes"])
         with replica(f"valkeys://:secret@127.0.0.1:{port}") as server:
             assert "certificate" in shared(server)["fault"]
+
+
+def salt_sent(router, upstream, key):
+    ask(router, key)
+    return upstream.received[-1].body["cache_salt"]
+
+
+def test_a_purge_changes_only_its_tenants_salt_and_for_good(tmp_path):
+    (tmp_path / "preheat.toml").write_text('salt_key = "secret"\ntenants.a.keys = ["a"]\ntenants.b.keys = ["b"]')
+    with Upstream() as upstream:
+        arguments = (upstream.url, "--config", tmp_path / "preheat.toml", "--cache-dir", tmp_path / "new")
+        with Server(*arguments, "--disk-cache", 0) as router:
+            before = {key: salt_sent(router, upstream, key) for key in "ab"}
+            router.http.delete("/cache", headers=bearer("a")).raise_for_status()
+            after = {key: salt_sent(router, upstream, key) for key in "ab"}
+        with Server(*arguments) as router:
+            assert {key: salt_sent(router, upstream, key) for key in "ab"} == after
+    released_key = blake3(b"secret", derive_key_context="preheat upstream salt v1").digest()
+    assert after["b"] == before["b"] == blake3(b'["b", "", []]', key=released_key).hexdigest()
+    assert after["a"] != before["a"]
+
+
+def test_routers_agree_on_the_salt_after_a_purge(valkey_server):
+    with Valkey(valkey_server) as store, Upstream() as upstream, ExitStack() as stack:
+        arguments = (upstream.url, "--shared-cache", store.url, "--shared-timeout", "5s")
+        routers = [stack.enter_context(Server(*arguments, env={"PREHEAT_SALT_KEY": "secret"})) for _ in range(2)]
+        [before] = {salt_sent(router, upstream, "key") for router in routers}
+        routers[0].http.delete("/cache").raise_for_status()
+        [after] = {salt_sent(router, upstream, "key") for router in routers}
+        assert after != before
+
+
+def test_a_prompt_in_use_is_shared_again_after_valkey_loses_everything(valkey_server):
+    messages = user(words(900, 0))
+    with Valkey(valkey_server) as store, replica(store.url) as first, replica(store.url) as second:
+        ask(first, messages=messages)
+        wait_until(lambda: len(snapshot_keys(store)) >= 2 and not shared(first)["queued_bytes"])
+        store.client.flushall()
+        wait_until(lambda: ask(first, messages=messages) and explain(second, messages=messages)["reason"] is None, 15)

@@ -6,6 +6,7 @@ from typing import Literal
 
 from preheat.cache.identity import ModelIdentity, Scope
 from preheat.cache.sharing import Sharing
+from preheat.cache.tiers.shared.purges import Purges
 from preheat.chat import Call
 from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
@@ -28,6 +29,8 @@ class Backend(ABC):
     """Of the state that it keeps in the cache, if it keeps any."""
     sharing: Sharing | None = None
     """Set after `start`, if there is a shared tier."""
+    purges: Purges | None = None
+    """The gateway sets this too."""
 
     @property
     def isolation(self) -> Isolation:

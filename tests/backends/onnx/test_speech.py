@@ -19,7 +19,7 @@ from preheat.errors import InvalidRequest, StartupError
 from tests.support.chat import fresh_key, payloads, post, refusal, sdk, strictly
 from tests.support.models import EXPORTS
 from tests.support.needs import missing
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
 SPEECH = (EXPORTS / "speech.flac").read_bytes()
@@ -190,3 +190,15 @@ def test_a_long_recording_is_cut_at_its_pauses():
     samples = np.ones(70 * 1000, np.float32)
     samples[27_000:27_200] = samples[55_500:55_700] = 0
     assert [len(own) for own in windows(samples, 1000, 30)] == [27_050, 28_450, 14_400]
+
+
+def test_one_tenants_long_files_leave_a_place_for_anothers_clip(server):
+    long_files = [encoded(np.roll(np.tile(SAMPLES, 30), shift)) for shift in range(8)]
+    before = runs(server, "whisper")
+    with ThreadPoolExecutor(8) as threads:
+        others = [threads.submit(transcribe, server, "whisper", "busy", file) for file in long_files]
+        wait_until(lambda: runs(server, "whisper") >= before + 2)
+        transcribe(server, "whisper", fresh_key())
+        assert sum(other.done() for other in others) < 4
+        for other in others:
+            other.result()

@@ -120,10 +120,12 @@ class UpstreamBackend(Backend):
 
     async def explain(self, call: Call, scope: Scope) -> Explanation:
         call = self._sorted(call)
-        return self._trail.explain(scope.tenant, _root(call, self._salts.of(scope)), list(parts_of(call.fields)))
+        return self._trail.explain(
+            scope.tenant, _root(call, self._salts.of(scope, self.purges)), list(parts_of(call.fields))
+        )
 
     async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        call, salt = self._sorted(call), self._salts.of(scope)
+        call, salt = self._sorted(call), self._salts.of(scope, self.purges)
         root, purges = _root(call, salt), self._trail.purges(scope.tenant)
         untried = self._candidates(call, scope.tenant)
         keys: list[bytes] = []

@@ -1,4 +1,4 @@
-"""Each namespace's secret value: the same after a restart, and unguessable without the server's key."""
+"""Each namespace's secret value: the same until a purge, and unguessable without the server's key."""
 
 import json
 import logging
@@ -10,6 +10,8 @@ from blake3 import blake3
 
 from preheat.cache.identity import Scope
 from preheat.cache.snapshot.folder import SECRET_FILE
+from preheat.cache.tiers.shared.purges import Purges
+from preheat.cache.tiers.shared.remote import EVERYONE
 from preheat.config import Settings
 
 logger = logging.getLogger(__name__)
@@ -20,8 +22,11 @@ class Salts:
         secret = settings.salt_key.get_secret_value() if settings.salt_key else _stored(settings.cache_dir)
         self._key = blake3(secret.encode(), derive_key_context="preheat upstream salt v1").digest()
 
-    def of(self, scope: Scope) -> str:
-        fields = [scope.tenant, scope.salt, sorted(scope.partition)]
+    def of(self, scope: Scope, purges: Purges | None = None) -> str:
+        """A purge changes its tenant's salts, so that what the upstream still holds can never hit again."""
+        fields: list[object] = [scope.tenant, scope.salt, sorted(scope.partition)]
+        marks = [purges.marks.get(name) for name in (EVERYONE, scope.tenant)] if purges else []
+        fields += [marks] if any(marks) else []
         return blake3(json.dumps(fields).encode(), key=self._key).hexdigest()
 
 

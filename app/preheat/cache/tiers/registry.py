@@ -45,11 +45,11 @@ def _disk_budget(folder: SnapshotFolder) -> int:
     return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
-def _shared(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+def open_shared(settings: Settings, books: Books, purges: Purges, *, keeps_pages: bool) -> SharedTier | None:
     if settings.shared_cache is None:
         return None
-    purges = Purges(None if settings.disk_cache == 0 else SnapshotFolder(settings.cache_dir))
-    tier = SharedTier(books, Remote(settings.shared_cache.get_secret_value()), purges, _queue_bytes())
+    remote = Remote(settings.shared_cache.get_secret_value())
+    tier = SharedTier(books, remote, purges, _queue_bytes(), keeps_pages=keeps_pages)
     tier.wait_for_first_contact(_FIRST_CONTACT_SECONDS)
     return tier
 
@@ -58,16 +58,20 @@ def _queue_bytes() -> int:
     return min(available_memory() // 8, _MOST_QUEUED)
 
 
-TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk, _shared]
-"""The fastest first."""
+TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk]
+"""These are this machine's, the fastest first. The shared tier comes after them."""
 
 
-def open_tiers(settings: Settings, books: Books, models: Collection[int]) -> list[AnyTier]:
+def open_tiers(
+    settings: Settings, books: Books, models: Collection[int], purges: Purges | None = None
+) -> list[AnyTier]:
     gc.disable()  # indexing a folder makes millions of objects, and no garbage
     try:
         tiers = [tier for opener in TIERS if (tier := opener(settings, books, models))]
     finally:
         gc.enable()
+    if shared := open_shared(settings, books, purges or Purges(None), keeps_pages=True):
+        tiers.append(shared)
     for at, tier in enumerate(tiers):
         tier.below = tiers[at + 1 :]
     return tiers

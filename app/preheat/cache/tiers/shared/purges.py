@@ -1,4 +1,7 @@
-"""Which of the replicas' purges this one has carried out. It keeps that in a file, for those made while it is off."""
+"""The mark of each tenant's last purge that this server has carried out, and of the last purge of all.
+
+The marks are kept in a file. They show which purges were made while it was off, and upstreams' salts depend on them.
+"""
 
 import json
 import logging
@@ -12,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Purges:
-    """Safe to share between threads. If the file is lost, purges are only carried out again."""
+    """Safe to share between threads. If the file is lost, the shared tier's purges are carried out again."""
 
     def __init__(self, folder: SnapshotFolder | None) -> None:
         self._folder = folder
@@ -33,10 +36,11 @@ class Purges:
             if self._folder:
                 path = self._folder.path / PURGES_FILE
                 try:
+                    path.parent.mkdir(0o700, parents=True, exist_ok=True)
                     path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
                     self._folder.write(str(path), [json.dumps(self._marks).encode()])
                 except OSError as error:
-                    logger.warning("Cannot write %s: %s. A restart will purge again", path, error.strerror)
+                    logger.warning("Cannot write %s: %s. A restart will forget this purge", path, error.strerror)
 
 
 def unseen(marks: Mapping[str, str], seen: Mapping[str, str]) -> dict[str, str]:

@@ -53,8 +53,12 @@ class _Entry:
 class SharedTier(Tier[_Entry]):
     name = "shared"
 
-    def __init__(self, books: Books, remote: Remote, purges: Purges, queue_bytes: int) -> None:
+    def __init__(
+        self, books: Books, remote: Remote, purges: Purges, queue_bytes: int, *, keeps_pages: bool = True
+    ) -> None:
+        """Unless it `keeps_pages`, it only passes purges on, and leaves eviction to the replicas."""
         super().__init__(books, 0)
+        self._keeps_pages = keeps_pages
         self.faults = Faults(SharedFault)
         self.purges = purges
         self.fault: str | None = "it has not been reached yet"
@@ -294,6 +298,8 @@ class SharedTier(Tier[_Entry]):
             self._trim(tenant, int(max(shares[tenant], usage[tenant] - excess)))
 
     def _count_usage(self) -> None:
+        if not self._keeps_pages:
+            return
         usage = self._remote.usage()
         capacity = self._remote.capacity(sum(usage.values()))
         with self.books.lock:
