@@ -1,4 +1,4 @@
-"""Mixed tenants, streams, hang-ups and purges on tiny budgets, for a set time. It fails at any wrong answer or leak."""
+"""Mixed tenants, a harmful one, streams, hang-ups and purges on tiny budgets. It fails at any wrong answer or leak."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks.limits import CASES
 from tests.support.chat import CHAT, cached, user, words
 from tests.support.models import tiny
 from tests.support.server import Server, bearer, wait_until
@@ -23,6 +25,8 @@ from tests.support.stores import Valkey
 
 TENANTS, CLIENTS = "abcd", 6
 NEAR_TIE = 0.05  # between two tokens' log-probabilities
+MOST_SLOWDOWN = 2  # of the others' median first token, beside the harmful tenant
+SPELLS = 8  # of a run, in every second of which that tenant is at work
 MOST_GROWTH = 0.05  # of resident memory, from the third quarter of the run to the last
 CONFIG = """
 admin_key = "admin"
@@ -35,6 +39,7 @@ tenants.a = { keys = "a", cache_quota = "1MiB" }
 tenants.b = { keys = "b", max_concurrent = 1 }
 tenants.c.keys = "c"
 tenants.d.keys = "d"
+tenants.harmful.keys = "harmful"
 """
 CONTROLS = [{}] * 5 + [
     {"prompt_cache_options": {"ttl": "5s"}},
@@ -47,6 +52,8 @@ CONTROLS = [{}] * 5 + [
 class Client:
     def __init__(self, servers: list[Server], seed: int) -> None:
         self.counts: Counter[str] = Counter()
+        self.first_tokens: list[tuple[float, float]] = []
+        """Each stream's is here with the time at which it was sent."""
         self._servers = servers
         self._random = random.Random(seed)
 
@@ -70,8 +77,10 @@ class Client:
             with suppress(httpx.TimeoutException):
                 http.post(CHAT, json=body | {"max_tokens": 500}, headers=headers, timeout=chance.uniform(0.001, 0.05))
         elif roll < 0.4:
+            sent = time.monotonic()
             with http.stream("POST", CHAT, json=body | {"stream": True}, headers=headers) as response:
-                self._count(response, "streams")
+                if self._count(response, "streams"):  # the 200 comes with the first token
+                    self.first_tokens.append((sent, time.monotonic() - sent))
                 for line in response.iter_lines():
                     self.counts["failures"] += response.is_success and line.startswith('data: {"error"')
                     if chance.random() < 0.02:
@@ -106,6 +115,33 @@ class Client:
         return response.is_success
 
 
+class HarmfulClient:
+    """It sends each request that is over a limit, one straight after another, and must be refused every time."""
+
+    def __init__(self, servers: list[Server], seconds: float) -> None:
+        self.counts: Counter[str] = Counter()
+        self._servers = servers
+        self._spell_seconds = seconds / SPELLS
+        self._bodies = [case.content(case.excessive).encode() for case in CASES.values()]
+        self._start = time.monotonic()
+
+    def is_at_work(self, moment: float) -> bool:
+        return int((moment - self._start) / self._spell_seconds) % 2 == 1
+
+    def run(self, until: float) -> None:
+        headers = bearer("harmful")
+        requests = [(route, content, headers) for content in self._bodies for route in (CHAT, "/cache/explain")]
+        requests.append((CHAT, b"{}", headers | {"cookie": "a" * 2**20}))
+        turns = cycle(product(requests, self._servers))
+        while (now := time.monotonic()) < until:
+            if not self.is_at_work(now):
+                time.sleep(0.01)
+                continue
+            (route, content, own_headers), server = next(turns)
+            status = server.http.post(route, content=content, headers=own_headers).status_code
+            self.counts["refused" if status in (400, 431) else "failures"] += 1
+
+
 def soak(model: object, valkey: str, seconds: float, seed: int, device: str = "cpu") -> dict[str, Any]:
     """Two replicas on one Valkey."""
     with ExitStack() as stack:
@@ -115,9 +151,10 @@ def soak(model: object, valkey: str, seconds: float, seed: int, device: str = "c
         arguments = [model, "--config", config, "--device", device, "--shared-cache", store.url]
         servers = [stack.enter_context(Server(*arguments, env={"OPENBLAS_NUM_THREADS": "1"})) for _ in range(2)]
         clients, memory = [Client(servers, seed * CLIENTS + at) for at in range(CLIENTS)], []
+        harmful = HarmfulClient(servers, seconds)
         until = time.monotonic() + seconds
-        with ThreadPoolExecutor(CLIENTS) as threads:
-            runs = [threads.submit(client.run, until) for client in clients]
+        with ThreadPoolExecutor(CLIENTS + 1) as threads:
+            runs = [threads.submit(client.run, until) for client in (*clients, harmful)]
             while time.monotonic() < until:
                 memory.append(sum(psutil.Process(server.process.pid).memory_info().rss for server in servers) / 2**20)
                 time.sleep(seconds / 200)
@@ -126,8 +163,12 @@ def soak(model: object, valkey: str, seconds: float, seed: int, device: str = "c
         with suppress(TimeoutError):
             wait_until(lambda: not any(server.stats("admin")["pages"]["in_use"] for server in servers), 20)
         stats, quarter = [server.stats("admin") for server in servers], len(memory) // 4
+        waits: dict[bool, list[float]] = {False: [], True: []}
+        for sent, wait in (each for client in clients for each in client.first_tokens):
+            waits[harmful.is_at_work(sent)].append(wait)
         return {
-            **sum((client.counts for client in clients), Counter()),
+            **sum((client.counts for client in clients), harmful.counts),
+            "first token in ms, quiet and harmed": [round(median(own or [0]) * 1000, 1) for own in waits.values()],
             "in use": sum(own["pages"]["in_use"] for own in stats),
             "tracebacks": sum(server.log.count("Traceback") for server in servers),
             "hit tokens": {tier: sum(own["tiers"][tier]["hit_tokens"] for own in stats) for tier in stats[0]["tiers"]},
@@ -137,7 +178,7 @@ def soak(model: object, valkey: str, seconds: float, seed: int, device: str = "c
 
 def problems(report: dict[str, Any]) -> list[str]:
     found = [name for name in ("failures", "wrong", "in use", "tracebacks") if report.get(name)]
-    return found + [f"no {name}" for name in ("compared", "hang-ups", "streams") if not report.get(name)]
+    return found + [f"no {name}" for name in ("compared", "hang-ups", "streams", "refused") if not report.get(name)]
 
 
 def main() -> None:
@@ -151,7 +192,9 @@ def main() -> None:
     report = soak(arguments.model, arguments.valkey, arguments.seconds, arguments.seed, arguments.device)
     print(json.dumps(report, indent=1))
     *_, before, after = report["MiB by quarter"]
-    if found := problems(report) + ["memory grows"] * (after > before * (1 + MOST_GROWTH)):
+    quiet, harmed = report["first token in ms, quiet and harmed"]
+    found = problems(report) + ["memory grows"] * (after > before * (1 + MOST_GROWTH))
+    if found := found + ["one tenant slows the others"] * (harmed > quiet * MOST_SLOWDOWN):
         raise SystemExit(f"The soak has failed: {', '.join(found)}.")
 
 

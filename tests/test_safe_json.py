@@ -1,7 +1,9 @@
 import json
+import random
 
 import pytest
 
+from preheat import safe_json
 from preheat.safe_json import MAX_DEPTH, parse_json
 
 
@@ -20,3 +22,15 @@ def test_half_a_surrogate_pair_becomes_the_replacement_character():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_any_unicode_encoding_is_read(encoding):
     assert parse_json('{"a": "é\n"}'.encode(encoding)) == {"a": "é\n"}
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 2, 3, 7])
+def test_the_limits_do_not_depend_on_where_a_text_is_cut(monkeypatch, piece_bytes):
+    monkeypatch.setattr(safe_json, "_PIECE_BYTES", piece_bytes)
+    chance = random.Random(0)
+    for _ in range(100):
+        strings = ["".join(chance.choices('\\"[,a', k=chance.randrange(6))) for _ in range(8)]
+        monkeypatch.setattr(safe_json, "MAX_ITEMS", 9)
+        assert parse_json(json.dumps(strings)) == strings
+        with pytest.raises(ValueError, match="limit of 9 strings"):
+            parse_json(json.dumps([*strings, []]))

@@ -8,29 +8,14 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class PurgeCounts:
-    """A request that finds its tenant's count changed since it began must store nothing."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str | None] = Counter()
-
-    def add(self, tenant: str | None) -> None:
-        """None is for all."""
-        self._counts[tenant] += 1
-
-    def __call__(self, tenant: str) -> int:
-        return self._counts[tenant] + self._counts[None]
-
-
 class FairStore(Generic[Key, Value]):
     """When it is full, the tenant that holds the most loses its oldest entries."""
 
     def __init__(self, budget: int) -> None:
-        self._budget = budget
+        self.budget = budget
         self._entries: dict[str, OrderedDict[Key, tuple[Value, int]]] = {}
         self._sizes: Counter[str] = Counter()
         self._total = 0
-        self.purges = PurgeCounts()
 
     def get(self, tenant: str, key: Key) -> Value | None:
         entries = self._entries.get(tenant)
@@ -39,12 +24,12 @@ class FairStore(Generic[Key, Value]):
 
     def put(self, tenant: str, key: Key, value: Value, size: int = 1) -> None:
         self.discard(tenant, key)
-        if size > self._budget:
+        if size > self.budget:
             return
         self._entries.setdefault(tenant, OrderedDict())[key] = (value, size)
         self._sizes[tenant] += size
         self._total += size
-        while self._total > self._budget:
+        while self._total > self.budget:
             [(largest, held)] = self._sizes.most_common(1)
             while self._sizes[largest] > held * 0.99:  # in batches, since finding the largest takes a while
                 self.discard(largest, next(iter(self._entries[largest])))
@@ -64,7 +49,6 @@ class FairStore(Generic[Key, Value]):
 
     def forget(self, tenant: str | None) -> None:
         """One tenant's entries, or all."""
-        self.purges.add(tenant)
         for name in [name for name in self._entries if tenant in (None, name)]:
             del self._entries[name]
             self._total -= self._sizes.pop(name)

@@ -68,7 +68,7 @@ class Gateway:
                 self.sharing = Sharing(tier, self.settings.shared_timeout)
                 self._watcher = asyncio.create_task(self._watch_purges())
         for backend in self.backends.values():
-            backend.sharing, backend.purges = self.sharing, self._purges
+            backend.sharing, backend.purge_marks = self.sharing, self._purges
 
     async def reload(self, settings: Settings) -> None:
         """Keys and tenants. Running requests, the cache and the figures stay."""
@@ -164,16 +164,22 @@ class Gateway:
         await asyncio.gather(*(backend.close() for backend in self.backends.values()))
         await asyncio.to_thread(self.cache.close)
 
-    async def _purge_here(self, tenant: str | None) -> dict[str, int]:
+    async def _forget(self, tenant: str | None) -> None:
         for forget in self.on_purge:
             forget(tenant)
         for backend in self.backends.values():
             await backend.forget(tenant)
+
+    async def _purge_here(self, tenant: str | None) -> dict[str, int]:
+        """A running request can store something until the cache counts the purge, so the rest forget twice."""
+        await self._forget(tenant)
         try:
             return await asyncio.to_thread(self.cache.purge, tenant)
         except OSError as error:
             reason = error.strerror or "the disk is too slow"
             raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
+        finally:
+            await self._forget(tenant)
 
     async def _purge_shared(self, tenant: str | None) -> None:
         try:

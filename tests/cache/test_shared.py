@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from preheat.cache.identity import pack_tokens
+from preheat.cache.identity import Namespace, pack_tokens
+from preheat.cache.snapshot.header import Run
 from preheat.cache.terms import Pin, Retention, Terms
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.remote import Remote
+from preheat.cache.tiers.shared.remote import Listing, Refused, Remote
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.units import DAY
 from tests.support.pages import PAGE_BYTES, Bench, namespace, pages
@@ -131,3 +132,15 @@ def test_a_server_that_refuses_writes_still_gives_hits(replica, store):
     a.serve("a", pages(4, 2))
     assert (a.shared.fault, bool(a.shared.faults.counts["refusals"])) == (None, True)
     assert replica().serve("a", pages(4, 1)) == 64
+
+
+def test_a_snapshot_over_the_largest_value_is_refused_and_is_no_outage(valkey_server):
+    namespace = Namespace(bytes(32), "t", 0)
+    listing = Listing(Run(namespace, namespace.key, 0, bytes(64), 60), 0)
+    with Valkey(valkey_server, "--proto-max-bulk-len", "1mb") as small:
+        remote = Remote(small.url)
+        remote.connect()
+        with pytest.raises(Refused, match="proto-max-bulk-len"):
+            remote.add(listing, bytes(2**20 + 1), 0, 0)
+        remote.add(listing, bytes(2**20), 0, 0)
+        assert len(remote.get(listing)) == 2**20

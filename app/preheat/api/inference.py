@@ -81,7 +81,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
     ) -> _Addressed:
         envelope = Envelope.read(fields)
         scope = tenant.scope(envelope.cache_salt, envelope.labels)
-        previous = None
+        previous, purge_token = None, gateway.cache.books.purges.token(tenant.name)
         if route == "responses":
             response_id = Continuing.read(fields).previous_response_id
             previous = found if (found := store.get(tenant.name, response_id)) and found.body else None
@@ -93,7 +93,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
             raise NotFound(message, code="unsupported_route", param="model")
         translator: Translator
         if route == "responses":
-            translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous)
+            translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous, purge_token)
         else:
             kind = _TRANSLATORS.get(route, ChatTranslator)
             translator = kind(fields, model, settings.max_messages)

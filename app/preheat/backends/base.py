@@ -29,7 +29,7 @@ class Backend(ABC):
     """Of the state that it keeps in the cache, if it keeps any."""
     sharing: Sharing | None = None
     """Set after `start`, if there is a shared tier."""
-    purges: Purges | None = None
+    purge_marks: Purges | None = None
     """The gateway sets this too."""
 
     @property
@@ -72,7 +72,7 @@ class Backend(ABC):
         """Whatever part of start-up needs the event loop."""
 
     async def forget(self, tenant: str | None) -> None:  # noqa: B027
-        """A tenant's cache, or all, is about to be purged. Drop what the backend itself holds of it."""
+        """A tenant's cache, or all, is being purged. Drop what the backend itself holds of it."""
 
     async def purge_elsewhere(self, tenant: str | None) -> None:  # noqa: B027
         """Pass a purge on to the servers behind it, where they take one."""

@@ -9,6 +9,7 @@ from preheat.cache.identity import PAGE_SIZE, pages_for
 from preheat.cache.index import Node, PrefixIndex
 from preheat.cache.pins import Pins
 from preheat.cache.policy import Policy
+from preheat.cache.purge_token import PurgeCounts
 from preheat.cache.terms import Terms
 from preheat.units import DAY
 
@@ -29,6 +30,7 @@ class Books:
         self.clock = clock
         self.policy = policy or Policy()
         self.pins = Pins()
+        self.purges = PurgeCounts()
         self.departures = Departures()
         self.index = PrefixIndex(self._on_forget)
 

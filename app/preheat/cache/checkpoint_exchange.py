@@ -69,7 +69,7 @@ class CheckpointExchange(PagedExchange):
                     content = Chunks([tail_rows.reshape(-1), *states[position].arrays])
                     self._write_checkpoint(writer, deposit, tokens[:position], path, content)
             with self._books.lock:
-                if path and deposit.wanted():
+                if path and deposit.purge_token.is_current:
                     self._rank_checkpoints(deposit, tokens, path, {*states, *shared})
 
     def _along(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Iterator[Checkpoint]:
@@ -95,7 +95,7 @@ class CheckpointExchange(PagedExchange):
             hasher.update(array.data)
         labels = PartLabel.all_for(pack_tokens(tokens), position, hasher.digest(DIGEST_BYTES), content.size)
         with books.lock:
-            if not deposit.wanted():
+            if not deposit.purge_token.is_current:
                 return
             parent = path[position // PAGE_SIZE - 1] if position >= PAGE_SIZE else path[0].parent
             assert parent

@@ -16,6 +16,7 @@ from preheat.cache.index import PAGE_BYTES, Node
 from preheat.cache.loading import Load, LoadFailed
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.promotion import Speeds, plan_reads
+from preheat.cache.purge_token import PurgeToken
 from preheat.cache.rows import RowLayout, Rows
 from preheat.cache.terms import Terms
 from preheat.cache.tiers.base import AnyTier
@@ -42,8 +43,8 @@ class Deposit(NamedTuple):
 
     namespace: Namespace
     terms: Terms
-    wanted: Callable[[], bool]
-    """It returns False once the tenant's purge has begun; nothing may be stored after that."""
+    purge_token: PurgeToken
+    """Nothing may be stored once it is out of date."""
     may_wait: bool = False
     """It is set if no request waits for the store, which can then go at the pace of the slowest tier."""
 
@@ -59,13 +60,15 @@ class TierWriter:
 
     def wants(self, nodes: Sequence[Node]) -> bool:
         with self._books.lock:
-            return self._deposit.wanted() and any(tier.wants(node) for tier in self._tiers for node in nodes)
+            return self._deposit.purge_token.is_current and any(
+                tier.wants(node) for tier in self._tiers for node in nodes
+            )
 
     def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         deadline = time.monotonic() + _STALLED_SECONDS
         while True:
             with self._books.lock:
-                if not self._deposit.wanted():
+                if not self._deposit.purge_token.is_current:
                     return
                 if time.monotonic() > deadline:  # a stalled tier drops the rest, and reports that
                     self._waited_for = [tier for tier in self._waited_for if not tier.is_queue_full]
@@ -138,7 +141,7 @@ class PagedExchange:
         path: list[Node] = []
         anchor = None
         with books.lock:
-            if tokens and deposit.wanted():
+            if tokens and deposit.purge_token.is_current:
                 node = books.index.root(deposit.namespace)
                 for at in range(0, len(packed), PAGE_BYTES):
                     node = books.index.add(node, packed[at : at + PAGE_BYTES])

@@ -41,8 +41,7 @@ class Lease:
         self.promotion: Promotion | None = None
         self.promoted: Counter[str] = Counter()
         """The tokens that the promotion has brought up, by tier."""
-        self.purged = False
-        """Its tenant's cache has been purged. It keeps its pages, but publishes and leaves nothing."""
+        self._purge_token = pool.books.purges.token(namespace.tenant)
         self.released = False
         self._pool = pool
         self._books = pool.books
@@ -53,6 +52,11 @@ class Lease:
         self._cover: Node | None = None  # another prompt's longer page, which stands in for a tail
         self._guarded: Node | None = None
         self._prompt_end = (match.length, match.activation)
+
+    @property
+    def purged(self) -> bool:
+        """After its tenant's purge it keeps its pages, but publishes and leaves nothing."""
+        return not self._purge_token.is_current
 
     def take(self, match: Match, length: int) -> bool:
         """Hold the match, and room for `length` tokens in all. Called once, by the cache."""

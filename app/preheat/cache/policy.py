@@ -6,7 +6,7 @@ traffic, how the chance of reuse falls with age. A page's worth is the most hits
 for the time that it takes up room. With too little measured, all pages are worth the same, and the oldest goes.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from math import frexp
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from preheat.cache.identity import PAGE_SIZE, Key
 from preheat.cache.index import Node, Use
+from preheat.fair_store import FairStore
 
 CLASSES = 5  # reused never, once, 2 to 3 times, more often; and partial pages
 _PARTIAL = CLASSES - 1
@@ -31,14 +32,16 @@ class Policy:
     def __init__(self) -> None:
         self._forecasts: dict[str, _Forecast] = {}
         # Evicted pages' last uses. Without them, only reuse soon enough to be a hit would ever be seen.
-        self._ghosts: OrderedDict[Key, Use] = OrderedDict()
+        self._ghosts: FairStore[Key, Use] = FairStore(_MAX_GHOSTS)
 
     def observe(self, path: Sequence[Node], now: float) -> None:
         """A request has used these pages."""
         tenant = path[0].namespace.tenant
         forecast = self._forecasts.setdefault(tenant, _Forecast())
         for node in path:
-            node.use = node.use or self._ghosts.pop(node.key, None)
+            if not node.use and (ghost := self._ghosts.get(tenant, node.key)):
+                node.use = ghost
+                self._ghosts.discard(tenant, node.key)
         runs = [list(run) for _, run in groupby(path, lambda node: (node.use, node.width == PAGE_SIZE))]
         last_whole = next((run for run in reversed(runs) if run[0].width == PAGE_SIZE), None)
         inherited = 0
@@ -63,14 +66,13 @@ class Policy:
     def remember(self, node: Node, indexed: int) -> None:
         """The page has left the index, which still has so many."""
         if node.use:
-            self._ghosts[node.key] = node.use
-            while len(self._ghosts) > min(indexed * _GHOSTS_PER_PAGE, _MAX_GHOSTS):
-                self._ghosts.popitem(last=False)
+            self._ghosts.budget = min(max(indexed * _GHOSTS_PER_PAGE, 1), _MAX_GHOSTS)
+            self._ghosts.put(node.use.tenant, node.key, node.use)
 
     def forget(self, tenant: str | None) -> None:
         """One tenant's history, or all."""
         self._forecasts = {name: own for name, own in self._forecasts.items() if tenant not in (None, name)}
-        self._ghosts = OrderedDict((key, use) for key, use in self._ghosts.items() if tenant not in (None, use.tenant))
+        self._ghosts.forget(tenant)
 
 
 class _Forecast:

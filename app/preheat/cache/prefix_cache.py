@@ -55,7 +55,6 @@ class PrefixCache:
         self.tiers: list[AnyTier] = []
         """Under the device, the fastest first."""
         self._pools: list[PagePool] = []
-        self._leases: list[Lease] = []
         self._closed = threading.Event()
 
     def add_pool(self, store: PageStore, page_bytes: int, layout: RowLayout) -> PagePool:
@@ -148,7 +147,6 @@ class PrefixCache:
             lease.promotion = Promotion(reads, loading.length, pool.speeds) if loading else None
             if state:
                 lease.resume_from(state)
-            self._leases = [*(live for live in self._leases if not live.released), lease]
             return lease
 
     def purge(self, tenant: str | None) -> dict[str, int]:
@@ -158,8 +156,7 @@ class PrefixCache:
         """
         with self.books.lock:
             before = {name: usage.bytes for name, usage in self.usage(tenant).items()}
-            for lease in self._leases:
-                lease.purged |= tenant in (None, lease.namespace.tenant)
+            self.books.purges.add(tenant)
             nodes = self.books.index.detach(tenant)
             for pool in self._pools:
                 for node in nodes:

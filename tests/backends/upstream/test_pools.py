@@ -119,7 +119,7 @@ def keys(*contents):
 
 
 def route(router, pool, own):
-    router.record(own, "tenant", replica := router.choose(own, pool))
+    router.record(own, "tenant", replica := router.choose(own, "tenant", pool))
     return replica
 
 

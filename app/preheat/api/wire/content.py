@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from preheat.api.wire.fields import FAIL_FAST, Breakable, missing
 from preheat.chat import Message, Origin, Role, Section
@@ -30,7 +30,14 @@ def _as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in content]
 
 
-Content = Annotated[list[Part], FAIL_FAST, BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+MAX_PARTS = 10_000
+
+Content = Annotated[
+    list[Part],
+    FAIL_FAST,
+    Field(max_length=MAX_PARTS),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+]
 """A string becomes one part, with no type."""
 
 

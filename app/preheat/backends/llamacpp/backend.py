@@ -108,9 +108,6 @@ class LlamaBackend(LocalBackend):
     async def forget(self, tenant: str | None) -> None:
         self._prompts.forget(tenant)
         self._landmarks.forget(tenant)
-        for job in self._jobs:
-            job.purged |= tenant in (None, job.prompt.namespace.tenant)
-        self._keeper.forget(tenant)
         await asyncio.to_thread(self._server.staging.drop_spare)
 
     async def close(self) -> None:

@@ -12,6 +12,7 @@ from preheat.backends.llamacpp.self_test import ProbeResult
 from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
 from preheat.cache.identity import Namespace, common_prefix
+from preheat.cache.purge_token import PurgeToken
 from preheat.errors import RequestError
 
 _OVERRUN = 256  # tokens that llama-server may still generate after a hang-up
@@ -28,9 +29,11 @@ class SlotEngine:
         self.has_rewinds = self.needs_checkpoints and probe.can_rewind and rules.limit > 0
         self.rules = rules if self.has_rewinds else rules._replace(limit=0)
 
-    def new_contents(self, namespace: Namespace, tokens: list[int]) -> Contents:
+    def new_contents(self, namespace: Namespace, tokens: list[int], purge_token: PurgeToken) -> Contents:
         length = len(tokens)
-        return Contents(namespace, tokens, Rewinds(self.rules), restored_length=length, cached_length=length)
+        return Contents(
+            namespace, tokens, Rewinds(self.rules), purge_token, restored_length=length, cached_length=length
+        )
 
     def reusable(self, slot: Slot, prompt: SlotPrompt) -> int:
         """Returns how many of the prompt's tokens the slot would not compute, at the least."""

@@ -33,13 +33,13 @@ class Job:
         """`body` has either a prompt's tokens, or messages that llama-server renders to the same tokens."""
         self.keeper = keeper
         self.prompt = prompt
-        self.purged = False
         self.abandoned = False
         self.task: asyncio.Task[None] | None = None
         self.events: asyncio.Queue[Output | RequestError] = asyncio.Queue()
         self.prefilled = asyncio.Event()
         """It is set when others can gain nothing more by waiting for this job."""
         self._engine = keeper.engine
+        self._purge_token = keeper.purge_token(prompt)
         self._body = body
         self._alternatives = alternatives
         self._awaited: set[int] = set()  # other jobs are waiting for these prefixes
@@ -98,7 +98,7 @@ class Job:
                 slot.contents = None
         finally:
             if contents := slot.contents:
-                contents.purged |= self.purged or contents.length > prompt.terms.limit
+                contents.is_discarded |= not self._purge_token.is_current or contents.length > prompt.terms.limit
             keeper.release(slot)
             self.prefilled.set()
             self.events.put_nowait(last)
@@ -132,7 +132,7 @@ class Job:
                         return
             is_awaited = stop in self._awaited or (engine.is_paged and bool(self._awaited))
             if self.keeper.transfers and (must_save or is_awaited):
-                contents.purged |= self.purged
+                contents.is_discarded |= not self._purge_token.is_current
                 await self.keeper.transfers.save(slot)
         self._passed = len(prompt.tokens)
 

@@ -17,6 +17,7 @@ from preheat.backends.llamacpp.transfers import Transfers
 from preheat.cache.books import Books
 from preheat.cache.finding import OTHER_TOKENS, Finding
 from preheat.cache.identity import PAGE_SIZE
+from preheat.cache.purge_token import PurgeToken
 from preheat.errors import RequestError
 
 _RETURN_HALF_LIFE = 60.0  # seconds of idleness that halve the weight of a conversation's return
@@ -90,14 +91,14 @@ class Keeper:
         # llama-server may find a checkpoint that we are not sure of. A restored window, though, cannot go back.
         if not held and not (contents and slot.shares(prompt) > contents.restored_length):
             await self.engine.clear(slot)
-            slot.contents = self.engine.new_contents(prompt.namespace, [])
+            slot.contents = self.engine.new_contents(prompt.namespace, [], self.purge_token(prompt))
         return Counter(device=held)
 
     def tend(self) -> None:
         """Clears the free slots that no one may use again, and saves those that have been idle for long enough."""
         for slot in self.slots.all:
             if slot.holder is None and slot.contents:
-                if slot.contents.purged or self._is_expired(slot):
+                if slot.contents.is_void or self._is_expired(slot):
                     self._start_upkeep(slot, partial(self.engine.clear, slot))
                 elif self._saver and self._saver.is_due(slot):
                     self._start_upkeep(slot, partial(self._saver.save_all, slot, may_yield=True))
@@ -109,13 +110,8 @@ class Keeper:
                 self._start_upkeep(slot, partial(self._saver.save_all, slot, stays=False))
         return bool(self._upkeep)
 
-    def forget(self, tenant: str | None) -> None:
-        """A purged slot serves no one, and is cleared as soon as it is free."""
-        if self.transfers:
-            self.transfers.purges.add(tenant)
-        for slot in self.slots.all:
-            if slot.contents and tenant in (None, slot.contents.namespace.tenant):
-                slot.contents.purged = True
+    def purge_token(self, prompt: SlotPrompt) -> PurgeToken:
+        return self._books.purges.token(prompt.namespace.tenant)
 
     def _choose(self, prompt: SlotPrompt, cached: int, free: Sequence[Slot]) -> Slot:
         """Takes the slot that the prompt continues, or else the one that costs least, now and at its owner's return."""
@@ -139,7 +135,7 @@ class Keeper:
     def _loss(self, slot: Slot, surviving: int) -> float:
         """Returns what it costs to overwrite the slot: a save now, if that repays, and its conversation's return."""
         contents, costs = slot.contents, self._costs
-        if contents is None or contents.purged:
+        if contents is None or contents.is_void:
             return 0.0
         chance = 0.5 ** ((time.monotonic() - slot.used) / _RETURN_HALF_LIFE)
         recomputing = costs.compute(contents.length - surviving)

@@ -1,6 +1,5 @@
 """A request's tokens, from the GGUF's own template and tokenizer."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +12,7 @@ from preheat.backends.local.task import Prompter
 from preheat.cache.identity import Namespace
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
+from preheat.fair_store import FairStore
 
 _REMEMBERED_TOKENS = 1 << 20
 
@@ -31,8 +31,8 @@ class Prompts(Prompter):
         self._end_spelling: str = props["eos_token"]
         self._singles: dict[str, int | None] = {}
         # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
-        self._pieces: OrderedDict[bytes, tuple[str, list[int]]] = OrderedDict()
-        self._remembered = 0
+        self._pieces: FairStore[bytes, list[int]] = FairStore(_REMEMBERED_TOKENS)
+        self.forget = self._pieces.forget
 
     async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
         return await self.encode(text, namespace)
@@ -45,10 +45,6 @@ class Prompts(Prompter):
             tokens = (await self._client.call("/tokenize", {"content": spelling, "parse_special": True}))["tokens"]
             self._singles[spelling] = tokens[0] if len(tokens) == 1 else None
         return self._singles[spelling]
-
-    def forget(self, tenant: str | None) -> None:
-        self._pieces = OrderedDict((key, own) for key, own in self._pieces.items() if tenant not in (None, own[0]))
-        self._remembered = sum(len(tokens) for _, tokens in self._pieces.values())
 
     async def render(self, conversation: Conversation) -> str:
         try:
@@ -67,9 +63,9 @@ class Prompts(Prompter):
         )[1:]
         tokens: list[int] = []
         known = 0
-        while known < len(keys) and keys[known] in self._pieces:
-            self._pieces.move_to_end(keys[known])
-            tokens += self._pieces[keys[known]][1]
+        while known < len(keys) and (piece := self._pieces.get(namespace.tenant, keys[known])) is not None:
+            self._remember(keys[known], namespace.tenant, piece)  # which makes it the newest
+            tokens += piece
             known += 1
         if known == len(keys):
             return tokens
@@ -83,8 +79,4 @@ class Prompts(Prompter):
         return tokens + new
 
     def _remember(self, key: bytes, tenant: str, tokens: list[int]) -> None:
-        if key not in self._pieces:
-            self._pieces[key] = (tenant, tokens)
-            self._remembered += len(tokens)
-        while self._remembered > _REMEMBERED_TOKENS:
-            self._remembered -= len(self._pieces.popitem(last=False)[1][1])
+        self._pieces.put(tenant, key, tokens, len(tokens) + 1)

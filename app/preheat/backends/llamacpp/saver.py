@@ -142,14 +142,14 @@ class Saver:
         """Going back drops the later checkpoints, so the deepest comes first."""
         for position in sorted(positions, reverse=True):
             contents = slot.contents
-            if contents and not contents.purged:
+            if contents and not contents.is_void:
                 await self._engine.prefill(slot, contents.tokens[:position])
                 await self._transfers.save(slot)
 
     async def _put_back(self, slot: Slot, tokens: list[int]) -> None:
         """Restores the slot's former end, or computes it where that is faster."""
         before = slot.contents
-        if before is None or before.purged:
+        if before is None or before.is_void:
             return
         # A restore stops short of its prompt's last token, so this prompt gets one more.
         prompt = SlotPrompt(before.namespace, None, [*tokens, 0], len(tokens) + 1, before.terms, before.history_length)
@@ -163,7 +163,6 @@ class Saver:
                 rewinds=after.rewinds,
                 restored_length=after.restored_length,
                 prompt_length=0,
-                purged=before.purged or after.purged,
             )
         if len(after.tokens) < len(tokens):
             await self._engine.prefill(slot, tokens)

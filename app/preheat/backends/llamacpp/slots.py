@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from preheat.backends.llamacpp.rewinds import Rewinds
 from preheat.cache.identity import Namespace, common_prefix
+from preheat.cache.purge_token import PurgeToken
 from preheat.cache.terms import USUAL_TERMS, Terms
 
 MEDIA_MARK = 2**31
@@ -59,6 +60,7 @@ class Contents:
     namespace: Namespace
     tokens: list[int]
     rewinds: Rewinds
+    purge_token: PurgeToken
     unnamed: int = 0
     """So many tokens follow `tokens`. llama-server does not name a chat reply's until the slot is saved."""
     is_length_known: bool = True
@@ -71,7 +73,8 @@ class Contents:
     shared_ends: set[int] = field(default_factory=set)
     branch_points: set[int] = field(default_factory=set)
     unsaved: bool = False
-    purged: bool = False
+    is_discarded: bool = False
+    """It is set if its last request must leave nothing behind."""
     terms: Terms = USUAL_TERMS
     """These apply to what is unsaved."""
 
@@ -80,8 +83,13 @@ class Contents:
         return len(self.tokens) + self.unnamed
 
     @property
+    def is_void(self) -> bool:
+        """Such a slot serves no one, and is cleared as soon as it is free."""
+        return self.is_discarded or not self.purge_token.is_current
+
+    @property
     def needs_saving(self) -> bool:
-        return self.unsaved and not self.purged and bool(self.tokens)
+        return self.unsaved and not self.is_void and bool(self.tokens)
 
     @property
     def is_exact(self) -> bool:
@@ -101,7 +109,7 @@ class Slot:
 
     def shares(self, prompt: SlotPrompt) -> int:
         contents = self.contents
-        if contents is None or contents.purged or contents.namespace != prompt.namespace:
+        if contents is None or contents.is_void or contents.namespace != prompt.namespace:
             return 0
         return common_prefix(contents.tokens, prompt.tokens)
 
@@ -112,7 +120,7 @@ class Slot:
     def has_media_to_lose(self, prompt: SlotPrompt) -> bool:
         """Says whether the prompt would overwrite a living conversation's media, which no tier can give back."""
         contents = self.contents
-        if not contents or contents.purged or time.monotonic() - self.used > _MEDIA_PATIENCE:
+        if not contents or contents.is_void or time.monotonic() - self.used > _MEDIA_PATIENCE:
             return False
         if MEDIA_MARK not in contents.tokens:
             return False

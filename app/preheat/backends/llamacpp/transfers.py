@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from preheat.backends.llamacpp.client import EngineLost
@@ -18,7 +18,6 @@ from preheat.cache.exchange import Deposit
 from preheat.cache.identity import Namespace, common_prefix
 from preheat.cache.terms import Terms
 from preheat.errors import RequestError
-from preheat.fair_store import PurgeCounts
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,6 @@ class Transfers:
     def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, books: Books) -> None:
         self.store = store
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
-        self.purges = PurgeCounts()
         self._engine = engine
         self._costs = engine.costs
         self._staging = staging
@@ -64,8 +62,7 @@ class Transfers:
             return None
         while len(self._arrivals) >= _MOST_ARRIVALS:
             await asyncio.wait(self._arrivals, return_when=asyncio.FIRST_COMPLETED)
-        is_wanted = self._guard(contents.namespace)
-        if contents.purged:
+        if contents.is_void:
             return None
         file = None
         try:
@@ -85,7 +82,7 @@ class Transfers:
         contents.tokens, contents.unnamed, contents.is_length_known = saved.tokens, 0, True
         contents.cached_length = len(saved.tokens)
         terms, contents.terms = contents.terms.up_to(len(saved.tokens)), replace(contents.terms, pins=())
-        deposit = Deposit(contents.namespace, terms, is_wanted, may_wait=True)
+        deposit = Deposit(contents.namespace, terms, contents.purge_token, may_wait=True)
         shared = contents.shared_ends | contents.branch_points
         keeping = self._keep(saved, deposit, wanted if self._engine.probe.saves_checkpoints else (), shared, file)
         return self._track(asyncio.create_task(keeping), _Arrival(contents.namespace, list(saved.tokens)))
@@ -96,7 +93,8 @@ class Transfers:
         Returns the tokens by tier, or None if the slot is untouched. With `is_own`, the prefix extends what the slot
         holds, whose in-slot checkpoints therefore stay valid.
         """
-        engine, is_wanted, before = self._engine, self._guard(prompt.namespace), slot.contents
+        engine, before = self._engine, slot.contents
+        purge_token = self._books.purges.token(prompt.namespace.tenant)
         started = time.monotonic()
         try:
             arguments = (prompt.namespace, prompt.former_namespace, prompt.restorable, held)
@@ -107,7 +105,7 @@ class Transfers:
         if restorable is None:
             return None
 
-        restored = engine.new_contents(prompt.namespace, prompt.tokens[: restorable.length])
+        restored = engine.new_contents(prompt.namespace, prompt.tokens[: restorable.length], purge_token)
         hits, seconds = restorable.hits, time.monotonic() - started
         try:
             await engine.clear(slot, keep_checkpoints=is_own)
@@ -116,16 +114,15 @@ class Transfers:
             await asyncio.to_thread(restorable.file.remove)
             await engine.clear(slot)
             self._report("failed_restores", f"A slot could not be restored, so its prompt is computed: {error}")
-            restored, hits = engine.new_contents(prompt.namespace, []), Counter()
+            restored, hits = engine.new_contents(prompt.namespace, [], purge_token), Counter()
         else:
             self.counts["restores"] += 1
             if hits.keys() == {"ram"}:  # the slower tiers measure their own reads
                 self._costs.record_restore(restorable.size, seconds)
             if is_own and before and engine.probe.checkpoints_outlive_restore:
                 restored.rewinds = before.rewinds
-            deposit = Deposit(prompt.namespace, replace(prompt.terms, pins=()), is_wanted, may_wait=True)
+            deposit = Deposit(prompt.namespace, replace(prompt.terms, pins=()), purge_token, may_wait=True)
             self._track(asyncio.create_task(self._after_restore(restorable, deposit)), _Arrival(prompt.namespace, []))
-        restored.purged = not is_wanted()
         slot.contents = restored
         return hits
 
@@ -147,11 +144,6 @@ class Transfers:
     def _count_broken_pins(self, tenant: str, terms: Terms) -> None:
         with self._books.lock:
             self._books.pin(tenant, [], terms)
-
-    def _guard(self, namespace: Namespace) -> Callable[[], bool]:
-        """Returns a test that holds until the tenant's next purge."""
-        before = self.purges(namespace.tenant)
-        return lambda: self.purges(namespace.tenant) == before
 
     def _file_size(self, contents: Contents) -> int:
         size = self._costs.slot_bytes(contents.length)
@@ -177,7 +169,7 @@ class Transfers:
         except _FAILURES as error:
             self._report("failed_saves", f"A slot of {length:,} tokens could not be stored: {error}")
         else:
-            if kept < length and deposit.wanted():
+            if kept < length and deposit.purge_token.is_current:
                 self.counts["unkept_tokens"] += length - kept
                 self._report(
                     "unkept_saves",
@@ -197,7 +189,7 @@ class Transfers:
                     self.store.keep(self.store.read(restorable.file.buffer[: restorable.size]), deposit, (), ())
             finally:
                 self._staging.give_back(restorable.file)
-                if not deposit.wanted():
+                if not deposit.purge_token.is_current:
                     self._staging.drop_spare()
 
         try:

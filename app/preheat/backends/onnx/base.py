@@ -18,7 +18,6 @@ from preheat.cache.identity import ModelIdentity, Namespace
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.terms import Terms
 from preheat.errors import Unavailable
-from preheat.fair_store import PurgeCounts
 
 Result = TypeVar("Result")
 
@@ -37,7 +36,6 @@ class OnnxBackend(Backend):
         self._graph = Graph(export.decoder)
         self._cache = cache
         self._fault: str | None = None
-        self._purges = PurgeCounts()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
         self._places = asyncio.Semaphore(_RUNNING)
         self._own_places: dict[str, asyncio.Semaphore] = defaultdict(
@@ -49,9 +47,6 @@ class OnnxBackend(Backend):
     @property
     def fault(self) -> str | None:
         return self._fault
-
-    async def forget(self, tenant: str | None) -> None:
-        self._purges.add(tenant)
 
     async def close(self) -> None:
         self._fault = "The server is shutting down."
@@ -70,5 +65,4 @@ class OnnxBackend(Backend):
 
     def _deposit(self, namespace: Namespace, terms: Terms) -> Deposit:
         """For a request that begins now."""
-        before = self._purges(namespace.tenant)
-        return Deposit(namespace, terms, lambda: self._purges(namespace.tenant) == before)
+        return Deposit(namespace, terms, self._cache.books.purges.token(namespace.tenant))

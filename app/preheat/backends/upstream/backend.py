@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -21,10 +20,12 @@ from preheat.backends.upstream.trail import Trail, parts_of
 from preheat.backends.upstream.watch import Watch
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache.purge_token import PurgeCounts
 from preheat.chat import Call, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
 from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.fair_store import FairStore
 
 _CHECK_EVERY = 2.0
 _REMEMBERED_RESPONSES = 100_000
@@ -35,7 +36,7 @@ _HEADERS_DOWN = ("content-type", "retry-after", "retry-after-ms", "x-request-id"
 def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
     salts = Salts(settings)
     return {
-        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings)
+        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings, cache.books.purges)
         for name, model in models.items()
     }
 
@@ -52,18 +53,21 @@ class UpstreamBackend(Backend):
     kind = "upstream"
     routes = (*Backend.routes, *POOLING)
 
-    def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
+    def __init__(
+        self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings, purges: PurgeCounts
+    ) -> None:
         """With no `name`, it offers the upstream's own models."""
         self._name = name
         self._upstream_model = model.upstream_model
         self._sort_tools = model.sort_tools
         self._salts = salts
+        self._purges = purges
         self.reload(model)
         self._trail = Trail(settings.cache_max_age)
         self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
         self._router = Router(self._replicas)
         self._text = read_text_model(find_model(model.tokenizer, TEXT_FILES), 2**32) if model.tokenizer else None
-        self._responses: OrderedDict[tuple[str, str], Replica] = OrderedDict()
+        self._responses: FairStore[str, Replica] = FairStore(_REMEMBERED_RESPONSES)
         self._closed = False
         self._checks: list[asyncio.Task[None]] = []
 
@@ -90,7 +94,7 @@ class UpstreamBackend(Backend):
         return {"replicas": {r.name: {name: getattr(r, name) for name in counts} for r in self._replicas}}
 
     def knows_response(self, tenant: str, response_id: str) -> bool:
-        return (tenant, response_id) in self._responses
+        return self._responses.get(tenant, response_id) is not None
 
     async def start(self) -> None:
         await asyncio.gather(*(replica.check() for replica in self._replicas))
@@ -99,7 +103,7 @@ class UpstreamBackend(Backend):
     async def forget(self, tenant: str | None) -> None:
         self._router.forget(tenant)
         self._trail.forget(tenant)
-        self._responses = OrderedDict(item for item in self._responses.items() if tenant not in (None, item[0][0]))
+        self._responses.forget(tenant)
 
     async def purge_elsewhere(self, tenant: str | None) -> None:
         """A replica that is preheat knows a tenant only by a key of its own."""
@@ -121,12 +125,12 @@ class UpstreamBackend(Backend):
     async def explain(self, call: Call, scope: Scope) -> Explanation:
         call = self._sorted(call)
         return self._trail.explain(
-            scope.tenant, _root(call, self._salts.of(scope, self.purges)), list(parts_of(call.fields))
+            scope.tenant, _root(call, self._salts.of(scope, self.purge_marks)), list(parts_of(call.fields))
         )
 
     async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        call, salt = self._sorted(call), self._salts.of(scope, self.purges)
-        root, purges = _root(call, salt), self._trail.purges(scope.tenant)
+        call, salt = self._sorted(call), self._salts.of(scope, self.purge_marks)
+        root, purge_token = _root(call, salt), self._purges.token(scope.tenant)
         untried = self._candidates(call, scope.tenant)
         keys: list[bytes] = []
         has_prompt = call.route in ("chat/completions", "completions", "responses")
@@ -134,18 +138,14 @@ class UpstreamBackend(Backend):
             arguments = (call, root, self._text)
             keys = await asyncio.to_thread(prefix_keys, *arguments) if self._text else prefix_keys(*arguments)
         while True:
-            replica = self._router.choose(keys, [r for r in untried if not r.fault] or untried)
+            replica = self._router.choose(keys, scope.tenant, [r for r in untried if not r.fault] or untried)
             self._router.record(keys, scope.tenant, replica)
             untried.remove(replica)
             replica.in_flight += 1
             try:
                 async with aclosing(self._relay(replica, call, scope.tenant, salt)) as events:
                     async for event in events:
-                        if (
-                            isinstance(event, UpstreamUsage)
-                            and has_prompt
-                            and purges == self._trail.purges(scope.tenant)
-                        ):
+                        if isinstance(event, UpstreamUsage) and has_prompt and purge_token.is_current:
                             event = self._follow(call, scope.tenant, root, replica, event)
                         yield event
                 return
@@ -184,9 +184,9 @@ class UpstreamBackend(Backend):
     def _candidates(self, call: Call, tenant: str) -> list[Replica]:
         _refuse_what_crosses_tenants(call)
         if call.response_id is not None:
-            if not self.knows_response(tenant, call.response_id):
+            if (holder := self._responses.get(tenant, call.response_id)) is None:
                 raise unknown_response(call.response_id)
-            return [self._responses[tenant, call.response_id]]
+            return [holder]
         model = call.fields.get("model")
         return [r for r in self._replicas if not self._name and model in r.models] or list(self._replicas)
 
@@ -251,9 +251,7 @@ class UpstreamBackend(Backend):
 
     def _bind(self, tenant: str, watch: Watch, replica: Replica) -> None:
         if watch.response_id:
-            self._responses[tenant, watch.response_id] = replica
-            if len(self._responses) > _REMEMBERED_RESPONSES:
-                self._responses.popitem(last=False)
+            self._responses.put(tenant, watch.response_id, replica)
 
 
 async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:

@@ -1,11 +1,11 @@
 """Chooses a replica: the one that holds the longest prefix, unless that would crowd it."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from preheat.backends.upstream.replica import Replica
+from preheat.fair_store import FairStore
 
 _REMEMBERED_PREFIXES = 1 << 18
 _RECENT = 128  # requests for each replica, over which its share is judged
@@ -18,7 +18,6 @@ Relation = Literal["turn", "repeat", "branch"]
 
 @dataclass(slots=True)
 class _Prefix:
-    tenant: str
     holders: list[Replica] = field(default_factory=list)
     """The latest first."""
     is_open: bool = False
@@ -32,14 +31,15 @@ class Router:
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._recent = dict.fromkeys(replicas, 0.0)
-        self._prefixes: OrderedDict[bytes, _Prefix] = OrderedDict()
+        self._prefixes: FairStore[bytes, _Prefix] = FairStore(_REMEMBERED_PREFIXES)
+        self.forget = self._prefixes.forget
 
-    def choose(self, keys: Sequence[bytes], candidates: Sequence[Replica]) -> Replica:
+    def choose(self, keys: Sequence[bytes], tenant: str, candidates: Sequence[Replica]) -> Replica:
         def load(replica: Replica) -> float:
             return self._recent[replica] + replica.in_flight
 
         for key in reversed(keys):
-            prefix = self._prefixes.get(key)
+            prefix = self._prefixes.get(tenant, key)
             if not prefix or not (holders := [replica for replica in prefix.holders if replica in candidates]):
                 continue
             relation: Relation = "repeat" if key == keys[-1] else "turn" if prefix.is_open else "branch"
@@ -58,14 +58,8 @@ class Router:
             self._recent[other] *= 1 - 1 / (_RECENT * len(self._recent))
         self._recent[replica] += 1
         for key in reversed(keys):  # so that a prefix is forgotten after what extends it
-            prefix = self._prefixes.get(key) or _Prefix(tenant)
+            prefix = self._prefixes.get(tenant, key) or _Prefix()
             if prefix.holders[:1] != [replica]:
                 prefix.holders = [replica, *(other for other in prefix.holders if other is not replica)]
             prefix.is_open = key == keys[-1]
-            self._prefixes[key] = prefix
-            self._prefixes.move_to_end(key)
-        while len(self._prefixes) > _REMEMBERED_PREFIXES:
-            self._prefixes.popitem(last=False)
-
-    def forget(self, tenant: str | None) -> None:
-        self._prefixes = OrderedDict((k, own) for k, own in self._prefixes.items() if tenant not in (None, own.tenant))
+            self._prefixes.put(tenant, key, prefix)

@@ -40,7 +40,7 @@ class Trail:
     def __init__(self, max_age: float) -> None:
         self._max_age = min(max_age, DAY)  # the most that any request may allow
         self._steps: FairStore[bytes, _Step] = FairStore(_BUDGET)
-        self.forget, self.purges = self._steps.forget, self._steps.purges
+        self.forget = self._steps.forget
 
     def record(self, tenant: str, root: bytes, parts: list[Part], replica: int) -> None:
         now, keys = time.time(), _keys(root, parts)

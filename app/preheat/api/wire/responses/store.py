@@ -67,7 +67,7 @@ class ResponseStore:
     def __init__(self, budget: int, max_age: float) -> None:
         self._max_age = max_age
         self._entries: FairStore[str, tuple[float, Stored]] = FairStore(budget)
-        self.forget, self.purges = self._entries.forget, self._entries.purges
+        self.forget = self._entries.forget
         self.discard = self._entries.discard
 
     def get(self, tenant: str, response_id: str | None) -> Stored | None:

@@ -13,6 +13,7 @@ from preheat.api.wire.responses.store import Fingerprint, ResponseStore, Stored
 from preheat.api.wire.tools import read_format
 from preheat.api.wire.translator import Json, Translator
 from preheat.cache.identity import Scope
+from preheat.cache.purge_token import PurgeToken
 from preheat.chat import ChatRequest, Conversation, Format
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
@@ -35,12 +36,13 @@ class ResponsesTranslator(Translator):
         store: ResponseStore,
         scope: Scope,
         previous: Stored | None,
+        purge_token: PurgeToken,
     ) -> None:
         super().__init__(fields, model, max_messages)
         self._store = store
         self._scope = scope
         self._previous = previous
-        self._purges = store.purges(scope.tenant)
+        self._purge_token = purge_token
         self._numbers = count()
         self._referred_bytes = 0
         self._response: Json = {}
@@ -167,7 +169,7 @@ class ResponsesTranslator(Translator):
         if self._body.store:
             outputs, size = list(map(Item.read, items)), self._size + len(json.dumps(items))
             stored = Stored(self._fingerprint, self._response, self._inputs, outputs, size)
-        if self._store.purges(self._scope.tenant) == self._purges:
+        if self._purge_token.is_current:
             self._store.put(self._scope.tenant, self._response["id"], stored)
 
 

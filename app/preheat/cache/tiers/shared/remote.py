@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
@@ -15,6 +15,7 @@ from valkey.exceptions import ResponseError, ValkeyClusterException, ValkeyError
 
 from preheat.cache.identity import Key, Namespace
 from preheat.cache.snapshot.header import Run
+from preheat.units import MIB, format_size
 
 _PREFIX = "preheat:1"
 _TENANTS, _PURGES = f"{_PREFIX}:tenants", f"{_PREFIX}:purges"
@@ -24,6 +25,7 @@ _SCRIPT = files(__package__).joinpath("catalog.lua").read_text()
 _SECONDS = 5  # for one command; no request waits that long
 _OF_MAXMEMORY, _OF_MEMORY = 2 / 3, 1 / 4  # its allocator rounds a value up by as much as a quarter
 _FULL = 0.95
+_LARGEST_VALUE = "proto-max-bulk-len"
 
 EVERYONE = ""
 """In place of a tenant's name, among the purges."""
@@ -57,6 +59,7 @@ class Remote:
         self.is_cluster = False
         self._url = url
         self._client: Any = None
+        self._largest_value = 512 * MIB
 
     def connect(self) -> None:
         """Afresh, since what answers there may have changed."""
@@ -69,6 +72,8 @@ class Remote:
                 cluster: Any = valkey.ValkeyCluster
                 client = cluster.from_url(self._url, cluster_error_retry_attempts=1, **options)
             self._client = client
+            with suppress(ResponseError):  # hosted servers often have no CONFIG
+                self._largest_value = int(client.config_get(_LARGEST_VALUE).get(_LARGEST_VALUE, self._largest_value))
 
     def capacity(self, held: int) -> int:
         """The bytes that snapshots may take, given that they take `held` now, beside whatever else is there."""
@@ -103,6 +108,8 @@ class Remote:
 
     def add(self, listing: Listing, data: bytes, rank: float, now: float) -> None:
         """The snapshot first, so that the catalog never lists one that is not there yet."""
+        if len(data) > self._largest_value:  # the server would close the connection
+            raise Refused(f"a snapshot of {format_size(len(data))} is over its {_LARGEST_VALUE}")
         run, tenant = listing.run, listing.run.namespace.tenant
         with _errors():
             self._client.sadd(_TENANTS, tenant)
