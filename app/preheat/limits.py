@@ -22,7 +22,7 @@ class Limits:
         self._spent: dict[str, tuple[float, float]] = {}  # tokens not yet paid off, and when that was
 
     @contextmanager
-    def admit(self, tenant: Tenant, meter: Meter, choices: int = 1) -> Iterator[None]:
+    def admit(self, tenant: Tenant, meter: Meter, choices: int) -> Iterator[None]:
         name, most, rate = tenant.name, tenant.max_concurrent, tenant.tokens_per_minute
         debt = self._charge(tenant, 0)
         if most and self.running[name] >= most:

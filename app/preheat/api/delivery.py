@@ -84,7 +84,7 @@ class WholeAnswer(_Answer):
 
 def _long_json(payload: object) -> Response:
     """Unlike `json.dumps`, this lets the event loop have the interpreter meanwhile."""
-    pieces = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).iterencode(payload)
+    pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(payload)
     return Response("".join(pieces), media_type="application/json")
 
 

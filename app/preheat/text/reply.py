@@ -77,6 +77,8 @@ class ReplyText:
 
     def _last_characters(self, tokens: Sequence[int]) -> Sequence[int]:
         """Returns the last few tokens, from one that starts a character."""
+        if not tokens:  # as for every chat
+            return tokens
         for count in range(_CHARACTER_TOKENS, 2 * _CHARACTER_TOKENS):
             last = tokens[-count:]
             starts = (self._tokenizer.decode(last[:length]) for length in range(1, _CHARACTER_TOKENS + 1))
