@@ -1,6 +1,6 @@
-"""What a request costs at an agent's size, at ten times that, and over each limit, under a cap on memory.
+"""Measures what a request costs at an agent's size, at ten times that, just under a limit and over it.
 
-It needs Linux, for the cap. The model is tiny, so the figures are the gateway's own.
+It needs Linux, for the cap on the server's memory. The model is tiny, so the figures are the gateway's own.
 """
 
 import argparse
@@ -8,7 +8,8 @@ import json
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,14 @@ import psutil
 
 from preheat.units import GIB, MIB
 from tests.support.chat import CHAT, body, user
+from tests.support.harmful import references_to_a_stored_item, replayed_calls
 from tests.support.models import TINY_END, altered
+from tests.support.schemas import json_schema_format, reference_chain
 from tests.support.server import Server
+from tests.support.upstream import Upstream
+
+EXPLAIN = "/cache/explain"
+REFUSALS = (400, 413, 431)
 
 _MEMORY_CAP = 3 * GIB
 _CONTEXT = 131_072
@@ -28,44 +35,70 @@ _POLL_SECONDS = 0.01
 Fields = dict[str, Any]
 
 
+class Request(NamedTuple):
+    content: bytes
+    headers: dict[str, str]
+
+
 class Case(NamedTuple):
-    fields: Callable[[int], Fields]
+    request: Callable[[int], Request]
+    """It makes the request of a given size."""
     usual: int
+    largest: int
+    """This size is just under the limit."""
     excessive: int
-
-    def content(self, size: int) -> str:
-        return json.dumps(body(**self.fields(size)))
-
-
-def _under(schema: Fields) -> Fields:
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    route: str = EXPLAIN
+    """Most cases go to `/cache/explain`, so that no prefill is counted."""
 
 
-def _reference_chain(length: int) -> Fields:
-    def pointing_to(number: int) -> Fields:
-        return {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{number}"}}}
-
-    definitions = {f"d{number}": pointing_to(number + 1) for number in range(length)}
-    return _under(pointing_to(0) | {"$defs": definitions | {f"d{length}": {"type": "null"}}})
+def _chat(**fields: Any) -> Request:
+    return Request(json.dumps(body(**fields)).encode(), {})
 
 
-def _tools(count: int) -> Fields:
-    return {"tools": [{"type": "function", "function": {"name": f"f{number}"}} for number in range(count)]}
+def _tools(count: int) -> Request:
+    return _chat(tools=[{"type": "function", "function": {"name": f"f{number}"}} for number in range(count)])
 
 
-def _choices(count: int) -> Fields:
-    return {"n": count, "top_logprobs": 20, "max_tokens": 32, "logit_bias": {TINY_END: -100}}
+def _choices(count: int) -> Request:
+    return _chat(n=count, top_logprobs=20, max_tokens=32, logit_bias={TINY_END: -100})
+
+
+def _pattern(count: int) -> Request:
+    return _chat(response_format=json_schema_format({"type": "string", "pattern": "[a-z]?" * count}))
+
+
+def _chain(length: int) -> Request:
+    return _chat(response_format=json_schema_format(reference_chain(length)))
+
+
+def _parts(count: int) -> Request:
+    return _chat(messages=user(["a"] * count))
+
+
+def _text(length: int) -> Request:
+    return _chat(messages=user("a b " * (length // 4)))
 
 
 CASES = {
-    "messages": Case(lambda count: {"messages": user("a") * count}, 200, 20_000),
-    "parts": Case(lambda count: {"messages": user(["a"] * count)}, 100, 3_000_000),
-    "arrays in an unknown field": Case(lambda count: {"unknown": [[]] * count}, 1000, 4_000_000),
-    "tools": Case(_tools, 30, 3000),
-    "characters of a salt": Case(lambda length: {"cache_salt": "a" * length}, 64, 8_000_000),
-    "choices with 20 logprobs": Case(_choices, 2, 128),
-    "references in a chain": Case(_reference_chain, 10, 1000),
-    "items of a pattern": Case(lambda count: _under({"type": "string", "pattern": "[a-z]?" * count}), 30, 20_000),
+    "bytes of text": Case(_text, 10_000, 15_000_000, 20_000_000),
+    "bytes of a header": Case(lambda size: Request(_chat().content, {"cookie": "a" * size}), 500, 60_000, 50 * MIB),
+    "messages": Case(lambda count: _chat(messages=user("a") * count), 200, 10_000, 20_000),
+    "parts": Case(_parts, 100, 10_000, 3_000_000),
+    "arrays in an unknown field": Case(lambda count: _chat(unknown=[[]] * count), 1000, 290_000, 4_000_000),
+    "numbers in an unknown field": Case(lambda count: _chat(unknown=[0] * count), 20_000, 1_900_000, 5_000_000),
+    "lone surrogates in an unknown field": Case(lambda count: _chat(unknown=["\ud800"] * count), 100, 290_000, 10**6),
+    "tool calls with 1,000 arrays": Case(
+        lambda count: _chat(messages=replayed_calls(count, arrays=1000)), 2, 290, 3500
+    ),
+    "tools": Case(_tools, 30, 2048, 3000),
+    "characters of a salt": Case(lambda length: _chat(cache_salt="a" * length), 64, 4096, 8_000_000),
+    "choices with 20 logprobs": Case(_choices, 2, 25, 128, CHAT),
+    "references in a chain": Case(_chain, 10, 160, 1000, CHAT),
+    "items of a pattern": Case(_pattern, 30, 680, 20_000, CHAT),
+}
+_ROUTER_CASES = {
+    "bytes of text, through a router": Case(_text, 10_000, 15_000_000, 20_000_000, CHAT),
+    "parts, through a router": Case(_parts, 100, 290_000, 400_000, CHAT),
 }
 
 
@@ -79,8 +112,7 @@ class Cost(NamedTuple):
         return f"{self.status} in {self.seconds * 1000:,.0f} ms, +{self.added_bytes / MIB:.0f} MiB"
 
 
-def measure(server: Server, content: str) -> Cost:
-    """It goes to `/cache/explain` unless it asks for a format or choices, so that no prefill is counted."""
+def measure(server: Server, route: str, request: Request) -> Cost:
     process, done = psutil.Process(server.process.pid), threading.Event()
     sizes, waits = [process.memory_info().rss], [0.0]
 
@@ -89,12 +121,11 @@ def measure(server: Server, content: str) -> Cost:
             sizes.append(process.memory_info().rss)
             waits.append(server.http.get("/health").elapsed.total_seconds())
 
-    route = CHAT if '"response_format"' in content or '"top_logprobs"' in content else "/cache/explain"
-    data, watcher = content.encode(), threading.Thread(target=watch)
+    watcher = threading.Thread(target=watch)
     watcher.start()
     started = time.monotonic()
     try:
-        status = server.http.post(route, content=data, timeout=30).status_code
+        status = server.http.post(route, content=request.content, headers=request.headers, timeout=30).status_code
     except httpx.TransportError:
         status = 0
     seconds = time.monotonic() - started
@@ -103,23 +134,54 @@ def measure(server: Server, content: str) -> Cost:
     return Cost(status, seconds, max(*sizes, process.memory_info().rss) - sizes[0], max(waits))
 
 
+@contextmanager
+def _capped_server(*arguments: object) -> Iterator[Server]:
+    with Server(*arguments, "--device", "cpu", "--device-cache", "64MiB") as server:
+        psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
+        yield server
+
+
+def _servers_and_cases() -> Iterator[tuple[str, Server, Case]]:
+    """Yields each case with a new server, so that memory that an earlier case freed hides no growth."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = altered("qwen3", folder, max_position_embeddings=_CONTEXT)
+        for name, case in CASES.items():
+            with _capped_server(model) as server:
+                yield name, server, case
+        with _capped_server(model) as server:
+            make_body = references_to_a_stored_item(server)
+            case = Case(lambda count: Request(json.dumps(make_body(count)).encode(), {}), 5, 3000, 9000)
+            yield "references to a stored item", server, case
+        upstream_urls = [stack.enter_context(Upstream()).url for _ in range(2)]
+        for name, case in _ROUTER_CASES.items():
+            with _capped_server(*upstream_urls) as router:
+                yield name, router, case
+
+
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| | usual | at that | at ten times | excessive | at that | the longest `/health` |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| | usual | at that | at ten times | largest | at that | excessive | at that | the longest `/health` |")
+    print("|---|" + "--:|" * 8)
     late = []
-    folder = tempfile.TemporaryDirectory()
-    model = altered("qwen3", Path(folder.name), max_position_embeddings=_CONTEXT)
-    for name, case in CASES.items():
-        with Server(model, "--device", "cpu", "--device-cache", "64MiB") as server:
-            psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
-            measure(server, case.content(1))
-            costs = [measure(server, case.content(size)) for size in (case.usual, 10 * case.usual, case.excessive)]
-        usual, tenfold, excessive = costs
+    for name, server, case in _servers_and_cases():
+        measure(server, case.route, case.request(4))
+        sizes = (case.usual, 10 * case.usual, case.largest, case.excessive)
+        costs = [measure(server, case.route, case.request(size)) for size in sizes]
+        usual, tenfold, largest, excessive = costs
         stall = max(cost.longest_health_check for cost in costs)
-        cells = (name, f"{case.usual:,}", usual, tenfold, f"{case.excessive:,}", excessive, f"{stall * 1000:.0f} ms")
-        print(f"| {' | '.join(map(str, cells))} |")
-        if excessive.status != 400 or excessive.seconds > _REFUSAL_SECONDS:
+        cells = [
+            name,
+            f"{case.usual:,}",
+            usual,
+            tenfold,
+            f"{case.largest:,}",
+            largest,
+            f"{case.excessive:,}",
+            excessive,
+        ]
+        print(f"| {' | '.join(map(str, cells))} | {stall * 1000:.0f} ms |", flush=True)
+        if excessive.status not in REFUSALS or excessive.seconds > _REFUSAL_SECONDS:
             late.append(name)
     if late:
         raise SystemExit(f"These were not refused within a second: {', '.join(late)}.")

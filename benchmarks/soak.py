@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,16 +16,16 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.limits import CASES
+from benchmarks.harmful_tenant import SPEECH_MODEL, HarmfulTenant
 from tests.support.chat import CHAT, cached, user, words
-from tests.support.models import tiny
+from tests.support.models import EXPORTS, tiny
 from tests.support.server import Server, bearer, wait_until
 from tests.support.stores import Valkey
 
 TENANTS, CLIENTS = "abcd", 6
+MODEL = "any"  # the name that the tests' bodies have
 NEAR_TIE = 0.05  # between two tokens' log-probabilities
 MOST_SLOWDOWN = 2  # of the others' median first token, beside the harmful tenant
-SPELLS = 8  # of a run, in every second of which that tenant is at work
 MOST_GROWTH = 0.05  # of resident memory, from the third quarter of the run to the last
 CONFIG = """
 admin_key = "admin"
@@ -71,7 +70,8 @@ class Client:
     def _turn(self, tenant: str, messages: list[dict[str, str]]) -> str:
         chance, headers = self._random, bearer(tenant)
         http, roll = chance.choice(self._servers).http, chance.random()
-        body = {"messages": messages, "max_tokens": chance.randint(1, 24), "temperature": 0} | chance.choice(CONTROLS)
+        body = {"model": MODEL, "messages": messages, "max_tokens": chance.randint(1, 24), "temperature": 0}
+        body |= chance.choice(CONTROLS)
         if roll < 0.1:
             self.counts["hang-ups"] += 1
             with suppress(httpx.TimeoutException):
@@ -87,7 +87,8 @@ class Client:
                         self.counts["hang-ups"] += 1
                         break
         elif roll < 0.5:
-            self._count(http.post("/v1/responses", json={"input": messages, "max_output_tokens": 4}, headers=headers))
+            fields = {"model": MODEL, "input": messages, "max_output_tokens": 4}
+            self._count(http.post("/v1/responses", json=fields, headers=headers))
         else:
             body |= {"top_logprobs": 2}
             if self._count(warm := http.post(CHAT, json=body, headers=headers)):
@@ -115,43 +116,18 @@ class Client:
         return response.is_success
 
 
-class HarmfulClient:
-    """It sends each request that is over a limit, one straight after another, and must be refused every time."""
-
-    def __init__(self, servers: list[Server], seconds: float) -> None:
-        self.counts: Counter[str] = Counter()
-        self._servers = servers
-        self._spell_seconds = seconds / SPELLS
-        self._bodies = [case.content(case.excessive).encode() for case in CASES.values()]
-        self._start = time.monotonic()
-
-    def is_at_work(self, moment: float) -> bool:
-        return int((moment - self._start) / self._spell_seconds) % 2 == 1
-
-    def run(self, until: float) -> None:
-        headers = bearer("harmful")
-        requests = [(route, content, headers) for content in self._bodies for route in (CHAT, "/cache/explain")]
-        requests.append((CHAT, b"{}", headers | {"cookie": "a" * 2**20}))
-        turns = cycle(product(requests, self._servers))
-        while (now := time.monotonic()) < until:
-            if not self.is_at_work(now):
-                time.sleep(0.01)
-                continue
-            (route, content, own_headers), server = next(turns)
-            status = server.http.post(route, content=content, headers=own_headers).status_code
-            self.counts["refused" if status in (400, 431) else "failures"] += 1
-
-
 def soak(model: object, valkey: str, seconds: float, seed: int, device: str = "cpu") -> dict[str, Any]:
     """Two replicas on one Valkey."""
     with ExitStack() as stack:
         config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "preheat.toml")
-        config.write_text(CONFIG)
+        sources = {MODEL: model, SPEECH_MODEL: EXPORTS / "moonshine"}
+        tables = [f"models.{name}.source = {json.dumps(str(source))}" for name, source in sources.items()]
+        config.write_text(CONFIG + "\n".join(tables))
         store = stack.enter_context(Valkey(valkey, "--maxmemory", "16mb"))
-        arguments = [model, "--config", config, "--device", device, "--shared-cache", store.url]
+        arguments = ["--config", config, "--device", device, "--shared-cache", store.url]
         servers = [stack.enter_context(Server(*arguments, env={"OPENBLAS_NUM_THREADS": "1"})) for _ in range(2)]
         clients, memory = [Client(servers, seed * CLIENTS + at) for at in range(CLIENTS)], []
-        harmful = HarmfulClient(servers, seconds)
+        harmful = HarmfulTenant(servers, seconds)
         until = time.monotonic() + seconds
         with ThreadPoolExecutor(CLIENTS + 1) as threads:
             runs = [threads.submit(client.run, until) for client in (*clients, harmful)]

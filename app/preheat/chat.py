@@ -9,6 +9,8 @@ from preheat.errors import InvalidRequest, NotFound
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Schema = Mapping[str, Any]
 
+MAX_CHOICES = 128
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -178,6 +180,8 @@ class Call:
     """Takes the types of part, besides text, that the model reads."""
     may_block: bool = False
     """Whether its prompt is quick to make, and no other request is under way to be held up by that."""
+    is_large: bool = False
+    """Whether its body is so large that even a pass over it would hold up the event loop."""
 
     @property
     def choices(self) -> int:

@@ -18,7 +18,7 @@ from preheat.cache.tiers.registry import open_shared, open_tiers
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.remote import EVERYONE
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.chat import Call, unknown_response
+from preheat.chat import MAX_CHOICES, Call, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
 from preheat.events import Event, Explanation, Started, UpstreamUsage
@@ -30,7 +30,6 @@ from preheat.tenants import Tenant, Tenants
 logger = logging.getLogger(__name__)
 
 _PURGE_POLL_SECONDS = 1.0
-_MOST_PLACES = 128  # for one request, whose number of choices is not yet checked
 _RELOADED = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
 
 
@@ -48,7 +47,7 @@ class Gateway:
         """Whatever else holds something of a tenant's prompts."""
         self._limits = Limits()
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
-        self._has_upstreams = any(backend.kind == "upstream" for backend in self.backends.values())
+        self._has_upstreams = any(backend.follows_purge_marks for backend in self.backends.values())
         is_kept = settings.disk_cache != 0 or self._has_upstreams
         self._purges = Purges(SnapshotFolder(settings.cache_dir) if is_kept else None)
         self._purging = asyncio.Lock()
@@ -126,7 +125,7 @@ class Gateway:
     ) -> AsyncGenerator[Event, None]:
         """The answer's events. Closing the generator stops the work."""
         is_new = not call.route.startswith("responses/")
-        with self._admitted(model, tenant, meter, min(call.choices, _MOST_PLACES)):
+        with self._admitted(model, tenant, meter, min(call.choices, MAX_CHOICES)):
             async with aclosing(self.backends[model].answer(call, scope)) as events:
                 async for event in events:
                     if is_new:

@@ -1,10 +1,23 @@
 """How much of the host's memory this process may still use."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@contextmanager
+def garbage_collection_paused() -> Iterator[None]:
+    """Spares work that makes many objects and no garbage, such as importing, the collector's repeated passes."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def available_memory() -> int:

@@ -4,13 +4,18 @@ import json
 import random
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 from preheat.text.schema_limits import MAX_DEPTH, exceeded_limit
 from tests.support.chat import CHAT, ENDLESS, ask, body, open_stream, post, refusal, user
+from tests.support.harmful import references_to_a_stored_item, replayed_calls
 from tests.support.models import tiny
+from tests.support.schemas import json_schema_format, object_of_references, reference_chain
 from tests.support.server import FAULTY, Server, bearer, wait_until
+from tests.support.upstream import Upstream
 
 KEYWORDS = [
     "type",
@@ -31,30 +36,20 @@ ODD_VALUES = [None, True, False, -1, 0, 3, 1e300, 10**30, "", "string", "array",
 ODD_VALUES += ["#", "#/$defs/a", "#/items/0", {}, [], {"type": "string"}, {"$ref": "#"}]
 
 
-def holding(*names):
-    properties = {f"p{name}": {"$ref": f"#/$defs/d{name}"} for name in names}
-    return {"type": "object", "properties": properties}
-
-
-def chain(length, *, is_cycle=False):
-    definitions = {f"d{number}": holding(number + 1) for number in range(length)}
-    return holding(0) | {"$defs": definitions | {f"d{length}": holding(0) if is_cycle else {"type": "null"}}}
-
-
 def anchored_chain(length):
     definitions = {f"d{n}": {"$anchor": f"a{n}", "items": {"$ref": f"#a{n + 1}"}} for n in range(length)}
     return {"$ref": "#a0", "$defs": definitions | {"last": {"$anchor": f"a{length}"}}}
 
 
 def under(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    return {"response_format": json_schema_format(schema)}
 
 
 @pytest.mark.parametrize(
     ("schema", "limit"),
     [
-        (chain(1000), "512 levels"),
-        (chain(1000, is_cycle=True), "512 levels"),
+        (reference_chain(1000), "512 levels"),
+        (reference_chain(1000, is_cycle=True), "512 levels"),
         (anchored_chain(3000), "512 levels"),
         ({"type": "string", "pattern": "[a-z]?" * 20_000}, "4,096 characters"),
     ],
@@ -69,13 +64,15 @@ def test_a_schema_over_a_limit_is_refused_by_name(local_server, schema, limit):
 
 def test_the_deepest_schema_that_is_allowed_compiles(tiny_server):
     length = MAX_DEPTH // 3 - 2
-    assert exceeded_limit(chain(length + 2))
-    ask(tiny_server, **under(chain(length)))
+    assert exceeded_limit(reference_chain(length + 2))
+    ask(tiny_server, **under(reference_chain(length)))
 
 
 def test_a_schema_may_be_wide_and_recursive():
-    definitions = {f"d{number}": holding(number, "shared") for number in range(2000)} | {"dshared": holding("shared")}
-    assert not exceeded_limit(holding(*range(2000)) | {"$defs": definitions})
+    definitions = {f"d{number}": object_of_references(number, "shared") for number in range(2000)} | {
+        "dshared": object_of_references("shared")
+    }
+    assert not exceeded_limit(object_of_references(*range(2000)) | {"$defs": definitions})
 
 
 def test_a_fault_in_one_reply_ends_it_alone(tmp_path):
@@ -99,8 +96,9 @@ def test_a_fault_in_one_reply_ends_it_alone(tmp_path):
         ({"user": "a" * 5000}, "4096 characters"),
         ({"tools": [{"type": "function", "function": {"name": f"f{n}"}} for n in range(3000)]}, "2048 items"),
         ({"n": 128, "top_logprobs": 20}, "limit of 512"),
+        ({"messages": replayed_calls(40, arrays=10_000)}, "arguments together"),
     ],
-    ids=["parts", "arrays", "numbers", "salt", "user", "tools", "logprobs"],
+    ids=["parts", "arrays", "numbers", "salt", "user", "tools", "logprobs", "arguments"],
 )
 def test_a_body_over_a_limit_is_refused_by_name(team, fields, limit):
     assert limit in refusal(post(team, "free", **fields))["message"]
@@ -110,7 +108,13 @@ def test_a_body_over_a_limit_is_refused_by_name(team, fields, limit):
 def team(tmp_path_factory):
     """It waits two seconds for a client, and takes the usual 16 MiB of a body."""
     config = tmp_path_factory.mktemp("team") / "preheat.toml"
-    config.write_text('[tenants.free]\nkeys = ["free"]\n[tenants.limited]\nkeys = ["limited"]\nmax_concurrent = 3')
+    config.write_text(
+        """
+        tenants.free = { keys = "free" }
+        tenants.limited = { keys = "limited", max_concurrent = 3 }
+        tenants.single = { keys = "single", max_concurrent = 1 }
+        """
+    )
     program = ["-c", "import preheat.api.connection as c, preheat.cli; c.PATIENCE = 2; preheat.cli.main()"]
     with Server(tiny("qwen3"), "--device", "cpu", "--config", config, program=program) as server:
         server.http.headers["connection"] = "close"
@@ -126,12 +130,10 @@ def test_punctuation_in_text_counts_for_nothing(team):
 
 
 def test_references_are_bounded_once_expanded(team):
-    def respond(**fields):
-        return team.http.post("/v1/responses", json={"temperature": 0} | fields, headers=bearer("free"))
-
-    item = respond(input="Hello", max_output_tokens=2000, logit_bias={ord("a") - 33: 100}).json()["output"][0]
+    make_body = references_to_a_stored_item(team, "free")
     for count, reason in ((3000, "context length"), (9000, "limit of 16 MiB")):
-        assert reason in refusal(respond(input=[{"id": item["id"]}] * count))["message"]
+        response = team.http.post("/v1/responses", json=make_body(count), headers=bearer("free"))
+        assert reason in refusal(response)["message"]
 
 
 def test_a_long_answer_is_whole(team):
@@ -146,6 +148,49 @@ def test_choices_and_explaining_count_against_a_tenants_limit(team):
         assert [response.status_code for response in (explained, post(team, "limited"))] == [429, 429]
         ask(team, "free")
     wait_until(lambda: post(team, "limited", n=8).status_code == 200)
+
+
+def test_a_dozen_explanations_at_once_are_held_to_the_tenants_limit(team):
+    def explain_status(_):
+        return team.http.post("/cache/explain", json=body(), headers=bearer("single")).status_code
+
+    with open_stream(team, "single", **ENDLESS), ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(explain_status, range(12))) == [429] * 12
+
+
+def test_a_flood_of_many_choices_fills_the_queue_and_leaves_room_for_another_tenant(team):
+    content = json.dumps(body(stream=True, n=128, top_logprobs=4, **ENDLESS))
+    head = f"POST {CHAT} HTTP/1.1\r\nauthorization: Bearer free\r\ncontent-length: {len(content)}\r\n\r\n"
+    refusals = team.log.count("status=429")
+    with ExitStack() as connections:
+        for _ in range(400):
+            connections.enter_context(connect(team)).sendall((head + content).encode())
+        wait_until(lambda: team.log.count("status=429") - refusals >= 390)
+        wait_until(lambda: post(team, "single").status_code == 200)
+    wait_until(lambda: post(team, "free").status_code == 200)
+
+
+def test_a_salt_is_not_kept_with_a_response_that_is_not_stored():
+    """The store is smaller than these salts together, so it would have dropped the first response to keep them."""
+    with Server(tiny("qwen3"), "--device", "cpu", "--response-store", "128KiB") as server:
+
+        def respond(**fields):
+            return server.http.post("/v1/responses", json={"input": "Hello", "max_output_tokens": 1} | fields)
+
+        first = respond().json()["id"]
+        assert "4096 characters" in refusal(respond(store=False, cache_salt="a" * 8_000_000))["message"]
+        for number in range(60):
+            respond(store=False, cache_salt=f"{number:4096}").raise_for_status()
+        assert server.http.get(f"/v1/responses/{first}").status_code == 200
+
+
+def test_a_router_refuses_too_many_parts_and_relays_as_many_as_are_allowed():
+    with Upstream() as first, Upstream() as second, Server(first.url, second.url) as router:
+        assert "300,000 strings" in refusal(post(router, messages=user(["a"] * 400_000)))["message"]
+        assert first.received + second.received == []
+        ask(router, messages=user(["a"] * 270_000))
+        [relayed] = first.received + second.received
+        assert relayed.body["messages"] == user(["a"] * 270_000)
 
 
 def test_large_headers_get_431_and_ordinary_ones_pass(team):

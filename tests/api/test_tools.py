@@ -20,6 +20,7 @@ from tests.support.chat import (
 )
 from tests.support.gguf_files import write_tiny
 from tests.support.models import TINY_END, tiny
+from tests.support.schemas import json_schema_format
 from tests.support.server import Server
 from tests.support.tools import CLOCK, FORMATS, MARKERS, PLACE, TOKEN, WEATHER, calling_model, template
 
@@ -39,7 +40,7 @@ ORDER = {
 
 
 def under(schema):
-    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
+    return json_schema_format(schema, strict=True)
 
 
 def calls_of(choice):

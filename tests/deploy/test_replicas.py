@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from tests.support.chat import ask, cached, explain, fresh_key, post, prompt_tokens, refusal, text, user, words
 from tests.support.llama import free_port
-from tests.support.models import tiny
+from tests.support.models import EXPORTS, tiny
 from tests.support.needs import missing
 from tests.support.server import Server, bearer, wait_until
 from tests.support.stores import Cluster, Valkey, snapshot_keys
@@ -189,10 +189,24 @@ def test_routers_agree_on_the_salt_after_a_purge(valkey_server):
         assert after != before
 
 
-def test_a_prompt_in_use_is_shared_again_after_valkey_loses_everything(valkey_server):
+@pytest.mark.parametrize("backend", ["embedded", "llama.cpp", "onnx"])
+def test_a_prompt_in_use_is_shared_again_after_valkey_loses_everything(valkey_server, backend, request):
+    if backend == "llama.cpp":
+        request.getfixturevalue("llama_server")
+        arguments = [request.getfixturevalue("gguf")["qwen35"], "--llama-args", "-np 1 -t 1"]
+    else:
+        arguments = [tiny("qwen3") if backend == "embedded" else EXPORTS / "llama", "--device", "cpu"]
     messages = user(words(900, 0))
-    with Valkey(valkey_server) as store, replica(store.url) as first, replica(store.url) as second:
-        ask(first, messages=messages)
-        wait_until(lambda: len(snapshot_keys(store)) >= 2 and not shared(first)["queued_bytes"])
-        store.client.flushall()
-        wait_until(lambda: ask(first, messages=messages) and explain(second, messages=messages)["reason"] is None, 15)
+    with Valkey(valkey_server) as store:
+        arguments += ["--shared-cache", store.url, "--shared-timeout", "5s"]
+        with Server(*arguments) as first, Server(*arguments) as second:
+            ask(first, messages=messages)
+            wait_until(lambda: len(snapshot_keys(store)) >= 2 and not shared(first)["queued_bytes"])
+            store.client.flushall()
+
+            def is_shared_again():
+                ask(first, messages=messages)
+                explanation = explain(second, messages=messages)
+                return explanation["cached_tokens"] >= 0.9 * explanation["prompt_tokens"]
+
+            wait_until(is_shared_again, 30)

@@ -4,6 +4,7 @@ import os
 import shutil
 from unittest.mock import AsyncMock, patch
 
+from preheat.backends.llamacpp import server
 from preheat.backends.llamacpp.client import LlamaClient
 from preheat.backends.llamacpp.self_test import Probe
 from preheat.cache import checkpoints
@@ -37,6 +38,8 @@ def usage_with_full_shared_memory(path):
 if __name__ == "__main__":
     if FAULT == "no-clearing":
         Probe._examine_clearing = examine_a_slot_that_is_never_cleared
+    elif FAULT == "little-patience":
+        server.STUCK_SECONDS = 3
     elif FAULT == "small-parts":
         checkpoints.PART_BYTES = 5000
     elif FAULT == "full-shared-memory":

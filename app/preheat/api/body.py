@@ -69,7 +69,8 @@ def _json_object(body: bytes) -> dict[str, Any]:
     try:
         value = parse_json(body)
     except UnicodeDecodeError as error:
-        raise InvalidRequest(f"The body is not UTF-8, at byte {error.start}.", code="invalid_json") from None
+        position = body.find(error.object) + error.start  # the error is of one piece of the body
+        raise InvalidRequest(f"The body is not UTF-8, at byte {position}.", code="invalid_json") from None
     except ValueError as error:
         raise InvalidRequest(f"The body cannot be read as JSON: {error}.", code="invalid_json") from None
     if not isinstance(value, dict):

@@ -5,7 +5,6 @@ import json
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from itertools import islice
 
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -15,7 +14,18 @@ from preheat.api.observe import meter_of
 from preheat.api.wire.pooling import PoolingTranslator
 from preheat.api.wire.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
-from preheat.events import ChatEvent, Event, Pooled, RelayedBody, RelayedEvent, TextDelta, UpstreamUsage
+from preheat.events import (
+    ChatEvent,
+    ChoiceEnded,
+    Event,
+    Finished,
+    Pooled,
+    RelayedBody,
+    RelayedEvent,
+    TextDelta,
+    UpstreamUsage,
+)
+from preheat.safe_json import dump_large_json
 
 KEEP_ALIVE_SECONDS = 3.0
 _BRIEF_ANSWER = 4096  # events and logprobs, which the event loop can turn into JSON in a few milliseconds
@@ -64,7 +74,7 @@ class WholeAnswer(_Answer):
             case [Pooled() as pooled]:
                 translator = self._translator
                 assert isinstance(translator, PoolingTranslator)
-                response = await asyncio.to_thread(lambda: _long_json(translator.pooled(pooled)))
+                response = await asyncio.to_thread(lambda: long_json(translator.pooled(pooled)))
             case [RelayedEvent(), *_]:
                 raise BadGateway("The upstream streamed an answer that was not asked for as a stream.")
             case _:
@@ -73,19 +83,24 @@ class WholeAnswer(_Answer):
 
     async def _response(self, events: Sequence[ChatEvent]) -> Response:
         translator = self._translator
-        logprobs = (entry for event in events if isinstance(event, TextDelta) for entry in event.logprobs)
-        if len(events) + sum(len(entry.top) for entry in islice(logprobs, _BRIEF_ANSWER)) < _BRIEF_ANSWER:
+        response: Response
+        if len(events) < _BRIEF_ANSWER and sum(map(_weight, events)) < _BRIEF_ANSWER:
             whole = translator.whole(events)
-            return PlainTextResponse(whole) if isinstance(whole, str) else JSONResponse(whole)
-        if translator.needs_event_loop:
-            return await asyncio.to_thread(_long_json, translator.whole(events))
-        return await asyncio.to_thread(lambda: _long_json(translator.whole(events)))
+            response = PlainTextResponse(whole) if isinstance(whole, str) else JSONResponse(whole)
+        else:
+            response = await asyncio.to_thread(lambda: long_json(translator.whole(events)))
+        translator.commit()
+        return response
 
 
-def _long_json(payload: object) -> Response:
-    """Unlike `json.dumps`, this lets the event loop have the interpreter meanwhile."""
-    pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode(payload)
-    return Response("".join(pieces), media_type="application/json")
+def long_json(payload: object) -> Response:
+    """Makes a JSON response, in a way that lets the event loop run meanwhile if it is called in a thread."""
+    return Response(dump_large_json(payload, ensure_ascii=False, allow_nan=False), media_type="application/json")
+
+
+def _weight(event: ChatEvent) -> int:
+    """Counts an event and its alternative tokens, since the time to write an answer grows with both."""
+    return 1 + (sum(len(entry.top) for entry in event.logprobs) if isinstance(event, TextDelta) else 0)
 
 
 class StreamedAnswer(_Answer):
@@ -95,6 +110,7 @@ class StreamedAnswer(_Answer):
         stream = _Stream(send)
         ticker = asyncio.create_task(stream.keep_alive())
         ending = b""  # an upstream sends its own
+        weight = 0
         try:
             async for event in self._events:
                 if isinstance(event, RelayedEvent):
@@ -107,7 +123,8 @@ class StreamedAnswer(_Answer):
                         f"The upstream answered {event.status}: {event.content[:2000].decode(errors='replace')}"
                     )
                 elif not isinstance(event, UpstreamUsage | Pooled):
-                    await stream.write(b"".join(map(_data, self._translator.chunks(event))))
+                    weight += _weight(event)
+                    await stream.write(await self._translated(event, weight))
                     ending = self._translator.ending
         except RequestError as error:
             if not stream.started:
@@ -117,6 +134,17 @@ class StreamedAnswer(_Answer):
         finally:
             ticker.cancel()
         return await stream.write(ending, more=False)
+
+    async def _translated(self, event: ChatEvent, weight_so_far: int) -> bytes:
+        """The last events of a stream may repeat the whole answer, so those of a long one are made in a thread."""
+        translator = self._translator
+        if isinstance(event, ChoiceEnded | Finished) and weight_so_far >= _BRIEF_ANSWER:
+            chunks = await asyncio.to_thread(lambda: [_data(each, is_long=True) for each in translator.chunks(event)])
+        else:
+            chunks = [_data(each) for each in translator.chunks(event)]
+        if isinstance(event, Finished):
+            translator.commit()
+        return b"".join(chunks)
 
 
 class _Stream:
@@ -140,7 +168,8 @@ class _Stream:
             self._silent = True
 
 
-def _data(payload: Json) -> bytes:
+def _data(payload: Json, *, is_long: bool = False) -> bytes:
     name = f"event: {payload['type']}\n" if "type" in payload else ""
     # ASCII only: some clients split lines at U+2028 and its kin.
-    return f"{name}data: {json.dumps(payload, separators=(',', ':'))}\n\n".encode()
+    content = dump_large_json(payload) if is_long else json.dumps(payload, separators=(",", ":")).encode()
+    return b"%sdata: %s\n\n" % (name.encode(), content)

@@ -1,5 +1,6 @@
 """OpenAI's routes, and the one that explains their hits. No other can reach an upstream."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from preheat.api.auth import api_key
 from preheat.api.body import BRIEF_BODY, read_body, read_form
-from preheat.api.delivery import StreamedAnswer, WholeAnswer
+from preheat.api.delivery import StreamedAnswer, WholeAnswer, long_json
 from preheat.api.observe import meter_of
 from preheat.api.stored import answer_stored
 from preheat.api.wire.chat import ChatTranslator
@@ -28,6 +29,7 @@ from preheat.errors import NotFound
 from preheat.events import Explanation
 from preheat.gateway import Gateway
 from preheat.meter import Meter
+from preheat.safe_json import LARGE_BYTES
 from preheat.tenants import Tenant
 
 _WITH_BODY = {
@@ -93,14 +95,19 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
             raise NotFound(message, code="unsupported_route", param="model")
         translator: Translator
         if route == "responses":
-            translator = ResponsesTranslator(fields, model, settings.max_messages, store, scope, previous, purge_token)
+            translator = ResponsesTranslator(
+                fields, model, settings.max_messages, store, scope, previous, purge_token, meter.body_bytes
+            )
         else:
             kind = _TRANSLATORS.get(route, ChatTranslator)
             translator = kind(fields, model, settings.max_messages)
         is_quick = meter.body_bytes <= BRIEF_BODY and response_id is None and not fields.keys() & _WITH_SCHEMAS
         may_block = is_quick and not any(gateway.queues.values())
         query = request.scope["query_string"].decode()
-        call = Call(request.method, route, fields, query, request.headers, response_id, translator.parse, may_block)
+        is_large = meter.body_bytes > LARGE_BYTES
+        call = Call(
+            request.method, route, fields, query, request.headers, response_id, translator.parse, may_block, is_large
+        )
         return _Addressed(model, call, scope, translator, envelope.stream and route not in POOLING, tenant, meter)
 
     def deliver(to: _Addressed) -> Response:
@@ -119,7 +126,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         async def answer(request: Request, id: str) -> Response:
             tenant = await identify(request)
             if (stored := store.get(tenant.name, id)) and stored.body:
-                return JSONResponse(answer_stored(request, action, store, tenant.name, stored))
+                return await asyncio.to_thread(long_json, answer_stored(request, action, store, tenant.name, stored))
             fields = {"stream": request.query_params.get("stream") == "true"}
             return deliver(address(request, tenant, f"responses/{id}{action}", fields, id))
 

@@ -1,34 +1,38 @@
 """The engines behind the gateway."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from preheat.backends.base import Backend
-from preheat.backends.embedded.startup import open_embedded
 from preheat.backends.llamacpp.sources import is_gguf
-from preheat.backends.llamacpp.startup import open_llamacpp
-from preheat.backends.onnx import open_onnx
 from preheat.backends.onnx.files import is_onnx
-from preheat.backends.upstream.backend import open_upstreams
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
 from preheat.config.settings import is_url
 from preheat.errors import StartupError
 
+Opener = Callable[[Mapping[str, ModelSettings], Settings, PrefixCache], Mapping[str, Backend]]
+"""An opener gets all the models of its kind at once, since they may share a device."""
+
 
 class Kind(NamedTuple):
     serves: Callable[[str], bool]
-    open: Callable[[Mapping[str, ModelSettings], Settings, PrefixCache], Mapping[str, Backend]]
-    """Gets all of its models at once, since they may share a device."""
+    opener: str
+    """The import path of its `Opener`. Only the kinds in use are imported, since each brings slow imports."""
     keys: tuple[str, ...] = ()
     """What a model's table may set besides `source` and `sort_tools`."""
 
 
 KINDS = [
-    Kind(is_url, open_upstreams, ("api_key", "tenant_keys", "upstream_model", "upstream_kind", "tokenizer")),
-    Kind(is_gguf, open_llamacpp, ("llama_args",)),
-    Kind(is_onnx, open_onnx),
-    Kind(lambda source: True, open_embedded),
+    Kind(
+        is_url,
+        "preheat.backends.upstream.backend:open_upstreams",
+        ("api_key", "tenant_keys", "upstream_model", "upstream_kind", "tokenizer"),
+    ),
+    Kind(is_gguf, "preheat.backends.llamacpp.startup:open_llamacpp", ("llama_args",)),
+    Kind(is_onnx, "preheat.backends.onnx:open_onnx"),
+    Kind(lambda source: True, "preheat.backends.embedded.startup:open_embedded"),
 ]
 
 
@@ -40,6 +44,7 @@ def open_backends(settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
             raise StartupError(f"models.{name}.{key} does not apply to a source like {models[name].source[0]}.")
     backends: dict[str, Backend] = {}
     for kind in KINDS:
-        if own := {name: model for name, model in models.items() if kinds[name] is kind}:
-            backends |= kind.open(own, settings, cache)
+        if models_of_kind := {name: model for name, model in models.items() if kinds[name] is kind}:
+            opener: Opener = pkgutil.resolve_name(kind.opener)
+            backends |= opener(models_of_kind, settings, cache)
     return {name: backends[name] for name in models}

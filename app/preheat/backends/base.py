@@ -31,6 +31,8 @@ class Backend(ABC):
     """Set after `start`, if there is a shared tier."""
     purge_marks: Purges | None = None
     """The gateway sets this too."""
+    follows_purge_marks = False
+    """Whether its requests depend on the marks, which must then outlive a restart even with no disk tier."""
 
     @property
     def isolation(self) -> Isolation:

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+import huggingface_hub  # it imports each of its parts at the first use, which a local model never makes
 
 from preheat.errors import StartupError
 
@@ -30,17 +29,20 @@ def find_model(source: str, files: Sequence[str]) -> Path:
             f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
         )
     with _hub_errors(source):
-        return Path(snapshot_download(source, allow_patterns=list(files)))
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
 
 
 def list_files(repository: str) -> list[str]:
     """Returns the paths of a repository's files; or, if the hub is out of reach, of those that were downloaded."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
     with _hub_errors(repository):
         try:
-            return [file.rfilename for file in HfApi().model_info(repository, timeout=_LISTING_SECONDS).siblings or ()]
+            model = huggingface_hub.HfApi().model_info(repository, timeout=_LISTING_SECONDS)
+            return [file.rfilename for file in model.siblings or ()]
         except Exception as unreachable:
             try:
-                folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+                folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
             except LocalEntryNotFoundError:
                 raise unreachable from None
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
@@ -48,6 +50,8 @@ def list_files(repository: str) -> list[str]:
 
 @contextmanager
 def _hub_errors(source: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
     try:
         yield
     except GatedRepoError as error:

@@ -9,6 +9,7 @@ import click
 from preheat.cli.logs import set_up_log
 from preheat.config import Settings, load_settings
 from preheat.config.settings import DEFAULT_MODEL
+from preheat.memory import garbage_collection_paused
 from preheat.units import format_duration, format_size
 
 _METAVARS = {
@@ -53,6 +54,7 @@ def serve(config: str | None, **flags: Any) -> None:
     """Serve each MODEL: a Hugging Face id, a folder, a GGUF, an ONNX export, or an OpenAI-compatible server's URL."""
     load = partial(load_settings, {key: value for key, value in flags.items() if value not in (None, ())}, config)
     set_up_log((settings := load()).log_format)
-    from preheat.api import server  # slow to import, and --help needs none of it
+    with garbage_collection_paused():
+        from preheat.api import server  # slow to import, and --help needs none of it
 
     server.serve(settings, load)

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -224,6 +225,22 @@ def test_a_frozen_llama_server_is_restarted_and_does_not_hold_up_a_shutdown(gguf
         os.kill(details(server)["pid"], signal.SIGSTOP)
         assert server.stop() == 0
         assert (server.log.count("has done nothing"), "not all saved" in server.log) == (2, False)
+
+
+def test_a_llama_server_that_answers_health_checks_but_computes_nothing_is_restarted(gguf, tmp_path):
+    """Restoring a slot from a pipe with no writer blocks the computing thread, as a hung driver would."""
+    with serve(gguf["llama"], tmp_path, **with_fault("little-patience")) as server:
+        arguments = psutil.Process(details(server)["pid"]).cmdline()
+        os.mkfifo(Path(arguments[arguments.index("--slot-save-path") + 1], "pipe"))
+        transport = httpx.HTTPTransport(uds=arguments[arguments.index("--host") + 1])
+        with httpx.Client(transport=transport, base_url="http://localhost") as engine:
+            with pytest.raises(httpx.ReadTimeout):
+                engine.post("/slots/0?action=restore", json={"filename": "pipe"}, timeout=0.5)
+            assert engine.get("/health").status_code == 200
+        assert post(server).json()["error"]["code"] == "engine_lost"
+        assert "finished no batch" in server.log
+        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
+        ask(server)
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])

@@ -9,6 +9,7 @@ import pytest
 
 from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.router import Router
+from preheat.backends.upstream.trail import parts_of
 from preheat.chat import Call
 from tests.support.chat import ask, cached, open_stream, payloads, post, sdk, text, user
 from tests.support.llama import PlainLlama
@@ -115,7 +116,8 @@ class Replica:
 
 def keys(*contents):
     messages = [{"role": "user", "content": content} for content in contents]
-    return prefix_keys(Call("POST", "chat/completions", {"messages": messages}, "", {}, None, None), b"salt", None)
+    call = Call("POST", "chat/completions", {"messages": messages}, "", {}, None, None)
+    return prefix_keys(call, parts_of(call.fields), b"salt", None)
 
 
 def route(router, pool, own):

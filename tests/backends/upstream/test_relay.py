@@ -275,7 +275,6 @@ def test_a_stream_is_whole_only_when_each_prompt_has_finished(pool, prompt, is_w
 def test_an_upstream_is_salted_once_it_lists_its_models_and_times_out_on_an_unread_body():
     with Upstream(models=None) as upstream, Server(upstream.url, "--upstream-timeout", "1s") as server:
         upstream.models = ["real-name"]
-        wait_until(lambda: server.stats()["models"]["upstream"]["isolation"] == "delegated")
         ask(server)
         assert upstream.received[-1].body["cache_salt"]
         upstream.is_reading.clear()

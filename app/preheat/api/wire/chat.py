@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from preheat.api.wire.content import Content, ending_in, read_arguments, read_message
+from preheat.api.wire.content import Content, check_arguments, ending_in, read_arguments, read_message
 from preheat.api.wire.fields import (
     FAIL_FAST,
-    MAX_CHOICES,
     MAX_LOGPROBS,
     MAX_TOOLS,
     Breakable,
@@ -22,7 +21,7 @@ from preheat.api.wire.fields import (
 )
 from preheat.api.wire.tools import AUTO, ChatTool, TextFormat, ToolChoice, read_format
 from preheat.api.wire.translator import Json, Translator, completion_usage, logprob_json
-from preheat.chat import ChatRequest, Conversation, Message, ToolCall
+from preheat.chat import MAX_CHOICES, ChatRequest, Conversation, Message, ToolCall
 from preheat.events import (
     ArgumentsDelta,
     CallStarted,
@@ -67,6 +66,11 @@ class _Message(Breakable):
     function_call: _Called | None = None
     tool_call_id: str | None = None
 
+    @property
+    def calls(self) -> list[_ToolCall]:
+        """The deprecated `function_call` is one more tool call."""
+        return [*self.tool_calls, *([_ToolCall(function=self.function_call)] if self.function_call else [])]
+
     def message(self, place: str, ttl: float, media: Collection[str]) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):
             raise missing(f"{place}.content")
@@ -74,14 +78,13 @@ class _Message(Breakable):
         message = read_message(role, self.content or (), f"{place}.content", ttl, media)
         if self.model_fields_set == {"role", "content"}:
             return message
-        calls = [*self.tool_calls, *([_ToolCall(function=self.function_call)] if self.function_call else [])]
         message = replace(
             message,
             content=message.content or self.refusal,
             name=self.name,
             reasoning=self.reasoning_content,
             tool_call_id=self.tool_call_id,
-            tool_calls=tuple(call.call(f"{place}.tool_calls[{at}]", ttl) for at, call in enumerate(calls)),
+            tool_calls=tuple(call.call(f"{place}.tool_calls[{at}]", ttl) for at, call in enumerate(self.calls)),
         )
         return ending_in(message, self.origin(place, ttl))
 
@@ -106,6 +109,7 @@ class ChatTranslator(Translator):
         check_count(self.fields.get("messages"), self.max_messages, "messages")
         self._body = body = ChatBody.read(self.fields)
         check_alternatives(body.n, body.top_logprobs, "top_logprobs")
+        check_arguments((call.function.arguments for wire in body.messages for call in wire.calls), "messages")
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
         messages = tuple(wire.message(f"messages[{at}]", body.ttl, media) for at, wire in enumerate(body.messages))
         tools = tuple(wire.tool(f"tools[{at}]", body.ttl) for at, wire in enumerate(body.tools))

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from preheat.api.wire.fields import MAX_CHOICES, MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
+from preheat.api.wire.fields import MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
 from preheat.api.wire.translator import Json, Translator, completion_usage
-from preheat.chat import ChatRequest
+from preheat.chat import MAX_CHOICES, ChatRequest
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
 
 _Prompt = str | tuple[int, ...]

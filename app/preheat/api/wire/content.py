@@ -1,15 +1,15 @@
 """What a message holds, in either API's spelling."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.wire.fields import FAIL_FAST, Breakable, missing
+from preheat.api.wire.fields import FAIL_FAST, Breakable, invalid, missing
 from preheat.chat import Message, Origin, Role, Section
 from preheat.errors import InvalidRequest
-from preheat.safe_json import parse_json
+from preheat.safe_json import check_together, parse_json
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
@@ -79,6 +79,14 @@ def text_of(part: Part, place: str) -> str:
     if (text := getattr(part, name)) is None:
         raise missing(f"{place}.{name}")
     return str(text)
+
+
+def check_arguments(replayed: Iterable[Any], param: str) -> None:
+    """Tool calls' arguments are JSON inside strings, which the limits on the body have not looked into."""
+    try:
+        check_together([arguments for arguments in replayed if isinstance(arguments, str)])
+    except ValueError as error:
+        raise invalid(param, f"with all its tool calls' arguments together, {error}") from None
 
 
 def read_arguments(replayed: Any) -> Mapping[str, Any]:

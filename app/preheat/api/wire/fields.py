@@ -12,7 +12,7 @@ from preheat.errors import InvalidRequest
 from preheat.units import DAY, parse_duration
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-MAX_CHOICES, MAX_LOGPROBS = 128, 20
+MAX_LOGPROBS = 20
 MAX_ALTERNATIVES = 512  # choices times top logprobs
 MAX_TOOLS = 2048
 MAX_LABEL_LENGTH = 4096

@@ -18,8 +18,6 @@ class Translator(ABC):
     """A backend that relays the request never calls `parse`, and gives no event that needs translating."""
 
     ending = b"data: [DONE]\n\n"
-    needs_event_loop = False
-    """It is True if `whole` may not run in another thread."""
 
     def __init__(self, fields: Mapping[str, Any], model: str, max_messages: int) -> None:
         self.fields = fields
@@ -36,6 +34,9 @@ class Translator(ABC):
 
     @abstractmethod
     def chunks(self, event: ChatEvent) -> list[Json]: ...
+
+    def commit(self) -> None:  # noqa: B027
+        """Stores what later requests may refer to. Unlike `whole` and `chunks`, it always runs on the event loop."""
 
     def failure(self, error: RequestError) -> list[Json]:
         """What ends a stream that has begun."""

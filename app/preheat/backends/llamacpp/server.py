@@ -18,6 +18,8 @@ _TICK = 0.1
 _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 2
 _FROZEN_PROBES = 8  # it is given up after so many in a row
+STUCK_SECONDS = 300  # far longer than any one batch takes
+_IDLE_CPU_SHARE = 0.01  # its HTTP threads alone use less
 _LONGEST_PAUSE = 30  # seconds between tries to restart
 # Its own prompt cache outlives erasing a slot, and so would pass state between tenants.
 _OUR_FLAGS = ("--cache-ram", "0", "--no-webui", "--jinja", "--no-prefill-assistant")
@@ -58,17 +60,18 @@ class LlamaServer:
     ) -> None:
         """`set_up` launches it, now and after each crash, but not while anything `is_in_use` of the old process."""
         await self._set_up(set_up)
-        watchers = (self._supervise(set_up, on_tick, is_in_use), self._watch_for_freezing())
+        watchers = (
+            self._supervise(set_up, on_tick, is_in_use),
+            self._watch_for_freezing(),
+            self._watch_the_queue(is_in_use),
+        )
         self._watchers = list(map(asyncio.create_task, watchers))
 
     async def end_if_frozen(self, probes: int) -> None:
         """A busy llama-server still answers `/health`, from another thread. A starved one at least uses the CPU."""
         pid, cpu_seconds = self.pid, self._process.cpu_seconds
         for _ in range(probes):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_PROBE_SECONDS):
-                    with suppress(RequestError):
-                        await self.client.call("/health")
+            if await self._answers("/health", _PROBE_SECONDS):
                 return
         if (self.pid, self._process.cpu_seconds) == (pid, cpu_seconds):
             logger.error("llama-server has done nothing for %d s, so it is ended", probes * _PROBE_SECONDS)
@@ -99,6 +102,29 @@ class LlamaServer:
             await asyncio.sleep(_PROBE_SECONDS)
             if not self.fault:
                 await self.end_if_frozen(_FROZEN_PROBES)
+
+    async def _watch_the_queue(self, is_in_use: Callable[[], bool]) -> None:
+        """Its HTTP threads can outlive a hung driver. `/slots` is answered between batches, by the computing thread."""
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if self.fault or not is_in_use():
+                continue
+            pid, cpu_seconds = self.pid, self._process.cpu_seconds
+            if await self._answers("/slots", STUCK_SECONDS) or self.pid != pid:
+                continue
+            if self._process.cpu_seconds - cpu_seconds < STUCK_SECONDS * _IDLE_CPU_SHARE:
+                logger.error("llama-server has finished no batch for %d s, so it is ended", STUCK_SECONDS)
+                self._process.abort()
+
+    async def _answers(self, path: str, seconds: float) -> bool:
+        """An error is an answer too."""
+        try:
+            async with asyncio.timeout(seconds):
+                with suppress(RequestError):
+                    await self.client.call(path)
+        except TimeoutError:
+            return False
+        return True
 
     async def _supervise(
         self, set_up: Callable[[], Awaitable[None]], on_tick: Callable[[], None], is_in_use: Callable[[], bool]

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar, TypeVarTuple
 
 import aiohttp
 
@@ -16,7 +17,7 @@ from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
-from preheat.backends.upstream.trail import Trail, parts_of
+from preheat.backends.upstream.trail import Part, Trail, parts_of
 from preheat.backends.upstream.watch import Watch
 from preheat.cache.identity import Scope
 from preheat.cache.prefix_cache import PrefixCache
@@ -26,11 +27,15 @@ from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
 from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
 from preheat.fair_store import FairStore
+from preheat.safe_json import LARGE_BYTES, dump_large_json
 
 _CHECK_EVERY = 2.0
 _REMEMBERED_RESPONSES = 100_000
 _HEADERS_UP = ("accept", "openai-beta", "traceparent", "tracestate")
 _HEADERS_DOWN = ("content-type", "retry-after", "retry-after-ms", "x-request-id")
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 
 def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
@@ -51,6 +56,7 @@ class _Refused(Exception):
 
 class UpstreamBackend(Backend):
     kind = "upstream"
+    follows_purge_marks = True
     routes = (*Backend.routes, *POOLING)
 
     def __init__(
@@ -123,20 +129,19 @@ class UpstreamBackend(Backend):
             await replica.close()
 
     async def explain(self, call: Call, scope: Scope) -> Explanation:
-        call = self._sorted(call)
-        return self._trail.explain(
-            scope.tenant, _root(call, self._salts.of(scope, self.purge_marks)), list(parts_of(call.fields))
-        )
+        call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
+        return self._trail.explain(scope.tenant, _root(call, self._salts.of(scope, self.purge_marks)), parts)
 
     async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
-        call, salt = self._sorted(call), self._salts.of(scope, self.purge_marks)
-        root, purge_token = _root(call, salt), self._purges.token(scope.tenant)
+        salt, purge_token = self._salts.of(scope, self.purge_marks), self._purges.token(scope.tenant)
+        root = _root(call, salt)
         untried = self._candidates(call, scope.tenant)
+        call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
         keys: list[bytes] = []
         has_prompt = call.route in ("chat/completions", "completions", "responses")
         if len(self._replicas) > 1 and has_prompt:
-            arguments = (call, root, self._text)
-            keys = await asyncio.to_thread(prefix_keys, *arguments) if self._text else prefix_keys(*arguments)
+            is_slow = call.is_large or self._text is not None
+            keys = await _beside_the_loop(is_slow, prefix_keys, call, parts, root, self._text)
         while True:
             replica = self._router.choose(keys, scope.tenant, [r for r in untried if not r.fault] or untried)
             self._router.record(keys, scope.tenant, replica)
@@ -146,7 +151,7 @@ class UpstreamBackend(Backend):
                 async with aclosing(self._relay(replica, call, scope.tenant, salt)) as events:
                     async for event in events:
                         if isinstance(event, UpstreamUsage) and has_prompt and purge_token.is_current:
-                            event = self._follow(call, scope.tenant, root, replica, event)
+                            event = self._follow(parts, scope.tenant, root, replica, event)
                         yield event
                 return
             except _Refused as refusal:
@@ -161,14 +166,16 @@ class UpstreamBackend(Backend):
             finally:
                 replica.in_flight -= 1
 
-    def _sorted(self, call: Call) -> Call:
-        if not (self._sort_tools and isinstance(tools := call.fields.get("tools"), list)):
-            return call
-        return replace(call, fields={**call.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
+    def _read_prompt(self, call: Call) -> tuple[Call, list[Part]]:
+        """Returns the call as it is to be relayed, and the parts of its prompt."""
+        if self._sort_tools and isinstance(tools := call.fields.get("tools"), list):
+            call = replace(call, fields={**call.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
+        return call, parts_of(call.fields, is_large=call.is_large)
 
-    def _follow(self, call: Call, tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage) -> UpstreamUsage:
+    def _follow(
+        self, parts: list[Part], tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage
+    ) -> UpstreamUsage:
         """Add a prompt to the trail. What the upstream computed gets one cause, since we know no tokens' places."""
-        parts = list(parts_of(call.fields))
         if usage.tokens is not None and usage.cached is not None and usage.tokens > usage.cached:
             cause: Cause = next(iter(self._trail.explain(tenant, root, parts).lost), "recomputed")
             usage = replace(usage, lost={cause: usage.tokens - usage.cached})
@@ -203,10 +210,10 @@ class UpstreamBackend(Backend):
         if replica.traits.salt_field and call.route not in POOLING:
             hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
             fields[replica.traits.salt_field] = self._salts.of(Scope(salt, hint)) if hint else salt
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return dump_large_json(fields) if call.is_large else json.dumps(fields, separators=(",", ":")).encode()
 
     async def _relay(self, replica: Replica, call: Call, tenant: str, salt: str) -> AsyncGenerator[Event, None]:
-        if not replica.can_be_salted:
+        if replica.may_be_starting:
             await replica.check()
             if not replica.can_be_salted:
                 raise _Refused(replica.fault or "it does not list its models")
@@ -216,19 +223,21 @@ class UpstreamBackend(Backend):
         counts_hits = not (replica.kind == "ollama" and call.route == "responses")  # where it always says 0
         watch, sent, counted = Watch(call.choices, counts_hits=counts_hits), False, False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
+        body = await _beside_the_loop(call.is_large, self._body, replica, call, salt)
         try:
-            async with replica.request(call.method, route, self._body(replica, call, salt), headers) as response:
+            async with replica.request(call.method, route, body, headers) as response:
+                replica.has_answered |= response.ok
                 if not (response.status == 200 and response.content_type == "text/event-stream"):
                     answer = await _whole(response)
                     replica.requests += 1
                     if response.ok:
-                        watch.body(answer.content)
+                        await _beside_the_loop(len(answer.content) > LARGE_BYTES, watch.body, answer.content)
                         self._bind(tenant, watch, replica)
                         yield watch.usage
                     yield answer
                     return
                 async for event in split_events(response.content.iter_any()):
-                    watch.event(event)
+                    await _beside_the_loop(len(event) > LARGE_BYTES, watch.event, event)
                     if watch.has_ended and not watch.is_whole:
                         break
                     self._bind(tenant, watch, replica)
@@ -252,6 +261,11 @@ class UpstreamBackend(Backend):
     def _bind(self, tenant: str, watch: Watch, replica: Replica) -> None:
         if watch.response_id:
             self._responses.put(tenant, watch.response_id, replica)
+
+
+async def _beside_the_loop(is_slow: bool, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Slow work runs in a thread. Quick work does not, since the trip would take longer than the work."""
+    return await asyncio.to_thread(work, *arguments) if is_slow else work(*arguments)
 
 
 async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:

@@ -6,16 +6,17 @@ from itertools import accumulate
 from blake3 import blake3
 
 from preheat.backends.text_files import TextModel
-from preheat.backends.upstream.trail import parts_of
+from preheat.backends.upstream.trail import Part
 from preheat.cache.identity import TOKEN_BYTES, pack_tokens
 from preheat.chat import Call, Conversation
 from preheat.errors import RequestError
 
 _BLOCK_BYTES = 1024
 _BLOCK_TOKENS = 32
+_MOST_BLOCKS = 8192  # a longer prompt is routed by its start
 
 
-def prefix_keys(call: Call, root: bytes, text: TextModel | None) -> list[bytes]:
+def prefix_keys(call: Call, parts: list[Part], root: bytes, text: TextModel | None) -> list[bytes]:
     blocks = None
     with suppress(RequestError):  # media, for one, are beyond our template
         if text and isinstance(prompt := call.parse(()).prompts[0], Conversation):
@@ -23,6 +24,6 @@ def prefix_keys(call: Call, root: bytes, text: TextModel | None) -> list[bytes]:
             # The next turn may cut the end differently, so a partial block would not be found again.
             blocks = [tokens[at : at + size] for at in range(0, max(len(tokens) - size + 1, 1), size)]
     if blocks is None:
-        items = (f"{part.role}:{part.text}".encode() for part in parts_of(call.fields))
+        items = (f"{part.role}:{part.text}".encode() for part in parts)
         blocks = [item[at : at + _BLOCK_BYTES] for item in items for at in range(0, len(item), _BLOCK_BYTES)]
-    return list(accumulate(blocks, lambda key, block: blake3(key + block).digest(16), initial=root))[1:]
+    return list(accumulate(blocks[:_MOST_BLOCKS], lambda key, block: blake3(key + block).digest(16), initial=root))[1:]

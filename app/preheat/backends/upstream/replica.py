@@ -38,6 +38,8 @@ class Replica:
         self.can_be_salted = model.upstream_kind is not None
         """Until it has said what it is, a request would go without the salt that it may take."""
         self._is_kind_known = self.can_be_salted
+        self.has_answered = False
+        """Whether a relayed request has succeeded since it was last down."""
         self.models: list[str] = []
         self.fault: str | None = "it has not been reached yet"
         self.in_flight = self.requests = self.failures = 0
@@ -52,6 +54,11 @@ class Replica:
     @property
     def traits(self) -> Traits:
         return TRAITS[self.kind]
+
+    @property
+    def may_be_starting(self) -> bool:
+        """A server that has listed no models, and has answered nothing either, may say what it is at any moment."""
+        return not (self._is_kind_known or self.has_answered)
 
     @asynccontextmanager
     async def request(
@@ -121,6 +128,7 @@ class Replica:
         elif fault != self.fault and self.failures:
             logger.info("%s is up", self.name)
         self.failures += fault is not None
+        self.has_answered &= fault is None
         self.fault = fault
 
     async def close(self) -> None:

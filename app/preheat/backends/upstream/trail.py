@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -15,6 +16,7 @@ from preheat.units import DAY, MIB
 
 _BUDGET = 64 * MIB
 _ENTRY_BYTES = 400  # besides its text
+_MOST_PARTS = 4096  # of one prompt; the rest are joined into one
 _BRANCHES = 8  # that are compared, of those after one prefix
 
 
@@ -79,32 +81,47 @@ class Trail:
         )
 
 
-def parts_of(fields: Mapping[str, Any]) -> Iterator[Part]:
+def parts_of(fields: Mapping[str, Any], *, is_large: bool = False) -> list[Part]:
+    """Returns a bounded number of parts, so that recording them takes the event loop a bounded time."""
+    remaining = _all_parts(fields, _dump_large if is_large else json.dumps)
+    parts = list(islice(remaining, _MOST_PARTS))
+    if first := next(remaining, None):
+        text = "".join(f"{part.role}:{part.text}\n" for part in chain([first], remaining))
+        parts.append(Part(first.place, first.role, text, is_text=False))
+    return parts
+
+
+def _all_parts(fields: Mapping[str, Any], dump: Callable[[Any], str]) -> Iterator[Part]:
     """What makes the prompt, in the order in which templates put it."""
+
+    def as_part(place: str, role: str, value: Any) -> Part:
+        return Part(place, role, value) if isinstance(value, str) else Part(place, role, dump(value), is_text=False)
+
     for name in ("tools", "instructions", "messages", "input", "prompt"):
         value = fields.get(name)
         if name == "prompt" or not isinstance(value, list):
-            yield from [_part(name, "", value)] if value else []
+            yield from [as_part(name, "", value)] if value else []
             continue
         for at, item in enumerate(value):
             place = f"{name}[{at}]"
             if name == "tools" or not isinstance(item, dict) or "role" not in item:
-                yield _part(place, "", item)
+                yield as_part(place, "", item)
                 continue
             role, content = str(item["role"]), item.get("content")  # clients add and drop other keys
             if isinstance(content, list):
                 for index, part in enumerate(content):
                     text = part.get("text") if isinstance(part, dict) else None
                     own = f"{place}.content[{index}]"
-                    yield _part(own, role, part) if text is None else _part(f"{own}.text", role, text)
+                    yield as_part(own, role, part) if text is None else as_part(f"{own}.text", role, text)
             elif content:
-                yield _part(f"{place}.content", role, content)
+                yield as_part(f"{place}.content", role, content)
             if item.get("tool_calls"):
-                yield _part(f"{place}.tool_calls", role, item["tool_calls"])
+                yield as_part(f"{place}.tool_calls", role, item["tool_calls"])
 
 
-def _part(place: str, role: str, value: Any) -> Part:
-    return Part(place, role, value) if isinstance(value, str) else Part(place, role, json.dumps(value), False)
+def _dump_large(value: Any) -> str:
+    """Gives the same text as `json.dumps`, and lets the event loop run meanwhile."""
+    return "".join(json.JSONEncoder().iterencode(value))
 
 
 def _keys(root: bytes, parts: list[Part]) -> list[bytes]:

@@ -1,11 +1,11 @@
 """Reads along with a relayed answer, for its usage, its id and whether it is whole."""
 
-import json
 import re
 from typing import Any
 
 from preheat.backends.sse import event_data
 from preheat.events import UpstreamUsage
+from preheat.safe_json import load_json
 
 # Inside a JSON string these quotes would be escaped. So most events, which are only text, are never parsed.
 _NOTABLE = re.compile(rb'"finish_reason"\s*:\s*"|"(?:usage|response)"\s*:\s*\{|"error"')
@@ -34,7 +34,7 @@ class Watch:
 
     def body(self, content: bytes) -> None:
         try:
-            message = json.loads(content)
+            message = load_json(content)
         except (ValueError, RecursionError):
             return
         if _get(message, "error") or _get(message, "type") in _RESPONSE_ENDS:

@@ -1,6 +1,5 @@
 """Opens the tiers that the settings ask for, with budgets that suit the machine where they name none."""
 
-import gc
 import os
 import shutil
 from collections.abc import Callable, Collection
@@ -15,7 +14,7 @@ from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.remote import Remote
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.config import Settings
-from preheat.memory import available_memory
+from preheat.memory import available_memory, garbage_collection_paused
 from preheat.units import GIB
 
 _MOST_DISK = 64 * GIB
@@ -65,11 +64,8 @@ TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ra
 def open_tiers(
     settings: Settings, books: Books, models: Collection[int], purges: Purges | None = None
 ) -> list[AnyTier]:
-    gc.disable()  # indexing a folder makes millions of objects, and no garbage
-    try:
+    with garbage_collection_paused():  # indexing a folder makes millions of objects
         tiers = [tier for opener in TIERS if (tier := opener(settings, books, models))]
-    finally:
-        gc.enable()
     if shared := open_shared(settings, books, purges or Purges(None), keeps_pages=True):
         tiers.append(shared)
     for at, tier in enumerate(tiers):

@@ -21,7 +21,10 @@ _ITEM_BYTES = 1024  # besides its text
 class Fingerprint:
     """Of a response's prompt. It holds none of its text."""
 
-    scope: Scope
+    scope: bytes
+    """A digest of the cache salt and the partition, without `prompt_cache_key`."""
+    cache_key: bytes
+    """A digest of `prompt_cache_key`, if the cache is partitioned by it."""
     settings: dict[str, bytes]
     """By the reason that a change in one is reported as."""
     length: int
@@ -29,16 +32,20 @@ class Fingerprint:
 
     @classmethod
     def of(cls, scope: Scope, settings: Json, tokens: Sequence[int]) -> Self:
-        digests = {reason: blake3(json.dumps(value).encode()).digest(16) for reason, value in settings.items()}
-        return cls(scope, digests, len(tokens), _digest(tokens))
+        partition = dict(scope.partition)
+        cache_key = partition.pop("prompt_cache_key", None)
+        digests = {reason: _json_digest(value) for reason, value in settings.items()}
+        return cls(
+            _json_digest([scope.salt, partition]), _json_digest(cache_key), digests, len(tokens), _digest(tokens)
+        )
 
     def diagnose(self, earlier: "Fingerprint | None", start: Started) -> Json:
         """As `prompt_cache_diagnostics`. Only `prompt_cache_key` may lead out of the caller's namespace."""
-        if earlier is None or _without_key(earlier.scope) != _without_key(self.scope):
+        if earlier is None or earlier.scope != self.scope:
             return {"type": "comparison_response_not_found"}
         changed = [reason for reason, digest in self.settings.items() if earlier.settings[reason] != digest]
         extends = _digest(start.prompt[: earlier.length]) == earlier.digest and "model_changed" not in changed
-        if earlier.scope != self.scope:
+        if earlier.cache_key != self.cache_key:
             changed.insert(0, "prompt_cache_key_changed")
         elif extends or not (self.length and earlier.length):
             # With no change to name, a miss has no reason that this format knows.
@@ -77,9 +84,7 @@ class ResponseStore:
 
     def put(self, tenant: str, response_id: str, stored: Stored) -> None:
         self._entries.expire(self._is_old)
-        scope = stored.fingerprint.scope
-        size = stored.size + len(scope.salt) + sum(len(value) for _, value in scope.partition)
-        size += _ITEM_BYTES * (1 + len(stored.inputs) + len(stored.outputs))
+        size = stored.size + _ITEM_BYTES * (1 + len(stored.inputs) + len(stored.outputs))
         self._entries.put(tenant, response_id, (time.time(), stored), size)
 
     def item(self, tenant: str, item_id: str) -> Item | None:
@@ -95,5 +100,5 @@ def _digest(tokens: Sequence[int]) -> bytes:
     return blake3(pack_tokens(tokens)).digest()
 
 
-def _without_key(scope: Scope) -> object:
-    return scope.salt, [pair for pair in scope.partition if pair[0] != "prompt_cache_key"]
+def _json_digest(value: object) -> bytes:
+    return blake3(json.dumps(value).encode()).digest(16)

@@ -1,11 +1,11 @@
 """One response, from its body to its place in the store."""
 
-import json
 import time
 from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from preheat.api.wire.content import check_arguments
 from preheat.api.wire.fields import check_count, invalid, missing, refuse_unbuilt
 from preheat.api.wire.responses.output import Output
 from preheat.api.wire.responses.request import UNBUILT, Item, ResponsesBody, read_items
@@ -17,6 +17,7 @@ from preheat.cache.purge_token import PurgeToken
 from preheat.chat import ChatRequest, Conversation, Format
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
+from preheat.safe_json import dump_large_json
 from preheat.units import MIB, format_size
 
 MAX_REFERRED_BYTES = 16 * MIB
@@ -26,7 +27,6 @@ _NAMED_TTLS = {1800: "30m", 43200: "12h"}  # the only ones that clients can read
 
 class ResponsesTranslator(Translator):
     ending = b""
-    needs_event_loop = True
 
     def __init__(
         self,
@@ -37,12 +37,15 @@ class ResponsesTranslator(Translator):
         scope: Scope,
         previous: Stored | None,
         purge_token: PurgeToken,
+        body_bytes: int,
     ) -> None:
         super().__init__(fields, model, max_messages)
         self._store = store
         self._scope = scope
         self._previous = previous
         self._purge_token = purge_token
+        self._body_bytes = body_bytes
+        self._stored: Stored | None = None
         self._numbers = count()
         self._referred_bytes = 0
         self._response: Json = {}
@@ -58,7 +61,8 @@ class ResponsesTranslator(Translator):
             items.append(("input" if is_plain else f"input[{at}]", self._resolved(item, f"input[{at}]")))
         self._inputs = [item for _, item in items]
         check_count(self._inputs, self.max_messages, "input")
-        self._size = len(json.dumps(self.fields)) + self._referred_bytes + (previous.size if previous else 0)
+        check_arguments((item.arguments for item in self._inputs), "input")
+        self._size = self._body_bytes + self._referred_bytes + (previous.size if previous else 0)
         if body.instructions:
             items.insert(0, ("instructions", Item.read({"role": "system", "content": body.instructions})))
         if not items:
@@ -83,6 +87,10 @@ class ResponsesTranslator(Translator):
 
     def chunks(self, event: ChatEvent) -> list[Json]:
         return self._numbered(self._read(event))
+
+    def commit(self) -> None:
+        if self._stored and self._purge_token.is_current:
+            self._store.put(self._scope.tenant, self._response["id"], self._stored)
 
     def failure(self, error: RequestError) -> list[Json]:
         if not self._response:
@@ -165,12 +173,10 @@ class ResponsesTranslator(Translator):
                 "total_tokens": end.prompt.tokens + end.completion_tokens,
             },
         }
-        stored = Stored(self._fingerprint)
+        self._stored = Stored(self._fingerprint)
         if self._body.store:
-            outputs, size = list(map(Item.read, items)), self._size + len(json.dumps(items))
-            stored = Stored(self._fingerprint, self._response, self._inputs, outputs, size)
-        if self._purge_token.is_current:
-            self._store.put(self._scope.tenant, self._response["id"], stored)
+            outputs, size = list(map(Item.read, items)), self._size + len(dump_large_json(items))
+            self._stored = Stored(self._fingerprint, self._response, self._inputs, outputs, size)
 
 
 def _echo(body: ResponsesBody, format_: Format) -> Json:
