@@ -4,12 +4,15 @@ It needs Linux, for the cap on the server's memory. The model is tiny, so the fi
 """
 
 import argparse
+import http.client
 import json
+import multiprocessing
+import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,30 +116,44 @@ class Cost(NamedTuple):
 
 
 def measure(server: Server, route: str, request: Request) -> Cost:
-    process, done = psutil.Process(server.process.pid), threading.Event()
-    sizes, waits = [process.memory_info().rss], [0.0]
-
-    def watch() -> None:
-        while not done.wait(_POLL_SECONDS):
-            sizes.append(process.memory_info().rss)
-            waits.append(server.http.get("/health").elapsed.total_seconds())
-
-    watcher = threading.Thread(target=watch)
+    """Sends one request. Another process watches the server, so that this one's GIL is not mistaken for a stall."""
+    headers = request.headers | {"content-length": str(len(request.content))}
+    head = f"POST {route} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    message = f"{head}\r\n".encode() + request.content
+    ours, theirs = multiprocessing.Pipe()
+    watcher = multiprocessing.Process(target=_watch, args=(server.url, server.process.pid, theirs))
     watcher.start()
+    ours.recv()
     started = time.monotonic()
-    try:
-        status = server.http.post(route, content=request.content, headers=request.headers, timeout=30).status_code
-    except httpx.TransportError:
-        status = 0
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30) as connection:
+        connection.sendall(message)
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        response.read()
     seconds = time.monotonic() - started
-    done.set()
+    ours.send("stop")
+    added_bytes, longest_health_check = ours.recv()
     watcher.join()
-    return Cost(status, seconds, max(*sizes, process.memory_info().rss) - sizes[0], max(waits))
+    return Cost(response.status, seconds, added_bytes, longest_health_check)
+
+
+def _watch(url: str, pid: int, parent: Connection) -> None:
+    """Polls the server until told to stop, and sends back the memory that it gained and its slowest `/health`."""
+    process = psutil.Process(pid)
+    with httpx.Client(base_url=url) as client:
+        client.get("/health")
+        sizes, waits = [process.memory_info().rss], [0.0]
+        parent.send("ready")
+        while not parent.poll(_POLL_SECONDS):
+            sizes.append(process.memory_info().rss)
+            waits.append(client.get("/health").elapsed.total_seconds())
+    sizes.append(process.memory_info().rss)
+    parent.send((max(sizes) - sizes[0], max(waits)))
 
 
 @contextmanager
 def _capped_server(*arguments: object) -> Iterator[Server]:
-    with Server(*arguments, "--device", "cpu", "--device-cache", "64MiB") as server:
+    with Server(*arguments, "--device", "cpu", "--device-cache", "256MiB") as server:
         psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
         yield server
 
