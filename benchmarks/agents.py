@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks.client import WORDS, Timing, timed
 from benchmarks.tiers import forget_files
-from preheat.units import GIB
+from preheat.utils.units import GIB
 from tests.support.llama import PlainLlama
 from tests.support.server import Server
 

@@ -4,12 +4,12 @@ import argparse
 
 import numpy as np
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.hub import find_model
-from preheat.cache.identity import pages_for
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices import open_device
 from preheat.devices.base import Span
+from preheat.identity import pages_for
+from preheat.utils.hub import find_model
 
 TOLERANCE = 0.01
 

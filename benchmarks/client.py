@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 
-from preheat.backends.hub import find_model, read_json
-from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.chat import Conversation, Message
+from preheat.frontend.text_model import TEXT_FILES, read_text_model
+from preheat.utils.hub import find_model, read_json
 
 WORDS = ("time", "year", "way", "day", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, Key, Namespace
-from preheat.cache.index import Node
-from preheat.cache.policy import Policy
+from preheat.cache.context import Books
+from preheat.cache.eviction.policy import Policy
+from preheat.cache.index.tree import Node
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rows import RowLayout
+from preheat.identity import PAGE_SIZE, Key, Namespace
+from preheat.kv_layout import RowLayout
 from tests.support.pages import Slots
 
 _NAMESPACE = Namespace(Key(bytes(32)), "trace", 0)

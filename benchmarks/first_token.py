@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.client import Prompts, timed
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.backends.hub import find_model, read_json
-from preheat.backends.text_files import TEXT_FILES
+from preheat.frontend.text_model import TEXT_FILES
+from preheat.utils.hub import find_model, read_json
 from tests.support.server import Server
 
 

@@ -9,16 +9,16 @@ from statistics import median
 
 import numpy as np
 
-from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, Key, Namespace, pack_tokens, page_key
-from preheat.cache.index import PAGE_BYTES
+from preheat.cache.context import Books
+from preheat.cache.index.tree import PAGE_BYTES
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rows import RowLayout
 from preheat.cache.snapshot.codec import Encoder, Snapshot
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.snapshot.header import Run
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
+from preheat.identity import PAGE_SIZE, Key, Namespace, pack_tokens, page_key
+from preheat.kv_layout import RowLayout
 
 _NAMESPACE = Namespace(Key(bytes(32)), "benchmark", 0)
 _LAYOUT = RowLayout("none", ((1, 1),))

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import httpx
 import psutil
 
-from preheat.units import GIB, MIB
+from preheat.utils.units import GIB, MIB
 from tests.support.chat import CHAT, body, user
 from tests.support.harmful import references_to_a_stored_item, replayed_calls
 from tests.support.models import TINY_END, altered

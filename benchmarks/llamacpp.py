@@ -13,8 +13,8 @@ from typing import Any
 
 from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
-from preheat.backends.hub import find_model
 from preheat.backends.llamacpp.saver import IDLE_SECONDS
+from preheat.utils.hub import find_model
 from tests.support.gguf_files import convert
 from tests.support.llama import PlainLlama
 from tests.support.server import Server

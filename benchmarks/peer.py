@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from benchmarks.client import Prompts
 from benchmarks.workloads import Workloads
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.backends.hub import find_model, read_json
-from preheat.backends.text_files import TEXT_FILES
+from preheat.frontend.text_model import TEXT_FILES
+from preheat.utils.hub import find_model, read_json
 from tests.support.llama import PlainLlama
 from tests.support.server import Server
 

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from preheat.backends.hub import find_model
-from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.devices.base import Weights
+from preheat.frontend.text_model import TEXT_FILES, read_text_model
+from preheat.utils.hub import find_model
 from tests.support.gguf_files import convert
 
 SHAPES = {"tiny": (2, 256, 512), "1b": (16, 2048, 8192), "8b": (32, 4096, 14336)}  # layers, width, MLP

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.backends.hub import find_model
-from preheat.backends.text_files import TEXT_FILES
+from preheat.frontend.text_model import TEXT_FILES
+from preheat.utils.hub import find_model
 from tests.support.gguf_files import TINY_QWEN35, Qwen35Shape, finish_model, smollm_text, start_model, stays_float32
 
 SHAPES = {"tiny": TINY_QWEN35, "27b": Qwen35Shape(64, 5120, 17408, 24, 4, 256, 16, 48, 128)}

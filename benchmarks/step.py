@@ -8,15 +8,15 @@ from functools import partial
 from statistics import median
 from timeit import repeat
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.hub import find_model
-from preheat.cache.identity import pages_for
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, Draw, Span
-from preheat.devices.gpu.context import Context
-from preheat.devices.gpu.device import GpuDevice
-from preheat.devices.gpu.native import Launch
+from preheat.devices.webgpu.context import Context
+from preheat.devices.webgpu.device import GpuDevice
+from preheat.devices.webgpu.native import Launch
+from preheat.identity import pages_for
+from preheat.utils.hub import find_model
 
 REPLAYS = 4
 WARM_UP = 0.4  # seconds; an idle GPU has lowered its clocks

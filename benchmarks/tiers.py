@@ -11,8 +11,8 @@ from statistics import median
 from benchmarks.client import Prompts, Timing, timed
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.startup import row_layout
-from preheat.backends.hub import find_model, read_json
-from preheat.backends.text_files import TEXT_FILES
+from preheat.frontend.text_model import TEXT_FILES
+from preheat.utils.hub import find_model, read_json
 from tests.support.server import Server
 
 

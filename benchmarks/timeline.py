@@ -17,7 +17,7 @@ from benchmarks.client import Prompts
 from benchmarks.workloads import Workloads
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.backends.embedded.worker import Worker
-from preheat.backends.local.backend import LocalBackend
+from preheat.backends.token_backend import LocalBackend
 from preheat.cli import main as run_preheat
 from tests.support.server import Server
 

@@ -1,4 +1,4 @@
-// Chooses a token from each row of logits, as backends/embedded/sampling.py does: bias, temperature, top-k, top-p
+// Chooses a token from each row of logits, as frontend/sampling.py does: bias, temperature, top-k, top-p
 // and min-p. Nothing is sorted: each limit is a floor on the weights, found by narrowing down its bits.
 //
 //   logits  [picks, WIDTH] f32; overwritten

@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from preheat.backends.hub import find_model
 from preheat.devices import open_device
-from preheat.devices.gpu.context import find_adapter
+from preheat.devices.webgpu.context import find_adapter
 from preheat.errors import PreheatError
+from preheat.utils.hub import find_model
 from tests.support.gguf_files import write_tiny
 from tests.support.models import SMOLLM2, tiny
 from tests.support.needs import missing

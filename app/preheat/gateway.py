@@ -9,23 +9,23 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from preheat.backends import open_backends
-from preheat.cache.books import Books
-from preheat.cache.identity import Scope
+from preheat.cache.context import Books
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.sharing import Sharing
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.registry import open_shared, open_tiers
+from preheat.cache.tiers.shared.async_tier import Sharing
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.remote import EVERYONE
 from preheat.cache.tiers.shared.tier import SharedTier
+from preheat.cache.tiers.shared.valkey_store import EVERYONE
 from preheat.chat import MAX_CHOICES, Call, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
 from preheat.events import Event, Explanation, Started, UpstreamUsage
-from preheat.limits import Limits
-from preheat.meter import Meter
-from preheat.stats import Stats
-from preheat.tenants import Tenant, Tenants
+from preheat.identity import Scope
+from preheat.telemetry.request_stats import Meter
+from preheat.telemetry.totals import Stats
+from preheat.tenancy.rate_limits import Limits
+from preheat.tenancy.tenants import Tenant, Tenants
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-// What one step computes, uploaded in one write. devices/gpu/plan.py builds it.
+// What one step computes, uploaded in one write. devices/webgpu/plan.py builds it.
 
 struct Plan {
     // Where each section starts in `words`. Rows start at 0.

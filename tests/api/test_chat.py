@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from preheat.api.wire.chat import ChatBody
+from preheat.api.openai.chat import ChatBody
 from tests.support.chat import (
     CHAT,
     ENDLESS,

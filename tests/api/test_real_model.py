@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preheat.backends.text_files import read_text_model
 from preheat.chat import Conversation, Message
+from preheat.frontend.text_model import read_text_model
 from tests.support.chat import fresh_key, sdk, user
 from tests.support.models import FIXTURES, SMOLLM2
 from tests.support.server import Server

@@ -2,7 +2,7 @@ import pytest
 
 from preheat.config import Settings
 from preheat.errors import Forbidden
-from preheat.tenants import MAX_OPEN_TENANTS, Tenants
+from preheat.tenancy.tenants import MAX_OPEN_TENANTS, Tenants
 from tests.support.chat import ask, cached, fresh_key, post, user
 from tests.support.models import tiny
 from tests.support.server import Server, bearer

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 from blake3 import blake3
 
-from preheat.cache import promotion
-from preheat.cache.books import Books
+from preheat.cache.context import Books
+from preheat.cache.device import pending_load
 from preheat.cache.snapshot.folder import inspect
 from preheat.cache.tiers import disk
 from preheat.cache.tiers.registry import open_tiers
@@ -219,7 +219,7 @@ def test_a_read_that_hangs_or_fails_is_a_miss_and_the_file_stays(tmp_path, files
 
     monkeypatch.setattr(disk, "load", load)
     if fault == "slow_reads":
-        monkeypatch.setattr(promotion, "_PATIENCE", (0.01, 0.01))
+        monkeypatch.setattr(pending_load, "_PATIENCE", (0.01, 0.01))
     with opened(tmp_path) as bench:
         assert bench.serve("a", PROMPT) == 0
         assert bench.faults().keys() == {fault}

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from benchmarks.eviction import LeastRecentlyUsed, Request, optimum, replay
-from preheat.cache.policy import Policy
+from preheat.cache.eviction.policy import Policy
 
 
 def conversations(chance):

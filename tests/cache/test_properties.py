@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from preheat.cache.identity import Namespace
-from preheat.cache.lease import Lease
+from preheat.cache.device.lease import Lease
+from preheat.identity import Namespace
 from tests.support.pages import Bench, namespace, state
 
 SPACES = [namespace("a"), namespace("a", "salted"), namespace("b")]

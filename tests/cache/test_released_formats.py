@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
+from preheat.identity import ModelIdentity, Scope, derive_namespace
 from tests.support.chat import ask, cached, prompt_tokens, text, user
 from tests.support.managed import LOGPROBS, assert_same_logprobs, details
 from tests.support.models import EXPORTS, FIXTURES, HYBRID, tiny

@@ -4,13 +4,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from preheat.cache.identity import Namespace, pack_tokens
 from preheat.cache.snapshot.header import Run
-from preheat.cache.terms import Pin, Retention, Terms
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.remote import Listing, Refused, Remote
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.units import DAY
+from preheat.cache.tiers.shared.valkey_store import Listing, Refused, Remote
+from preheat.cache.write_options import Pin, Retention, Terms
+from preheat.identity import Namespace, pack_tokens
+from preheat.utils.units import DAY
 from tests.support.pages import PAGE_BYTES, Bench, namespace, pages
 from tests.support.server import wait_until
 from tests.support.stores import Valkey, snapshot_keys

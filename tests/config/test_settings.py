@@ -5,7 +5,7 @@ import pytest
 from preheat.config import load_settings
 from preheat.config.settings import DEFAULT_MODEL
 from preheat.errors import StartupError
-from preheat.units import parse_duration, parse_size
+from preheat.utils.units import parse_duration, parse_size
 
 EXAMPLE = """
 admin_key = "env:PREHEAT_ADMIN_KEY"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from preheat.units import GIB
+from preheat.utils.units import GIB
 from tests.support.chat import ask, cached, explain, prompt_tokens, text, user, words
 from tests.support.models import tiny
 from tests.support.needs import missing

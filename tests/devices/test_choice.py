@@ -13,7 +13,7 @@ class Adapter:
 
 @pytest.mark.parametrize(("adapters", "reason"), [([], "no Vulkan"), ([Adapter("CPU")], "llvmpipe, is software")])
 def test_auto_takes_the_cpu_and_says_why_in_one_line(monkeypatch, caplog, adapters, reason):
-    monkeypatch.setattr("preheat.devices.gpu.context._adapters", lambda: adapters)
+    monkeypatch.setattr("preheat.devices.webgpu.context._adapters", lambda: adapters)
     with caplog.at_level(logging.INFO):
         assert open_device("auto").name == "cpu"
     [line] = caplog.messages
@@ -21,6 +21,6 @@ def test_auto_takes_the_cpu_and_says_why_in_one_line(monkeypatch, caplog, adapte
 
 
 def test_asking_for_a_gpu_where_there_is_none_stops_start_up(monkeypatch):
-    monkeypatch.setattr("preheat.devices.gpu.context._adapters", list)
+    monkeypatch.setattr("preheat.devices.webgpu.context._adapters", list)
     with pytest.raises(StartupError, match="--device cpu"):
         open_device("gpu")

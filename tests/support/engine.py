@@ -4,17 +4,17 @@ from functools import cache
 
 import numpy as np
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.startup import add_pool
-from preheat.backends.local.task import Ended
-from preheat.cache.books import Books
-from preheat.cache.identity import ModelIdentity, Scope, derive_namespace
+from preheat.backends.embedded.weights import Checkpoint
+from preheat.cache.context import Books
 from preheat.cache.prefix_cache import PrefixCache
+from preheat.frontend.engine_request import Ended
+from preheat.identity import ModelIdentity, Scope, derive_namespace
 from tests.support.models import tiny
 
 IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")

@@ -19,7 +19,7 @@ from preheat.backends.embedded.worker import Worker
 from preheat.cache.snapshot import folder
 from preheat.cache.tiers import disk
 from preheat.cli import main
-from preheat.text.reply import ReplyText
+from preheat.text.detokenizer import ReplyText
 
 FAULTS = Path(os.environ["FAULTS"])
 forward, submit, submissions = Llama.forward, Worker.submit, count(1)

@@ -6,8 +6,8 @@ from unittest.mock import AsyncMock, patch
 
 from preheat.backends.llamacpp import server
 from preheat.backends.llamacpp.client import LlamaClient
-from preheat.backends.llamacpp.self_test import Probe
-from preheat.cache import checkpoints
+from preheat.backends.llamacpp.probe import Probe
+from preheat.cache.index import checkpoints
 from preheat.cli import main
 
 FAULT = os.environ["FAULT"]

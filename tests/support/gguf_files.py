@@ -11,8 +11,8 @@ import gguf
 import numpy as np
 from tokenizers import Tokenizer
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.weights import Checkpoint
 from tests.support.models import tiny
 
 CHATML = (

@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, Scope, derive_namespace
+from preheat.cache.context import Books
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rows import RowLayout
 from preheat.cache.snapshot.folder import SnapshotFolder
-from preheat.cache.terms import USUAL_TERMS
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
+from preheat.cache.write_options import USUAL_TERMS
+from preheat.identity import PAGE_SIZE, Scope, derive_namespace
+from preheat.kv_layout import RowLayout
 from tests.support.engine import IDENTITY
 
 LAYOUT = RowLayout("test", ((256, 128), (64, 64)))

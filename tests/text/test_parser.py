@@ -4,8 +4,8 @@ import random
 import pytest
 
 from preheat.events import ArgumentsDelta, CallStarted, ReasoningDelta
-from preheat.text.dialect import Dialect
 from preheat.text.parser import ReplyParser
+from preheat.text.tool_format import Dialect
 from tests.support.tools import FORMATS, MARKERS
 
 TRICKY = json.dumps({"text": 'a "}]" </tool_call> [TOOL_CALLS] \\', "deep": [{"é": []}]}, ensure_ascii=False)

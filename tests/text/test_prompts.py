@@ -3,10 +3,10 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from preheat.api.wire.chat import ChatTranslator
-from preheat.backends.text_files import read_text_model
+from preheat.api.openai.chat import ChatTranslator
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
+from preheat.frontend.text_model import read_text_model
 from preheat.text.template import ChatTemplate
 from tests.support.chat import user
 from tests.support.models import FAMILIES, FIXTURES, altered, tiny

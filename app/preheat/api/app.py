@@ -7,14 +7,14 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from preheat.api.admin import admin_routes
+from preheat.api.access_log import Observe
 from preheat.api.auth import LocalOnly
 from preheat.api.errors import on_request_error, on_routing_error
-from preheat.api.inference import inference_routes
-from preheat.api.metrics import Metrics
-from preheat.api.observe import Observe
+from preheat.api.openai.responses.store import ResponseStore
 from preheat.api.openapi import describe
-from preheat.api.wire.responses.store import ResponseStore
+from preheat.api.routes.admin import admin_routes
+from preheat.api.routes.inference import inference_routes
+from preheat.api.routes.metrics import Metrics
 from preheat.errors import RequestError
 from preheat.gateway import Gateway
 

@@ -10,8 +10,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from preheat.errors import InvalidRequest, TooLarge, TooSlow
-from preheat.safe_json import parse_json
-from preheat.units import KIB, MIB, format_size
+from preheat.utils.safe_json import parse_json
+from preheat.utils.units import KIB, MIB, format_size
 
 BODY_SECONDS = 60
 BRIEF_BODY = 64 * KIB

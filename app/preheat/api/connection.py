@@ -7,7 +7,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from preheat.api.errors import error_body
 from preheat.errors import TooLarge
-from preheat.units import KIB, format_size
+from preheat.utils.units import KIB, format_size
 
 MAX_HEADER_BYTES = 64 * KIB
 PATIENCE = 75

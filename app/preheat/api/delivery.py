@@ -9,10 +9,10 @@ from contextlib import aclosing
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from preheat.api.access_log import meter_of
 from preheat.api.errors import error_code, error_response
-from preheat.api.observe import meter_of
-from preheat.api.wire.pooling import PoolingTranslator
-from preheat.api.wire.translator import Json, Translator
+from preheat.api.openai.pooling import PoolingTranslator
+from preheat.api.protocol import Json, Translator
 from preheat.errors import BadGateway, RequestError
 from preheat.events import (
     ChatEvent,
@@ -25,7 +25,7 @@ from preheat.events import (
     TextDelta,
     UpstreamUsage,
 )
-from preheat.safe_json import dump_large_json
+from preheat.utils.safe_json import dump_large_json
 
 KEEP_ALIVE_SECONDS = 3.0
 _BRIEF_ANSWER = 4096  # events and logprobs, which the event loop can turn into JSON in a few milliseconds

@@ -7,12 +7,12 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from preheat.api.wire.chat import ChatBody
-from preheat.api.wire.completions import CompletionsBody
-from preheat.api.wire.fields import Envelope
-from preheat.api.wire.pooling import EmbeddingsBody, RerankBody
-from preheat.api.wire.responses.request import ResponsesBody
-from preheat.api.wire.transcriptions import TranscriptionBody
+from preheat.api.openai.chat import ChatBody
+from preheat.api.openai.completions import CompletionsBody
+from preheat.api.openai.fields import Envelope
+from preheat.api.openai.pooling import EmbeddingsBody, RerankBody
+from preheat.api.openai.responses.request import ResponsesBody
+from preheat.api.openai.transcriptions import TranscriptionBody
 
 _FORM = "/v1/audio/transcriptions"
 _BODIES: dict[str, list[type[BaseModel]]] = {

@@ -17,7 +17,7 @@ from preheat.api.connection import PATIENCE, LimitedConnection
 from preheat.config import Settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
-from preheat.units import format_duration, format_size
+from preheat.utils.units import format_duration, format_size
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Literal
 
-from preheat.cache.identity import ModelIdentity, Scope
-from preheat.cache.sharing import Sharing
+from preheat.cache.tiers.shared.async_tier import Sharing
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.chat import Call
 from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
+from preheat.identity import ModelIdentity, Scope
 
 Isolation = Literal["enforced", "delegated", "absent"]
 POOLING = ("embeddings", "rerank")

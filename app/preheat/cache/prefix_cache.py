@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any
 
-from preheat.cache.books import Books
-from preheat.cache.finding import Finding, continuation
-from preheat.cache.identity import PAGE_SIZE, Namespace, pack_tokens
-from preheat.cache.index import Match, Node
-from preheat.cache.lease import Lease
-from preheat.cache.ledger import Ledger
-from preheat.cache.pool import PagePool, PageStore
-from preheat.cache.promotion import Promotion
-from preheat.cache.resuming import deepest_states, plan_loading, ready
-from preheat.cache.rows import RowLayout
-from preheat.cache.terms import USUAL_TERMS, Terms
+from preheat.cache.context import Books
+from preheat.cache.device.lease import Lease
+from preheat.cache.device.page_pool import PagePool, PageStore
+from preheat.cache.device.pending_load import Promotion
+from preheat.cache.device.resuming import deepest_states, plan_loading, ready
+from preheat.cache.eviction.tier_table import Ledger
+from preheat.cache.index.lookup import Finding, continuation
+from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import AnyTier
+from preheat.cache.write_options import USUAL_TERMS, Terms
+from preheat.identity import PAGE_SIZE, Namespace, pack_tokens
+from preheat.kv_layout import RowLayout
 
 _PURGE_SECONDS = 60
 _UPKEEP_SECONDS = 2.0

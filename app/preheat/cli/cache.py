@@ -12,7 +12,7 @@ import click
 from preheat.cache.snapshot.folder import PARTIAL, FolderInUse, SnapshotFolder, inspect, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
 from preheat.config.sources import configured_cache_dir
-from preheat.units import format_size
+from preheat.utils.units import format_size
 
 _UNREADABLE = (DamagedSnapshot, NewerSnapshot, OSError)
 

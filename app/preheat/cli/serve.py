@@ -9,8 +9,8 @@ import click
 from preheat.cli.logs import set_up_log
 from preheat.config import Settings, load_settings
 from preheat.config.settings import DEFAULT_MODEL
-from preheat.memory import garbage_collection_paused
-from preheat.units import format_duration, format_size
+from preheat.utils.memory import garbage_collection_paused
+from preheat.utils.units import format_duration, format_size
 
 _METAVARS = {
     "host": "HOST",

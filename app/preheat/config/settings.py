@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from preheat.units import DAY, GIB, MIB, parse_duration, parse_size
+from preheat.utils.units import DAY, GIB, MIB, parse_duration, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNNAMED_POOL = "upstream"

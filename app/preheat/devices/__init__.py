@@ -15,8 +15,8 @@ def open_device(choice: DeviceChoice) -> AnyDevice:
     if choice == "cpu":
         return CpuDevice()
     # Importing wgpu loads graphics drivers, which `cpu` must be able to do without.
-    from preheat.devices.gpu.context import Context, find_adapter
-    from preheat.devices.gpu.device import GpuDevice
+    from preheat.devices.webgpu.context import Context, find_adapter
+    from preheat.devices.webgpu.device import GpuDevice
 
     try:
         return GpuDevice(Context(find_adapter(allow_software=choice == "gpu")))

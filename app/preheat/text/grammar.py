@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from preheat.chat import Format, Schema, Tool
 from preheat.errors import InvalidRequest
-from preheat.text.dialect import Dialect
 from preheat.text.schema_limits import exceeded_limit
+from preheat.text.tool_format import Dialect
 from preheat.text.vocabulary import Vocabulary
 
 ANY_OBJECT: Schema = {"type": "object"}

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from preheat.events import ArgumentsDelta, CallStarted, Delta, ReasoningDelta, TextDelta
-from preheat.safe_json import parse_json
-from preheat.text.dialect import Dialect
 from preheat.text.scanner import Reading, Scanner
+from preheat.text.tool_format import Dialect
+from preheat.utils.safe_json import parse_json
 
 _NAME = re.compile(r'[^\s"\\\[]{0,256}')
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from preheat.cache.books import Books
+from preheat.cache.context import Books
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.folder import SnapshotFolder, inspect, load

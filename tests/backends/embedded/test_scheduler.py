@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from preheat.backends.embedded.engine import Progress
-from preheat.backends.local.task import Ended
 from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
+from preheat.frontend.engine_request import Ended
 from tests.support.engine import Rig
 
 CPU = open_device("cpu")

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.startup import allocate_store
-from preheat.backends.text_files import read_text_model
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.config import Settings
-from preheat.devices.gpu.context import Context
-from preheat.devices.gpu.device import GpuDevice
+from preheat.devices.webgpu.context import Context
+from preheat.devices.webgpu.device import GpuDevice
 from preheat.errors import OutOfDeviceMemory, StartupError
+from preheat.frontend.text_model import read_text_model
 from preheat.gateway import Gateway
 from tests.support.engine import load
 from tests.support.models import altered, tiny
@@ -87,7 +87,7 @@ def test_a_model_larger_than_the_gpu_is_refused(adapter, monkeypatch):
         raise OutOfDeviceMemory("Not enough memory left")
 
     monkeypatch.setattr(Context, "constant", full)
-    monkeypatch.setattr("preheat.devices.gpu.device.Projector", lambda *_: None)
+    monkeypatch.setattr("preheat.devices.webgpu.device.Projector", lambda *_: None)
     with pytest.raises(StartupError, match="llama3 does not fit on the device"):
         start(tiny("llama3"), device="gpu")
 

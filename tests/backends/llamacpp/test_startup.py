@@ -10,7 +10,7 @@ from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.sizing import Room, choose_size
 from preheat.backends.llamacpp.sources import choose_file
 from preheat.errors import StartupError
-from preheat.units import GIB, KIB
+from preheat.utils.units import GIB, KIB
 from tests.support.chat import ask, cached, prompt_tokens, text, user, words
 from tests.support.gguf_files import write_tiny
 from tests.support.managed import details

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from preheat.backends.upstream.prefixes import prefix_keys
+from preheat.backends.upstream.prompt_history import parts_of
 from preheat.backends.upstream.router import Router
-from preheat.backends.upstream.trail import parts_of
 from preheat.chat import Call
 from tests.support.chat import ask, cached, open_stream, payloads, post, sdk, text, user
 from tests.support.llama import PlainLlama

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from preheat.backends.sse import split_events
+from preheat.utils.sse import split_events
 from tests.support.chat import CHAT, ask, body, open_stream, payloads, post, sdk, user
 from tests.support.llama import free_port
 from tests.support.server import Server, bearer, wait_until

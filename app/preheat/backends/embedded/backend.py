@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from preheat.backends.embedded.engine import Engine
-from preheat.backends.embedded.reply import Reply, constraint_for
 from preheat.backends.embedded.sequence import Sequence
 from preheat.backends.embedded.worker import Worker
-from preheat.backends.local.backend import Generation, LocalBackend
-from preheat.backends.local.prompts import TaskMaker
-from preheat.backends.local.task import Ended, Output, Task
-from preheat.backends.text_files import TextModel
-from preheat.cache.finding import Finding
-from preheat.cache.identity import STATE_MARK, ModelIdentity
+from preheat.backends.token_backend import Generation, LocalBackend
+from preheat.cache.index.lookup import Finding
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError
+from preheat.frontend.engine_request import Ended, Output, Task
+from preheat.frontend.input_processor import TaskMaker
+from preheat.frontend.sequence_decoder import Reply, constraint_for
+from preheat.frontend.text_model import TextModel
+from preheat.identity import STATE_MARK, ModelIdentity
 from preheat.text.grammar import Constraint
 
 _MOST_BOUNDARIES = 64  # the latest of a prompt's get snapshots

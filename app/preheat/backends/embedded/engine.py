@@ -6,13 +6,13 @@ from enum import IntEnum
 import numpy as np
 
 from preheat.backends.embedded.models.base import Model
+from preheat.backends.embedded.offload_pacer import Saver
 from preheat.backends.embedded.outbox import Outbox
-from preheat.backends.embedded.saver import Saver
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import Sequence
-from preheat.backends.local.task import Ended
 from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
 from preheat.errors import RequestError
+from preheat.frontend.engine_request import Ended
 
 _Endings = dict[Sequence, Ended | RequestError]
 

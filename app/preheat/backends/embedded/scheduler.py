@@ -6,12 +6,12 @@ from functools import partial
 from itertools import count
 
 from preheat.backends.embedded.sequence import Sequence
-from preheat.cache.identity import PAGE_SIZE, Namespace, common_prefix
-from preheat.cache.lease import Lease
-from preheat.cache.pool import PagePool
+from preheat.cache.device.lease import Lease
+from preheat.cache.device.page_pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rate import Rate
 from preheat.devices.base import AnyStore
+from preheat.identity import PAGE_SIZE, Namespace, common_prefix
+from preheat.utils.throughput import Rate
 
 _STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU at idle clocks takes far longer
 _LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill

@@ -4,13 +4,13 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 
-from preheat.backends.embedded.reply import Reply
-from preheat.backends.local.task import Prefilled
-from preheat.cache.finding import Finding
-from preheat.cache.identity import Namespace
-from preheat.cache.lease import Lease
-from preheat.cache.terms import USUAL_TERMS, Terms
+from preheat.cache.device.lease import Lease
+from preheat.cache.index.lookup import Finding
+from preheat.cache.write_options import USUAL_TERMS, Terms
 from preheat.events import PromptUsage
+from preheat.frontend.engine_request import Prefilled
+from preheat.frontend.sequence_decoder import Reply
+from preheat.identity import Namespace
 
 
 class Sequence:

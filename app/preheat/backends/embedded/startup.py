@@ -6,26 +6,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.backends.embedded.worker import Worker
-from preheat.backends.hub import find_model, read_json
-from preheat.backends.text_files import TEXT_FILES, TextModel, read_text_model
-from preheat.cache.demotion import COPIES_AHEAD
-from preheat.cache.identity import ModelIdentity, pages_for
-from preheat.cache.pool import PagePool
+from preheat.cache.device.offload import COPIES_AHEAD
+from preheat.cache.device.page_pool import PagePool
+from preheat.cache.device.state_pool import Shelf
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rows import RowLayout
-from preheat.cache.states import Shelf
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
 from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Draw, Span
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
-from preheat.units import format_size
+from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
+from preheat.identity import ModelIdentity, pages_for
+from preheat.kv_layout import RowLayout
+from preheat.utils.hub import find_model, read_json
+from preheat.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 

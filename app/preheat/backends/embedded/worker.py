@@ -5,7 +5,7 @@ import threading
 import time
 
 from preheat.backends.embedded.engine import Engine, Progress
-from preheat.backends.embedded.saver import PAUSE
+from preheat.backends.embedded.offload_pacer import PAUSE
 from preheat.backends.embedded.sequence import Sequence
 from preheat.errors import DeviceError, Unavailable
 

@@ -7,22 +7,22 @@ from contextlib import suppress
 
 from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.flags import Flags
-from preheat.backends.llamacpp.job import Job
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
-from preheat.backends.llamacpp.prompts import Prompts
+from preheat.backends.llamacpp.prompt_codec import Prompts
 from preheat.backends.llamacpp.schemas import check_reply, promises_a_schema
 from preheat.backends.llamacpp.server import LlamaServer
+from preheat.backends.llamacpp.slot_generation import Job
 from preheat.backends.llamacpp.transfers import COUNTERS
 from preheat.backends.llamacpp.wire import prompt_body, sampling_body
-from preheat.backends.local.backend import Generation, LocalBackend
-from preheat.backends.local.prompts import TaskMaker
-from preheat.backends.local.task import Ended, Task
-from preheat.cache.finding import Finding
-from preheat.cache.identity import STATE_MARK, ModelIdentity, Namespace
+from preheat.backends.token_backend import Generation, LocalBackend
+from preheat.cache.index.lookup import Finding
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError, Unavailable
 from preheat.events import Delta
+from preheat.frontend.engine_request import Ended, Task
+from preheat.frontend.input_processor import TaskMaker
+from preheat.identity import STATE_MARK, ModelIdentity, Namespace
 
 logger = logging.getLogger(__name__)
 

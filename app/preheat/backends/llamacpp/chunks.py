@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from preheat.backends.local.task import CallPiece, Piece, ReasoningPiece
 from preheat.events import Logprob
+from preheat.frontend.engine_request import CallPiece, Piece, ReasoningPiece
 
 Chunk = dict[str, Any]
 

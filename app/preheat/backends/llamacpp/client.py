@@ -10,8 +10,8 @@ import httpx
 
 from preheat.backends.llamacpp.staging import StagedFile
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.backends.sse import event_data, split_events
 from preheat.errors import InvalidRequest, RequestError, Unavailable
+from preheat.utils.sse import event_data, split_events
 
 
 class LlamaClient:

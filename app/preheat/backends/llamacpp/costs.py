@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from preheat.cache.promotion import Speeds
-from preheat.cache.rate import Rate
-from preheat.units import MIB
+from preheat.cache.device.pending_load import Speeds
+from preheat.utils.throughput import Rate
+from preheat.utils.units import MIB
 
 NOISE = 0.03
 """The estimates cannot tell so many seconds apart. Within them, the cache is used."""

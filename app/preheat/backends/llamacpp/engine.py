@@ -7,13 +7,13 @@ from typing import Any
 from preheat.backends.llamacpp.chunks import Chunk, stop_reason, tokens_so_far
 from preheat.backends.llamacpp.client import EngineLost, LlamaClient, NotText
 from preheat.backends.llamacpp.costs import Costs
+from preheat.backends.llamacpp.probe import ProbeResult
 from preheat.backends.llamacpp.rewinds import RewindRules, Rewinds
-from preheat.backends.llamacpp.self_test import ProbeResult
 from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.identity import Namespace, common_prefix
 from preheat.cache.purge_token import PurgeToken
 from preheat.errors import RequestError
+from preheat.identity import Namespace, common_prefix
 
 _OVERRUN = 256  # tokens that llama-server may still generate after a hang-up
 

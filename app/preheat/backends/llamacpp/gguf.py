@@ -10,7 +10,7 @@ from typing import Literal, Self
 from blake3 import blake3
 
 from preheat.errors import StartupError
-from preheat.units import MIB
+from preheat.utils.units import MIB
 
 SHARD = re.compile(r"-(\d{5})(-of-\d{5}\.gguf)$")
 

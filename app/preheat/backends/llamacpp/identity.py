@@ -6,7 +6,7 @@ from itertools import pairwise
 from preheat.backends.llamacpp.flags import SLOTS, UNIFIED, Flags, with_files_hashed
 from preheat.backends.llamacpp.gguf import ModelFacts
 from preheat.backends.llamacpp.slot_file import SlotFormat
-from preheat.cache.identity import ModelIdentity
+from preheat.identity import ModelIdentity
 
 _LAYOUT_VERSION = 2
 

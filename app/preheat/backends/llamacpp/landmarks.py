@@ -7,15 +7,15 @@ from itertools import takewhile
 
 from blake3 import blake3
 
-from preheat.backends.llamacpp.prompts import Prompts
+from preheat.backends.llamacpp.prompt_codec import Prompts
 from preheat.backends.llamacpp.rewinds import LAG
 from preheat.backends.llamacpp.slots import MEDIA_MARK, SlotPrompt
 from preheat.backends.llamacpp.wire import messages_body
-from preheat.backends.local.task import Task
-from preheat.cache.identity import common_prefix
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
-from preheat.fair_store import FairStore
+from preheat.frontend.engine_request import Task
+from preheat.identity import common_prefix
+from preheat.utils.fair_lru import FairStore
 
 _REMEMBERED = 4096
 _QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts

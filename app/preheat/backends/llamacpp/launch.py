@@ -13,20 +13,20 @@ from preheat.backends.llamacpp.engine import SlotEngine
 from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.gguf import ModelFacts, content_hash, shards
 from preheat.backends.llamacpp.identity import first_release_identity, model_identity, uses_long_rope
-from preheat.backends.llamacpp.keeper import Keeper
+from preheat.backends.llamacpp.probe import PROBE_LENGTH, Probe, ProbeResult
 from preheat.backends.llamacpp.process import free_device_memory
 from preheat.backends.llamacpp.rewinds import RewindRules
-from preheat.backends.llamacpp.self_test import PROBE_LENGTH, Probe, ProbeResult
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sizing import AGENT_CONTEXT, MOST_SLOTS, SMALL_CONTEXT, Room, Size, choose_size
+from preheat.backends.llamacpp.slot_cache import Keeper
 from preheat.backends.llamacpp.slot_store import SlotStore
 from preheat.backends.llamacpp.slots import Slots
 from preheat.backends.llamacpp.transfers import Transfers
-from preheat.cache.identity import PAGE_SIZE, ModelIdentity
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import StartupError
-from preheat.memory import available_memory
-from preheat.units import format_size
+from preheat.identity import PAGE_SIZE, ModelIdentity
+from preheat.utils.memory import available_memory
+from preheat.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 

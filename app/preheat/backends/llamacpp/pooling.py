@@ -12,10 +12,10 @@ from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sizing import MOST_SLOTS, SMALL_CONTEXT
 from preheat.backends.llamacpp.slots import Slots
-from preheat.cache.identity import Scope
 from preheat.chat import Call, ChatRequest, check_tokens
 from preheat.errors import InvalidRequest
 from preheat.events import Event, Explanation, Pooled, UpstreamUsage
+from preheat.identity import Scope
 
 _INPUTS_A_TURN = 16
 _INDEX = itemgetter("index")

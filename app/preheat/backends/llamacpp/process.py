@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from preheat.errors import StartupError
-from preheat.units import MIB
+from preheat.utils.units import MIB
 
 # LLVM's OpenMP runtime makes this file, with the process's and the user's ids, and a killed process leaves it.
 _OPENMP_MARKER = "/dev/shm/__KMP_REGISTERED_LIB_"

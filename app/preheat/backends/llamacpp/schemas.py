@@ -19,9 +19,9 @@ from preheat.backends.llamacpp.patterns import MOST_REPETITIONS, UnsupportedPatt
 from preheat.chat import Format, Schema, Tool
 from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, CallStarted, Delta, TextDelta
-from preheat.safe_json import parse_json
 from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable
 from preheat.text.schema_limits import exceeded_limit
+from preheat.utils.safe_json import parse_json
 
 _BY_NAME = ("properties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")

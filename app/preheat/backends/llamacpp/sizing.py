@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from preheat.units import GIB
+from preheat.utils.units import GIB
 
 AGENT_CONTEXT = 32768
 MOST_SLOTS = 4

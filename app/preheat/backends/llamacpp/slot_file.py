@@ -31,8 +31,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.cache.rows import Chunks, RowLayout, Rows
-from preheat.units import MIB
+from preheat.kv_layout import Chunks, RowLayout, Rows
+from preheat.utils.units import MIB
 
 MAGIC = 0x67677371
 PLANE_HEAD_BYTES = 12

@@ -13,15 +13,15 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, SlotFormat, UnknownSl
 from preheat.backends.llamacpp.slot_writer import SlotWriter
 from preheat.backends.llamacpp.slots import SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.checkpoint_exchange import CheckpointExchange
-from preheat.cache.exchange import Deposit, PagedExchange
-from preheat.cache.finding import Finding
-from preheat.cache.identity import Namespace
-from preheat.cache.loading import Load, LoadFailed
+from preheat.cache.connectors.checkpoint import CheckpointExchange
+from preheat.cache.connectors.loading import Load, LoadFailed
+from preheat.cache.connectors.paged import Deposit, PagedExchange
+from preheat.cache.connectors.whole_slots import WholeSnapshots
+from preheat.cache.device.pending_load import Speeds
+from preheat.cache.index.lookup import Finding
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.promotion import Speeds
-from preheat.cache.rows import Rows
-from preheat.cache.whole_snapshots import WholeSnapshots
+from preheat.identity import Namespace
+from preheat.kv_layout import Rows
 
 _COPIERS = min(os.cpu_count() or 1, 8)
 _copiers = ThreadPoolExecutor(_COPIERS, thread_name_prefix="slot-copy")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preheat.backends.llamacpp.slot_file import MAGIC, WINDOW_LENGTH, Block, SlotFormat, as_array
-from preheat.cache.rows import Chunks, Rows
+from preheat.kv_layout import Chunks, Rows
 
 
 class SlotWriter:

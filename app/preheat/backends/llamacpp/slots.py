@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from preheat.backends.llamacpp.rewinds import Rewinds
-from preheat.cache.identity import Namespace, common_prefix
 from preheat.cache.purge_token import PurgeToken
-from preheat.cache.terms import USUAL_TERMS, Terms
+from preheat.cache.write_options import USUAL_TERMS, Terms
+from preheat.identity import Namespace, common_prefix
 
 MEDIA_MARK = 2**31
 """No model has this token. It stands where a prompt's first medium is."""

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from preheat.backends.hub import find_model, list_files
 from preheat.backends.llamacpp.gguf import SHARD, is_gguf_file
 from preheat.errors import StartupError
+from preheat.utils.hub import find_model, list_files
 
 _ON_HUB = re.compile(
     r"(?P<host>(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"

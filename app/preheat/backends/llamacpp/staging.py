@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
-from preheat.cache.rows import Rows
-from preheat.memory import available_memory
-from preheat.units import MIB, format_size
+from preheat.kv_layout import Rows
+from preheat.utils.memory import available_memory
+from preheat.utils.units import MIB, format_size
 
 _MEMORY_FOLDER = "/dev/shm"
 _MEMORY_MARGIN = 512 * MIB

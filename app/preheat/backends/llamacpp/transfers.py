@@ -13,11 +13,11 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile
 from preheat.backends.llamacpp.slot_store import Restorable, SlotStore
 from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.books import Books
-from preheat.cache.exchange import Deposit
-from preheat.cache.identity import Namespace, common_prefix
-from preheat.cache.terms import Terms
+from preheat.cache.connectors.paged import Deposit
+from preheat.cache.context import Books
+from preheat.cache.write_options import Terms
 from preheat.errors import RequestError
+from preheat.identity import Namespace, common_prefix
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from preheat.backends.llamacpp.schemas import grammar_tool, reply_schema
-from preheat.backends.local.task import Task
 from preheat.chat import Conversation, Message
+from preheat.frontend.engine_request import Task
 
 _ASCII = "root ::= [ -~]+"
 _UNSAID = {"name": "", "description": "", "parameters": {}}

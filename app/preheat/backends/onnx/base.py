@@ -13,11 +13,11 @@ import onnxruntime as ort
 from preheat.backends.base import Backend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Graph
-from preheat.cache.exchange import Deposit
-from preheat.cache.identity import ModelIdentity, Namespace
+from preheat.cache.connectors.paged import Deposit
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.terms import Terms
+from preheat.cache.write_options import Terms
 from preheat.errors import Unavailable
+from preheat.identity import ModelIdentity, Namespace
 
 Result = TypeVar("Result")
 

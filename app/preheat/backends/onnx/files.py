@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from blake3 import blake3
 
-from preheat.backends.hub import HUB_ID, find_model, list_files
-from preheat.backends.text_files import TEXT_FILES
 from preheat.errors import StartupError
+from preheat.frontend.text_model import TEXT_FILES
+from preheat.utils.hub import HUB_ID, find_model, list_files
 
 _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.onnx)")
 _MERGED = "decoder_model_merged"

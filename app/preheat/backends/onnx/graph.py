@@ -10,9 +10,9 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from preheat.cache.rows import RowLayout, Rows
 from preheat.devices.base import Floats
 from preheat.errors import StartupError, Unavailable
+from preheat.kv_layout import RowLayout, Rows
 
 Array = NDArray[Any]
 

@@ -9,22 +9,22 @@ import numpy as np
 from blake3 import blake3
 
 from preheat.backends.base import TRANSCRIPTIONS
-from preheat.backends.embedded.sampling import Sampler
 from preheat.backends.onnx.audio import read_audio, windows
 from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Array, Run, layout_of, open_session, runtime_errors
-from preheat.backends.onnx.listeners import read_listener
-from preheat.backends.text_files import read_text_model
-from preheat.cache.exchange import Deposit, KeyedExchange
-from preheat.cache.identity import PAGE_SIZE, Scope, derive_namespace
+from preheat.backends.onnx.speech_models import read_listener
+from preheat.cache.connectors.paged import Deposit, KeyedExchange
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.rows import CROSS_ATTENTION
-from preheat.cache.terms import Retention, Terms
+from preheat.cache.write_options import Retention, Terms
 from preheat.chat import Call, Sampling, Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
 from preheat.events import ChoiceEnded, Event, Explanation, Finished, PromptUsage, Started, TextDelta
+from preheat.frontend.sampling import Sampler
+from preheat.frontend.text_model import read_text_model
+from preheat.identity import PAGE_SIZE, Scope, derive_namespace
+from preheat.kv_layout import CROSS_ATTENTION
 
 
 @dataclass

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from preheat.backends.embedded.reply import Reply, constraint_for
-from preheat.backends.hub import read_json
-from preheat.backends.local.backend import Generation, LocalBackend
-from preheat.backends.local.prompts import TaskMaker
-from preheat.backends.local.task import Output, Prefilled, Task
 from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Run, layout_of
-from preheat.backends.text_files import read_text_model
-from preheat.cache.exchange import Deposit, PagedExchange
-from preheat.cache.finding import Finding
-from preheat.cache.identity import PAGE_SIZE, common_prefix
+from preheat.backends.token_backend import Generation, LocalBackend
+from preheat.cache.connectors.paged import Deposit, PagedExchange
+from preheat.cache.device.pending_load import Speeds
+from preheat.cache.index.lookup import Finding
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.promotion import Speeds
 from preheat.devices.base import Floats
 from preheat.errors import RequestError, StartupError
 from preheat.events import PromptUsage
+from preheat.frontend.engine_request import Output, Prefilled, Task
+from preheat.frontend.input_processor import TaskMaker
+from preheat.frontend.sequence_decoder import Reply, constraint_for
+from preheat.frontend.text_model import read_text_model
+from preheat.identity import PAGE_SIZE, common_prefix
 from preheat.text.grammar import Constraint
+from preheat.utils.hub import read_json
 
 _CHUNK = 128  # tokens of prefill between other requests' steps
 _UNSTATED_CONTEXT = 2048

@@ -10,24 +10,24 @@ from typing import TypeVar, TypeVarTuple
 import aiohttp
 
 from preheat.backends.base import POOLING, Backend, Isolation
-from preheat.backends.hub import find_model
-from preheat.backends.sse import event_data, split_events
-from preheat.backends.text_files import TEXT_FILES, read_text_model
 from preheat.backends.upstream.prefixes import prefix_keys
+from preheat.backends.upstream.prompt_history import Part, Trail, parts_of
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
-from preheat.backends.upstream.trail import Part, Trail, parts_of
-from preheat.backends.upstream.watch import Watch
-from preheat.cache.identity import Scope
+from preheat.backends.upstream.usage_reader import Watch
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeCounts
 from preheat.chat import Call, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
 from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
-from preheat.fair_store import FairStore
-from preheat.safe_json import LARGE_BYTES, dump_large_json
+from preheat.frontend.text_model import TEXT_FILES, read_text_model
+from preheat.identity import Scope
+from preheat.utils.fair_lru import FairStore
+from preheat.utils.hub import find_model
+from preheat.utils.safe_json import LARGE_BYTES, dump_large_json
+from preheat.utils.sse import event_data, split_events
 
 _CHECK_EVERY = 2.0
 _REMEMBERED_RESPONSES = 100_000

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 from blake3 import blake3
 
-from preheat.backends.text_files import TextModel
-from preheat.backends.upstream.trail import Part
-from preheat.cache.identity import TOKEN_BYTES, pack_tokens
+from preheat.backends.upstream.prompt_history import Part
 from preheat.chat import Call, Conversation
 from preheat.errors import RequestError
+from preheat.frontend.text_model import TextModel
+from preheat.identity import TOKEN_BYTES, pack_tokens
 
 _BLOCK_BYTES = 1024
 _BLOCK_TOKENS = 32

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from preheat.backends.upstream.replica import Replica
-from preheat.fair_store import FairStore
+from preheat.utils.fair_lru import FairStore
 
 _REMEMBERED_PREFIXES = 1 << 18
 _RECENT = 128  # requests for each replica, over which its share is judged

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from preheat.cache.identity import Scope
 from preheat.cache.snapshot.folder import SECRET_FILE
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.remote import EVERYONE
+from preheat.cache.tiers.shared.valkey_store import EVERYONE
 from preheat.config import Settings
+from preheat.identity import Scope
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,7 @@ import flatbuffers
 import numpy as np
 from blake3 import blake3
 
-from preheat.cache.identity import PAGE_SIZE, Namespace
-from preheat.cache.index import Node
-from preheat.cache.rows import CONVOLUTION, CROSS_ATTENTION, OPAQUE, RowLayout, Rows
+from preheat.cache.index.tree import Node
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.header import (
     FORMAT_VERSION,
@@ -24,6 +22,8 @@ from preheat.cache.snapshot.header import (
     header_size,
     read_header,
 )
+from preheat.identity import PAGE_SIZE, Namespace
+from preheat.kv_layout import CONVOLUTION, CROSS_ATTENTION, OPAQUE, RowLayout, Rows
 
 schema: Any = snapshot_generated
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from blake3 import blake3
 
-from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace
+from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace
 
 FORMAT_VERSION = 1
 MAGIC = b"PREHEAT\0"

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Generic
 
-from preheat.cache.books import Books
-from preheat.cache.index import PAGE_BYTES, Node
-from preheat.cache.ledger import Ledger, Place
-from preheat.cache.rows import RowLayout, Rows
-from preheat.cache.terms import Retention
+from preheat.cache.context import Books
+from preheat.cache.eviction.tier_table import Ledger, Place
+from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.tiers.faults import Faults
+from preheat.cache.write_options import Retention
+from preheat.kv_layout import RowLayout, Rows
 
 
 @dataclass(frozen=True)

@@ -16,20 +16,20 @@ from itertools import groupby
 from math import inf
 from typing import Any
 
-from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, Key
-from preheat.cache.index import Node
-from preheat.cache.rate import Rate
-from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.context import Books
+from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.codec import Encoder, Snapshot
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
-from preheat.cache.terms import Retention
-from preheat.cache.threads import Threads
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.pin_files import PinFiles
-from preheat.cache.tiers.survey import survey
-from preheat.units import MIB
+from preheat.cache.tiers.scan import survey
+from preheat.cache.write_options import Retention
+from preheat.identity import PAGE_SIZE, Key
+from preheat.kv_layout import RowLayout, Rows
+from preheat.utils.executor import Threads
+from preheat.utils.throughput import Rate
+from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 

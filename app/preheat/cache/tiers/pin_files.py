@@ -4,8 +4,8 @@ import json
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from preheat.cache.books import Books
-from preheat.cache.index import Node
+from preheat.cache.context import Books
+from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.folder import PARTIAL, SnapshotFolder
 from preheat.cache.tiers.faults import Faults
 

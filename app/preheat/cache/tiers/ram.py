@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from preheat.cache.index import Node
-from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import Read, Tier, ready
+from preheat.kv_layout import RowLayout, Rows
 
 
 class RamTier(Tier[Rows]):

@@ -5,17 +5,17 @@ import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from preheat.cache.books import Books
+from preheat.cache.context import Books
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.remote import Remote
 from preheat.cache.tiers.shared.tier import SharedTier
+from preheat.cache.tiers.shared.valkey_store import Remote
 from preheat.config import Settings
-from preheat.memory import available_memory, garbage_collection_paused
-from preheat.units import GIB
+from preheat.utils.memory import available_memory, garbage_collection_paused
+from preheat.utils.units import GIB
 
 _MOST_DISK = 64 * GIB
 _MOST_QUEUED = 1 * GIB

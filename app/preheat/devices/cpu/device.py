@@ -7,7 +7,7 @@ from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.layers import CpuMatrix, rms_norm
 from preheat.devices.cpu.store import CpuStore
 from preheat.errors import OutOfDeviceMemory
-from preheat.memory import available_memory
+from preheat.utils.memory import available_memory
 
 
 class CpuDevice(Device[Floats, CpuMatrix, Floats]):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from preheat.backends.embedded.checkpoint import Checkpoint
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, Output, Span
 
 

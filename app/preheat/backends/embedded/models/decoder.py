@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.config import DecoderConfig
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices.base import (
     AnyDevice,
     AnyStore,

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.models.decoder import Decoder, Layer
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices.base import AnyDevice, Attention, AttentionShape, Convolution, ConvolutionShape, Norm
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from preheat.backends.embedded.checkpoint import Checkpoint
 from preheat.backends.embedded.models.decoder import Decoder, Layer
 from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.weights import Checkpoint
 from preheat.devices.base import AnyDevice, Attention, Norm
 
 

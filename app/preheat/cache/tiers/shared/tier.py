@@ -16,20 +16,20 @@ from itertools import accumulate, groupby
 from math import ceil, inf
 from typing import TypeVar
 
-from preheat.cache.books import Books
-from preheat.cache.identity import PAGE_SIZE, TOKEN_BYTES, Namespace, page_key
-from preheat.cache.index import PAGE_BYTES, Node
-from preheat.cache.rate import Rate
-from preheat.cache.rows import RowLayout, Rows
+from preheat.cache.context import Books
+from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
-from preheat.cache.terms import Retention
-from preheat.cache.threads import Threads
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.faults import Faults, SharedFault
 from preheat.cache.tiers.shared.purges import Purges, unseen
-from preheat.cache.tiers.shared.remote import EVERYONE, Listing, Refused, Remote
-from preheat.units import MIB
+from preheat.cache.tiers.shared.valkey_store import EVERYONE, Listing, Refused, Remote
+from preheat.cache.write_options import Retention
+from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Namespace, page_key
+from preheat.kv_layout import RowLayout, Rows
+from preheat.utils.executor import Threads
+from preheat.utils.throughput import Rate
+from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""These modules hold the HTTP handlers."""

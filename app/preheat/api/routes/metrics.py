@@ -1,0 +1,93 @@
+"""The figures, for Prometheus. No label takes its value from a client."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from preheat.events import Cause
+from preheat.gateway import Gateway
+from preheat.telemetry.request_stats import Meter
+
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_ANY_KEY = "open"  # in open mode, tenants are as many as clients' keys
+
+
+class Metrics(Collector):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"preheat_{name}", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(f"preheat_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=registry)
+
+        self._requests = counter("requests", "Requests that have ended; 499 is a hang-up", "route", "status")
+        self._errors = counter("errors", "Errors, those inside a stream included", "code")
+        self._prompt = counter("prompt_tokens", "By the tier that had them, or none", "tenant", "model", "tier")
+        self._completion = counter("completion_tokens", "Generated tokens", "tenant", "model")
+        self._first_token = seconds("first_token", "Warm means that at least half was cached", "model", "cache")
+        self._per_token = seconds("per_token", "Each request's mean time between tokens", "model")
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def record(self, meter: Meter, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+        if meter.error:
+            self._errors.labels(meter.error).inc()
+        if meter.prompt_tokens is not None:
+            tenant = _ANY_KEY if self._gateway.tenants.is_open else meter.tenant
+            rest = {"unknown" if meter.hits is None else "none": meter.prompt_tokens - (meter.cached_tokens or 0)}
+            for tier, tokens in {**(meter.hits or {}), **rest}.items():
+                self._prompt.labels(tenant, meter.model, tier).inc(max(tokens, 0))
+            self._completion.labels(tenant, meter.model).inc(max(meter.completion_tokens, 0))
+        if meter.first_token is not None:
+            self._first_token.labels(meter.model, meter.warmth).observe(meter.first_token)
+        if meter.per_token is not None:
+            self._per_token.labels(meter.model).observe(meter.per_token)
+
+    def render(self) -> bytes:
+        """It takes the cache's lock."""
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        gateway, cache = self._gateway, self._gateway.cache
+        usage, pins, lost = cache.usage(), cache.pins(), gateway.stats.traffic().lost
+        yield _gauge("tier_bytes", "What a tier holds", "tier", {name: own.bytes for name, own in usage.items()})
+        yield _gauge("tier_capacity_bytes", "Its budget", "tier", {n: own.capacity_bytes for n, own in usage.items()})
+        yield _counter(
+            "evictions", "Pages; snapshots, if shared", "tier", {n: own.evictions for n, own in usage.items()}
+        )
+        yield _counter(
+            "lost_tokens", "Prompt tokens that missed", "cause", {str(cause): lost[cause] for cause in get_args(Cause)}
+        )
+        yield _gauge("queue_requests", "Requests that are running or waiting", "model", gateway.queues)
+        yield _gauge("model_up", "1 while it answers", "model", {n: not b.fault for n, b in gateway.backends.items()})
+        yield GaugeMetricFamily("preheat_pages_in_use", "Held by running requests", cache.pages().in_use)
+        yield GaugeMetricFamily("preheat_pins", "Pinned prefixes", pins.active)
+        yield CounterMetricFamily("preheat_broken_pins", "Pins that could not be kept", pins.broken)
+        if gateway.sharing:
+            yield GaugeMetricFamily("preheat_shared_up", "1 while it answers", not gateway.sharing.tier.fault)
+        faults = CounterMetricFamily("preheat_tier_faults", "Each was a miss at worst", labels=["tier", "fault"])
+        for tier in cache.tiers:
+            for fault, count in (+tier.faults.counts).items():
+                faults.add_metric([tier.name, fault], count)
+        yield faults
+
+
+def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(f"preheat_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _counter(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"preheat_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,48 @@
+"""Decides when, between steps, the device's thread copies pages out for the lower tiers.
+
+Saving competes with requests for the interpreter, and an agent's next request often follows at once. So it starts in a
+pause, or after a while without one, and then goes on until nothing is left.
+"""
+
+import time
+
+from preheat.cache.device.page_pool import PagePool
+
+# In seconds.
+PAUSE = 0.02
+_START_WITHIN = 0.25
+_OVERDUE = 1.0
+_OVERDUE_TURN = 0.02  # for which streams then wait, unless their steps take longer
+
+_SHARE_OF_A_STEP = 0.05
+
+
+class Saver:
+    def __init__(self, pool: PagePool) -> None:
+        self.is_busy = False
+        """Whether it has pages to copy now."""
+        self._pool = pool
+        self._last_computed = 0.0
+
+    def note_step(self, *, computed: bool) -> None:
+        now, unsaved = time.monotonic(), self._pool.unsaved
+        if computed:
+            self._last_computed = now
+        self.is_busy = bool(unsaved) and (
+            self.is_busy or now - self._last_computed > PAUSE or unsaved.lag > _START_WITHIN
+        )
+
+    def save(self, step_seconds: float) -> bool:
+        """One run of pages, more after a long step, and yet more when they are overdue. Returns whether any moved."""
+        unsaved, moved = self._pool.unsaved, False
+        if self.is_busy:
+            is_overdue = unsaved.lag > _OVERDUE
+            seconds = max(step_seconds, _OVERDUE_TURN) if is_overdue else step_seconds * _SHARE_OF_A_STEP
+            deadline = time.monotonic() + seconds
+            moved = unsaved.advance()
+            while time.monotonic() < deadline and unsaved.advance(wait=is_overdue):
+                pass
+            self.is_busy = bool(unsaved)
+        if (shelf := self._pool.shelf) and shelf.unsaved:
+            shelf.save(unsaved)
+        return moved

@@ -1,0 +1,103 @@
+"""The device tier. Each page is free, private to one lease, or held for a node of the index."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from preheat.cache.context import Books
+from preheat.cache.device.offload import Demotion
+from preheat.cache.device.pending_load import Speeds
+from preheat.cache.device.state_pool import Shelf
+from preheat.cache.eviction.tier_table import Ledger
+from preheat.cache.index.tree import Node
+from preheat.cache.tiers.base import AnyTier
+from preheat.kv_layout import RowLayout, Rows
+
+
+class PageStore(Protocol):
+    """The memory behind a pool. Only the thread that owns the device calls it."""
+
+    pages: int
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Rows]]: ...
+
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Rows]) -> None: ...
+
+
+class PagePool:
+    def __init__(
+        self, books: Books, tiers: Sequence[AnyTier], store: PageStore, page_bytes: int, layout: RowLayout
+    ) -> None:
+        self.books = books
+        self.tiers = tiers
+        self.store = store
+        self.page_bytes = page_bytes
+        self.layout = layout
+        self.speeds = Speeds()
+        self.ledger: Ledger[int] = Ledger(books, store.pages * page_bytes)
+        self.in_use: Counter[str] = Counter()
+        """For each tenant, the pages that its leases hold, shared or private."""
+        # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
+        self.free = list(range(store.pages))
+        self.shelf: Shelf | None = None
+        """A hybrid model can resume only where it has a snapshot of its other state."""
+        self.unsaved = Demotion(books, tiers, layout, self._start_read)
+        self.ledger.slow_to_evict = self.unsaved  # all that waits before such a page must be saved first
+
+    def allocate(self, tenant: str, count: int) -> list[int] | None:
+        """Private pages, evicting cached ones for them. None, with nothing evicted, if leases hold too many."""
+        if count > self.store.pages - self.in_use.total():
+            return None
+        self._charge_private(tenant, count)
+        try:
+            victims = self.ledger.victims(tenant, must_fit=True)
+            while len(self.free) < count:
+                self._evict(next(victims))
+        except BaseException:  # saving a victim reads the device, which may be lost
+            self._charge_private(tenant, -count)
+            raise
+        return [heapq.heappop(self.free) for _ in range(count)]
+
+    def give_back(self, tenant: str, pages: Sequence[int]) -> None:
+        self._charge_private(tenant, -len(pages))
+        for page in pages:
+            heapq.heappush(self.free, page)
+
+    def publish(self, node: Node, page: int) -> None:
+        """Turn a private page into the node's."""
+        self.in_use[node.namespace.tenant] -= 1
+        self.ledger.add(node, page)
+
+    def withdraw(self, node: Node) -> int:
+        """Make a node's page private again."""
+        self.in_use[node.namespace.tenant] += 1
+        self.unsaved.forget(node)
+        return self.ledger.remove(node)
+
+    def drop(self, node: Node) -> None:
+        self.give_back(node.namespace.tenant, [self.withdraw(node)])
+
+    def move_guard(self, old: Node | None, new: Node | None) -> None:
+        if new:
+            self.in_use[new.namespace.tenant] += self.ledger.guard(new)
+        if old:
+            self.in_use[old.namespace.tenant] -= self.ledger.unguard(old)
+
+    def enforce_quota(self, tenant: str) -> None:
+        while self.ledger.over_quota(tenant) and (node := self.ledger.victim(tenant)):
+            self._evict(node)
+
+    def _evict(self, node: Node) -> None:
+        while node in self.unsaved:
+            self.unsaved.advance(wait=True, force=True)
+        self.drop(node)
+
+    def _start_read(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
+        return self.store.read_pages([self.ledger.places[node] for node in nodes], [node.width for node in nodes])
+
+    def _charge_private(self, tenant: str, pages: int) -> None:
+        self.in_use[tenant] += pages
+        self.ledger.charge(tenant, pages * self.page_bytes)

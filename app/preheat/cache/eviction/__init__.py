@@ -1,0 +1,1 @@
+"""These modules decide which pages a full tier gives up."""

@@ -1,0 +1,1 @@
+"""The index records which prefixes are cached, and finds the longest one for a prompt."""

@@ -1,0 +1,127 @@
+"""What an engine is asked for, and what it gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from preheat.cache.index.lookup import Finding
+from preheat.cache.write_options import Terms
+from preheat.chat import ChatRequest, Conversation, Sampling
+from preheat.events import Logprob, PromptUsage
+from preheat.identity import Namespace
+from preheat.text.tool_format import Dialect
+
+
+class Prompter(ABC):
+    """A model's template and tokenizer."""
+
+    template: str
+    vocabulary: int
+    media_marker = ""
+    """`render` writes this in place of each medium."""
+    is_in_process = False
+    """Whether its methods await nothing but `off_loop`."""
+
+    @abstractmethod
+    async def render(self, conversation: Conversation) -> str: ...
+
+    def spelled(self, rendered: str) -> str:
+        """What `render` gave, with each special token as it is spelled."""
+        return rendered
+
+    @abstractmethod
+    async def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
+        """What `render` gave, or the start of it."""
+
+    @abstractmethod
+    async def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
+        """Special spellings are their tokens, and the model's first token is added, if it has one."""
+
+    @abstractmethod
+    async def decode(self, tokens: Sequence[int]) -> str:
+        """With the special tokens' spellings."""
+
+    @abstractmethod
+    async def token_of(self, spelling: str) -> int | None:
+        """If it is a single one."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One prompt of a request."""
+
+    request: ChatRequest
+    tokens: Sequence[int]
+    """If it has media, these are only the tokens before the first."""
+    namespace: Namespace
+    terms: Terms
+    dialect: Dialect
+    conversation: Conversation | None = None
+    """In the request's own terms, not the dialect's."""
+    rendered: str = ""
+    breakpoints: tuple[int, ...] = ()
+    is_thinking: bool = False
+    """Whether the prompt has opened the reasoning."""
+    is_parsed_by_engine: bool = False
+    """It is True if the engine is sent the conversation, and sets the reply's reasoning and calls apart itself."""
+    former_namespace: Namespace | None = None
+    """An earlier release kept this scope's snapshots here, and they are still read."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """They must reach the parser, even where they are special tokens."""
+        calls = self.dialect.call_markers if self.request.format.tools else ()
+        return (*calls, *(self.dialect.thinking or ()))
+
+    def max_tokens(self, context: int) -> int:
+        """A request for none still samples one, which is never computed."""
+        wanted = self.request.max_tokens
+        return min(context if wanted is None else max(wanted, 1), context - len(self.tokens))
+
+    def sampling(self, choice: int) -> Sampling:
+        asked = self.request.sampling
+        return asked if asked.seed is None else replace(asked, seed=asked.seed + choice * 0x9E3779B1)
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """A choice's first event."""
+
+    usage: PromptUsage
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    tokens: int
+    """Of the reply so far."""
+    logprobs: Sequence[Logprob] = ()
+
+
+@dataclass(frozen=True)
+class ReasoningPiece:
+    """This is reasoning that the engine has set apart."""
+
+    text: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """This is a part of a tool call that the engine has read. Only a call's first part has its name."""
+
+    index: int
+    name: str
+    arguments: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: Literal["stop", "length"]
+    tokens: int
+
+
+Output = Prefilled | Piece | ReasoningPiece | CallPiece | Ended

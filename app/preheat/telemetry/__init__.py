@@ -1,0 +1,1 @@
+"""This package counts what requests asked for and what the cache gave them."""

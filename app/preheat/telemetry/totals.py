@@ -1,0 +1,94 @@
+"""Counts of what was asked and what was cached. The event loop owns them."""
+
+import time
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from preheat.events import Cause, Started, UpstreamUsage
+from preheat.telemetry.request_stats import Meter
+
+BUCKET_SECONDS, _BUCKETS = 10, 360
+_TIMED = 256  # requests of each warmth
+
+
+@dataclass
+class Traffic:
+    requests: int = 0
+    prompt_tokens: int = 0
+    hits: Counter[str] = field(default_factory=Counter)
+    """Cached tokens, by tier."""
+    lost: Counter[Cause] = field(default_factory=Counter)
+    unknown_requests: int = 0
+    """Those whose upstream did not say how much it had cached."""
+    unknown_tokens: int = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.hits.total()
+
+    @property
+    def hit_rate(self) -> float:
+        known = self.prompt_tokens - self.unknown_tokens
+        return self.cached_tokens / known if known else 0.0
+
+
+class Recent:
+    """The last hour's hits, and the last requests' first tokens."""
+
+    def __init__(self) -> None:
+        self.first_tokens: dict[str, deque[float]] = {warmth: deque(maxlen=_TIMED) for warmth in ("warm", "cold")}
+        self._buckets: deque[list[int]] = deque(maxlen=_BUCKETS)  # a bucket's number, prompt tokens, cached tokens
+
+    def record(self, meter: Meter) -> None:
+        if meter.first_token is not None and meter.warmth in self.first_tokens:
+            self.first_tokens[meter.warmth].append(meter.first_token)
+        if meter.prompt_tokens is not None and meter.cached_tokens is not None:
+            if not self._buckets or self._buckets[-1][0] != _bucket():
+                self._buckets.append([_bucket(), 0, 0])
+            self._buckets[-1][1] += meter.prompt_tokens
+            self._buckets[-1][2] += meter.cached_tokens
+
+    def history(self) -> tuple[list[int], list[int]]:
+        """Prompt tokens and cached tokens in each bucket, from the first that has any up to now."""
+        now = _bucket()
+        known = {number: counts for number, *counts in self._buckets if number > now - _BUCKETS}
+        buckets = [known.get(number, [0, 0]) for number in range(min(known, default=now), now + 1)]
+        return [asked for asked, _ in buckets], [cached for _, cached in buckets]
+
+
+def _bucket() -> int:
+    return int(time.monotonic() // BUCKET_SECONDS)
+
+
+class Stats:
+    def __init__(self) -> None:
+        # Each request counts under its tenant and model, and under None, for all, in place of either.
+        self._traffic: defaultdict[tuple[str | None, str | None], Traffic] = defaultdict(Traffic)
+        self._recent: defaultdict[str | None, Recent] = defaultdict(Recent)
+
+    @property
+    def tenants(self) -> set[str]:
+        return {tenant for tenant, _ in self._traffic if tenant is not None}
+
+    def record(self, tenant: str, model: str, event: Started | UpstreamUsage, meter: Meter) -> None:
+        self._recent[tenant].record(meter)
+        self._recent[None].record(meter)
+        usage = event.usage if isinstance(event, Started) else event
+        for key in ((tenant, model), (tenant, None), (None, model), (None, None)):
+            traffic = self._traffic[key]
+            traffic.requests += 1
+            traffic.prompt_tokens += usage.tokens or 0
+            traffic.lost.update(event.lost)
+            if not isinstance(usage, UpstreamUsage):
+                traffic.hits.update(usage.hits)
+            elif usage.cached is not None:
+                traffic.hits["upstream"] += usage.cached
+            else:
+                traffic.unknown_requests += 1
+                traffic.unknown_tokens += usage.tokens or 0
+
+    def recent(self, tenant: str | None) -> Recent:
+        return self._recent.get(tenant) or Recent()
+
+    def traffic(self, tenant: str | None = None, model: str | None = None) -> Traffic:
+        return self._traffic.get((tenant, model)) or Traffic()
