@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.eviction.policy import Policy
 from preheat.cache.index.tree import Node
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.identity import PAGE_SIZE, Key, Namespace
-from preheat.kv_layout import RowLayout
+from preheat.identity import Key, Namespace
+from preheat.kv_layout import PAGE_SIZE, RowLayout
 from tests.support.pages import Slots
 
 _NAMESPACE = Namespace(Key(bytes(32)), "trace", 0)
@@ -47,7 +47,7 @@ def read_trace(path: Path) -> list[Request]:
 def replay(trace: Sequence[Request], capacity: int, block: int, policy: Policy) -> float:
     """The share of prompt tokens that hit."""
     now = hits = 0.0
-    cache = PrefixCache(Books(clock=lambda: now, policy=policy))
+    cache = PrefixCache(CacheContext(clock=lambda: now, policy=policy))
     pool = cache.add_pool(Slots(capacity), 1, RowLayout("none", ()))
     for order, request in enumerate(trace):
         now = request.time + order * 1e-9  # requests with one timestamp still have an order

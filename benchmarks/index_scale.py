@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import PAGE_BYTES
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot.codec import Encoder, Snapshot
@@ -17,8 +17,9 @@ from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.snapshot.header import Run
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
-from preheat.identity import PAGE_SIZE, Key, Namespace, pack_tokens, page_key
-from preheat.kv_layout import RowLayout
+from preheat.identity import Key, Namespace, page_key
+from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.utils.tokens import pack_tokens
 
 _NAMESPACE = Namespace(Key(bytes(32)), "benchmark", 0)
 _LAYOUT = RowLayout("none", ((1, 1),))
@@ -50,7 +51,7 @@ def main() -> None:
     for pages in arguments.pages:
         with tempfile.TemporaryDirectory() as path:
             prompt = fill(SnapshotFolder(Path(path)), pages, arguments.file_pages)
-            cache = PrefixCache(Books())
+            cache = PrefixCache(CacheContext())
             start = time.perf_counter()
             cache.tiers += open_tiers(Settings(cache_dir=path, disk_cache="1t"), cache.books, {0})
             print(f"{cache.books.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")

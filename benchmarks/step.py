@@ -9,13 +9,13 @@ from statistics import median
 from timeit import repeat
 
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices import open_device
-from preheat.devices.base import MAX_SEQUENCES, Draw, Span
+from preheat.devices.base import MAX_SEQUENCES, SamplingStep, SequenceChunk
 from preheat.devices.webgpu.context import Context
 from preheat.devices.webgpu.device import GpuDevice
 from preheat.devices.webgpu.native import Launch
-from preheat.identity import pages_for
+from preheat.kv_layout import pages_for
 from preheat.utils.hub import find_model
 
 REPLAYS = 4
@@ -47,19 +47,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
-    checkpoint = Checkpoint(find_model(arguments.model, ["config.json", "model*"]))
+    checkpoint = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
     device, model, context = open_device(arguments.device), describe_model(checkpoint.config), arguments.context
     model.load(checkpoint, device)
     prefix = array("I", range(pages_for(context)))
     store = device.store(model.shape, len(prefix) + MAX_SEQUENCES)
-    greedy = Draw(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.5)
+    greedy = SamplingStep(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.5)
 
-    def streams(count: int, draw: Draw = greedy) -> list[Span]:
-        return [Span([5], context, prefix + array("I", [len(prefix) + at]), True, draw) for at in range(count)]
+    def streams(count: int, draw: SamplingStep = greedy) -> list[SequenceChunk]:
+        return [SequenceChunk([5], context, prefix + array("I", [len(prefix) + at]), True, draw) for at in range(count)]
 
     # The heaviest come first, since they raise a GPU's clocks.
     steps = {
-        f"the last {rows} tokens of a prompt": [Span([5] * rows, context - rows, prefix, True, greedy)]
+        f"the last {rows} tokens of a prompt": [SequenceChunk([5] * rows, context - rows, prefix, True, greedy)]
         for rows in (min(device.max_rows, context), 64)
     }
     steps["1 stream, top-k and top-p"] = streams(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))

@@ -17,7 +17,7 @@ from benchmarks.client import Prompts
 from benchmarks.workloads import Workloads
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.backends.embedded.worker import Worker
-from preheat.backends.token_backend import LocalBackend
+from preheat.backends.token_backend import TokenBackend
 from preheat.cli import main as run_preheat
 from tests.support.server import Server
 
@@ -38,7 +38,7 @@ def serve(marks_file: Path) -> None:
 
         return call
 
-    LocalBackend.answer = marked(LocalBackend.answer)
+    TokenBackend.answer = marked(TokenBackend.answer)
     Worker.submit = marked(Worker.submit)
     Decoder.forward = marked(Decoder.forward, also_after=True)
     try:

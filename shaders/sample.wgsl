@@ -102,7 +102,7 @@ fn draw(floor: f32, fraction: f32) -> u32 {
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) index: u32) {
     let counts = four_words(plan.draws + group.x * 8u);  // tokens, top-k, biases, and where their tokens and values are
-    let numbers = bitcast<vec4<f32>>(four_words(plan.draws + group.x * 8u + 4u));  // temperature, top-p, min-p, luck
+    let numbers = bitcast<vec4<f32>>(four_words(plan.draws + group.x * 8u + 4u));  // temperature, top-p, min-p, uniform
     lane = index;
     row = group.x * (WIDTH / 4u);
     quads = (counts.x + 3u) / 4u;

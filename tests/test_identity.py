@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 from blake3 import blake3
 
-from preheat.identity import ModelIdentity, Scope, common_prefix, derive_namespace, pack_tokens, page_key
+from preheat.identity import CacheScope, ModelIdentity, derive_namespace, page_key
+from preheat.utils.tokens import common_prefix, pack_tokens
 
 MODEL = ModelIdentity(b"weights", 1, "f16", range(30), "rope")
-SCOPE = Scope("acme", "salt", (("user", "u"),))
+SCOPE = CacheScope("acme", "salt", (("user", "u"),))
 
 
 def test_keys_are_stable():

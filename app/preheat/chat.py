@@ -13,7 +13,7 @@ MAX_CHOICES = 128
 
 
 @dataclass(frozen=True)
-class Origin:
+class Source:
     """Of something that ends up in the prompt."""
 
     place: str = ""
@@ -23,12 +23,12 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Section:
+class TextPart:
     """One part of a message's text."""
 
     start: int
     end: int
-    origin: Origin
+    source: Source
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ToolCall:
     id: str
     name: str
     arguments: Mapping[str, Any]
-    origin: Origin = Origin()
+    source: Source = Source()
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Message:
     tool_call_id: str | None = None
     parts: tuple[Mapping[str, Any], ...] = ()
     """All of its content, in OpenAI's form, if that includes media."""
-    sections: tuple[Section, ...] = ()
+    sections: tuple[TextPart, ...] = ()
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
         """Those that are set, by the names that chat templates know."""
@@ -68,7 +68,7 @@ class Tool:
     description: str | None = None
     parameters: Schema | None = None
     strict: bool = False
-    origin: Origin = Origin()
+    source: Source = Source()
 
     @property
     def definition(self) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Format:
+class OutputConstraint:
     """What a reply may be."""
 
     tools: tuple[Tool, ...] = ()
@@ -100,7 +100,7 @@ class Format:
     parallel: bool = True
     schema: Schema | None = None
     """For its text."""
-    schema_place: str = ""
+    schema_path: str = ""
 
     @property
     def is_forced(self) -> bool:
@@ -123,7 +123,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Caching:
+class CacheControl:
     whole: bool = True
     """Whether all of it is cached, or only what its breakpoints end."""
     ttl: float | None = None
@@ -146,7 +146,7 @@ Prompt = Conversation | Speech | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class ChatRequest:
+class GenerationRequest:
     prompts: Sequence[Prompt]
     place: str = "messages"
     """The field that holds them."""
@@ -158,14 +158,14 @@ class ChatRequest:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     """How many alternatives go with each token's own."""
-    format: Format = Format()
-    caching: Caching = Caching()
+    format: OutputConstraint = OutputConstraint()
+    caching: CacheControl = CacheControl()
     query: str | None = None
     """If it is set, the prompts are documents to be ranked against it."""
 
 
 @dataclass(frozen=True)
-class Call:
+class RawRequest:
     """A request as it came. A backend relays it, or asks what it means."""
 
     method: str
@@ -176,7 +176,7 @@ class Call:
     headers: Mapping[str, str]
     response_id: str | None
     """The stored response that it continues, or asks about."""
-    parse: Callable[[Collection[str]], ChatRequest]
+    parse: Callable[[Collection[str]], GenerationRequest]
     """Takes the types of part, besides text, that the model reads."""
     may_block: bool = False
     """Whether its prompt is quick to make, and no other request is under way to be held up by that."""

@@ -63,7 +63,7 @@ class ReasoningDelta:
 
 
 @dataclass(frozen=True)
-class CallStarted:
+class ToolCallStarted:
     choice: int
     index: int
     id: str
@@ -127,7 +127,7 @@ class Pooled:
     tokens: int
 
 
-Delta = TextDelta | ReasoningDelta | CallStarted | ArgumentsDelta
+Delta = TextDelta | ReasoningDelta | ToolCallStarted | ArgumentsDelta
 ChatEvent = Started | Delta | ChoiceEnded | Finished
 Event = ChatEvent | RelayedBody | RelayedEvent | UpstreamUsage | Pooled
 

@@ -9,22 +9,22 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from preheat.backends import open_backends
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.registry import open_shared, open_tiers
-from preheat.cache.tiers.shared.async_tier import Sharing
+from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.cache.tiers.shared.valkey_store import EVERYONE
-from preheat.chat import MAX_CHOICES, Call, unknown_response
+from preheat.chat import MAX_CHOICES, RawRequest, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
 from preheat.events import Event, Explanation, Started, UpstreamUsage
-from preheat.identity import Scope
-from preheat.telemetry.request_stats import Meter
-from preheat.telemetry.totals import Stats
-from preheat.tenancy.rate_limits import Limits
+from preheat.identity import CacheScope
+from preheat.telemetry.request_stats import RequestStats
+from preheat.telemetry.totals import Totals
+from preheat.tenancy.rate_limits import RateLimits
 from preheat.tenancy.tenants import Tenant, Tenants
 
 logger = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ class Gateway:
         """Loads the models, which can take minutes. `start` does the rest."""
         self.settings = settings
         self.tenants = Tenants(settings)
-        self.stats = Stats()
-        self.cache = PrefixCache(Books(_quotas(settings), settings.cache_max_age))
-        self.sharing: Sharing | None = None
+        self.stats = Totals()
+        self.cache = PrefixCache(CacheContext(_quotas(settings), settings.cache_max_age))
+        self.sharing: AsyncSharedTier | None = None
         self.backends = open_backends(settings, self.cache)
         self.started = int(time.time())
         self.on_purge: list[Callable[[str | None], None]] = []
         """Whatever else holds something of a tenant's prompts."""
-        self._limits = Limits()
+        self._limits = RateLimits()
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
         self._has_upstreams = any(backend.follows_purge_marks for backend in self.backends.values())
         is_kept = settings.disk_cache != 0 or self._has_upstreams
@@ -64,7 +64,7 @@ class Gateway:
             self.cache.start_upkeep()
         for tier in self.cache.tiers:
             if isinstance(tier, SharedTier):
-                self.sharing = Sharing(tier, self.settings.shared_timeout)
+                self.sharing = AsyncSharedTier(tier, self.settings.shared_timeout)
                 self._watcher = asyncio.create_task(self._watch_purges())
         for backend in self.backends.values():
             backend.sharing, backend.purge_marks = self.sharing, self._purges
@@ -121,22 +121,24 @@ class Gateway:
         raise NotFound(f"There is no model {model[:200]!r}. {served}", code="model_not_found", param="model")
 
     async def answer(
-        self, model: str, call: Call, scope: Scope, tenant: Tenant, meter: Meter
+        self, model: str, call: RawRequest, scope: CacheScope, tenant: Tenant, request_stats: RequestStats
     ) -> AsyncGenerator[Event, None]:
         """The answer's events. Closing the generator stops the work."""
         is_new = not call.route.startswith("responses/")
-        with self._admitted(model, tenant, meter, min(call.choices, MAX_CHOICES)):
+        with self._admitted(model, tenant, request_stats, min(call.choices, MAX_CHOICES)):
             async with aclosing(self.backends[model].answer(call, scope)) as events:
                 async for event in events:
                     if is_new:
-                        meter.observe(event)
+                        request_stats.observe(event)
                         if isinstance(event, Started | UpstreamUsage):
-                            self.stats.record(tenant.name, model, event, meter)
+                            self.stats.record(tenant.name, model, event, request_stats)
                     yield event
 
-    async def explain(self, model: str, call: Call, scope: Scope, tenant: Tenant, meter: Meter) -> Explanation:
+    async def explain(
+        self, model: str, call: RawRequest, scope: CacheScope, tenant: Tenant, request_stats: RequestStats
+    ) -> Explanation:
         """It renders and tokenizes as an answer does, so it counts against the same limits."""
-        with self._admitted(model, tenant, meter, 1):
+        with self._admitted(model, tenant, request_stats, 1):
             return await self.backends[model].explain(call, scope)
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
@@ -150,7 +152,7 @@ class Gateway:
                     raise error
         return freed
 
-    async def catch_up(self, *tenants: str) -> None:
+    async def apply_remote_purges(self, *tenants: str) -> None:
         """Carry out the purges of these tenants, or of all, that other replicas have made."""
         if not self.sharing:
             return
@@ -201,17 +203,17 @@ class Gateway:
 
     async def _watch_purges(self) -> None:
         while True:
-            await self.catch_up()
+            await self.apply_remote_purges()
             await asyncio.sleep(_PURGE_POLL_SECONDS)
 
     @contextmanager
-    def _admitted(self, model: str, tenant: Tenant, meter: Meter, choices: int) -> Iterator[None]:
+    def _admitted(self, model: str, tenant: Tenant, request_stats: RequestStats, choices: int) -> Iterator[None]:
         """Each choice takes a place. A request is admitted while one is free, and may overdraw the rest."""
-        with self._places_in_queue(model, tenant.name, choices), self._limits.admit(tenant, meter, choices):
+        with self._places_in_queue(model, tenant.name, choices), self._limits.admit(tenant, request_stats, choices):
             try:
                 yield
             except RequestError:
-                meter.was_refused = True
+                request_stats.was_refused = True
                 raise
 
     @contextmanager

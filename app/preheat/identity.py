@@ -1,16 +1,14 @@
 """Names for cached state, the same in every process and on every machine."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NewType
 
-import numpy as np
 from blake3 import blake3
+
+from preheat.utils.tokens import TOKEN_BYTES
 
 Key = NewType("Key", bytes)
 
-PAGE_SIZE = 16
-TOKEN_BYTES = 4
 STATE_MARK = b"\xff" * TOKEN_BYTES
 """No model has this token. It starts the label of a state's snapshot."""
 
@@ -32,7 +30,7 @@ class ModelIdentity:
 
 
 @dataclass(frozen=True)
-class Scope:
+class CacheScope:
     """Who may share a request's state. The salt and the partition can only narrow the tenant."""
 
     tenant: str
@@ -48,7 +46,7 @@ class Namespace:
     """`ModelIdentity.tag`"""
 
 
-def derive_namespace(model: ModelIdentity, scope: Scope) -> Namespace:
+def derive_namespace(model: ModelIdentity, scope: CacheScope) -> Namespace:
     fields = [
         str(model.layout_version),
         model.dtype,
@@ -67,19 +65,3 @@ def derive_namespace(model: ModelIdentity, scope: Scope) -> Namespace:
 def page_key(parent: Key, tokens: bytes) -> Key:
     """A namespace's key is the parent of its first pages."""
     return Key(blake3(parent + tokens).digest())
-
-
-def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return np.asarray(tokens, "<u4").tobytes()
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    if a[:length] == b[:length]:
-        return length
-    differing = np.flatnonzero(np.asarray(a[:length]) != np.asarray(b[:length]))
-    return int(differing[0]) if len(differing) else length  # a list never equals an array
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)

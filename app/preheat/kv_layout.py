@@ -8,8 +8,10 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.identity import PAGE_SIZE
 from preheat.utils.units import MIB
+
+PAGE_SIZE = 16
+"""A page holds the KV of this many tokens."""
 
 OPAQUE = "opaque"
 """The dtype of a checkpoint's part, or of a whole slot, whose rows are not its tokens'."""
@@ -18,6 +20,11 @@ CONVOLUTION, CROSS_ATTENTION = "convolution-f32", "cross-attention"
 
 Rows = NDArray[np.uint8]
 """[tokens, token_bytes]. A row is each layer's key and then its value, from the first layer to the last."""
+
+
+def pages_for(tokens: int) -> int:
+    """Returns how many pages so many tokens fill, counting a partial one."""
+    return -(-tokens // PAGE_SIZE)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from blake3 import blake3
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.device import pending_load
 from preheat.cache.snapshot.folder import inspect
 from preheat.cache.tiers import disk
@@ -191,7 +191,7 @@ def test_a_full_disk_loses_nothing_and_recovers(tmp_path, files, monkeypatch, ca
 
 def test_starting_on_a_full_disk_evicts_nothing(tmp_path, files, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    [tier] = open_tiers(Settings(cache_dir=tmp_path, ram_cache=0), Books(), ())
+    [tier] = open_tiers(Settings(cache_dir=tmp_path, ram_cache=0), CacheContext(), ())
     tier.close()
     assert all(path.exists() for path in files)
 

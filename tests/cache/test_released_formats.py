@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from preheat.identity import ModelIdentity, Scope, derive_namespace
+from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from tests.support.chat import ask, cached, prompt_tokens, text, user
 from tests.support.managed import LOGPROBS, assert_same_logprobs, details
 from tests.support.models import EXPORTS, FIXTURES, HYBRID, tiny
@@ -33,7 +33,7 @@ FINGERPRINTS = {
 
 def namespace(model, layout_version, dtype, layers, settings):
     identity = ModelIdentity(bytes.fromhex(FINGERPRINTS[model]), layout_version, dtype, range(layers), settings)
-    return derive_namespace(identity, Scope("anonymous")).key
+    return derive_namespace(identity, CacheScope("anonymous")).key
 
 
 def namespaces_in(folder, pattern="*"):

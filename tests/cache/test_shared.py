@@ -7,9 +7,10 @@ import pytest
 from preheat.cache.snapshot.header import Run
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.cache.tiers.shared.valkey_store import Listing, Refused, Remote
-from preheat.cache.write_options import Pin, Retention, Terms
-from preheat.identity import Namespace, pack_tokens
+from preheat.cache.tiers.shared.valkey_store import CatalogEntry, Refused, ValkeyStore
+from preheat.cache.write_options import Pin, Retention, WriteOptions
+from preheat.identity import Namespace
+from preheat.utils.tokens import pack_tokens
 from preheat.utils.units import DAY
 from tests.support.pages import PAGE_BYTES, Bench, namespace, pages
 from tests.support.server import wait_until
@@ -19,7 +20,7 @@ from tests.support.stores import Valkey, snapshot_keys
 class Replica(Bench):
     def __init__(self, store, **options):
         super().__init__(100, **options)
-        self.shared = SharedTier(self.books, Remote(store.url), Purges(None), 1 << 30)
+        self.shared = SharedTier(self.books, ValkeyStore(store.url), Purges(None), 1 << 30)
         self.shared.wait_for_first_contact(60)
         self.cache.tiers.append(self.shared)
 
@@ -67,7 +68,7 @@ def test_a_look_up_is_one_command_and_finds_the_closest_of_many(replica, store):
 
 def test_a_quota_holds_across_replicas_and_takes_ends_before_starts_and_pins_last(replica):
     a, b = (replica(quotas={"t": 90}) for _ in range(2))
-    a.serve("t", pages(8, 1), terms=Terms(pins=(Pin(128, 3600),)))
+    a.serve("t", pages(8, 1), write_options=WriteOptions(pins=(Pin(128, 3600),)))
     a.serve("t", pages(64, 2))
     b.clock.now = a.clock.now + 1
     b.serve("t", pages(30, 3))
@@ -91,9 +92,9 @@ def test_a_flood_takes_only_from_its_own_tenant_when_the_server_is_full(replica,
 
 def test_retention_holds_there(replica, store):
     a = replica(max_age=7 * DAY)
-    a.serve("a", pages(2, 1), terms=Terms(Retention(durable=False)))
+    a.serve("a", pages(2, 1), write_options=WriteOptions(Retention(durable=False)))
     assert not snapshot_keys(store)
-    a.serve("a", pages(2, 2), terms=Terms(Retention(max_age=DAY)))
+    a.serve("a", pages(2, 2), write_options=WriteOptions(Retention(max_age=DAY)))
     assert all(0 < store.client.ttl(key) <= DAY + 2 for key in store.client.keys("preheat:1:[cs]*"))
     a.serve("a", pages(2, 3))
     later = replica(max_age=7 * DAY)
@@ -136,9 +137,9 @@ def test_a_server_that_refuses_writes_still_gives_hits(replica, store):
 
 def test_a_snapshot_over_the_largest_value_is_refused_and_is_no_outage(valkey_server):
     namespace = Namespace(bytes(32), "t", 0)
-    listing = Listing(Run(namespace, namespace.key, 0, bytes(64), 60), 0)
+    listing = CatalogEntry(Run(namespace, namespace.key, 0, bytes(64), 60), 0)
     with Valkey(valkey_server, "--proto-max-bulk-len", "1mb") as small:
-        remote = Remote(small.url)
+        remote = ValkeyStore(small.url)
         remote.connect()
         with pytest.raises(Refused, match="proto-max-bulk-len"):
             remote.add(listing, bytes(2**20 + 1), 0, 0)

@@ -6,8 +6,8 @@ import pytest
 from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, Run, encode_header
 from preheat.cache.snapshot.snapshot_generated import KvCacheEntry
-from preheat.identity import pack_tokens
 from preheat.kv_layout import RowLayout
+from preheat.utils.tokens import pack_tokens
 from tests.support.pages import namespace
 
 ROWS = np.random.default_rng(0).integers(256, size=(21, 13), dtype=np.uint8)

@@ -3,12 +3,12 @@
 import pytest
 
 from preheat.cache.prefix_cache import PinCounts
-from preheat.cache.write_options import Pin, Retention, Terms
+from preheat.cache.write_options import Pin, Retention, WriteOptions
 from preheat.utils.units import DAY
 from tests.support.pages import Bench, namespace, pages
 
 PINNED, PLAIN = pages(4, 1)[:-5], pages(4, 2)
-HOUR = Terms(pins=(Pin(len(PINNED), 3600),))
+HOUR = WriteOptions(pins=(Pin(len(PINNED), 3600),))
 
 
 def flood(bench, tenant="a", start=10):
@@ -25,7 +25,7 @@ def bench(request, tmp_path):
 
 
 def test_a_pinned_prefix_survives_a_flood_until_its_time_is_up(bench):
-    bench.serve("a", PINNED, terms=HOUR)
+    bench.serve("a", PINNED, write_options=HOUR)
     bench.serve("a", PLAIN)
     bench.clock.now += 3590
     flood(bench)
@@ -37,7 +37,7 @@ def test_a_pinned_prefix_survives_a_flood_until_its_time_is_up(bench):
 
 
 def test_a_pin_follows_its_last_page_as_that_grows(bench):
-    bench.serve("a", PINNED, terms=HOUR)
+    bench.serve("a", PINNED, write_options=HOUR)
     bench.serve("a", [*PINNED, 1, 2])
     flood(bench)
     assert (bench.cached("a", PINNED), bench.cache.pins("a")) == (len(PINNED), PinCounts(1, 0))
@@ -45,7 +45,7 @@ def test_a_pin_follows_its_last_page_as_that_grows(bench):
 
 def test_pins_hold_only_within_a_tenants_share_and_the_broken_are_counted(bench):
     for seed in range(10):
-        bench.serve("a", pages(4, seed), terms=Terms(pins=(Pin(64, 3600),)))
+        bench.serve("a", pages(4, seed), write_options=WriteOptions(pins=(Pin(64, 3600),)))
     bench.serve("b", PLAIN)
     flood(bench, "a")
     kept = sum(bench.cached("a", pages(4, seed)) == 64 for seed in range(10))
@@ -55,7 +55,7 @@ def test_pins_hold_only_within_a_tenants_share_and_the_broken_are_counted(bench)
 
 def test_a_pin_outlives_a_restart_and_not_a_purge(tmp_path):
     with Bench(4, disk=20, folder=tmp_path) as bench:
-        bench.serve("a", PINNED, terms=HOUR)
+        bench.serve("a", PINNED, write_options=HOUR)
         bench.serve("a", PLAIN)
     with Bench(4, disk=20, folder=tmp_path) as bench:
         flood(bench)
@@ -67,14 +67,14 @@ def test_a_pin_outlives_a_restart_and_not_a_purge(tmp_path):
 
 def test_a_pin_beyond_the_longest_age_is_counted_as_broken():
     bench = Bench(8, max_age=60)
-    bench.serve("a", PINNED, terms=HOUR)
+    bench.serve("a", PINNED, write_options=HOUR)
     assert bench.cache.pins("a").broken == 1
 
 
 def test_what_must_stay_in_memory_never_reaches_the_disk(tmp_path):
     with Bench(6, ram=50, disk=50, folder=tmp_path) as bench:
         bench.serve("a", PLAIN[:32])
-        bench.serve("a", PLAIN, terms=Terms(Retention(durable=False)))
+        bench.serve("a", PLAIN, write_options=WriteOptions(Retention(durable=False)))
         bench.serve("a", PLAIN[:40])  # it ends inside a page of the other's
         bench.serve("a", pages(6, 9))
         assert bench.cached("a", PLAIN) == len(PLAIN)
@@ -84,7 +84,7 @@ def test_what_must_stay_in_memory_never_reaches_the_disk(tmp_path):
 
 def test_a_day_is_the_most_that_a_request_allows_across_a_restart_too(tmp_path):
     with Bench(8, disk=50, folder=tmp_path) as first:
-        first.serve("a", PINNED, terms=Terms(Retention(max_age=DAY)))
+        first.serve("a", PINNED, write_options=WriteOptions(Retention(max_age=DAY)))
         first.serve("a", PLAIN)
     with Bench(8, disk=50, folder=tmp_path) as second:
         for bench in (first, second):
@@ -92,5 +92,5 @@ def test_a_day_is_the_most_that_a_request_allows_across_a_restart_too(tmp_path):
             bench.clock.now += DAY + 60
             assert (bench.cached("a", PINNED), bench.cached("a", PLAIN)) == (0, len(PLAIN))
         second.cache.expire()
-        finding = second.cache.find(namespace("a"), PINNED)
-        assert (finding.seen, finding.loss) == (len(PINNED), "expired")
+        lookup = second.cache.find(namespace("a"), PINNED)
+        assert (lookup.seen, lookup.loss) == (len(PINNED), "expired")

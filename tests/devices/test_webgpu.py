@@ -12,9 +12,9 @@ from preheat.devices.base import (
     Batch,
     Convolution,
     ConvolutionShape,
-    Draw,
     Norm,
-    Span,
+    SamplingStep,
+    SequenceChunk,
 )
 from preheat.devices.cpu.device import CpuDevice
 from preheat.devices.webgpu import shaders
@@ -86,7 +86,7 @@ def test_a_matrix_over_the_binding_limit_is_cut_into_slabs(adapter, rows):
     matrix = gpu.matrix(table)
     gpu.context.binding_limit = 128 << 20
     tokens = [0, 299, 300, 599]
-    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(Batch([Span(tokens, 0, [0], False)], normal(0, 8)))
+    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(Batch([SequenceChunk(tokens, 0, [0], False)], normal(0, 8)))
     np.testing.assert_array_equal(gpu.download(step.embed(matrix))[0], table[tokens])
 
 
@@ -103,7 +103,7 @@ def attention(device, shape, window=None, pages=40):
         if seed == 2:
             store.copy_page(table[17], branch[17])
         frequencies = 0.9 ** np.arange(shape.head_size // 2, dtype=np.float32)
-        batch = Batch([Span([0] * count, start, own, False) for start, count, own in spans], frequencies)
+        batch = Batch([SequenceChunk([0] * count, start, own, False) for start, count, own in spans], frequencies)
         qkv = on(device, normal(seed, len(batch.tokens), width))
         results += device.download(store.step(batch).attend(qkv, layer))
     return results
@@ -132,8 +132,8 @@ def streams(device, shape, window):
     store.write_pages(range(120), list(normal(0, 120, 16, row_bytes).astype("<f2").view(np.uint8)))
     common, document = list(range(20)), list(range(20, 45))
     tables = [[*common, *(document if n % 3 else []), 50 + n] for n in range(14)] + [list(range(70, 100))]
-    spans = [Span([0], len(table) * 16 - 1 - n, table, False) for n, table in enumerate(tables)]
-    spans.insert(5, Span([0] * 3, 320, [*common, 110], False))
+    spans = [SequenceChunk([0], len(table) * 16 - 1 - n, table, False) for n, table in enumerate(tables)]
+    spans.insert(5, SequenceChunk([0] * 3, 320, [*common, 110], False))
     batch = Batch(spans, np.zeros(shape.head_size // 2, np.float32))
     qkv = on(device, normal(1, 18, (shape.heads + 2 * shape.kv_heads) * shape.head_size))
     return store, batch, device.download(store.step(batch).attend(qkv, Attention(0, window)))
@@ -160,7 +160,8 @@ def convolution(device, taps):
         store.write_state(slot, normal(slot, shape.state_bytes // 4).tobytes())
     for seed, counts in enumerate([(1, 2, 9), (5, 1, 1)]):
         batch = Batch(
-            [Span([0] * n, 0, [0], False, slot=slot) for n, slot in zip(counts, slots, strict=True)], normal(0, 8)
+            [SequenceChunk([0] * n, 0, [0], False, slot=slot) for n, slot in zip(counts, slots, strict=True)],
+            normal(0, 8),
         )
         results += device.download(store.step(batch).convolve(on(device, normal(seed, sum(counts), 780)), layer))
     return results + [np.frombuffer(store.read_state(slot), np.float32) for slot in slots]
@@ -173,7 +174,7 @@ def test_convolutions_agree(gpu, taps):
 
 def chosen(gpu, logits, draws):
     step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(
-        Batch([Span([0], 0, [0], True, draw) for draw in draws], normal(0, 8))
+        Batch([SequenceChunk([0], 0, [0], True, draw) for draw in draws], normal(0, 8))
     )
     tensor = on(gpu, logits)
     return step.finish((tensor, tensor)).results
@@ -210,7 +211,7 @@ def test_pages_move_between_the_devices_bit_for_bit(adapter, limit):
         normal(page, width, 2 * 2 * 4 * 16).astype("<f2").view(np.uint8)
         for page, width in zip(pages, widths, strict=True)
     ]
-    batch = Batch([Span([0], sum(widths), pages, False)], np.zeros(8, np.float32))
+    batch = Batch([SequenceChunk([0], sum(widths), pages, False)], np.zeros(8, np.float32))
     results = []
     for device in (gpu, CPU):
         store = device.store(shape, 8000)
@@ -223,7 +224,7 @@ def test_pages_move_between_the_devices_bit_for_bit(adapter, limit):
 def test_a_skipped_slot_stores_nothing(gpu):
     shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
     store = gpu.store(shape, 1)
-    batch = Batch([Span([0], 0, [0], False)], np.zeros(8, np.float32))
+    batch = Batch([SequenceChunk([0], 0, [0], False)], np.zeros(8, np.float32))
     first = gpu.download(store.step(batch).attend(on(gpu, normal(0, 1, 48)), layer))
     batch.slots[0] = 0xFFFFFFFF
     second = gpu.download(store.step(batch).attend(on(gpu, normal(1, 1, 48)), layer))
@@ -235,8 +236,12 @@ def test_a_pages_earlier_owner_cannot_spoil_it(device):
     shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
     store, still = device.store(shape, 1), np.zeros(8, np.float32)
     put = (lambda values: values) if device.name == "cpu" else (lambda values: on(device, values))
-    store.step(Batch([Span([0] * 16, 0, [0], False)], still)).attend(put(np.full((16, 48), 1e9, np.float32)), layer)
-    result = store.step(Batch([Span([0], 0, [0], False)], still)).attend(put(np.ones((1, 48), np.float32)), layer)
+    store.step(Batch([SequenceChunk([0] * 16, 0, [0], False)], still)).attend(
+        put(np.full((16, 48), 1e9, np.float32)), layer
+    )
+    result = store.step(Batch([SequenceChunk([0], 0, [0], False)], still)).attend(
+        put(np.ones((1, 48), np.float32)), layer
+    )
     np.testing.assert_array_equal(device.download(result)[0], np.ones((1, 16)))
 
 
@@ -261,9 +266,9 @@ def test_every_shader_runs(adapter):
     for rows in (1, 20):
         assert_alike(projections(gpu, rows, 64, 8, np.float16), projections(CPU, rows, 64, 8, np.float16))
     table = normal(0, 4, 16).astype(np.float16)
-    step = gpu.store(shape, 1).step(Batch([Span([1, 3], 0, [0], True)], normal(0, 8)))
+    step = gpu.store(shape, 1).step(Batch([SequenceChunk([1, 3], 0, [0], True)], normal(0, 8)))
     np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
-    assert chosen(gpu, normal(0, 1, 8), [Draw(8, 0.0, 0, 1.0, 0.0, {3: 100}, 0.0)]) == [3]
+    assert chosen(gpu, normal(0, 1, 8), [SamplingStep(8, 0.0, 0, 1.0, 0.0, {3: 100}, 0.0)]) == [3]
     store = gpu.store(shape, 1)
     store.write_pages([0], store.read_pages([0], [16])())
     assert_alike(convolution(gpu, 3), convolution(CPU, 3))

@@ -8,13 +8,13 @@ from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
-from preheat.backends.embedded.sequence import Sequence
+from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.startup import add_pool
-from preheat.backends.embedded.weights import Checkpoint
-from preheat.cache.context import Books
+from preheat.backends.embedded.weights import ModelWeights
+from preheat.cache.context import CacheContext
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.frontend.engine_request import Ended
-from preheat.identity import ModelIdentity, Scope, derive_namespace
+from preheat.frontend.engine_request import SequenceFinished
+from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from tests.support.models import tiny
 
 IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")
@@ -22,7 +22,7 @@ IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")
 
 @cache
 def load(family, device):
-    checkpoint = Checkpoint(tiny(family))
+    checkpoint = ModelWeights(tiny(family))
     model = describe_model(checkpoint.config)
     model.load(checkpoint, device)
     return model
@@ -40,7 +40,7 @@ class ScriptedReply:
     def advance(self, logits, prefilled):
         self.logits.append(logits.copy())
         if len(self.logits) == len(self.script):
-            self.ending = Ended("length", len(self.script))
+            self.ending = SequenceFinished("length", len(self.script))
         return self.script[len(self.logits) - 1]
 
     def emit(self, event):
@@ -64,14 +64,14 @@ class Rig:
     def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None, states_bytes=1 << 20):
         model = load(family, device)
         self.store = store = device.store(model.shape, pages)
-        self.cache = cache or PrefixCache(Books())
+        self.cache = cache or PrefixCache(CacheContext())
         self.model = CountingModel(model)
         pool = add_pool(self.cache, store, model.shape, model.shape.page_elements * 2, states_bytes)
         self.scheduler = Scheduler(self.cache, pool, store, max_rows, max_sequences)
         self.engine = Engine(self.model, store, self.scheduler, Outbox())
 
     def submit(self, prompt, script=(0,), tenant="a"):
-        sequence = Sequence(prompt, derive_namespace(IDENTITY, Scope(tenant)), ScriptedReply(script))
+        sequence = EngineSequence(prompt, derive_namespace(IDENTITY, CacheScope(tenant)), ScriptedReply(script))
         self.scheduler.add(sequence)
         return sequence
 

@@ -19,11 +19,11 @@ from preheat.backends.embedded.worker import Worker
 from preheat.cache.snapshot import folder
 from preheat.cache.tiers import disk
 from preheat.cli import main
-from preheat.text.detokenizer import ReplyText
+from preheat.text.detokenizer import Detokenizer
 
 FAULTS = Path(os.environ["FAULTS"])
 forward, submit, submissions = Llama.forward, Worker.submit, count(1)
-push = ReplyText.push
+push = Detokenizer.push
 
 
 def counted_submit(*arguments):
@@ -61,7 +61,7 @@ def faulty_push(text, token):
 
 
 if __name__ == "__main__":
-    ReplyText.push = faulty_push
+    Detokenizer.push = faulty_push
     Llama.forward, Worker.submit = faulty_forward, counted_submit
     disk.load = faulty_load
     main()

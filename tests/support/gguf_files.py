@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from tests.support.models import tiny
 
 CHATML = (
@@ -304,7 +304,7 @@ def write_projector(path):
 
 def convert(folder, path):
     """With float16 weights."""
-    checkpoint = Checkpoint(folder)
+    checkpoint = ModelWeights(folder)
     config = LlamaConfig.read(checkpoint.config)
     shape, width, vocabulary = config.shape, config.hidden_size, config.vocab_size
     numbers = {

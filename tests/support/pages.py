@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
-from preheat.cache.write_options import USUAL_TERMS
-from preheat.identity import PAGE_SIZE, Scope, derive_namespace
-from preheat.kv_layout import RowLayout
+from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS
+from preheat.identity import CacheScope, derive_namespace
+from preheat.kv_layout import PAGE_SIZE, RowLayout
 from tests.support.engine import IDENTITY
 
 LAYOUT = RowLayout("test", ((256, 128), (64, 64)))
@@ -20,7 +20,7 @@ PAGE_BYTES = LAYOUT.token_bytes * PAGE_SIZE
 
 
 def namespace(tenant, salt=""):
-    return derive_namespace(IDENTITY, Scope(tenant, salt))
+    return derive_namespace(IDENTITY, CacheScope(tenant, salt))
 
 
 def state(space, tokens, position):
@@ -70,7 +70,9 @@ class Bench:
 
     def __init__(self, pages, quotas=None, ram=0, disk=0, folder=None, max_age=1e9, queue_bytes=1 << 30):
         self.clock = Clock()
-        self.books = Books({name: pages * PAGE_BYTES for name, pages in (quotas or {}).items()}, max_age, self.clock)
+        self.books = CacheContext(
+            {name: pages * PAGE_BYTES for name, pages in (quotas or {}).items()}, max_age, self.clock
+        )
         self.cache = PrefixCache(self.books)
         self.slots = Slots(pages)
         self.pool = self.cache.add_pool(self.slots, PAGE_BYTES, LAYOUT)
@@ -81,21 +83,21 @@ class Bench:
         self.cache.tiers += filter(None, [self.ram, self.disk])
         self.promoted = Counter()
 
-    def lease(self, space, tokens, terms=USUAL_TERMS):
+    def lease(self, space, tokens, write_options=DEFAULT_WRITE_OPTIONS):
         """As the scheduler does: a lease that loads is traded for one that computes."""
-        lease = self.cache.lease(self.pool, space, tokens, terms)
+        lease = self.cache.lease(self.pool, space, tokens, write_options)
         while lease and lease.promotion:
             while lease.promotion.state == "loading":
                 time.sleep(0 if lease.promote() else 0.0002)
             self.promoted += lease.promoted
             lease.release(used=False)
-            lease = self.cache.lease(self.pool, space, tokens, terms, load=lease.promotion.state == "failed")
+            lease = self.cache.lease(self.pool, space, tokens, write_options, load=lease.promotion.state == "failed")
         return lease
 
-    def serve(self, tenant, tokens, salt="", save=True, terms=USUAL_TERMS):
+    def serve(self, tenant, tokens, salt="", save=True, write_options=DEFAULT_WRITE_OPTIONS):
         """A whole request. Returns how many tokens were cached, having checked their state."""
         space = namespace(tenant, salt)
-        lease = self.lease(space, tokens, terms)
+        lease = self.lease(space, tokens, write_options)
         assert self.slots.holds(lease, space, tokens, lease.cached)
         self.slots.compute(lease, space, tokens, lease.cached, len(tokens))
         lease.commit(tokens, len(tokens), b"activation")

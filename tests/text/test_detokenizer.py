@@ -4,12 +4,12 @@ import pytest
 from tokenizers import Tokenizer
 
 from preheat.frontend.text_model import read_text_model
-from preheat.text.detokenizer import ReplyText, StopScanner
+from preheat.text.detokenizer import Detokenizer, StopScanner
 from tests.support.models import FAMILIES, tiny
 
 
 def stream(family, tokens, stops=()):
-    reply = ReplyText(read_text_model(tiny(family), 10**6).tokenizer, stops)
+    reply = Detokenizer(read_text_model(tiny(family), 10**6).tokenizer, stops)
     return [*(reply.push(token) for token in tokens if not reply.stopped), reply.flush()]
 
 
@@ -25,7 +25,7 @@ def test_any_tokens_stream_to_what_they_decode_to():
     chance, tokenizer = random.Random(0), read_text_model(tiny("qwen3"), 10**6).tokenizer
     for _ in range(300):
         tokens = chance.choices(range(tokenizer.size), k=chance.randrange(12))
-        reply = ReplyText(tokenizer, ())
+        reply = Detokenizer(tokenizer, ())
         assert "".join(map(reply.push, tokens)) + reply.flush() == tokenizer.decode(tokens)
 
 
@@ -35,7 +35,7 @@ def test_bad_bytes_never_fail_a_reply_or_spoil_what_follows(family):
     ending = tokenizer.encode("the dog")
     for _ in range(1000):
         after, tokens = (chance.choices(range(tokenizer.size), k=chance.randrange(12)) for _ in range(2))
-        reply = ReplyText(tokenizer, (), after=after)
+        reply = Detokenizer(tokenizer, (), after=after)
         assert ("".join(map(reply.push, [*tokens, *ending])) + reply.flush()).endswith("dog")
 
 
@@ -44,7 +44,7 @@ def test_bad_bytes_never_fail_a_reply_or_spoil_what_follows(family):
 def test_a_completion_has_nothing_of_its_prompt(family, prompt):
     tokenizer = read_text_model(tiny(family), 10**6).tokenizer
     before, whole = tokenizer.encode_raw(prompt), tokenizer.encode_raw(f"{prompt} the 東")
-    reply = ReplyText(tokenizer, (), after=before)
+    reply = Detokenizer(tokenizer, (), after=before)
     assert "".join(map(reply.push, whole[len(before) :])) + reply.flush() == " the 東"
 
 

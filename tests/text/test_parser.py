@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from preheat.events import ArgumentsDelta, CallStarted, ReasoningDelta
+from preheat.events import ArgumentsDelta, ReasoningDelta, ToolCallStarted
 from preheat.text.parser import ReplyParser
-from preheat.text.tool_format import Dialect
+from preheat.text.tool_format import ToolFormat
 from tests.support.tools import FORMATS, MARKERS
 
 TRICKY = json.dumps({"text": 'a "}]" </tool_call> [TOOL_CALLS] \\', "deep": [{"é": []}]}, ensure_ascii=False)
@@ -45,10 +45,10 @@ CASES = [
 
 
 def parse(format_, pieces, tools=("f", "g"), **options):
-    parser = ReplyParser(Dialect(format_, True, ("<think>", "</think>")), 0, tools, **options)
+    parser = ReplyParser(ToolFormat(format_, True, ("<think>", "</think>")), 0, tools, **options)
     reasoning, text, calls = "", "", []
     for delta in [delta for piece in pieces for delta in parser.push(piece)] + parser.push("", is_last=True):
-        if isinstance(delta, CallStarted):
+        if isinstance(delta, ToolCallStarted):
             assert delta.index == len(calls)
             calls.append((delta.name, ""))
         elif isinstance(delta, ArgumentsDelta):
@@ -99,7 +99,7 @@ def test_so_is_any_jumble_of_its_parts(format_):
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
-    deltas = ReplyParser(Dialect(), 0, ["f"]).push('<tool_call>{"name": "f", "arguments": {"a": "b')
+    deltas = ReplyParser(ToolFormat(), 0, ["f"]).push('<tool_call>{"name": "f", "arguments": {"a": "b')
     assert (deltas[0].name, deltas[1].text) == ("f", '{"a": "b')
 
 

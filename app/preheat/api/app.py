@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from preheat.api.access_log import Observe
+from preheat.api.access_log import AccessLogMiddleware
 from preheat.api.auth import LocalOnly
 from preheat.api.errors import on_request_error, on_routing_error
 from preheat.api.openai.responses.store import ResponseStore
@@ -49,5 +49,5 @@ def create_app(gateway: Gateway) -> FastAPI:
         )
     if gateway.tenants.is_open and not settings.allow_remote:
         app.add_middleware(LocalOnly, origins=origins)
-    app.add_middleware(Observe, metrics=metrics, logs=settings.log_requests)
+    app.add_middleware(AccessLogMiddleware, metrics=metrics, logs=settings.log_requests)
     return app

@@ -21,7 +21,7 @@ _MOST_FILES = 8
 
 async def read_body(request: Request, limit: int) -> dict[str, Any]:
     body = await _read(request, limit)
-    request.scope["meter"].body_bytes = len(body)
+    request.scope["request_stats"].body_bytes = len(body)
     return _json_object(body) if len(body) <= BRIEF_BODY else await asyncio.to_thread(_json_object, body)
 
 

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from preheat.api.access_log import meter_of
+from preheat.api.access_log import stats_of
 from preheat.api.errors import error_code, error_response
 from preheat.api.openai.pooling import PoolingTranslator
 from preheat.api.protocol import Json, Translator
@@ -48,7 +48,7 @@ class _Answer(Response):
                 async with aclosing(self._events):
                     await self._deliver(scope, receive, send)
             except RequestError as error:
-                meter_of(scope).error = error_code(error)
+                stats_of(scope).error = error_code(error)
                 await error_response(error)(scope, receive, send)
             hang_up.cancel()
 
@@ -129,7 +129,7 @@ class StreamedAnswer(_Answer):
         except RequestError as error:
             if not stream.started:
                 raise
-            meter_of(scope).error = error_code(error)
+            stats_of(scope).error = error_code(error)
             ending = b"".join(map(_data, self._translator.failure(error)))
         finally:
             ticker.cancel()

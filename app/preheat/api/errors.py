@@ -41,7 +41,7 @@ def error_response(error: errors.RequestError) -> JSONResponse:
 
 
 async def on_request_error(request: Request, error: errors.RequestError) -> JSONResponse:
-    request.scope["meter"].error = error_code(error)
+    request.scope["request_stats"].error = error_code(error)
     return error_response(error)
 
 

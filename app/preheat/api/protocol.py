@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from preheat.api.errors import error_body
-from preheat.chat import ChatRequest
+from preheat.chat import GenerationRequest
 from preheat.errors import RequestError
 from preheat.events import ChatEvent, Finished, Logprob
 
@@ -27,7 +27,7 @@ class Translator(ABC):
         self.created = int(time.time())
 
     @abstractmethod
-    def parse(self, media: Collection[str]) -> ChatRequest: ...
+    def parse(self, media: Collection[str]) -> GenerationRequest: ...
 
     @abstractmethod
     def whole(self, events: Sequence[ChatEvent]) -> Json | str: ...

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Literal
 
-from preheat.cache.tiers.shared.async_tier import Sharing
+from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
 from preheat.cache.tiers.shared.purges import Purges
-from preheat.chat import Call
+from preheat.chat import RawRequest
 from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
-from preheat.identity import ModelIdentity, Scope
+from preheat.identity import CacheScope, ModelIdentity
 
 Isolation = Literal["enforced", "delegated", "absent"]
 POOLING = ("embeddings", "rerank")
@@ -27,7 +27,7 @@ class Backend(ABC):
     """The most tokens of prompt and reply together."""
     identity: ModelIdentity | None = None
     """Of the state that it keeps in the cache, if it keeps any."""
-    sharing: Sharing | None = None
+    sharing: AsyncSharedTier | None = None
     """Set after `start`, if there is a shared tier."""
     purge_marks: Purges | None = None
     """The gateway sets this too."""
@@ -60,11 +60,11 @@ class Backend(ABC):
         """A line for the start-up banner."""
 
     @abstractmethod
-    def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+    def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
         """The answer's events, or a `RequestError`. Closing the generator stops the work."""
 
     @abstractmethod
-    async def explain(self, call: Call, scope: Scope) -> Explanation:
+    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         """What of the call would hit, and why the rest would not. It computes and changes nothing."""
 
     def knows_response(self, tenant: str, response_id: str) -> bool:

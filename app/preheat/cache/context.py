@@ -6,15 +6,15 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 from preheat.cache.eviction.pins import Pins
 from preheat.cache.eviction.policy import Policy
-from preheat.cache.index.lookup import Departures
+from preheat.cache.index.lookup import EvictionLog
 from preheat.cache.index.tree import Node, PrefixIndex
 from preheat.cache.purge_token import PurgeCounts
-from preheat.cache.write_options import Terms
-from preheat.identity import PAGE_SIZE, pages_for
+from preheat.cache.write_options import WriteOptions
+from preheat.kv_layout import PAGE_SIZE, pages_for
 from preheat.utils.units import DAY
 
 
-class Books:
+class CacheContext:
     """The index, and the rules for what stays. Whoever reads or changes them, or any ledger, holds the lock."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Books:
         self.policy = policy or Policy()
         self.pins = Pins()
         self.purges = PurgeCounts()
-        self.departures = Departures()
+        self.departures = EvictionLog()
         self.index = PrefixIndex(self._on_forget)
 
     def record_use(self, path: Sequence[Node]) -> None:
@@ -40,16 +40,16 @@ class Books:
             node.used = now
         self.policy.observe(path, now)
 
-    def claim(self, path: Sequence[Node], terms: Terms) -> None:
+    def claim(self, path: Sequence[Node], write_options: WriteOptions) -> None:
         """A request with these terms has sent these pages."""
-        for node in path[: pages_for(terms.limit)]:
-            if node.retention is not terms.retention:
-                node.retention = terms.retention.widened(node.retention)
+        for node in path[: pages_for(write_options.limit)]:
+            if node.retention is not write_options.retention:
+                node.retention = write_options.retention.widened(node.retention)
 
-    def pin(self, tenant: str, path: Sequence[Node], terms: Terms) -> None:
+    def pin(self, tenant: str, path: Sequence[Node], write_options: WriteOptions) -> None:
         """Pin as much as `path` has of each prefix that the terms name."""
-        now, longest = self.clock(), min(self.max_age, terms.retention.max_age)
-        for length, seconds in terms.pins:
+        now, longest = self.clock(), min(self.max_age, write_options.retention.max_age)
+        for length, seconds in write_options.pins:
             is_whole = bool(path) and seconds <= longest and length <= path[-1].depth * PAGE_SIZE + path[-1].width
             self.pins.broken[tenant] += not is_whole
             if path:

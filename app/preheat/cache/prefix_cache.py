@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_pool import PagePool, PageStore
-from preheat.cache.device.pending_load import Promotion
+from preheat.cache.device.pending_load import PendingLoad
 from preheat.cache.device.resuming import deepest_states, plan_loading, ready
-from preheat.cache.eviction.tier_table import Ledger
-from preheat.cache.index.lookup import Finding, continuation
+from preheat.cache.eviction.tier_table import TierTable
+from preheat.cache.index.lookup import LookupResult, continuation
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.write_options import USUAL_TERMS, Terms
-from preheat.identity import PAGE_SIZE, Namespace, pack_tokens
-from preheat.kv_layout import RowLayout
+from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, WriteOptions
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.utils.tokens import pack_tokens
 
 _PURGE_SECONDS = 60
 _UPKEEP_SECONDS = 2.0
@@ -50,7 +51,7 @@ class TierUsage:
 class PrefixCache:
     """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: CacheContext) -> None:
         self.books = books
         self.tiers: list[AnyTier] = []
         """Under the device, the fastest first."""
@@ -75,32 +76,32 @@ class PrefixCache:
 
     def find(
         self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None, match: Match | None = None
-    ) -> Finding:
+    ) -> LookupResult:
         """It changes nothing. Pass the match in any tier, if it is known."""
         with self.books.lock:
             match = match or self.match(namespace, tokens)
-            finding = self._find_pages(namespace, tokens, match)
+            lookup = self._find_pages(namespace, tokens, match)
             if not (pool and pool.shelf):
-                return finding
+                return lookup
             states = deepest_states(pool, pool.shelf, namespace, tokens, match)
-            return self.back_to_checkpoint(finding, match, states[0].position if states else 0)
+            return self.back_to_checkpoint(lookup, match, states[0].position if states else 0)
 
-    def back_to_checkpoint(self, finding: Finding, match: Match, position: int) -> Finding:
+    def back_to_checkpoint(self, lookup: LookupResult, match: Match, position: int) -> LookupResult:
         """Narrows a finding to the checkpoint at `position`, for a model that cannot resume anywhere else."""
         if position == match.length:
-            return finding
+            return lookup
         held = self._by_tier(match.up_to(min(position, match.length)))
         if position < match.length:
-            return replace(finding, held=held, loss="no_snapshot")
+            return replace(lookup, held=held, loss="no_snapshot")
         last_tier = next(reversed(held), self.tiers[0].name)
         held[last_tier] = held.get(last_tier, 0) + position - match.length  # the checkpoint holds these tokens' rows
-        return Finding(held, position)
+        return LookupResult(held, position)
 
-    def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Finding:
+    def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> LookupResult:
         books = self.books
         held = self._by_tier(match)
         if match.length == len(tokens):
-            return Finding(held, match.length)
+            return LookupResult(held, match.length)
         packed = pack_tokens(tokens)
         indexed = books.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
         seen, loss = books.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
@@ -108,14 +109,14 @@ class PrefixCache:
             is_expired = books.is_expired(indexed.nodes[match.length // PAGE_SIZE], books.clock())
             loss = "expired" if is_expired else "evicted"
         other = continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
-        return Finding(held, seen, loss, other)
+        return LookupResult(held, seen, loss, other)
 
     def lease(
         self,
         pool: PagePool,
         namespace: Namespace,
         tokens: Sequence[int],
-        terms: Terms = USUAL_TERMS,
+        write_options: WriteOptions = DEFAULT_WRITE_OPTIONS,
         *,
         load: bool = True,
     ) -> Lease | None:
@@ -129,7 +130,7 @@ class PrefixCache:
             if self.tiers and not match.activation:
                 whole = match.nodes[: min(match.length, len(tokens) - 1) // PAGE_SIZE]
                 longest = self.books.index.match(namespace, pack_tokens(tokens), self.books.fresh(), whole)
-            finding, matched = self.find(namespace, tokens, pool, longest), match.length
+            lookup, matched = self.find(namespace, tokens, pool, longest), match.length
             loading = plan_loading(pool, namespace, tokens, match, longest) if load else None
             state, reads = None, loading.reads if loading else []
             if loading:
@@ -140,11 +141,11 @@ class PrefixCache:
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
 
-            lease = Lease(pool, namespace, match, terms)
+            lease = Lease(pool, namespace, match, write_options)
             if not lease.take(match, len(tokens)):
                 return None
-            lease.finding, lease.matched = finding, matched
-            lease.promotion = Promotion(reads, loading.length, pool.speeds) if loading else None
+            lease.lookup, lease.matched = lookup, matched
+            lease.promotion = PendingLoad(reads, loading.length, pool.speeds) if loading else None
             if state:
                 lease.resume_from(state)
             return lease
@@ -210,7 +211,7 @@ class PrefixCache:
         return PageCounts(total, total - held, held - in_use, in_use)
 
     def usage(self, tenant: str | None = None) -> dict[str, TierUsage]:
-        def total(ledgers: list[Ledger[Any]], details: Mapping[str, object]) -> TierUsage:
+        def total(ledgers: list[TierTable[Any]], details: Mapping[str, object]) -> TierUsage:
             return TierUsage(
                 sum(_of(ledger.usage, tenant) for ledger in ledgers),
                 sum(ledger.capacity for ledger in ledgers),
@@ -249,7 +250,7 @@ class PrefixCache:
             nodes = elsewhere
         return +held
 
-    def _ledgers(self) -> list[Ledger[Any]]:
+    def _ledgers(self) -> list[TierTable[Any]]:
         return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in (*self._shelves(), *self.tiers))]
 
     def _shelves(self) -> list[AnyTier]:

@@ -27,19 +27,19 @@ class Pin(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
+class WriteOptions:
     retention: Retention = Retention()
     limit: int = sys.maxsize
     """The tokens after these are not cached."""
     pins: tuple[Pin, ...] = ()
 
-    def up_to(self, length: int) -> "Terms":
+    def up_to(self, length: int) -> "WriteOptions":
         return replace(self, pins=tuple(Pin(min(pin.length, length), pin.seconds) for pin in self.pins if length))
 
-    def after(self, earlier: "Terms", shared: int) -> "Terms":
+    def after(self, earlier: "WriteOptions", shared: int) -> "WriteOptions":
         """With the pins of a request that it has so many tokens in common with, and that was not cached yet."""
         longest = {pin.seconds: pin for pin in sorted([*self.pins, *earlier.up_to(shared).pins])}
         return replace(self, pins=tuple(longest.values()))
 
 
-USUAL_TERMS = Terms()
+DEFAULT_WRITE_OPTIONS = WriteOptions()

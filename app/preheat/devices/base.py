@@ -14,7 +14,7 @@ PAGE_SIZE = 16
 MAX_SEQUENCES = 64
 """The most sequences in one step."""
 MAX_BIASES = 1024
-"""In a `Draw`."""
+"""In a `SamplingStep`."""
 NO_TOKEN = 0xFFFFFFFF
 """What is chosen from logits that are not finite."""
 
@@ -84,7 +84,7 @@ class Convolution(Generic[Vector]):
     """[taps + 1, width]: for the oldest token first, and then the bias."""
 
 
-class Draw(NamedTuple):
+class SamplingStep(NamedTuple):
     """How one token is chosen."""
 
     vocabulary: int
@@ -95,11 +95,11 @@ class Draw(NamedTuple):
     top_p: float
     min_p: float
     bias: Mapping[int, float]
-    luck: float
+    uniform: float
     """From 0 to below 1: how far through the tokens' summed weights the chosen one is."""
 
 
-class Output(NamedTuple):
+class ModelOutput(NamedTuple):
     """A row for each span that wanted logits."""
 
     activations: Sequence[Floats] = ()
@@ -107,14 +107,14 @@ class Output(NamedTuple):
     """Its logits; or its token, if the device has made its draw."""
 
 
-class Span(NamedTuple):
+class SequenceChunk(NamedTuple):
     """One sequence's new tokens. The KV of its first `start` tokens is in `pages` already."""
 
     tokens: Sequence[int]
     start: int
     pages: Sequence[int]
     wants_logits: bool
-    draw: Draw | None = None
+    draw: SamplingStep | None = None
     slot: int = 0
     """Of its rolling buffers, which are at `start`."""
 
@@ -127,7 +127,7 @@ class Span(NamedTuple):
 class Batch:
     """The spans of one step. Their tokens, laid end to end, are its rows."""
 
-    spans: Sequence[Span]
+    spans: Sequence[SequenceChunk]
     frequencies: Floats
     """RoPE's angle per position, for each pair of dimensions."""
     meanwhile: Callable[[], None] = lambda: None
@@ -162,7 +162,7 @@ class Batch:
         return [end - 1 for end, span in zip(ends, self.spans, strict=True) if span.wants_logits]
 
     @cached_property
-    def draws(self) -> list[Draw]:
+    def draws(self) -> list[SamplingStep]:
         """One for each pick, or none."""
         draws = [span.draw for span in self.spans if span.wants_logits and span.draw]
         return draws if len(draws) == len(self.picks) else []
@@ -171,7 +171,7 @@ class Batch:
 class Step(ABC, Generic[Tensor, Matrix, Vector]):
     """One batch on its way through a model. A result is valid until the same operation runs again."""
 
-    def repeat(self) -> Output | None:
+    def repeat(self) -> ModelOutput | None:
         """The whole step, if the store knows its operations from the last one. Else the model must run them."""
         return None
 
@@ -191,11 +191,11 @@ class Step(ABC, Generic[Tensor, Matrix, Vector]):
         """The rows that want logits."""
 
     @abstractmethod
-    def finish(self, picked: tuple[Tensor, Tensor] | None) -> Output:
+    def finish(self, picked: tuple[Tensor, Tensor] | None) -> ModelOutput:
         """Wait for the step. It takes the picks' last activations and their logits, if there are any."""
 
 
-class Store(ABC, Generic[Tensor, Matrix, Vector]):
+class KVStore(ABC, Generic[Tensor, Matrix, Vector]):
     """A fixed pool of KV pages. Values are float16, however the device holds them."""
 
     pages: int
@@ -250,7 +250,7 @@ class Device(ABC, Generic[Tensor, Matrix, Vector]):
     def vector(self, weights: Weights) -> Vector: ...
 
     @abstractmethod
-    def store(self, shape: AttentionShape, pages: int) -> Store[Tensor, Matrix, Vector]:
+    def store(self, shape: AttentionShape, pages: int) -> KVStore[Tensor, Matrix, Vector]:
         """Allocate at most so many pages, or raise `OutOfDeviceMemory`."""
 
     @abstractmethod
@@ -271,4 +271,4 @@ class Device(ABC, Generic[Tensor, Matrix, Vector]):
 
 
 AnyDevice = Device[Any, Any, Any]
-AnyStore = Store[Any, Any, Any]
+AnyStore = KVStore[Any, Any, Any]

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from preheat.cache.index.lookup import Finding
-from preheat.cache.write_options import Terms
-from preheat.chat import ChatRequest, Conversation, Sampling
+from preheat.cache.index.lookup import LookupResult
+from preheat.cache.write_options import WriteOptions
+from preheat.chat import Conversation, GenerationRequest, Sampling
 from preheat.events import Logprob, PromptUsage
 from preheat.identity import Namespace
-from preheat.text.tool_format import Dialect
+from preheat.text.tool_format import ToolFormat
 
 
-class Prompter(ABC):
+class PromptCodec(ABC):
     """A model's template and tokenizer."""
 
     template: str
@@ -48,15 +48,15 @@ class Prompter(ABC):
 
 
 @dataclass(frozen=True)
-class Task:
+class EngineRequest:
     """One prompt of a request."""
 
-    request: ChatRequest
+    request: GenerationRequest
     tokens: Sequence[int]
     """If it has media, these are only the tokens before the first."""
     namespace: Namespace
-    terms: Terms
-    dialect: Dialect
+    write_options: WriteOptions
+    tool_format: ToolFormat
     conversation: Conversation | None = None
     """In the request's own terms, not the dialect's."""
     rendered: str = ""
@@ -71,8 +71,8 @@ class Task:
     @property
     def markers(self) -> tuple[str, ...]:
         """They must reach the parser, even where they are special tokens."""
-        calls = self.dialect.call_markers if self.request.format.tools else ()
-        return (*calls, *(self.dialect.thinking or ()))
+        calls = self.tool_format.call_markers if self.request.format.tools else ()
+        return (*calls, *(self.tool_format.thinking or ()))
 
     def max_tokens(self, context: int) -> int:
         """A request for none still samples one, which is never computed."""
@@ -85,15 +85,15 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Prefilled:
+class PrefillDone:
     """A choice's first event."""
 
     usage: PromptUsage
-    finding: Finding
+    lookup: LookupResult
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextChunk:
     text: str
     tokens: int
     """Of the reply so far."""
@@ -101,7 +101,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class ReasoningPiece:
+class ReasoningChunk:
     """This is reasoning that the engine has set apart."""
 
     text: str
@@ -109,7 +109,7 @@ class ReasoningPiece:
 
 
 @dataclass(frozen=True)
-class CallPiece:
+class ToolCallChunk:
     """This is a part of a tool call that the engine has read. Only a call's first part has its name."""
 
     index: int
@@ -119,9 +119,9 @@ class CallPiece:
 
 
 @dataclass(frozen=True)
-class Ended:
+class SequenceFinished:
     reason: Literal["stop", "length"]
     tokens: int
 
 
-Output = Prefilled | Piece | ReasoningPiece | CallPiece | Ended
+EngineOutput = PrefillDone | TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished

@@ -4,22 +4,23 @@ import secrets
 import sys
 from dataclasses import replace
 
-from preheat.cache.write_options import USUAL_TERMS, Pin, Retention, Terms
-from preheat.chat import Caching, ChatRequest, Conversation, Prompt, check_room, check_tokens, sorted_keys
+from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, Pin, Retention, WriteOptions
+from preheat.chat import CacheControl, Conversation, GenerationRequest, Prompt, check_room, check_tokens, sorted_keys
 from preheat.errors import InvalidRequest
-from preheat.frontend.engine_request import Prompter, Task
-from preheat.identity import ModelIdentity, Namespace, Scope, common_prefix, derive_namespace
-from preheat.text.source_map import Marks, Place
-from preheat.text.tool_format import PROBE, Dialect
+from preheat.frontend.engine_request import EngineRequest, PromptCodec
+from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
+from preheat.text.source_map import PromptSpan, SourceMap
+from preheat.text.tool_format import PROBE, ToolFormat
+from preheat.utils.tokens import common_prefix
 
 MAX_BREAKPOINTS = 4
 """The latest count. The one that is implied at the prompt's end is among them."""
 
 
-class TaskMaker:
+class InputProcessor:
     def __init__(
         self,
-        prompter: Prompter,
+        codec: PromptCodec,
         identity: ModelIdentity,
         context: int,
         *,
@@ -28,85 +29,93 @@ class TaskMaker:
     ) -> None:
         self._engine_parses_chat = engine_parses_chat
         self._former_identity = former_identity
-        self.prompter = prompter
+        self.codec = codec
         self._identity = identity
         self._context = context
-        self._dialect: Dialect | None = None
+        self._tool_format: ToolFormat | None = None
 
-    async def make(self, request: ChatRequest, prompt: Prompt, scope: Scope) -> Task:
-        check_tokens(request.sampling.logit_bias, self.prompter.vocabulary, "logit_bias")
-        task = Task(request, [], derive_namespace(self._identity, scope), USUAL_TERMS, Dialect())
+    async def make(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
+        check_tokens(request.sampling.logit_bias, self.codec.vocabulary, "logit_bias")
+        task = EngineRequest(request, [], derive_namespace(self._identity, scope), DEFAULT_WRITE_OPTIONS, ToolFormat())
         if isinstance(prompt, Conversation):
             task = await self._rendered(task, prompt)
-            text = task.rendered.partition(self.prompter.media_marker)[0] if prompt.has_media else task.rendered
-            tokens = await self.prompter.encode(text, task.namespace)
+            text = task.rendered.partition(self.codec.media_marker)[0] if prompt.has_media else task.rendered
+            tokens = await self.codec.encode(text, task.namespace)
         elif isinstance(prompt, str):
-            tokens = await self.prompter.encode_raw(prompt, task.namespace)
+            tokens = await self.codec.encode_raw(prompt, task.namespace)
         else:
             assert isinstance(prompt, tuple), "speech has a backend of its own"
-            check_tokens(tokens := list(prompt), self.prompter.vocabulary, request.place)
+            check_tokens(tokens := list(prompt), self.codec.vocabulary, request.place)
         if not tokens:
             raise InvalidRequest(f"The model makes no tokens of the {request.place}.", param=request.place)
         check_room(len(tokens), self._context, request.place)
 
         task = replace(task, tokens=tokens)
         pins = await self._breakpoints(task)
-        task = replace(task, terms=_terms(request.caching, pins, len(tokens)), breakpoints=tuple(p[0] for p in pins))
-        if not task.terms.limit:
+        task = replace(
+            task,
+            write_options=_write_options(request.caching, pins, len(tokens)),
+            breakpoints=tuple(p[0] for p in pins),
+        )
+        if not task.write_options.limit:
             return replace(task, namespace=self._unshared(scope))
         if self._former_identity:
             return replace(task, former_namespace=derive_namespace(self._former_identity, scope))
         return task
 
-    async def places(self, task: Task, *, decoded: str | None = None) -> list[Place]:
+    async def places(self, task: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
         """In the rendered prompt, or in what its tokens decode to."""
         if task.conversation is None:
             return []
-        marks = Marks(task.conversation)
-        marked = await self.prompter.render(task.dialect.adapt(marks.conversation))
+        marks = SourceMap(task.conversation)
+        marked = await self.codec.render(task.tool_format.adapt(marks.conversation))
         if decoded is None:
             return marks.places(marked, task.rendered)
-        return marks.places(await self.prompter.decode(await self.prompter.encode(marked, task.namespace)), decoded)
+        return marks.places(await self.codec.decode(await self.codec.encode(marked, task.namespace)), decoded)
 
-    async def tokens_before(self, task: Task, offset: int) -> int:
+    async def tokens_before(self, task: EngineRequest, offset: int) -> int:
         """Those that end at or before this character of the rendered prompt."""
-        return common_prefix(await self.prompter.encode(task.rendered[:offset], task.namespace), task.tokens)
+        return common_prefix(await self.codec.encode(task.rendered[:offset], task.namespace), task.tokens)
 
-    async def _rendered(self, task: Task, conversation: Conversation) -> Task:
-        self._dialect = dialect = self._dialect or await self._detect()
+    async def _rendered(self, task: EngineRequest, conversation: Conversation) -> EngineRequest:
+        self._tool_format = tool_format = self._tool_format or await self._detect()
         request = task.request
-        if conversation.tools and not request.format.tools and (opener := await self.prompter.token_of(dialect.opener)):
+        if (
+            conversation.tools
+            and not request.format.tools
+            and (opener := await self.codec.token_of(tool_format.opener))
+        ):
             sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
             request = replace(request, sampling=sampling)
-        rendered = await self.prompter.render(dialect.adapt(conversation))
-        task = replace(task, request=request, conversation=conversation, dialect=dialect, rendered=rendered)
+        rendered = await self.codec.render(tool_format.adapt(conversation))
+        task = replace(task, request=request, conversation=conversation, tool_format=tool_format, rendered=rendered)
         # A model that was told of its tools in the system prompt may write markers which only we know to keep.
-        has_our_markers = request.format.tools and not (dialect.is_native or request.format.is_forced)
+        has_our_markers = request.format.tools and not (tool_format.is_native or request.format.is_forced)
         if self._engine_parses_chat and (conversation.has_media or not has_our_markers):
             return replace(task, is_parsed_by_engine=True)
-        if dialect.thinking and self.prompter.spelled(rendered[-200:]).rstrip().endswith(dialect.thinking[0]):
+        if tool_format.thinking and self.codec.spelled(rendered[-200:]).rstrip().endswith(tool_format.thinking[0]):
             return replace(task, is_thinking=True)
         return task
 
-    async def _detect(self) -> Dialect:
+    async def _detect(self) -> ToolFormat:
         try:
-            probe = self.prompter.spelled(await self.prompter.render(PROBE))
+            probe = self.codec.spelled(await self.codec.render(PROBE))
         except InvalidRequest:
             probe = ""
-        return Dialect.detect(self.prompter.template, probe, engine_reads_calls=self._engine_parses_chat)
+        return ToolFormat.detect(self.codec.template, probe, engine_reads_calls=self._engine_parses_chat)
 
-    async def _breakpoints(self, task: Task) -> list[Pin]:
+    async def _breakpoints(self, task: EngineRequest) -> list[Pin]:
         if not (task.conversation and _has_breakpoints(task.conversation)):
             return []
-        ends = [(place.end, place.origin.ttl) for place in await self.places(task) if place.origin.ttl is not None]
+        ends = [(place.end, place.source.ttl) for place in await self.places(task) if place.source.ttl is not None]
         latest = ends[task.request.caching.whole - MAX_BREAKPOINTS :]
         return [Pin(length, ttl) for end, ttl in latest if (length := await self.tokens_before(task, end))]
 
-    def _unshared(self, scope: Scope) -> Namespace:
+    def _unshared(self, scope: CacheScope) -> Namespace:
         return derive_namespace(self._identity, replace(scope, salt=secrets.token_hex(16)))
 
 
-def with_sorted_tools(request: ChatRequest) -> ChatRequest:
+def with_sorted_tools(request: GenerationRequest) -> GenerationRequest:
     def sort(prompt: Prompt) -> Prompt:
         if not isinstance(prompt, Conversation):
             return prompt
@@ -118,12 +127,12 @@ def with_sorted_tools(request: ChatRequest) -> ChatRequest:
 
 def _has_breakpoints(conversation: Conversation) -> bool:
     parts = (part for message in conversation.messages for part in (*message.sections, *message.tool_calls))
-    return any(part.origin.ttl is not None for part in (*parts, *conversation.tools))  # type: ignore[attr-defined]
+    return any(part.source.ttl is not None for part in (*parts, *conversation.tools))  # type: ignore[attr-defined]
 
 
-def _terms(caching: Caching, pins: list[Pin], length: int) -> Terms:
-    if caching == Caching() and not pins:
-        return USUAL_TERMS
+def _write_options(caching: CacheControl, pins: list[Pin], length: int) -> WriteOptions:
+    if caching == CacheControl() and not pins:
+        return DEFAULT_WRITE_OPTIONS
     limit = sys.maxsize if caching.whole else max((pin.length for pin in pins), default=0)
     implied = [Pin(length, caching.ttl)] if caching.whole and caching.ttl else []
-    return Terms(Retention(not caching.in_memory, caching.max_age), limit, (*pins, *implied))
+    return WriteOptions(Retention(not caching.in_memory, caching.max_age), limit, (*pins, *implied))

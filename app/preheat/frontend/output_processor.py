@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from preheat.events import (
     ArgumentsDelta,
-    CallStarted,
     ChatEvent,
     ChoiceEnded,
     Delta,
@@ -12,15 +11,16 @@ from preheat.events import (
     Logprob,
     ReasoningDelta,
     TextDelta,
+    ToolCallStarted,
 )
-from preheat.frontend.engine_request import CallPiece, Ended, Piece, ReasoningPiece, Task
+from preheat.frontend.engine_request import EngineRequest, ReasoningChunk, SequenceFinished, TextChunk, ToolCallChunk
 from preheat.text.parser import ReplyParser
 
 
-class Choice:
+class OutputProcessor:
     """Text always goes through our parser, which finds the calls that the engine did not set apart."""
 
-    def __init__(self, number: int, task: Task) -> None:
+    def __init__(self, number: int, task: EngineRequest) -> None:
         format_ = task.request.format
         self.tokens = self.reasoning_tokens = 0
         self.deltas: list[Delta] = []
@@ -28,13 +28,13 @@ class Choice:
         self.is_complete = False
         """It is set if the reply has ended by itself."""
         self._number = number
-        self._dialect = task.dialect
+        self._tool_format = task.tool_format
         self._format = format_
         self._is_wanted = task.request.max_tokens != 0
         self._logprobs: list[Logprob] = []
         self._call_numbers: dict[tuple[str, int], int] = {}  # by who read the call, and its number for them
         self._parser = ReplyParser(
-            task.dialect,
+            task.tool_format,
             number,
             {tool.name for tool in format_.tools},
             parallel=format_.parallel,
@@ -43,49 +43,49 @@ class Choice:
             is_json=format_.schema is not None,
         )
 
-    def read(self, output: Piece | ReasoningPiece | CallPiece | Ended) -> list[ChatEvent]:
+    def read(self, output: TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished) -> list[ChatEvent]:
         if not self._is_wanted:
-            return [ChoiceEnded(self._number, "length")] if isinstance(output, Ended) else []
+            return [ChoiceEnded(self._number, "length")] if isinstance(output, SequenceFinished) else []
         was_thinking = self._parser.is_thinking
         deltas = self._deltas_of(output)
-        if was_thinking or self._parser.is_thinking or isinstance(output, ReasoningPiece):
+        if was_thinking or self._parser.is_thinking or isinstance(output, ReasoningChunk):
             self.reasoning_tokens += output.tokens - self.tokens
             self._logprobs.clear()
         self.tokens = output.tokens
         if self._format.tools or self._format.schema is not None:
             self.deltas += deltas
         events: list[ChatEvent] = list(map(self._with_logprobs, deltas))
-        if isinstance(output, Ended):
+        if isinstance(output, SequenceFinished):
             reason = self._reason(output)
             self.is_complete = reason != "length"
             events.append(ChoiceEnded(self._number, reason))
         return events
 
-    def _deltas_of(self, output: Piece | ReasoningPiece | CallPiece | Ended) -> list[Delta]:
-        if isinstance(output, ReasoningPiece):
+    def _deltas_of(self, output: TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished) -> list[Delta]:
+        if isinstance(output, ReasoningChunk):
             return [ReasoningDelta(self._number, output.text)]
-        if isinstance(output, CallPiece):
+        if isinstance(output, ToolCallChunk):
             return self._engine_call(output)
-        if isinstance(output, Piece):
+        if isinstance(output, TextChunk):
             self._logprobs += output.logprobs
             parsed = self._parser.push(output.text)
         else:
             parsed = self._parser.push("", is_last=True)
         return [
             replace(delta, index=self._call_number("parser", delta.index))
-            if isinstance(delta, CallStarted | ArgumentsDelta)
+            if isinstance(delta, ToolCallStarted | ArgumentsDelta)
             else delta
             for delta in parsed
         ]
 
-    def _engine_call(self, piece: CallPiece) -> list[Delta]:
+    def _engine_call(self, piece: ToolCallChunk) -> list[Delta]:
         if piece.index and not self._format.parallel:
             return []
         deltas: list[Delta] = []
         is_new = ("engine", piece.index) not in self._call_numbers
         index = self._call_number("engine", piece.index)
         if is_new:
-            deltas.append(CallStarted(self._number, index, self._dialect.new_call_id(), piece.name))
+            deltas.append(ToolCallStarted(self._number, index, self._tool_format.new_call_id(), piece.name))
         if piece.arguments:
             deltas.append(ArgumentsDelta(self._number, index, piece.arguments))
         return deltas
@@ -98,7 +98,7 @@ class Choice:
         logprobs, self._logprobs = self._logprobs, []
         return replace(delta, logprobs=logprobs) if logprobs and isinstance(delta, TextDelta) else delta
 
-    def _reason(self, end: Ended) -> FinishReason:
+    def _reason(self, end: SequenceFinished) -> FinishReason:
         if end.reason == "length" or self._parser.is_in_call:
             return "length"
         return "tool_calls" if self._call_numbers else "stop"

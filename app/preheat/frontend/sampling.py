@@ -1,4 +1,4 @@
-"""Chooses a sequence's next token from its logits. shaders/sample.wgsl does the same for a `Draw`."""
+"""Chooses a sequence's next token from its logits. shaders/sample.wgsl does the same for a `SamplingStep`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preheat.chat import Sampling
-from preheat.devices.base import MAX_BIASES, NO_TOKEN, Draw, Floats
+from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats, SamplingStep
 from preheat.errors import Unavailable
 
 _GREEDY_BELOW = 1e-5
@@ -21,7 +21,7 @@ class Sampler:
         temperature = _first(asked.temperature, defaults.temperature, 1.0)
         top_k = int(_first(asked.top_k, defaults.top_k, 0))
         self._asked = asked
-        self._draw = Draw(
+        self._draw = SamplingStep(
             vocabulary,
             temperature if temperature >= _GREEDY_BELOW else 0.0,
             top_k if 0 < top_k < vocabulary else 0,
@@ -38,10 +38,10 @@ class Sampler:
             self._seen[np.asarray(prompt)] = True
         if self._draw.temperature:
             self._random = np.random.default_rng(None if asked.seed is None else asked.seed % 2**64)
-            self._draw = self._draw._replace(luck=self._random.random())
+            self._draw = self._draw._replace(uniform=self._random.random())
 
     @property
-    def draw(self) -> Draw | None:
+    def draw(self) -> SamplingStep | None:
         """The next choice, if a device can make it."""
         return self._draw if self._repetition == 1 and len(self._draw.bias) <= MAX_BIASES else None
 
@@ -72,10 +72,10 @@ class Sampler:
             penalty = asked.presence_penalty + asked.frequency_penalty * self._generated[token]
             self._draw = self._draw._replace(bias={**self._draw.bias, token: asked.logit_bias.get(token, 0) - penalty})
         if self._random:
-            self._draw = self._draw._replace(luck=self._random.random())
+            self._draw = self._draw._replace(uniform=self._random.random())
 
 
-def _drawn(weights: Floats, draw: Draw) -> int:
+def _drawn(weights: Floats, draw: SamplingStep) -> int:
     """`weights` are probabilities up to a factor, and the largest is 1."""
     floor = float(np.partition(weights, -draw.top_k)[-draw.top_k]) if draw.top_k else 0.0
     if draw.top_p < 1:
@@ -87,7 +87,7 @@ def _drawn(weights: Floats, draw: Draw) -> int:
     if floor := max(floor, draw.min_p):
         weights[weights < floor] = 0
     totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _STRETCH)), dtype=np.float64)
-    stretch = int(np.searchsorted(totals, left := draw.luck * totals[-1], side="right"))
+    stretch = int(np.searchsorted(totals, left := draw.uniform * totals[-1], side="right"))
     within = np.cumsum(weights[stretch * _STRETCH :][:_STRETCH], dtype=np.float64)
     left = min(left - (totals[stretch - 1] if stretch else 0), np.nextafter(within[-1], 0))
     return stretch * _STRETCH + int(np.searchsorted(within, left, side="right"))

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from preheat.chat import Conversation, Sampling, check_tokens
 from preheat.errors import StartupError
-from preheat.frontend.engine_request import Prompter
+from preheat.frontend.engine_request import PromptCodec
 from preheat.frontend.off_loop import off_loop
 from preheat.identity import Namespace
 from preheat.text.template import ChatTemplate
@@ -31,7 +31,7 @@ TEXT_FILES = (
 
 
 @dataclass
-class TextModel(Prompter):
+class TextModel(PromptCodec):
     is_in_process = True
 
     tokenizer: ChatTokenizer

@@ -12,7 +12,7 @@ _SLOWEST_FIRST = ("upstream", "shared", "disk", "ram", "device")
 
 
 @dataclass
-class Meter:
+class RequestStats:
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(16)}")
     began: float = field(default_factory=time.monotonic)
     headers: dict[str, str] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from preheat.events import Cause, Started, UpstreamUsage
-from preheat.telemetry.request_stats import Meter
+from preheat.telemetry.request_stats import RequestStats
 
 BUCKET_SECONDS, _BUCKETS = 10, 360
 _TIMED = 256  # requests of each warmth
@@ -39,14 +39,14 @@ class Recent:
         self.first_tokens: dict[str, deque[float]] = {warmth: deque(maxlen=_TIMED) for warmth in ("warm", "cold")}
         self._buckets: deque[list[int]] = deque(maxlen=_BUCKETS)  # a bucket's number, prompt tokens, cached tokens
 
-    def record(self, meter: Meter) -> None:
-        if meter.first_token is not None and meter.warmth in self.first_tokens:
-            self.first_tokens[meter.warmth].append(meter.first_token)
-        if meter.prompt_tokens is not None and meter.cached_tokens is not None:
+    def record(self, request_stats: RequestStats) -> None:
+        if request_stats.first_token is not None and request_stats.warmth in self.first_tokens:
+            self.first_tokens[request_stats.warmth].append(request_stats.first_token)
+        if request_stats.prompt_tokens is not None and request_stats.cached_tokens is not None:
             if not self._buckets or self._buckets[-1][0] != _bucket():
                 self._buckets.append([_bucket(), 0, 0])
-            self._buckets[-1][1] += meter.prompt_tokens
-            self._buckets[-1][2] += meter.cached_tokens
+            self._buckets[-1][1] += request_stats.prompt_tokens
+            self._buckets[-1][2] += request_stats.cached_tokens
 
     def history(self) -> tuple[list[int], list[int]]:
         """Prompt tokens and cached tokens in each bucket, from the first that has any up to now."""
@@ -60,7 +60,7 @@ def _bucket() -> int:
     return int(time.monotonic() // BUCKET_SECONDS)
 
 
-class Stats:
+class Totals:
     def __init__(self) -> None:
         # Each request counts under its tenant and model, and under None, for all, in place of either.
         self._traffic: defaultdict[tuple[str | None, str | None], Traffic] = defaultdict(Traffic)
@@ -70,9 +70,9 @@ class Stats:
     def tenants(self) -> set[str]:
         return {tenant for tenant, _ in self._traffic if tenant is not None}
 
-    def record(self, tenant: str, model: str, event: Started | UpstreamUsage, meter: Meter) -> None:
-        self._recent[tenant].record(meter)
-        self._recent[None].record(meter)
+    def record(self, tenant: str, model: str, event: Started | UpstreamUsage, request_stats: RequestStats) -> None:
+        self._recent[tenant].record(request_stats)
+        self._recent[None].record(request_stats)
         usage = event.usage if isinstance(event, Started) else event
         for key in ((tenant, model), (tenant, None), (None, model), (None, None)):
             traffic = self._traffic[key]

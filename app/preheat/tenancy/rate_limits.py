@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from math import ceil
 
 from preheat.errors import Overloaded
-from preheat.telemetry.request_stats import Meter
+from preheat.telemetry.request_stats import RequestStats
 from preheat.tenancy.tenants import Tenant
 
 
-class Limits:
+class RateLimits:
     """A request is admitted while its tenant has any tokens left, and may take it into debt.
 
     It is charged a guess at once, so that a burst cannot slip through, and the difference when it ends.
@@ -22,27 +22,27 @@ class Limits:
         self._spent: dict[str, tuple[float, float]] = {}  # tokens not yet paid off, and when that was
 
     @contextmanager
-    def admit(self, tenant: Tenant, meter: Meter, choices: int) -> Iterator[None]:
+    def admit(self, tenant: Tenant, request_stats: RequestStats, choices: int) -> Iterator[None]:
         name, most, rate = tenant.name, tenant.max_concurrent, tenant.tokens_per_minute
         debt = self._charge(tenant, 0)
         if most and self.running[name] >= most:
-            meter.headers |= self._headers(tenant)
+            request_stats.headers |= self._headers(tenant)
             raise Overloaded(f"This key may run {most} requests at once (max_concurrent).", code="rate_limit_exceeded")
         if rate and debt >= rate:
             seconds = (debt - rate + 1) * 60 / rate
-            meter.headers |= self._headers(tenant)
-            meter.headers |= {"retry-after": str(ceil(seconds)), "retry-after-ms": str(ceil(seconds * 1000))}
+            request_stats.headers |= self._headers(tenant)
+            request_stats.headers |= {"retry-after": str(ceil(seconds)), "retry-after-ms": str(ceil(seconds * 1000))}
             message = f"This key may use {rate} tokens a minute (tokens_per_minute). Try again in {ceil(seconds)} s."
             raise Overloaded(message, code="rate_limit_exceeded")
-        guess = min(meter.guessed_prompt, rate or 0)
+        guess = min(request_stats.guessed_prompt, rate or 0)
         self._charge(tenant, guess)
         self.running[name] += choices
-        meter.headers |= self._headers(tenant)
+        request_stats.headers |= self._headers(tenant)
         try:
             yield
         finally:
             self.running[name] -= choices
-            self._charge(tenant, meter.tokens_used - guess)
+            self._charge(tenant, request_stats.tokens_used - guess)
 
     def _charge(self, tenant: Tenant, tokens: float) -> float:
         """Returns its debt."""

@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from preheat.config import Settings
 from preheat.errors import Forbidden, Unauthorized
-from preheat.identity import Scope
+from preheat.identity import CacheScope
 
 MAX_OPEN_TENANTS = 1024
 ANONYMOUS = "anonymous"
@@ -24,8 +24,8 @@ class Tenant:
     models: Sequence[str] | None = None
     """Those that it may use, if not all."""
 
-    def scope(self, salt: str, labels: Mapping[str, str]) -> Scope:
-        return Scope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
+    def scope(self, salt: str, labels: Mapping[str, str]) -> CacheScope:
+        return CacheScope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
 
 
 class Tenants:

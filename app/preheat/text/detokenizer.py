@@ -33,7 +33,7 @@ class StopScanner:
         return held
 
 
-class ReplyText:
+class Detokenizer:
     def __init__(
         self, tokenizer: ChatTokenizer, stops: Sequence[str], markers: Sequence[str] = (), after: Sequence[int] = ()
     ) -> None:

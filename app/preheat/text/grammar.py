@@ -9,10 +9,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 from numpy.typing import NDArray
 
-from preheat.chat import Format, Schema, Tool
+from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.errors import InvalidRequest
 from preheat.text.schema_limits import exceeded_limit
-from preheat.text.tool_format import Dialect
+from preheat.text.tool_format import ToolFormat
 from preheat.text.vocabulary import Vocabulary
 
 ANY_OBJECT: Schema = {"type": "object"}
@@ -34,9 +34,9 @@ class Constraint:
         self._size = size
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary, format_: Format, dialect: Dialect, *, thinking: bool) -> Self:
+    def of(cls, vocabulary: Vocabulary, format_: OutputConstraint, tool_format: ToolFormat, *, thinking: bool) -> Self:
         """`thinking`: the prompt has opened the reasoning."""
-        grammar = _Grammar(vocabulary.special, format_, dialect).text(thinking=thinking)
+        grammar = _Grammar(vocabulary.special, format_, tool_format).text(thinking=thinking)
         constraint = cls(LLMatcher(vocabulary.guide, grammar, log_level=0, limits=_LIMITS), len(vocabulary.tokens))
         constraint.allowed()
         return constraint
@@ -54,16 +54,16 @@ class Constraint:
         self._matcher.consume_token(token)
 
 
-def needs_constraint(format_: Format, offered: int) -> bool:
+def needs_constraint(format_: OutputConstraint, offered: int) -> bool:
     """A model that is free to call any of the tools is left alone, unless their schemas are strict."""
     is_narrowed = 0 < len(format_.tools) < offered or any(tool.strict for tool in format_.tools)
     return format_.is_forced or is_narrowed
 
 
-def check_schemas(format_: Format) -> None:
+def check_schemas(format_: OutputConstraint) -> None:
     """Those that are promised to hold must be ones that can be enforced."""
-    promised = [(arguments_schema(tool), tool.origin.place) for tool in format_.tools if tool.strict]
-    for schema, place in promised + ([] if format_.schema is None else [(format_.schema, format_.schema_place)]):
+    promised = [(arguments_schema(tool), tool.source.place) for tool in format_.tools if tool.strict]
+    for schema, place in promised + ([] if format_.schema is None else [(format_.schema, format_.schema_path)]):
         if problem := _problem(schema):
             raise InvalidRequest(f"The schema in {place} is not usable: {problem}.", code="invalid_schema", param=place)
 
@@ -89,26 +89,26 @@ def _first_line(error: str) -> str:
 
 
 class _Grammar:
-    def __init__(self, special: Mapping[str, int], format_: Format, dialect: Dialect) -> None:
+    def __init__(self, special: Mapping[str, int], format_: OutputConstraint, tool_format: ToolFormat) -> None:
         self._special = special
         self._format = format_
-        self._dialect = dialect
+        self._tool_format = tool_format
         self._rules = [r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
 
     def text(self, *, thinking: bool) -> str:
         start = self._rule(self._answer())
-        if marks := self._dialect.thinking:
+        if marks := self._tool_format.thinking:
             reasoning = f"{self._text_until(marks[1])} GAP?"
             start = f"{reasoning} {start}" if thinking else f"({self._marker(marks[0])} {reasoning})? {start}"
         return "\n".join([f"start: {start}", *self._rules])
 
     def _answer(self) -> str:
-        format_, opener = self._format, self._dialect.opener
+        format_, opener = self._format, self._tool_format.opener
         answer = "" if format_.schema is None else self._rule(_json(format_.schema))
         if not format_.tools:
             return answer
         calls = self._rule(self._calls())
-        is_bare = self._dialect.calls == "llama3"
+        is_bare = self._tool_format.calls == "llama3"
         opened = f"{self._marker(opener)}{'?' * is_bare} {calls}"
         if format_.must_call or answer:
             return opened if format_.must_call else f"{opened} | {answer}"
@@ -118,7 +118,7 @@ class _Grammar:
 
     def _calls(self) -> str:
         """What follows the first opener."""
-        opener = self._marker(self._dialect.opener)
+        opener = self._marker(self._tool_format.opener)
 
         def several(call: str, separator: str) -> str:
             return f"{call} ({separator} {call})*" if self._format.parallel else call
@@ -129,7 +129,7 @@ class _Grammar:
         def json_call(key: str) -> str:
             return any_call(lambda name, rest: f"""{_literal(f'{{"name": "{name}", "{key}": ')} {rest} "}}" """)
 
-        match self._dialect.calls:
+        match self._tool_format.calls:
             case "hermes":
                 call = self._rule(rf'"\n" {json_call("arguments")} "\n" {self._marker("</tool_call>")}')
                 return several(call, rf'"\n" {opener}')

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from preheat.events import ArgumentsDelta, CallStarted, Delta, ReasoningDelta, TextDelta
+from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
 from preheat.text.scanner import Reading, Scanner
-from preheat.text.tool_format import Dialect
+from preheat.text.tool_format import ToolFormat
 from preheat.utils.safe_json import parse_json
 
 _NAME = re.compile(r'[^\s"\\\[]{0,256}')
@@ -18,7 +18,7 @@ class ReplyParser:
 
     def __init__(
         self,
-        dialect: Dialect,
+        tool_format: ToolFormat,
         choice: int = 0,
         tools: Collection[str] = (),
         *,
@@ -34,12 +34,12 @@ class ReplyParser:
         self.calls = 0
         self.is_in_call = False
         self.is_thinking = thinking
-        self._dialect = dialect
+        self._tool_format = tool_format
         self._choice = choice
         self._tools = tools
         self._parallel = parallel
         self._is_json = is_json
-        self._bare = bare or dialect.calls == "llama3"
+        self._bare = bare or tool_format.calls == "llama3"
         self._deltas: list[Delta] = []
         self._scanner = Scanner()
         self._reading = self._reply()
@@ -52,7 +52,7 @@ class ReplyParser:
         return deltas
 
     def _reply(self) -> Reading[None]:
-        scanner, thinking = self._scanner, self._dialect.thinking
+        scanner, thinking = self._scanner, self._tool_format.thinking
         if thinking and (self.is_thinking or (yield from scanner.accept(thinking[0]))):
             self.is_thinking = True
             yield from scanner.peek()
@@ -64,17 +64,17 @@ class ReplyParser:
             return (yield from scanner.rest(self._say))
         if self._bare:
             yield from self._calls(is_marked=False)
-        while self._is_json and (yield from scanner.accept(self._dialect.opener)):
+        while self._is_json and (yield from scanner.accept(self._tool_format.opener)):
             yield from self._calls(is_marked=True)
         if self._is_json:
             return (yield from scanner.rest(self._say))
         while True:
             start = scanner.at
-            if not (yield from scanner.until(self._dialect.opener, self._say)):
+            if not (yield from scanner.until(self._tool_format.opener, self._say)):
                 return
             after = scanner.at
             if not (yield from self._calls(is_marked=True)):
-                said = len(scanner.text[start : after - len(self._dialect.opener)].rstrip())
+                said = len(scanner.text[start : after - len(self._tool_format.opener)].rstrip())
                 self._say(scanner.text[start + said : after])
 
     def _calls(self, *, is_marked: bool) -> Reading[bool]:
@@ -90,7 +90,7 @@ class ReplyParser:
                 break
         if is_list:
             yield from scanner.accept("]")
-        if self._dialect.calls == "hermes" and not (yield from scanner.accept("</tool_call>")):
+        if self._tool_format.calls == "hermes" and not (yield from scanner.accept("</tool_call>")):
             yield from scanner.peek()
             if scanner.ended and "</tool_call>".startswith(scanner.text[scanner.at :]):  # it was cut short
                 scanner.at = len(scanner.text)
@@ -100,7 +100,7 @@ class ReplyParser:
     def _call(self, is_marked: bool) -> Reading[bool]:
         scanner, start = self._scanner, self._scanner.at
         name, depth = (yield from self._json_head()), 1
-        if name is None and is_marked and self._dialect.calls.startswith("mistral"):
+        if name is None and is_marked and self._tool_format.calls.startswith("mistral"):
             scanner.at = start
             name, depth = (yield from self._marked_head()), 0
         if name is not None and name in self._tools and (yield from scanner.peek()) == "{":
@@ -152,7 +152,7 @@ class ReplyParser:
     def _begin(self, name: str) -> None:
         self.calls += 1
         if self._parallel or self.calls == 1:
-            self._deltas.append(CallStarted(self._choice, self.calls - 1, self._dialect.new_call_id(), name))
+            self._deltas.append(ToolCallStarted(self._choice, self.calls - 1, self._tool_format.new_call_id(), name))
 
     def _argue(self, text: str) -> None:
         if text and (self._parallel or self.calls == 1):

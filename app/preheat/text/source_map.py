@@ -7,7 +7,7 @@ import re
 import secrets
 from dataclasses import dataclass, replace
 
-from preheat.chat import Conversation, Message, Origin
+from preheat.chat import Conversation, Message, Source
 from preheat.text.overlap import shared_start
 from preheat.text.scanner import Scanner
 
@@ -17,10 +17,10 @@ _RECOGNIZED_BY = 32  # characters
 
 
 @dataclass(frozen=True)
-class Place:
+class PromptSpan:
     start: int
     end: int
-    origin: Origin
+    source: Source
     skipped: int | None
     """For a text: its characters before `start`. Tools and calls are JSON of the template's own making."""
 
@@ -29,25 +29,25 @@ class Place:
         return (self.skipped or 0) + offset - self.start if is_inside else None
 
 
-class Marks:
+class SourceMap:
     def __init__(self, conversation: Conversation) -> None:
-        self._parts: list[tuple[Origin, str, int | None]] = []
-        tools = tuple(replace(tool, name=self._mark(tool.origin, tool.name) + tool.name) for tool in conversation.tools)
+        self._parts: list[tuple[Source, str, int | None]] = []
+        tools = tuple(replace(tool, name=self._mark(tool.source, tool.name) + tool.name) for tool in conversation.tools)
         self.conversation = replace(conversation, messages=tuple(map(self._marked, conversation.messages)), tools=tools)
 
-    def places(self, marked: str, prompt: str) -> list[Place]:
+    def places(self, marked: str, prompt: str) -> list[PromptSpan]:
         """In the prompt's order. `marked` is what became of our conversation, as `prompt` is of the plain one."""
-        places: list[Place] = []
+        places: list[PromptSpan] = []
         shift = 0
         for mark in _MARK.finditer(marked):
-            origin, text, skipped = self._parts[int(mark[1])]
+            source, text, skipped = self._parts[int(mark[1])]
             start, head = mark.start() - shift, text[:_RECOGNIZED_BY].rstrip()
             if not prompt.startswith(head, start):  # a mark has changed what the template does
                 found = prompt.find(head, places[-1].end if places else 0)
                 start = start if found < 0 else found
             shift = mark.end() - start
             end = start + shared_start(text, prompt[start : start + len(text)])
-            places.append(Place(start, end if skipped is not None else _end_of_json(prompt, end), origin, skipped))
+            places.append(PromptSpan(start, end if skipped is not None else _end_of_json(prompt, end), source, skipped))
         return places
 
     def _marked(self, message: Message) -> Message:
@@ -55,15 +55,15 @@ class Marks:
         for section in message.sections:
             text = message.content[section.start : section.end]
             skipped = len(text) - len(text.lstrip())  # templates may trim it, but not after a mark
-            if text[skipped:] or section.origin.ttl is not None:
+            if text[skipped:] or section.source.ttl is not None:
                 pieces += [message.content[done : section.start + skipped]]
-                pieces += [self._mark(section.origin, text[skipped:], skipped)]
+                pieces += [self._mark(section.source, text[skipped:], skipped)]
                 done = section.start + skipped
-        calls = tuple(replace(call, name=self._mark(call.origin, call.name) + call.name) for call in message.tool_calls)
+        calls = tuple(replace(call, name=self._mark(call.source, call.name) + call.name) for call in message.tool_calls)
         return replace(message, content="".join(pieces) + message.content[done:], tool_calls=calls)
 
-    def _mark(self, origin: Origin, text: str, skipped: int | None = None) -> str:
-        self._parts.append((origin, text, skipped))
+    def _mark(self, source: Source, text: str, skipped: int | None = None) -> str:
+        self._parts.append((source, text, skipped))
         return f"{_SECRET}m{len(self._parts) - 1}x"
 
 

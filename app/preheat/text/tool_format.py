@@ -49,7 +49,7 @@ To call one, reply with this, and its result will follow in <tool_response> tags
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolFormat:
     calls: CallFormat = "hermes"
     is_native: bool = False
     """Whether the template writes tools and calls. If not, we write them into the messages' text."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-class Threads:
+class DaemonExecutor:
     """Start jobs in order. Unlike the standard pool's threads, they do not keep the process from ending."""
 
     def __init__(self, name: str, count: int) -> None:

@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class FairStore(Generic[Key, Value]):
+class FairLRU(Generic[Key, Value]):
     """When it is full, the tenant that holds the most loses its oldest entries."""
 
     def __init__(self, budget: int) -> None:

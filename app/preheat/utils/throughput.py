@@ -10,7 +10,7 @@ _HALF_LIFE = 60.0
 _MEDIAN_RECORDS = 16
 
 
-class Rate:
+class Throughput:
     """An amount per second, in which recent work counts most. Safe to share between threads.
 
     A prior is a measurement that never fades. With a hopeful one, work that was given up as slow is tried again.
@@ -58,7 +58,7 @@ class Rate:
         self._seconds = self._seconds * fade + (elapsed if self._active else 0)
 
 
-class MedianRate(Rate):
+class MedianThroughput(Throughput):
     """The rate of the middle unit of recent work, which a few stalled records do not move.
 
     An engine's own timings include the compiling of kernels, and work that it did for others meanwhile.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.folder import SnapshotFolder, inspect, load
@@ -27,7 +27,7 @@ SYSTEM = {"role": "system", "content": words(300, "system")}
 
 @contextmanager
 def on_disk(device, folder, ram=0, **options):
-    cache = PrefixCache(books := Books())
+    cache = PrefixCache(books := CacheContext())
     cache.tiers += [RamTier(books, ram)] if ram else []
     cache.tiers.append(DiskTier(books, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
     yield Rig(HYBRID, device, cache=cache, **options)

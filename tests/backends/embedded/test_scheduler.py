@@ -7,7 +7,7 @@ import pytest
 from preheat.backends.embedded.engine import Progress
 from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
-from preheat.frontend.engine_request import Ended
+from preheat.frontend.engine_request import SequenceFinished
 from tests.support.engine import Rig
 
 CPU = open_device("cpu")
@@ -42,7 +42,7 @@ def test_a_burst_survives_its_leaders_hang_up():
     leader.cancelled = True
     rig.run()
     assert rig.model.rows == 200 + 3
-    assert all(isinstance(sequence.reply.sent, Ended) for sequence in others)
+    assert all(isinstance(sequence.reply.sent, SequenceFinished) for sequence in others)
 
 
 def test_tenants_share_no_work_in_flight():

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.startup import allocate_store
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.config import Settings
 from preheat.devices.webgpu.context import Context
 from preheat.devices.webgpu.device import GpuDevice
@@ -119,13 +119,13 @@ def test_transformers_4_spells_rope_differently_and_means_the_same():
 
 def test_the_fingerprint_follows_content_and_not_the_path(tmp_path):
     a, b = altered("llama-biased", tmp_path / "a"), altered("llama-biased", tmp_path / "b")
-    original = Checkpoint(a).fingerprint()
-    assert Checkpoint(b).fingerprint() == original
+    original = ModelWeights(a).fingerprint()
+    assert ModelWeights(b).fingerprint() == original
     weights = load_file(b / "model.safetensors")
     weights["model.norm.weight"] = np.nextafter(weights["model.norm.weight"], np.float32(9))
     save_file(weights, b / "model.safetensors", metadata={"format": "pt"})
-    assert Checkpoint(b).fingerprint() != original
-    assert Checkpoint(altered("llama-biased", a, rms_norm_eps=1e-3)).fingerprint() != original
+    assert ModelWeights(b).fingerprint() != original
+    assert ModelWeights(altered("llama-biased", a, rms_norm_eps=1e-3)).fingerprint() != original
 
 
 def test_generation_defaults_and_end_tokens_come_from_the_model(tmp_path):

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi
 
 from preheat.backends.onnx import open_onnx
 from preheat.backends.onnx.files import find_export, is_onnx
-from preheat.backends.onnx.graph import Graph, Run
+from preheat.backends.onnx.graph import DecodeSession, Graph
 from preheat.config import ModelSettings
 from preheat.errors import StartupError
 from tests.support.chat import (
@@ -97,7 +97,7 @@ def test_it_samples_streams_and_constrains_as_the_embedded_engine_does(server):
 
 
 def test_a_steps_present_is_the_next_steps_past_without_a_copy():
-    run = Run(Graph(LLAMA / "model.onnx"))
+    run = DecodeSession(Graph(LLAMA / "model.onnx"))
     run.feed([1, 2, 3])
     _, *presents = (own.data_ptr() for own in run._binding.get_outputs())
     assert [own.data_ptr() for own in run._past] == presents

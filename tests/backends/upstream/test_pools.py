@@ -10,7 +10,7 @@ import pytest
 from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.prompt_history import parts_of
 from preheat.backends.upstream.router import Router
-from preheat.chat import Call
+from preheat.chat import RawRequest
 from tests.support.chat import ask, cached, open_stream, payloads, post, sdk, text, user
 from tests.support.llama import PlainLlama
 from tests.support.models import tiny
@@ -116,7 +116,7 @@ class Replica:
 
 def keys(*contents):
     messages = [{"role": "user", "content": content} for content in contents]
-    call = Call("POST", "chat/completions", {"messages": messages}, "", {}, None, None)
+    call = RawRequest("POST", "chat/completions", {"messages": messages}, "", {}, None, None)
     return prefix_keys(call, parts_of(call.fields), b"salt", None)
 
 

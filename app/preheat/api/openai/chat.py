@@ -21,16 +21,16 @@ from preheat.api.openai.fields import (
 )
 from preheat.api.openai.tools import AUTO, ChatTool, TextFormat, ToolChoice, read_format
 from preheat.api.protocol import Json, Translator, completion_usage, logprob_json
-from preheat.chat import MAX_CHOICES, ChatRequest, Conversation, Message, ToolCall
+from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest, Message, ToolCall
 from preheat.events import (
     ArgumentsDelta,
-    CallStarted,
     ChatEvent,
     ChoiceEnded,
     Finished,
     ReasoningDelta,
     Started,
     TextDelta,
+    ToolCallStarted,
 )
 
 _UNBUILT: dict[str, tuple[object, ...]] = {
@@ -53,7 +53,7 @@ class _ToolCall(Breakable):
     function: _Called
 
     def call(self, place: str, ttl: float) -> ToolCall:
-        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments), self.origin(place, ttl))
+        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments), self.source(place, ttl))
 
 
 class _Message(Breakable):
@@ -86,7 +86,7 @@ class _Message(Breakable):
             tool_call_id=self.tool_call_id,
             tool_calls=tuple(call.call(f"{place}.tool_calls[{at}]", ttl) for at, call in enumerate(self.calls)),
         )
-        return ending_in(message, self.origin(place, ttl))
+        return ending_in(message, self.source(place, ttl))
 
 
 class ChatBody(ConversationBody):
@@ -104,7 +104,7 @@ class ChatBody(ConversationBody):
 
 
 class ChatTranslator(Translator):
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         refuse_unbuilt(self.fields, _UNBUILT)
         check_count(self.fields.get("messages"), self.max_messages, "messages")
         self._body = body = ChatBody.read(self.fields)
@@ -113,7 +113,7 @@ class ChatTranslator(Translator):
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
         messages = tuple(wire.message(f"messages[{at}]", body.ttl, media) for at, wire in enumerate(body.messages))
         tools = tuple(wire.tool(f"tools[{at}]", body.ttl) for at, wire in enumerate(body.tools))
-        return ChatRequest(
+        return GenerationRequest(
             [Conversation(messages, tools, body.variables(body.reasoning_effort, body.verbosity))],
             choices=body.n,
             logprobs=body.top_logprobs if self._has_logprobs else None,
@@ -145,7 +145,7 @@ class ChatTranslator(Translator):
                 return [self._chunk(choice, {"content": text}, logprobs=self._logprobs([event]))]
             case ReasoningDelta(choice, text):
                 return [self._chunk(choice, {"reasoning_content": text})]
-            case CallStarted(choice, index):
+            case ToolCallStarted(choice, index):
                 return [self._chunk(choice, {"tool_calls": [{"index": index} | _call(event)]})]
             case ArgumentsDelta(choice, index, text):
                 return [self._chunk(choice, {"tool_calls": [{"index": index, "function": {"arguments": text}}]})]
@@ -163,7 +163,7 @@ class ChatTranslator(Translator):
         if reasoning := "".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta)):
             message["reasoning_content"] = reasoning
         for delta in deltas:
-            if isinstance(delta, CallStarted):
+            if isinstance(delta, ToolCallStarted):
                 message["content"] = message["content"] or None
                 message.setdefault("tool_calls", []).append(_call(delta))
             elif isinstance(delta, ArgumentsDelta):
@@ -183,5 +183,5 @@ class ChatTranslator(Translator):
         return {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, "model": self.model}
 
 
-def _call(start: CallStarted) -> Json:
+def _call(start: ToolCallStarted) -> Json:
     return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": ""}}

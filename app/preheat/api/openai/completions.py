@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator
 
 from preheat.api.openai.fields import MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
 from preheat.api.protocol import Json, Translator, completion_usage
-from preheat.chat import MAX_CHOICES, ChatRequest
+from preheat.chat import MAX_CHOICES, GenerationRequest
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
 
 _Prompt = str | tuple[int, ...]
@@ -35,7 +35,7 @@ class CompletionsBody(Body):
 
 
 class CompletionsTranslator(Translator):
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         self._body = body = CompletionsBody.read(self.fields)
         refuse_unbuilt(self.fields, {"suffix": ("",), "best_of": (1, body.n)})
         if len(body.prompt) * body.n > MAX_CHOICES:
@@ -44,7 +44,7 @@ class CompletionsTranslator(Translator):
         if body.echo and (body.logprobs is not None or not all(isinstance(prompt, str) for prompt in body.prompt)):
             raise invalid("echo", "it works with text prompts and without logprobs, since a cached prompt has none")
         self._offsets: Counter[int] = Counter()
-        return ChatRequest(body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.shared(body.max_tokens))
+        return GenerationRequest(body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.shared(body.max_tokens))
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
         start, *rest, end = events

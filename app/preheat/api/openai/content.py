@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from preheat.api.openai.fields import FAIL_FAST, Breakable, invalid, missing
-from preheat.chat import Message, Origin, Role, Section
+from preheat.chat import Message, Role, Source, TextPart
 from preheat.errors import InvalidRequest
 from preheat.utils.safe_json import check_together, parse_json
 
@@ -44,7 +44,7 @@ Content = Annotated[
 def read_message(role: Role, content: Sequence[Part], place: str, ttl: float, media: Collection[str]) -> Message:
     """`place` is the content's. Text parts are joined with a line break."""
     parts: list[dict[str, Any]] = []
-    sections: list[Section] = []
+    sections: list[TextPart] = []
     for at, part in enumerate(content):
         own = f"{place}[{at}]" if part.type else place
         if (kind := "image_url" if part.type == "input_image" else part.type) in media:
@@ -52,20 +52,20 @@ def read_message(role: Role, content: Sequence[Part], place: str, ttl: float, me
             continue
         parts.append({"type": "text", "text": (text := text_of(part, own))})
         start = sections[-1].end + 1 if sections else 0
-        sections.append(Section(start, start + len(text), part.origin(f"{own}.text" if part.type else own, ttl)))
+        sections.append(TextPart(start, start + len(text), part.source(f"{own}.text" if part.type else own, ttl)))
     text = "\n".join(part["text"] for part in parts if "text" in part)
     return Message(role, text, parts=tuple(parts) if len(sections) < len(parts) else (), sections=tuple(sections))
 
 
-def ending_in(message: Message, origin: Origin) -> Message:
+def ending_in(message: Message, source: Source) -> Message:
     """A breakpoint on a whole message follows the last thing in it."""
-    if origin.ttl is None:
+    if source.ttl is None:
         return message
     if message.tool_calls:
         *calls, call = message.tool_calls
-        return replace(message, tool_calls=(*calls, replace(call, origin=Origin(call.origin.place, origin.ttl))))
-    *sections, last = message.sections or [Section(0, len(message.content), origin)]
-    return replace(message, sections=(*sections, replace(last, origin=Origin(last.origin.place, origin.ttl))))
+        return replace(message, tool_calls=(*calls, replace(call, source=Source(call.source.place, source.ttl))))
+    *sections, last = message.sections or [TextPart(0, len(message.content), source)]
+    return replace(message, sections=(*sections, replace(last, source=Source(last.source.place, source.ttl))))
 
 
 def text_of(part: Part, place: str) -> str:

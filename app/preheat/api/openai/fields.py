@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from preheat.chat import Caching, Origin, Sampling
+from preheat.chat import CacheControl, Sampling, Source
 from preheat.config.settings import PartitionField
 from preheat.errors import InvalidRequest
 from preheat.utils.units import DAY, parse_duration
@@ -108,9 +108,9 @@ class Breakable(Wire):
     prompt_cache_breakpoint: _Breakpoint | None = None
     cache_control: _Breakpoint | None = None
 
-    def origin(self, place: str, default_ttl: float) -> Origin:
+    def source(self, place: str, default_ttl: float) -> Source:
         mark = self.prompt_cache_breakpoint or self.cache_control
-        return Origin(place, (mark.ttl or default_ttl) if mark else None)
+        return Source(place, (mark.ttl or default_ttl) if mark else None)
 
 
 class CacheOptions(Wire):
@@ -182,8 +182,8 @@ class ConversationBody(Body):
         return {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
 
 
-def retained(retention: Retention | None) -> Caching:
-    return Caching(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
+def retained(retention: Retention | None) -> CacheControl:
+    return CacheControl(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
 
 
 def check_alternatives(choices: int, alternatives: int, param: str) -> None:

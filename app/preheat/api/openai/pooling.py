@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, StrictInt, StrictStr
 
 from preheat.api.openai.fields import Envelope, invalid
 from preheat.api.protocol import Json, Translator
-from preheat.chat import ChatRequest
+from preheat.chat import GenerationRequest
 from preheat.events import ChatEvent, Pooled
 
 MAX_INPUTS = 2048
@@ -65,9 +65,9 @@ class PoolingTranslator(Translator):
 
 
 class EmbeddingsTranslator(PoolingTranslator):
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         self._body = body = EmbeddingsBody.read(self.fields)
-        return ChatRequest([each if isinstance(each, str) else tuple(each) for each in body.input], "input")
+        return GenerationRequest([each if isinstance(each, str) else tuple(each) for each in body.input], "input")
 
     def _results(self, values: Sequence[Sequence[float]]) -> Json:
         return {
@@ -89,9 +89,9 @@ class EmbeddingsTranslator(PoolingTranslator):
 
 
 class RerankTranslator(PoolingTranslator):
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         self._body = body = RerankBody.read(self.fields)
-        return ChatRequest(body.documents, "documents", query=body.query)
+        return GenerationRequest(body.documents, "documents", query=body.query)
 
     def _results(self, values: Sequence[Sequence[float]]) -> Json:
         body, results = self._body, []

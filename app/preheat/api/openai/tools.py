@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from preheat.api.openai.fields import FAIL_FAST, Breakable, Object, Wire, invalid, missing
-from preheat.chat import Format, Schema, Tool
+from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.text.grammar import ANY_OBJECT
 
 Name = Annotated[str, Field(pattern=r'^[^\s"\\\[\x00-\x1f]{1,256}$')]
@@ -78,7 +78,7 @@ class ChatTool(Breakable):
 
     def tool(self, place: str, ttl: float) -> Tool:
         function = self.function
-        return Tool(function.name, function.description, function.parameters, function.strict, self.origin(place, ttl))
+        return Tool(function.name, function.description, function.parameters, function.strict, self.source(place, ttl))
 
 
 class _Grammar(Wire):
@@ -97,17 +97,19 @@ class ResponsesTool(Function, Breakable):
         if not self.name:
             raise missing(f"{place}.name")
         if self.type == "function":
-            return Tool(self.name, self.description, self.parameters, self.strict, self.origin(place, ttl))
+            return Tool(self.name, self.description, self.parameters, self.strict, self.source(place, ttl))
         text: dict[str, Any] = {"type": "string"}
         if self.format.type == "grammar" and self.format.syntax == "regex":
             text["pattern"] = f"^(?:{self.format.definition.removeprefix('^').removesuffix('$')})$"
         elif self.format.type == "grammar":
             text["description"] = f"It must follow this Lark grammar:\n{self.format.definition}"
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(self.name, self.description, parameters, True, self.origin(place, ttl))
+        return Tool(self.name, self.description, parameters, True, self.source(place, ttl))
 
 
-def read_format(tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text: TextFormat, place: str) -> Format:
+def read_format(
+    tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text: TextFormat, place: str
+) -> OutputConstraint:
     """`place` is that of `text`."""
     for name, count in Counter(tool.name for tool in tools).most_common(1):
         if count > 1:
@@ -122,4 +124,4 @@ def read_format(tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text:
     must_call = is_named or choice.type == "required" or allowed.mode == "required"
     if must_call and not tools:
         raise invalid("tool_choice", "it requires a call, and there are no tools")
-    return Format(tuple(tools), must_call, parallel and not is_named, text.read_schema(place), place)
+    return OutputConstraint(tuple(tools), must_call, parallel and not is_named, text.read_schema(place), place)

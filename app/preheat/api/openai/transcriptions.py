@@ -8,7 +8,7 @@ from pydantic import Field
 
 from preheat.api.openai.fields import Envelope, Retention, invalid, refuse_unbuilt, retained
 from preheat.api.protocol import Json, Translator
-from preheat.chat import ChatRequest, Sampling, Speech
+from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta
 
 
@@ -23,14 +23,14 @@ class TranscriptionBody(Envelope):
 
 
 class TranscriptionTranslator(Translator):
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         refuse_unbuilt(self.fields, {"timestamp_granularities[]": (), "include[]": ()})
         if isinstance(self.fields.get("file"), str):
             raise invalid("file", "it must be an upload; with curl, write -F file=@speech.mp3")
         self._body = body = TranscriptionBody.read(self.fields)
         self._text = ""
         language = re.split("[-_]", body.language.strip().lower())[0]  # en-US is en
-        return ChatRequest(
+        return GenerationRequest(
             [Speech(body.file, language or None, body.prompt.strip())],
             "file",
             sampling=Sampling(temperature=body.temperature, seed=body.seed),

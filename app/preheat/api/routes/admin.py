@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from preheat.api.access_log import meter_of
+from preheat.api.access_log import stats_of
 from preheat.api.auth import api_key
 from preheat.api.routes.dashboard import dashboard
 from preheat.api.routes.metrics import Metrics
@@ -82,7 +82,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
         may_be_elsewhere = gateway.sharing and gateway.tenants.is_open  # only another replica may have seen its key
         if viewer is None and tenant is not None and not may_be_elsewhere and tenant not in await known_tenants():
             raise NotFound(f"There is no tenant {tenant[:200]!r}. /cache/stats lists them.", param="tenant")
-        meter_of(request.scope).tenant = tenant
+        stats_of(request.scope).tenant = tenant
         freed = await gateway.purge(tenant)
         return JSONResponse({"tenant": tenant, "purged_bytes": {name: freed.get(name, 0) for name in _TIERS}})
 

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from preheat.api.access_log import meter_of
+from preheat.api.access_log import stats_of
 from preheat.api.auth import api_key
 from preheat.api.body import BRIEF_BODY, read_body, read_form
 from preheat.api.delivery import StreamedAnswer, WholeAnswer, long_json
@@ -23,12 +23,12 @@ from preheat.api.openai.transcriptions import TranscriptionTranslator
 from preheat.api.protocol import Translator
 from preheat.api.routes.stored import answer_stored
 from preheat.backends.base import POOLING, TRANSCRIPTIONS
-from preheat.chat import Call
+from preheat.chat import RawRequest
 from preheat.errors import NotFound
 from preheat.events import Explanation
 from preheat.gateway import Gateway
-from preheat.identity import Scope
-from preheat.telemetry.request_stats import Meter
+from preheat.identity import CacheScope
+from preheat.telemetry.request_stats import RequestStats
 from preheat.tenancy.tenants import Tenant
 from preheat.utils.safe_json import LARGE_BYTES
 
@@ -60,12 +60,12 @@ Endpoint = Callable[..., Awaitable[Response]]
 @dataclass(frozen=True)
 class _Addressed:
     model: str
-    call: Call
-    scope: Scope
+    call: RawRequest
+    scope: CacheScope
     translator: Translator
     is_streamed: bool
     tenant: Tenant
-    meter: Meter
+    request_stats: RequestStats
 
 
 def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
@@ -74,8 +74,8 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
 
     async def identify(request: Request) -> Tenant:
         tenant = gateway.tenants.identify(api_key(request.headers))
-        meter_of(request.scope).tenant = tenant.name
-        await gateway.catch_up(tenant.name)
+        stats_of(request.scope).tenant = tenant.name
+        await gateway.apply_remote_purges(tenant.name)
         return tenant
 
     def address(
@@ -88,30 +88,32 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
             response_id = Continuing.read(fields).previous_response_id
             previous = found if (found := store.get(tenant.name, response_id)) and found.body else None
         model = gateway.resolve(envelope.model, tenant, None if previous else response_id)
-        meter = meter_of(request.scope)
-        meter.model = model
+        request_stats = stats_of(request.scope)
+        request_stats.model = model
         if route in _WITH_BODY and route not in (routes := gateway.backends[model].routes):
             message = f"{model} does not answer on /v1/{route}. It has: {', '.join(f'/v1/{own}' for own in routes)}."
             raise NotFound(message, code="unsupported_route", param="model")
         translator: Translator
         if route == "responses":
             translator = ResponsesTranslator(
-                fields, model, settings.max_messages, store, scope, previous, purge_token, meter.body_bytes
+                fields, model, settings.max_messages, store, scope, previous, purge_token, request_stats.body_bytes
             )
         else:
             kind = _TRANSLATORS.get(route, ChatTranslator)
             translator = kind(fields, model, settings.max_messages)
-        is_quick = meter.body_bytes <= BRIEF_BODY and response_id is None and not fields.keys() & _WITH_SCHEMAS
+        is_quick = request_stats.body_bytes <= BRIEF_BODY and response_id is None and not fields.keys() & _WITH_SCHEMAS
         may_block = is_quick and not any(gateway.queues.values())
         query = request.scope["query_string"].decode()
-        is_large = meter.body_bytes > LARGE_BYTES
-        call = Call(
+        is_large = request_stats.body_bytes > LARGE_BYTES
+        call = RawRequest(
             request.method, route, fields, query, request.headers, response_id, translator.parse, may_block, is_large
         )
-        return _Addressed(model, call, scope, translator, envelope.stream and route not in POOLING, tenant, meter)
+        return _Addressed(
+            model, call, scope, translator, envelope.stream and route not in POOLING, tenant, request_stats
+        )
 
     def deliver(to: _Addressed) -> Response:
-        events = gateway.answer(to.model, to.call, to.scope, to.tenant, to.meter)
+        events = gateway.answer(to.model, to.call, to.scope, to.tenant, to.request_stats)
         return (StreamedAnswer if to.is_streamed else WholeAnswer)(events, to.translator)
 
     def with_body(route: str) -> Endpoint:
@@ -142,7 +144,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
         tenant = await identify(request)
         fields = await read_body(request, settings.max_body)
         to = address(request, tenant, _route_of(fields), fields)
-        explanation = await gateway.explain(to.model, to.call, to.scope, tenant, to.meter)
+        explanation = await gateway.explain(to.model, to.call, to.scope, tenant, to.request_stats)
         return JSONResponse({"model": to.model} | _explained(explanation, tenant))
 
     def describe(name: str, model: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from preheat.events import Cause
 from preheat.gateway import Gateway
-from preheat.telemetry.request_stats import Meter
+from preheat.telemetry.request_stats import RequestStats
 
 _SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 _ANY_KEY = "open"  # in open mode, tenants are as many as clients' keys
@@ -35,20 +35,23 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def record(self, meter: Meter, route: str, status: int) -> None:
+    def record(self, request_stats: RequestStats, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
-        if meter.error:
-            self._errors.labels(meter.error).inc()
-        if meter.prompt_tokens is not None:
-            tenant = _ANY_KEY if self._gateway.tenants.is_open else meter.tenant
-            rest = {"unknown" if meter.hits is None else "none": meter.prompt_tokens - (meter.cached_tokens or 0)}
-            for tier, tokens in {**(meter.hits or {}), **rest}.items():
-                self._prompt.labels(tenant, meter.model, tier).inc(max(tokens, 0))
-            self._completion.labels(tenant, meter.model).inc(max(meter.completion_tokens, 0))
-        if meter.first_token is not None:
-            self._first_token.labels(meter.model, meter.warmth).observe(meter.first_token)
-        if meter.per_token is not None:
-            self._per_token.labels(meter.model).observe(meter.per_token)
+        if request_stats.error:
+            self._errors.labels(request_stats.error).inc()
+        if request_stats.prompt_tokens is not None:
+            tenant = _ANY_KEY if self._gateway.tenants.is_open else request_stats.tenant
+            rest = {
+                "unknown" if request_stats.hits is None else "none": request_stats.prompt_tokens
+                - (request_stats.cached_tokens or 0)
+            }
+            for tier, tokens in {**(request_stats.hits or {}), **rest}.items():
+                self._prompt.labels(tenant, request_stats.model, tier).inc(max(tokens, 0))
+            self._completion.labels(tenant, request_stats.model).inc(max(request_stats.completion_tokens, 0))
+        if request_stats.first_token is not None:
+            self._first_token.labels(request_stats.model, request_stats.warmth).observe(request_stats.first_token)
+        if request_stats.per_token is not None:
+            self._per_token.labels(request_stats.model).observe(request_stats.per_token)
 
     def render(self) -> bytes:
         """It takes the cache's lock."""

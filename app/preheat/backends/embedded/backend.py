@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from preheat.backends.embedded.engine import Engine
-from preheat.backends.embedded.sequence import Sequence
+from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.worker import Worker
-from preheat.backends.token_backend import Generation, LocalBackend
-from preheat.cache.index.lookup import Finding
+from preheat.backends.token_backend import Generation, TokenBackend
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError
-from preheat.frontend.engine_request import Ended, Output, Task
-from preheat.frontend.input_processor import TaskMaker
-from preheat.frontend.sequence_decoder import Reply, constraint_for
+from preheat.frontend.engine_request import EngineOutput, EngineRequest, SequenceFinished
+from preheat.frontend.input_processor import InputProcessor
+from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import TextModel
 from preheat.identity import STATE_MARK, ModelIdentity
 from preheat.text.grammar import Constraint
@@ -30,7 +30,7 @@ class LoadedModel:
     pool_tokens: int
 
 
-class EmbeddedBackend(LocalBackend):
+class EmbeddedBackend(TokenBackend):
     kind = "embedded"
     context: int
 
@@ -41,7 +41,7 @@ class EmbeddedBackend(LocalBackend):
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
-        self.maker = TaskMaker(model.text, model.identity, self.context)
+        self.input_processor = InputProcessor(model.text, model.identity, self.context)
         self._model = model
         self._worker = worker
         self._cache = cache
@@ -57,23 +57,23 @@ class EmbeddedBackend(LocalBackend):
         capped = f" (of {self._model.context:,}; raise --device-cache)" if self.context < self._model.context else ""
         return f"context {self.context:,} tokens{capped}, room for {self._model.pool_tokens:,} on the device"
 
-    async def generate(self, task: Task) -> list[Generation]:
+    async def generate(self, task: EngineRequest) -> list[Generation]:
         constraint = await constraint_for(task, self._model.text)
         return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
-    async def find(self, task: Task) -> Finding:
+    async def find(self, task: EngineRequest) -> LookupResult:
         return await asyncio.to_thread(self._cache.find, task.namespace, task.tokens, self._pool)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
 
-    async def _generation(self, task: Task, choice: int, constraint: Constraint | None) -> Generation:
+    async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
         outbox = self._model.engine.outbox
         outbox.loop = asyncio.get_running_loop()
-        outputs: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        outputs: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         emit = partial(outbox.post, outputs.put_nowait)
-        reply = Reply(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
-        sequence = Sequence(task.tokens, task.namespace, reply, task.terms)
+        reply = SequenceDecoder(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
+        sequence = EngineSequence(task.tokens, task.namespace, reply, task.write_options)
         if self._pool.shelf:
             sequence.cuts = {*task.breakpoints, *self._model.text.boundaries(task.tokens)[-_MOST_BOUNDARIES:]}
         self._worker.submit(self._model.engine, sequence)
@@ -83,7 +83,7 @@ class EmbeddedBackend(LocalBackend):
                 if isinstance(output, RequestError):
                     raise output
                 yield output
-                if isinstance(output, Ended):
+                if isinstance(output, SequenceFinished):
                     return
         finally:
             sequence.cancelled = True

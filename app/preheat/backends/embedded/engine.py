@@ -6,15 +6,15 @@ from enum import IntEnum
 import numpy as np
 
 from preheat.backends.embedded.models.base import Model
-from preheat.backends.embedded.offload_pacer import Saver
+from preheat.backends.embedded.offload_pacer import OffloadPacer
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
-from preheat.backends.embedded.sequence import Sequence
-from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, Span
+from preheat.backends.embedded.sequence import EngineSequence
+from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, SequenceChunk
 from preheat.errors import RequestError
-from preheat.frontend.engine_request import Ended
+from preheat.frontend.engine_request import SequenceFinished
 
-_Endings = dict[Sequence, Ended | RequestError]
+_Endings = dict[EngineSequence, SequenceFinished | RequestError]
 
 
 class Progress(IntEnum):
@@ -32,7 +32,7 @@ class Engine:
         self.outbox = outbox
         self._model = model
         self._store = store
-        self._saver = Saver(scheduler.pool)
+        self._saver = OffloadPacer(scheduler.pool)
 
     def step(self) -> Progress:
         started = time.monotonic()
@@ -71,10 +71,10 @@ class Engine:
             activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
             self._end_all(self._advance(dict(zip(repeats, self._model.logits(activations), strict=True))))
 
-    def _compute(self, plan: dict[Sequence, int]) -> None:
+    def _compute(self, plan: dict[EngineSequence, int]) -> None:
         running = self.scheduler.running
         spans = [
-            Span(s.next(n), s.computed, running[s].pages, n == s.remaining, s.reply.draw, s.slot)
+            SequenceChunk(s.next(n), s.computed, running[s].pages, n == s.remaining, s.reply.draw, s.slot)
             for s, n in plan.items()
         ]
         started = time.monotonic()
@@ -93,7 +93,7 @@ class Engine:
                 self.scheduler.keep_state(sequence)
         self._end_all(endings)
 
-    def _advance(self, results: dict[Sequence, Floats | int]) -> _Endings:
+    def _advance(self, results: dict[EngineSequence, Floats | int]) -> _Endings:
         """A first token leaves at once. The others wait for the next step to be under way, or for an end."""
         endings: _Endings = {}
         has_first = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
@@ -114,7 +114,7 @@ class Engine:
         if endings:
             self.outbox.flush()
 
-    def _end(self, sequence: Sequence, last: Ended | RequestError, *, used: bool = True) -> None:
+    def _end(self, sequence: EngineSequence, last: SequenceFinished | RequestError, *, used: bool = True) -> None:
         try:
             self.scheduler.remove(sequence, used=used, is_sound=used)
         finally:

@@ -17,7 +17,7 @@ _OVERDUE_TURN = 0.02  # for which streams then wait, unless their steps take lon
 _SHARE_OF_A_STEP = 0.05
 
 
-class Saver:
+class OffloadPacer:
     def __init__(self, pool: PagePool) -> None:
         self.is_busy = False
         """Whether it has pages to copy now."""

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
-from preheat.backends.embedded.sequence import Sequence
+from preheat.backends.embedded.sequence import EngineSequence
 from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.devices.base import AnyStore
-from preheat.identity import PAGE_SIZE, Namespace, common_prefix
-from preheat.utils.throughput import Rate
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.throughput import Throughput
+from preheat.utils.tokens import common_prefix
 
 _STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU at idle clocks takes far longer
 _LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
@@ -20,7 +22,7 @@ _HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much 
 
 class Scheduler:
     def __init__(self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_rows: int, max_sequences: int) -> None:
-        self.running: dict[Sequence, Lease] = {}
+        self.running: dict[EngineSequence, Lease] = {}
         """The oldest first."""
         self.preemptions = 0
         self._cache = cache
@@ -28,18 +30,18 @@ class Scheduler:
         self._store = store
         self._max_rows = max_rows
         self._max_sequences = max_sequences
-        self._waiting: dict[str, deque[Sequence]] = {}
+        self._waiting: dict[str, deque[EngineSequence]] = {}
         self._last_turn: dict[str, int] = {}
         self._turns = count(1)
-        self._work_rate = Rate()
+        self._work_rate = Throughput()
 
-    def __iter__(self) -> Iterator[Sequence]:
+    def __iter__(self) -> Iterator[EngineSequence]:
         return iter([*self.running, *(sequence for queue in self._waiting.values() for sequence in queue)])
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: EngineSequence) -> None:
         self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
 
-    def remove(self, sequence: Sequence, *, used: bool = True, is_sound: bool = True) -> None:
+    def remove(self, sequence: EngineSequence, *, used: bool = True, is_sound: bool = True) -> None:
         """Forget a sequence. What it has computed stays cached, but for the state of a step that has failed."""
         if lease := self.running.get(sequence):
             try:
@@ -52,7 +54,7 @@ class Scheduler:
         else:
             self._stop_waiting(sequence)
 
-    def keep_state(self, sequence: Sequence) -> None:
+    def keep_state(self, sequence: EngineSequence) -> None:
         read = partial(self._store.read_state, sequence.slot)
         self.running[sequence].keep_state(sequence.tokens, sequence.computed, read)
 
@@ -65,7 +67,7 @@ class Scheduler:
             return
         active = Counter(sequence.tenant for sequence in self.running)
         queues = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
-        blocked: list[Sequence] = []
+        blocked: list[EngineSequence] = []
         while queues:
             tenant = min(queues, key=lambda name: (active[name], self._last_turn.get(name, 0)))
             sequence = queues[tenant].popleft()
@@ -100,7 +102,7 @@ class Scheduler:
                     self._waiting.setdefault(sequence.tenant, deque()).appendleft(sequence)
         return moved
 
-    def plan(self, waited: float) -> dict[Sequence, int]:
+    def plan(self, waited: float) -> dict[EngineSequence, int]:
         """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill.
 
         The streams have `waited` so many seconds already, as when room was made for a long prompt.
@@ -111,7 +113,7 @@ class Scheduler:
 
         ready = [sequence for sequence, lease in self.running.items() if not lease.promotion]
         plan = {sequence: 1 for sequence in ready if sequence.remaining == 1}
-        prefilling: dict[str, list[Sequence]] = {}
+        prefilling: dict[str, list[EngineSequence]] = {}
         for sequence in ready:
             if sequence.remaining > 1:
                 prefilling.setdefault(sequence.tenant, []).append(sequence)
@@ -126,26 +128,26 @@ class Scheduler:
             plan |= chunks
         return plan
 
-    def record(self, plan: dict[Sequence, int], seconds: float) -> None:
+    def record(self, plan: dict[EngineSequence, int], seconds: float) -> None:
         """A step took so long. Call it before the sequences move on."""
         if max(plan.values()) >= _LEAST_CHUNK:
             self.pool.speeds.compute.record(sum(plan.values()), seconds)
             self._work_rate.record(sum(rows * _weight(sequence) for sequence, rows in plan.items()), seconds)
 
-    def _chunk_beside_streams(self, groups: Iterable[list[Sequence]], seconds: float) -> int:
+    def _chunk_beside_streams(self, groups: Iterable[list[EngineSequence]], seconds: float) -> int:
         """Streams stall for as long as a step takes."""
         per_row = self._work_rate.seconds_for(max(_weight(sequence) for group in groups for sequence in group))
         chunks = max(int(seconds / per_row) // _LEAST_CHUNK, 1) if per_row else 1
         return min(chunks * _LEAST_CHUNK, self._max_rows // 4)
 
-    def _follows_another(self, sequence: Sequence) -> bool:
+    def _follows_another(self, sequence: EngineSequence) -> bool:
         """Whether to wait while a running sequence of the same namespace computes a prefix of this one."""
         if sequence.follows:
             leader, shared = sequence.follows
             if leader in self.running and leader.computed < shared:
                 return True
         leaders = [
-            (other, min(common_prefix(sequence.tokens, other.tokens), other.terms.limit))
+            (other, min(common_prefix(sequence.tokens, other.tokens), other.write_options.limit))
             for other in self._prefilling(sequence.namespace)
         ]
         sequence.follows = None
@@ -159,10 +161,10 @@ class Scheduler:
                     leader.cuts.add(shared)
         return sequence.follows is not None
 
-    def _prefilling(self, namespace: Namespace) -> list[Sequence]:
+    def _prefilling(self, namespace: Namespace) -> list[EngineSequence]:
         return [s for s in self.running if s.computed < s.prompt_length and s.namespace == namespace]
 
-    def _start_by_making_room(self, sequence: Sequence, active: Counter[str]) -> bool:
+    def _start_by_making_room(self, sequence: EngineSequence, active: Counter[str]) -> bool:
         """`active` counts each tenant's running sequences, and is kept up to date."""
         sequence.awaited.intersection_update(self.running)
         sequence.passers.intersection_update(self.running)
@@ -180,14 +182,14 @@ class Scheduler:
         sequence.awaited, sequence.passers = set(), set()
         return True
 
-    def _start(self, sequence: Sequence) -> bool:
+    def _start(self, sequence: EngineSequence) -> bool:
         if len(self.running) == self._max_sequences or not self._lease(sequence, load=True):
             return False
         self._stop_waiting(sequence)
         return True
 
-    def _lease(self, sequence: Sequence, *, load: bool) -> bool:
-        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, sequence.terms, load=load)
+    def _lease(self, sequence: EngineSequence, *, load: bool) -> bool:
+        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
         if lease:
             self.running[sequence] = lease
             sequence.computed = lease.cached
@@ -197,33 +199,33 @@ class Scheduler:
                     self._restore_state(sequence, lease, self.pool.shelf.layout.token_bytes * PAGE_SIZE)
         return lease is not None
 
-    def _restore_state(self, sequence: Sequence, lease: Lease, size: int) -> None:
+    def _restore_state(self, sequence: EngineSequence, lease: Lease, size: int) -> None:
         """On a miss the buffers are zeroed. Where this prompt leaves an earlier one, another may too."""
         taken = {other.slot for other, own in self.running.items() if other is not sequence and not own.promotion}
         sequence.slot = min(set(range(self._max_sequences)) - taken)
         self._store.write_state(sequence.slot, lease.state or bytes(size))
-        sequence.cuts |= {sequence.prompt_length, min(lease.finding.seen, sequence.prompt_length)}
+        sequence.cuts |= {sequence.prompt_length, min(lease.lookup.seen, sequence.prompt_length)}
 
-    def _stop_waiting(self, sequence: Sequence) -> None:
+    def _stop_waiting(self, sequence: EngineSequence) -> None:
         self._waiting[sequence.tenant].remove(sequence)
         if not self._waiting[sequence.tenant]:
             del self._waiting[sequence.tenant]
 
-    def _newest_of(self, tenant: str) -> Sequence:
+    def _newest_of(self, tenant: str) -> EngineSequence:
         return next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
 
-    def _preempt(self, victim: Sequence) -> None:
+    def _preempt(self, victim: EngineSequence) -> None:
         """Its pages become cached ones, so it resumes from whichever are still there."""
         self.remove(victim, used=False)
         self._waiting.setdefault(victim.tenant, deque()).appendleft(victim)
         self.preemptions += 1
 
 
-def _weight(sequence: Sequence) -> float:
+def _weight(sequence: EngineSequence) -> float:
     return 1 + sequence.computed / _HEAVY_CONTEXT
 
 
-def _share_out(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+def _share_out(sequences: list[EngineSequence], budget: int) -> dict[EngineSequence, int]:
     """One tenant's prefill. Short prompts go first, but the oldest always gets half, and so ends in time."""
     oldest = sequences[0]
     chunks = Counter({oldest: min(oldest.remaining, -(-budget // 2))})

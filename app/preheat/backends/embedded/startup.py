@@ -11,19 +11,27 @@ from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.backends.embedded.worker import Worker
 from preheat.cache.device.offload import COPIES_AHEAD
 from preheat.cache.device.page_pool import PagePool
-from preheat.cache.device.state_pool import Shelf
+from preheat.cache.device.state_pool import StatePool
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
-from preheat.devices.base import MAX_SEQUENCES, PAGE_SIZE, AnyDevice, AnyStore, AttentionShape, Draw, Span
+from preheat.devices.base import (
+    MAX_SEQUENCES,
+    PAGE_SIZE,
+    AnyDevice,
+    AnyStore,
+    AttentionShape,
+    SamplingStep,
+    SequenceChunk,
+)
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
-from preheat.identity import ModelIdentity, pages_for
-from preheat.kv_layout import RowLayout
+from preheat.identity import ModelIdentity
+from preheat.kv_layout import RowLayout, pages_for
 from preheat.utils.hub import find_model, read_json
 from preheat.utils.units import format_size
 
@@ -39,7 +47,7 @@ _SHARE_FOR_STATES = 8  # an eighth of a hybrid model's budget
 class _Files:
     model: Model
     text: TextModel
-    checkpoint: Checkpoint
+    checkpoint: ModelWeights
 
 
 def open_embedded(
@@ -95,7 +103,7 @@ def _fetch(source: str) -> _Files:
     folder = find_model(source, TEXT_FILES)
     model = describe_model(read_json(folder / "config.json"))
     text = read_text_model(folder, model.vocabulary)
-    return _Files(model, text, Checkpoint(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
+    return _Files(model, text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
 
 
 def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCache, outbox: Outbox) -> LoadedModel:
@@ -119,7 +127,7 @@ def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCac
 def add_pool(cache: PrefixCache, store: AnyStore, shape: AttentionShape, page_bytes: int, for_states: int) -> PagePool:
     pool = cache.add_pool(store, page_bytes, row_layout(shape))
     if own := shape.convolutions:
-        pool.shelf = Shelf(cache.books, cache.tiers, for_states, own.layers, own.state_bytes // own.layers)
+        pool.shelf = StatePool(cache.books, cache.tiers, for_states, own.layers, own.state_bytes // own.layers)
     return pool
 
 
@@ -141,10 +149,10 @@ def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
 
 def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
     """Compile kernels and allocate scratch and staging memory now, rather than during the first requests."""
-    draw = Draw(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.0)
+    draw = SamplingStep(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.0)
     for sequences, length in device.warm_up_batches:
         # Nothing reads these results, so all the rows may share one page.
-        model.forward([Span([0] * length, 0, [0] * pages_for(length), True, draw)] * sequences, store)
+        model.forward([SequenceChunk([0] * length, 0, [0] * pages_for(length), True, draw)] * sequences, store)
     run = range(min(row_layout(model.shape).run_pages, store.pages))
     for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(COPIES_AHEAD)]:
         store.write_pages(run, collect())

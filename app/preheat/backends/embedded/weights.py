@@ -16,7 +16,7 @@ from preheat.utils.hub import read_json
 _DTYPES = ("BF16", "F16", "F32")
 
 
-class Checkpoint:
+class ModelWeights:
     def __init__(self, folder: Path) -> None:
         # This registers bfloat16 with NumPy, for safetensors. It takes half a second, which other backends are spared.
         import ml_dtypes  # noqa: F401

@@ -6,7 +6,7 @@ import time
 
 from preheat.backends.embedded.engine import Engine, Progress
 from preheat.backends.embedded.offload_pacer import PAUSE
-from preheat.backends.embedded.sequence import Sequence
+from preheat.backends.embedded.sequence import EngineSequence
 from preheat.errors import DeviceError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -19,12 +19,12 @@ class Worker:
         self.fault: str | None = None
         self._lost = False
         self._engines = engines
-        self._arrivals: list[tuple[Engine, Sequence]] = []
+        self._arrivals: list[tuple[Engine, EngineSequence]] = []
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
 
-    def submit(self, engine: Engine, sequence: Sequence) -> None:
+    def submit(self, engine: Engine, sequence: EngineSequence) -> None:
         with self._changed:
             if self.fault:
                 raise Unavailable(self.fault)

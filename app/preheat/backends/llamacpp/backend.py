@@ -9,19 +9,19 @@ from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
-from preheat.backends.llamacpp.prompt_codec import Prompts
+from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.schemas import check_reply, promises_a_schema
 from preheat.backends.llamacpp.server import LlamaServer
-from preheat.backends.llamacpp.slot_generation import Job
+from preheat.backends.llamacpp.slot_generation import SlotGeneration
 from preheat.backends.llamacpp.transfers import COUNTERS
 from preheat.backends.llamacpp.wire import prompt_body, sampling_body
-from preheat.backends.token_backend import Generation, LocalBackend
-from preheat.cache.index.lookup import Finding
+from preheat.backends.token_backend import Generation, TokenBackend
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import RequestError, Unavailable
 from preheat.events import Delta
-from preheat.frontend.engine_request import Ended, Task
-from preheat.frontend.input_processor import TaskMaker
+from preheat.frontend.engine_request import EngineRequest, SequenceFinished
+from preheat.frontend.input_processor import InputProcessor
 from preheat.identity import STATE_MARK, ModelIdentity, Namespace
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _CLOSE_SECONDS_PER_SAVE_SECOND = 10  # rewinding, and writing to the disk, take 
 _MEDIA = {"vision": "image_url", "audio": "input_audio"}
 
 
-class LlamaBackend(LocalBackend):
+class LlamaBackend(TokenBackend):
     kind = "llama.cpp"
     device = "llama-server"
     answers_repeats = False
@@ -42,7 +42,7 @@ class LlamaBackend(LocalBackend):
         super().__init__(sort_tools=sort_tools)
         self._server = server
         self._launcher = Launcher(server, flags, cache)
-        self._jobs: list[Job] = []
+        self._jobs: list[SlotGeneration] = []
         self._media_requests = 0
         self._closing: asyncio.Task[None] | None = None
 
@@ -80,26 +80,26 @@ class LlamaBackend(LocalBackend):
     async def start(self) -> None:
         await self._server.start(self._set_up, lambda: self._keeper.tend(), self._is_in_use)
 
-    async def generate(self, task: Task) -> list[Generation]:
+    async def generate(self, task: EngineRequest) -> list[Generation]:
         keeper, request = self._keeper, task.request
         has_schemas = request.format.is_forced or request.format.tools
         shared = await asyncio.to_thread(prompt_body, task) if has_schemas else prompt_body(task)
         prompt = await self._landmarks.slot_prompt(task)
         self._media_requests += prompt.has_media
         bodies = [shared | sampling_body(task, choice, self.context) for choice in range(request.choices)]
-        return [self._generation(Job(keeper, prompt, body, request.logprobs)) for body in bodies]
+        return [self._generation(SlotGeneration(keeper, prompt, body, request.logprobs)) for body in bodies]
 
-    async def find(self, task: Task) -> Finding:
+    async def find(self, task: EngineRequest) -> LookupResult:
         prompt = await self._landmarks.slot_prompt(task)
         return self._keeper.with_slots(prompt, await self._keeper.find_in_tiers(prompt))
 
-    async def check_reply(self, task: Task, deltas: Sequence[Delta]) -> bool:
+    async def check_reply(self, task: EngineRequest, deltas: Sequence[Delta]) -> bool:
         request = task.request
         if not promises_a_schema(request.format):
             return True
         return await asyncio.to_thread(check_reply, request.format, deltas, may_be_cut=bool(request.stop))
 
-    def look_ups(self, task: Task) -> list[tuple[Namespace, bytes | None]]:
+    def look_ups(self, task: EngineRequest) -> list[tuple[Namespace, bytes | None]]:
         found = [(task.namespace, STATE_MARK if self._keeper.engine.needs_checkpoints else None)]
         if task.former_namespace and (transfers := self._keeper.transfers):
             found.append((task.former_namespace, b"" if transfers.store.former_is_whole else None))
@@ -120,9 +120,9 @@ class LlamaBackend(LocalBackend):
         vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
         self.context, self.identity, self._keeper = launched.context, launched.identity, launched.keeper
         self.media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
-        self._prompts = Prompts(client, props, vocabulary)
+        self._prompts = LlamaPromptCodec(client, props, vocabulary)
         self._landmarks = Landmarks(self._prompts, needs_checkpoints=self._keeper.engine.needs_checkpoints)
-        self.maker = TaskMaker(
+        self.input_processor = InputProcessor(
             self._prompts,
             self.identity,
             self.context,
@@ -133,7 +133,7 @@ class LlamaBackend(LocalBackend):
     def _is_in_use(self) -> bool:
         return self._keeper.is_busy or any(job.is_running for job in self._jobs)
 
-    async def _generation(self, job: Job) -> Generation:
+    async def _generation(self, job: SlotGeneration) -> Generation:
         self._server.check()
         if job.keeper is not self._keeper:
             raise EngineLost
@@ -146,7 +146,7 @@ class LlamaBackend(LocalBackend):
                 if isinstance(event, RequestError):
                     raise Unavailable(self.fault) if self._closing and self.fault else event
                 yield event
-                if isinstance(event, Ended):
+                if isinstance(event, SequenceFinished):
                     return
         finally:
             job.abandoned = True

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from preheat.events import Logprob
-from preheat.frontend.engine_request import CallPiece, Piece, ReasoningPiece
+from preheat.frontend.engine_request import ReasoningChunk, TextChunk, ToolCallChunk
 
 Chunk = dict[str, Any]
 
@@ -21,21 +21,23 @@ def stop_reason(chunk: Chunk) -> str | None:
     return reason
 
 
-def read_pieces(chunk: Chunk, tokens: int, alternatives: int | None) -> Iterator[Piece | ReasoningPiece | CallPiece]:
+def read_pieces(
+    chunk: Chunk, tokens: int, alternatives: int | None
+) -> Iterator[TextChunk | ReasoningChunk | ToolCallChunk]:
     """The reply has `tokens` so far. Logprobs are read if `alternatives` is not None."""
     [choice] = chunk.get("choices") or [{}]
     delta = choice.get("delta", chunk)
     if reasoning := delta.get("reasoning_content"):
-        yield ReasoningPiece(reasoning, tokens)
+        yield ReasoningChunk(reasoning, tokens)
     for call in delta.get("tool_calls", ()):
         function = call.get("function", {})
-        yield CallPiece(call["index"], function.get("name", ""), function.get("arguments", ""), tokens)
+        yield ToolCallChunk(call["index"], function.get("name", ""), function.get("arguments", ""), tokens)
     text = delta.get("content") or ""
     entries = chunk.get("completion_probabilities") or (choice.get("logprobs") or {}).get("content") or ()
     is_text = text or not (reasoning or "tool_calls" in delta)
     logprobs = _read_logprobs(entries, alternatives) if is_text and alternatives is not None else []
     if text or logprobs:
-        yield Piece(text, tokens, logprobs)
+        yield TextChunk(text, tokens, logprobs)
 
 
 def _read_logprobs(entries: Sequence[Mapping[str, Any]], alternatives: int) -> list[Logprob]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from preheat.cache.device.pending_load import Speeds
-from preheat.utils.throughput import Rate
+from preheat.cache.device.pending_load import CostModel
+from preheat.utils.throughput import Throughput
 from preheat.utils.units import MIB
 
 NOISE = 0.03
@@ -15,11 +15,11 @@ _FEWEST_MEASURED_BYTES = 16 * MIB  # a smaller transfer's time is mostly that of
 
 
 class Costs:
-    def __init__(self, compute: Rate, slot_bytes: Callable[[int], int]) -> None:
+    def __init__(self, compute: Throughput, slot_bytes: Callable[[int], int]) -> None:
         """`slot_bytes` gives the size of a slot that holds so many tokens."""
-        self.speeds = Speeds(compute, Rate(16 * MIB, 0.008), NOISE)
+        self.speeds = CostModel(compute, Throughput(16 * MIB, 0.008), NOISE)
         self.slot_bytes = slot_bytes
-        self._saving = Rate(16 * MIB, 0.010)
+        self._saving = Throughput(16 * MIB, 0.010)
 
     def compute(self, tokens: int) -> float:
         seconds = self.speeds.compute.seconds_for(max(tokens, 0))

@@ -9,11 +9,12 @@ from preheat.backends.llamacpp.client import EngineLost, LlamaClient, NotText
 from preheat.backends.llamacpp.costs import Costs
 from preheat.backends.llamacpp.probe import ProbeResult
 from preheat.backends.llamacpp.rewinds import RewindRules, Rewinds
-from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
+from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
 from preheat.cache.purge_token import PurgeToken
 from preheat.errors import RequestError
-from preheat.identity import Namespace, common_prefix
+from preheat.identity import Namespace
+from preheat.utils.tokens import common_prefix
 
 _OVERRUN = 256  # tokens that llama-server may still generate after a hang-up
 
@@ -29,9 +30,9 @@ class SlotEngine:
         self.has_rewinds = self.needs_checkpoints and probe.can_rewind and rules.limit > 0
         self.rules = rules if self.has_rewinds else rules._replace(limit=0)
 
-    def new_contents(self, namespace: Namespace, tokens: list[int], purge_token: PurgeToken) -> Contents:
+    def new_contents(self, namespace: Namespace, tokens: list[int], purge_token: PurgeToken) -> SlotContents:
         length = len(tokens)
-        return Contents(
+        return SlotContents(
             namespace, tokens, Rewinds(self.rules), purge_token, restored_length=length, cached_length=length
         )
 
@@ -85,7 +86,7 @@ class SlotEngine:
             async for chunk in chunks:
                 yield chunk
 
-    def _may_end_at_a_state(self, contents: Contents, tokens: list[int]) -> bool:
+    def _may_end_at_a_state(self, contents: SlotContents, tokens: list[int]) -> bool:
         """Build 9222 aborts if a hybrid model's prompt ends just where the slot, or one of its checkpoints, does.
 
         The caller then first computes the prompt with another last token, which leaves one token to go back over.
@@ -99,7 +100,7 @@ class SlotEngine:
         longest = contents.length if contents.is_length_known else contents.length + _OVERRUN
         return shared == len(contents.tokens) and len(tokens) <= longest
 
-    def _other_token(self, tokens: Sequence[int], contents: Contents) -> int:
+    def _other_token(self, tokens: Sequence[int], contents: SlotContents) -> int:
         taken = {tokens[-1], *contents.tokens[len(tokens) - 1 : len(tokens)]}
         return next(token for token in self.probe.tokens if token not in taken)
 
@@ -133,7 +134,7 @@ class SlotEngine:
         except NotText:
             yield {"stop": True, "stop_type": "limit", "tokens_predicted": generated + 1}
 
-    def _note_start(self, contents: Contents, tokens: list[int], reported: int) -> int:
+    def _note_start(self, contents: SlotContents, tokens: list[int], reported: int) -> int:
         """Returns how many of the tokens were reused. A medium takes more positions than its stand-ins."""
         shared = common_prefix(contents.tokens, tokens)
         reused = min(reported, contents.length if shared == len(contents.tokens) else shared, len(tokens) - 1)
@@ -143,7 +144,7 @@ class SlotEngine:
         contents.unnamed, contents.is_length_known = 0, False
         return reused
 
-    def _note_end(self, contents: Contents, reply: list[int], timings: dict[str, Any]) -> None:
+    def _note_end(self, contents: SlotContents, reply: list[int], timings: dict[str, Any]) -> None:
         self.costs.record_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
         contents.is_length_known = True
         if len(reply) >= contents.unnamed:

@@ -7,15 +7,15 @@ from itertools import takewhile
 
 from blake3 import blake3
 
-from preheat.backends.llamacpp.prompt_codec import Prompts
+from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.rewinds import LAG
 from preheat.backends.llamacpp.slots import MEDIA_MARK, SlotPrompt
 from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
-from preheat.frontend.engine_request import Task
-from preheat.identity import common_prefix
-from preheat.utils.fair_lru import FairStore
+from preheat.frontend.engine_request import EngineRequest
+from preheat.utils.fair_lru import FairLRU
+from preheat.utils.tokens import common_prefix
 
 _REMEMBERED = 4096
 _QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts
@@ -25,13 +25,13 @@ _NEXT_TURN = (Message("assistant", "A reply."), Message("user", "A question."))
 class Landmarks:
     """A template is a program, so this asks it. That takes llama-server tens of milliseconds, so answers are kept."""
 
-    def __init__(self, prompts: Prompts, *, needs_checkpoints: bool) -> None:
+    def __init__(self, prompts: LlamaPromptCodec, *, needs_checkpoints: bool) -> None:
         self._prompts = prompts
         self._needs_checkpoints = needs_checkpoints
-        self._lengths: FairStore[bytes, int] = FairStore(_REMEMBERED)
+        self._lengths: FairLRU[bytes, int] = FairLRU(_REMEMBERED)
         self.forget = self._lengths.forget
 
-    async def slot_prompt(self, task: Task) -> SlotPrompt:
+    async def slot_prompt(self, task: EngineRequest) -> SlotPrompt:
         tokens, conversation = list(task.tokens), task.conversation
         shared_ends, changing = [], 0
         if conversation:
@@ -42,28 +42,30 @@ class Landmarks:
                 tokens += await self._media_stand_ins(task, conversation)
         # llama-server's own last checkpoint is one token before this, which is just what going back to it takes.
         history_length = max(len(tokens) - max(changing, LAG - 1), 1)
-        ends = {min(end, len(task.tokens), len(tokens) - 1) for end in shared_ends if 0 < end <= task.terms.limit}
+        ends = {
+            min(end, len(task.tokens), len(tokens) - 1) for end in shared_ends if 0 < end <= task.write_options.limit
+        }
         return SlotPrompt(
             task.namespace,
             task.former_namespace,
             tokens,
             len(task.tokens),
-            task.terms,
+            task.write_options,
             history_length,
             tuple(sorted(ends)),
         )
 
-    async def _system_length(self, task: Task, conversation: Conversation) -> int:
+    async def _system_length(self, task: EngineRequest, conversation: Conversation) -> int:
         """Returns how many tokens a new conversation with the same system prompt and tools would share."""
         opening = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
-        new_conversation = task.dialect.adapt(replace(conversation, messages=(*opening, _QUESTION)))
+        new_conversation = task.tool_format.adapt(replace(conversation, messages=(*opening, _QUESTION)))
         key = self._key(task, b"system", new_conversation)
         if (length := self._lengths.get(task.namespace.tenant, key)) is None:
             length = common_prefix(await self._tokens(task, new_conversation), task.tokens)
             self._lengths.put(task.namespace.tenant, key, length)
         return length
 
-    async def _changing_tokens(self, task: Task, conversation: Conversation) -> int:
+    async def _changing_tokens(self, task: EngineRequest, conversation: Conversation) -> int:
         """Returns how many of the generation prompt's tokens are gone once the reply is history, as `<think>` is."""
         first_turn = Conversation((_QUESTION,), (), conversation.variables)
         key = self._key(task, b"changing", first_turn)
@@ -74,7 +76,7 @@ class Landmarks:
             self._lengths.put(task.namespace.tenant, key, count)
         return count
 
-    async def _media_stand_ins(self, task: Task, conversation: Conversation) -> list[int]:
+    async def _media_stand_ins(self, task: EngineRequest, conversation: Conversation) -> list[int]:
         """Returns tokens for all that follows the text, in which each medium is spelled as its hash."""
         parts = (part for message in conversation.messages for part in message.parts if part["type"] != "text")
         rendered = task.rendered
@@ -84,12 +86,12 @@ class Landmarks:
         tokens = await self._prompts.encode(rendered, task.namespace)
         return [MEDIA_MARK, *tokens[common_prefix(tokens, task.tokens) :]]
 
-    async def _tokens(self, task: Task, conversation: Conversation) -> list[int]:
+    async def _tokens(self, task: EngineRequest, conversation: Conversation) -> list[int]:
         """Returns none if the template refuses such a conversation."""
         with suppress(InvalidRequest):
             return await self._prompts.encode(await self._prompts.render(conversation), task.namespace)
         return []
 
     @staticmethod
-    def _key(task: Task, question: bytes, conversation: Conversation) -> bytes:
+    def _key(task: EngineRequest, question: bytes, conversation: Conversation) -> bytes:
         return blake3(task.namespace.key + question + json.dumps(messages_body(conversation)).encode()).digest()

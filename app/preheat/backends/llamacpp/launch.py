@@ -18,13 +18,14 @@ from preheat.backends.llamacpp.process import free_device_memory
 from preheat.backends.llamacpp.rewinds import RewindRules
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sizing import AGENT_CONTEXT, MOST_SLOTS, SMALL_CONTEXT, Room, Size, choose_size
-from preheat.backends.llamacpp.slot_cache import Keeper
+from preheat.backends.llamacpp.slot_cache import SlotCache
 from preheat.backends.llamacpp.slot_store import SlotStore
 from preheat.backends.llamacpp.slots import Slots
 from preheat.backends.llamacpp.transfers import Transfers
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.errors import StartupError
-from preheat.identity import PAGE_SIZE, ModelIdentity
+from preheat.identity import ModelIdentity
+from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.memory import available_memory
 from preheat.utils.units import format_size
 
@@ -36,7 +37,7 @@ _MEASURING_CONTEXT = 2048
 @dataclass(frozen=True)
 class Launched:
     props: Mapping[str, Any]
-    keeper: Keeper
+    keeper: SlotCache
     identity: ModelIdentity
     former_identity: ModelIdentity | None
     has_checkpoints: bool
@@ -139,7 +140,7 @@ class Launcher:
 
     async def _keeper(
         self, props: Mapping[str, Any], probe: ProbeResult, rules: RewindRules, facts: ModelFacts
-    ) -> Keeper:
+    ) -> SlotCache:
         format_, cache = probe.format, self._cache
         window = None if self._flags.has("--swa-full") else facts.sliding_window
 
@@ -162,7 +163,7 @@ class Launcher:
                 cache, staging, format_, costs.speeds, window=kept_cells, former_is_whole=_was_whole(probe)
             )
             transfers = Transfers(engine, store, staging, cache.books)
-        return Keeper(engine, Slots(props["total_slots"]), transfers, cache.books)
+        return SlotCache(engine, Slots(props["total_slots"]), transfers, cache.books)
 
     def _identities(
         self, fingerprint: bytes, props: Mapping[str, Any], probe: ProbeResult, facts: ModelFacts

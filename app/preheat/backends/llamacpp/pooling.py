@@ -12,10 +12,10 @@ from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sizing import MOST_SLOTS, SMALL_CONTEXT
 from preheat.backends.llamacpp.slots import Slots
-from preheat.chat import Call, ChatRequest, check_tokens
+from preheat.chat import GenerationRequest, RawRequest, check_tokens
 from preheat.errors import InvalidRequest
 from preheat.events import Event, Explanation, Pooled, UpstreamUsage
-from preheat.identity import Scope
+from preheat.identity import CacheScope
 
 _INPUTS_A_TURN = 16
 _INDEX = itemgetter("index")
@@ -38,7 +38,7 @@ class PoolingBackend(Backend):
         self._facts = facts
         self._purpose = purpose
         self._turns = Slots(1)
-        self._last_scope: Scope | None = None
+        self._last_scope: CacheScope | None = None
 
     @property
     def fault(self) -> str | None:
@@ -56,7 +56,7 @@ class PoolingBackend(Backend):
     async def start(self) -> None:
         await self._server.start(self._set_up, lambda: None, lambda: self._turns.all[0].holder is not None)
 
-    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
         request = await asyncio.to_thread(self._request, call)
         values: list[list[float]] = []
         tokens = 0
@@ -72,7 +72,7 @@ class PoolingBackend(Backend):
         yield UpstreamUsage(tokens, None, 0)  # which counts against limits, and not in the hit rate
         yield Pooled(values, tokens)
 
-    async def explain(self, call: Call, scope: Scope) -> Explanation:
+    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         raise InvalidRequest(f"{self._name} keeps nothing in the cache.", param="model")
 
     async def forget(self, tenant: str | None) -> None:
@@ -96,14 +96,14 @@ class PoolingBackend(Backend):
         self.context = props["default_generation_settings"]["n_ctx"]
         self._last_scope = None
 
-    def _request(self, call: Call) -> ChatRequest:
+    def _request(self, call: RawRequest) -> GenerationRequest:
         request = call.parse(())
         for prompt in request.prompts:
             if isinstance(prompt, tuple):
                 check_tokens(prompt, self._vocabulary, request.place)
         return request
 
-    async def _take_a_turn(self, scope: Scope, body: dict[str, Any]) -> Any:
+    async def _take_a_turn(self, scope: CacheScope, body: dict[str, Any]) -> Any:
         """A turn lasts until llama-server has answered, even if its client hangs up."""
         self._server.check()
         turn = await self._turns.acquire(scope.tenant, lambda free: free[0])
@@ -111,7 +111,7 @@ class PoolingBackend(Backend):
         work.add_done_callback(lambda _: self._turns.release(turn))
         return await asyncio.shield(work)
 
-    async def _compute(self, scope: Scope, body: dict[str, Any]) -> Any:
+    async def _compute(self, scope: CacheScope, body: dict[str, Any]) -> Any:
         client = self._server.client
         if scope != self._last_scope:
             for slot in range(self._slot_count):

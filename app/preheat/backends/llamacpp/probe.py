@@ -15,7 +15,7 @@ from preheat.backends.llamacpp.staging import Staging
 from preheat.backends.llamacpp.wire import prefill_body
 from preheat.errors import RequestError
 from preheat.kv_layout import Chunks, Rows
-from preheat.utils.throughput import MedianRate, Rate
+from preheat.utils.throughput import MedianThroughput, Throughput
 from preheat.utils.units import MIB
 
 PROBE_LENGTH = 75
@@ -93,7 +93,7 @@ class Probe:
                 sizes.append(len(data))
         return (sizes[1] - sizes[0]) // _EXTENSION
 
-    async def compute_rate(self, result: ProbeResult, context: int) -> Rate:
+    async def compute_rate(self, result: ProbeResult, context: int) -> Throughput:
         """On a large GPU, computing a prompt can beat restoring it, and the first request should already know that.
 
         An engine that takes long over a short prompt gains from any restore, and is spared the measurement.
@@ -103,7 +103,7 @@ class Probe:
             answer = await self._client.call("/completion", prefill_body(prompt, 0) | {"cache_prompt": False})
             return float(answer["timings"]["prompt_ms"]) / 1000
 
-        rate = MedianRate()
+        rate = MedianThroughput()
         if result.format and await prefill(result.tokens[:_CUT]) <= _FAST_SECONDS:
             prompt = list(islice(cycle(result.tokens), min(_MEASURED_LENGTH, context - 2)))
             rate.record(len(prompt), min([await prefill(prompt) for _ in range(2)]))  # the first may compile kernels

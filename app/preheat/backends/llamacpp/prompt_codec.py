@@ -10,14 +10,14 @@ from preheat.backends.llamacpp.client import EngineLost, LlamaClient
 from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
-from preheat.frontend.engine_request import Prompter
+from preheat.frontend.engine_request import PromptCodec
 from preheat.identity import Namespace
-from preheat.utils.fair_lru import FairStore
+from preheat.utils.fair_lru import FairLRU
 
 _REMEMBERED_TOKENS = 1 << 20
 
 
-class Prompts(Prompter):
+class LlamaPromptCodec(PromptCodec):
     """llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU, so earlier turns are remembered.
 
     It cuts text at special tokens before all else. So what follows an end token is tokenized the same alone.
@@ -31,7 +31,7 @@ class Prompts(Prompter):
         self._end_spelling: str = props["eos_token"]
         self._singles: dict[str, int | None] = {}
         # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
-        self._pieces: FairStore[bytes, list[int]] = FairStore(_REMEMBERED_TOKENS)
+        self._pieces: FairLRU[bytes, list[int]] = FairLRU(_REMEMBERED_TOKENS)
         self.forget = self._pieces.forget
 
     async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from preheat.backends.llamacpp.costs import NOISE
 from preheat.backends.llamacpp.engine import SlotEngine
 from preheat.backends.llamacpp.rewinds import LAG
-from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt, Slots
 from preheat.backends.llamacpp.transfers import Transfers
 
 IDLE_SECONDS = 1.0
@@ -50,7 +50,7 @@ class Saver:
         pause = _PAUSE_PER_SAVE_SECOND * cost * max(cost / max(at_risk, IDLE_SECONDS / 10), 1)
         return (idle if cost <= NOISE else self._slots.quiet_seconds) >= max(pause, IDLE_SECONDS)
 
-    def is_urgent(self, contents: Contents) -> bool:
+    def is_urgent(self, contents: SlotContents) -> bool:
         """Says whether llama-server is about to drop an in-slot checkpoint that is worth a save, and is not cached."""
         return contents.needs_saving and any(
             contents.rewinds.reaches(position)
@@ -59,7 +59,7 @@ class Saver:
             for position in contents.shared_ends | contents.branch_points
         )
 
-    def full_save_seconds(self, contents: Contents) -> float:
+    def full_save_seconds(self, contents: SlotContents) -> float:
         seconds = self._costs.save(contents.length)
         if self._engine.has_rewinds and not self._engine.probe.saves_checkpoints:
             return 2 * seconds + self._costs.restore(contents.length)
@@ -104,7 +104,7 @@ class Saver:
         contents = slot.contents
         if not (contents and contents.needs_saving):
             return
-        if contents.terms.pins:
+        if contents.write_options.pins:
             return await self.save_all(slot, stays=False)
         end, wanted = contents.length, self._wanted(contents)
         positions = [position for position in (*wanted, end) if position > surviving + _TOLERANCE or position == end]
@@ -125,17 +125,17 @@ class Saver:
         if not self._engine.probe.saves_checkpoints:
             await self._save_by_rewinding(slot, [position for position in worthwhile if position < end])
 
-    def _wanted(self, contents: Contents) -> list[int]:
+    def _wanted(self, contents: SlotContents) -> list[int]:
         """Returns the earlier positions that should have a checkpoint and that the slot can go back to, in order."""
         if not self._engine.has_rewinds:
             return []
         positions = contents.shared_ends | contents.branch_points
         if not any(0 <= contents.history_length - position < NEARBY for position in positions):
             positions.add(contents.history_length)
-        limit = min(len(contents.tokens), contents.length - 1, contents.terms.limit)
+        limit = min(len(contents.tokens), contents.length - 1, contents.write_options.limit)
         return sorted(at for at in positions if 0 < at <= limit and contents.rewinds.reaches(at))
 
-    async def _resumable(self, contents: Contents, positions: Collection[int]) -> dict[int, int]:
+    async def _resumable(self, contents: SlotContents, positions: Collection[int]) -> dict[int, int]:
         return await asyncio.to_thread(self._transfers.store.resumable, contents.namespace, contents.tokens, positions)
 
     async def _save_by_rewinding(self, slot: Slot, positions: Collection[int]) -> None:
@@ -152,7 +152,9 @@ class Saver:
         if before is None or before.is_void:
             return
         # A restore stops short of its prompt's last token, so this prompt gets one more.
-        prompt = SlotPrompt(before.namespace, None, [*tokens, 0], len(tokens) + 1, before.terms, before.history_length)
+        prompt = SlotPrompt(
+            before.namespace, None, [*tokens, 0], len(tokens) + 1, before.write_options, before.history_length
+        )
         await self._transfers.restore(slot, prompt, len(before.tokens), is_own=True)
         after = slot.contents
         assert after

@@ -16,9 +16,9 @@ from referencing.exceptions import Unresolvable
 
 from preheat.backends.llamacpp import patterns
 from preheat.backends.llamacpp.patterns import MOST_REPETITIONS, UnsupportedPattern
-from preheat.chat import Format, Schema, Tool
+from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.errors import InvalidRequest
-from preheat.events import ArgumentsDelta, CallStarted, Delta, TextDelta
+from preheat.events import ArgumentsDelta, Delta, TextDelta, ToolCallStarted
 from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable
 from preheat.text.schema_limits import exceeded_limit
 from preheat.utils.safe_json import parse_json
@@ -39,15 +39,15 @@ _WEB_ADDRESS = rf"^https?{_AFTER_SCHEME}$"
 _WEB_ADDRESS_LENGTH = 2083  # this bound is all that tells pydantic's HttpUrl from any other URI
 
 
-def reply_schema(format_: Format) -> Schema:
+def reply_schema(format_: OutputConstraint) -> Schema:
     """llama-server cannot force its model to call at once, so a forced call is plain JSON, with no markers."""
     if not format_.tools:
-        return _rewritten(format_.schema, "#", format_.schema_place)  # type: ignore[no-any-return]
+        return _rewritten(format_.schema, "#", format_.schema_path)  # type: ignore[no-any-return]
     definitions: dict[str, Schema] = {}
     calls: list[Schema] = []
     for number, tool in enumerate(format_.tools):
         root, arguments = f"#/$defs/tool{number}", arguments_schema(tool)
-        place = tool.origin.place if tool.strict else None
+        place = tool.source.place if tool.strict else None
         definitions[f"tool{number}"] = _rewritten(arguments, root, place) if is_usable(arguments) else ANY_OBJECT
         properties = {"name": {"const": tool.name}, "arguments": {"$ref": root}}
         calls.append({"type": "object", "properties": properties, "required": ["name", "arguments"]})
@@ -55,7 +55,7 @@ def reply_schema(format_: Format) -> Schema:
     if format_.parallel:
         answers.append({"type": "array", "items": {"anyOf": calls}, "minItems": 1})
     if format_.schema is not None and not format_.must_call:
-        definitions["text"] = _rewritten(format_.schema, "#/$defs/text", format_.schema_place)
+        definitions["text"] = _rewritten(format_.schema, "#/$defs/text", format_.schema_path)
         answers.append({"$ref": "#/$defs/text"})
     return {"anyOf": answers, "$defs": definitions}
 
@@ -63,29 +63,29 @@ def reply_schema(format_: Format) -> Schema:
 def grammar_tool(tool: Tool) -> dict[str, Any]:
     """Returns the tool as llama-server should constrain and parse its calls. The prompt shows the original."""
     schema = ANY_OBJECT if exceeded_limit(tool.parameters or {}) else tool.parameters or {}  # it is not strict, then
-    parameters = _rewritten(schema, "#", tool.origin.place if tool.strict else None)
+    parameters = _rewritten(schema, "#", tool.source.place if tool.strict else None)
     return {"type": "function", "function": {"name": tool.name, "description": "", "parameters": parameters}}
 
 
-def promises_a_schema(format_: Format) -> bool:
+def promises_a_schema(format_: OutputConstraint) -> bool:
     return format_.schema is not None or any(tool.strict for tool in format_.tools)
 
 
-def check_reply(format_: Format, deltas: Sequence[Delta], *, may_be_cut: bool) -> bool:
+def check_reply(format_: OutputConstraint, deltas: Sequence[Delta], *, may_be_cut: bool) -> bool:
     """Raises `InvalidRequest` if a finished reply breaks a promised schema. A stop string `may_be_cut` its JSON.
 
     Returns False if bytes that are not UTF-8 broke it, which a grammar lets through and the schema is not at fault for.
     """
     tools = {tool.name: tool for tool in format_.tools}
-    calls = [delta for delta in deltas if isinstance(delta, CallStarted)]
+    calls = [delta for delta in deltas if isinstance(delta, ToolCallStarted)]
     promised: list[tuple[str, Schema, str]] = []
     for call in calls:
         if (tool := tools.get(call.name)) and tool.strict:
             pieces = (delta.text for delta in deltas if isinstance(delta, ArgumentsDelta) and delta.index == call.index)
-            promised.append(("".join(pieces), arguments_schema(tool), tool.origin.place))
+            promised.append(("".join(pieces), arguments_schema(tool), tool.source.place))
     if format_.schema is not None and not calls:
         text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
-        promised.append((text, format_.schema, format_.schema_place))
+        promised.append((text, format_.schema, format_.schema_path))
     for text, schema, place in promised:
         try:
             _check(text, schema, place, may_be_cut)

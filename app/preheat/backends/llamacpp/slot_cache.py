@@ -12,21 +12,21 @@ from math import inf
 from preheat.backends.llamacpp.engine import SlotEngine
 from preheat.backends.llamacpp.rewinds import PERIOD
 from preheat.backends.llamacpp.saver import Saver
-from preheat.backends.llamacpp.slots import MEDIA_MARK, UPKEEP, Contents, Slot, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots import MEDIA_MARK, UPKEEP, Slot, SlotContents, SlotPrompt, Slots
 from preheat.backends.llamacpp.transfers import Transfers
-from preheat.cache.context import Books
-from preheat.cache.index.lookup import OTHER_TOKENS, Finding
+from preheat.cache.context import CacheContext
+from preheat.cache.index.lookup import OTHER_TOKENS, LookupResult
 from preheat.cache.purge_token import PurgeToken
 from preheat.errors import RequestError
-from preheat.identity import PAGE_SIZE
+from preheat.kv_layout import PAGE_SIZE
 
 _RETURN_HALF_LIFE = 60.0  # seconds of idleness that halve the weight of a conversation's return
 
 
-class Keeper:
+class SlotCache:
     """Without `transfers`, slots cannot be saved, and what they hold is the only cache."""
 
-    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, books: Books) -> None:
+    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, books: CacheContext) -> None:
         self.engine = engine
         self.slots = slots
         self.transfers = transfers
@@ -41,20 +41,20 @@ class Keeper:
             self.transfers and self.transfers.is_busy
         )
 
-    def with_slots(self, prompt: SlotPrompt, finding: Finding) -> Finding:
+    def with_slots(self, prompt: SlotPrompt, lookup: LookupResult) -> LookupResult:
         """Adds what the slots hold, which counts as the device, to a finding in the tiers."""
         slots = [slot for slot in self.slots.all if not self._is_expired(slot)] or [Slot(-1)]
         closest = max(slots, key=lambda slot: slot.shares(prompt))
         shared = min(closest.shares(prompt), prompt.text_length)
-        if closest.contents and shared > finding.seen:
+        if closest.contents and shared > lookup.seen:
             other = takewhile(MEDIA_MARK.__ne__, closest.contents.tokens[shared : shared + OTHER_TOKENS])
-            finding = Finding(finding.held, shared, "no_snapshot", tuple(other))
+            lookup = LookupResult(lookup.held, shared, "no_snapshot", tuple(other))
         held = shared if self.engine.is_paged else max(self.engine.reusable(slot, prompt) for slot in slots)
         held = min(held, prompt.text_length)
-        return replace(finding, held={"device": held}) if held >= max(finding.cached, 1) else finding
+        return replace(lookup, held={"device": held}) if held >= max(lookup.cached, 1) else lookup
 
-    async def find_in_tiers(self, prompt: SlotPrompt) -> Finding:
-        return await asyncio.to_thread(self.transfers.store.find, prompt) if self.transfers else Finding()
+    async def find_in_tiers(self, prompt: SlotPrompt) -> LookupResult:
+        return await asyncio.to_thread(self.transfers.store.find, prompt) if self.transfers else LookupResult()
 
     async def acquire(self, prompt: SlotPrompt) -> Slot:
         """A slot that is being saved is about to be free, and is better than any other for its next turn."""
@@ -150,9 +150,9 @@ class Keeper:
         if not (contents and saver and contents.unsaved):
             return
         held = self.engine.reusable(slot, prompt)
-        has_other_terms = (contents.terms.retention, contents.terms.limit) != (
-            prompt.terms.retention,
-            prompt.terms.limit,
+        has_other_terms = (contents.write_options.retention, contents.write_options.limit) != (
+            prompt.write_options.retention,
+            prompt.write_options.limit,
         )
         if slot.is_continued_by(prompt):
             # With no in-slot checkpoints, only a save can tell whether the prompt goes on from the reply.
@@ -184,13 +184,13 @@ class Keeper:
             await asyncio.wait([self._upkeep[best]])
         await transfers.wait_for_arrivals(prompt, available)
 
-    def _repays_fetching(self, contents: Contents, held: int, available: int) -> bool:
+    def _repays_fetching(self, contents: SlotContents, held: int, available: int) -> bool:
         assert self._saver
         seconds = self._saver.full_save_seconds(contents) + self._costs.restore(held)
         return seconds <= self._costs.compute(held - available) + self._costs.speeds.noise
 
     def _is_expired(self, slot: Slot) -> bool:
-        max_age = min(self._books.max_age, slot.contents.terms.retention.max_age if slot.contents else inf)
+        max_age = min(self._books.max_age, slot.contents.write_options.retention.max_age if slot.contents else inf)
         return time.monotonic() - slot.used > max_age
 
     def _start_upkeep(self, slot: Slot, work: Callable[[], Awaitable[None]]) -> None:

@@ -10,32 +10,32 @@ from preheat.backends.llamacpp.chunks import Chunk, read_pieces, stop_reason, to
 from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.rewinds import LAG, SPACING
 from preheat.backends.llamacpp.saver import NEARBY
-from preheat.backends.llamacpp.slot_cache import Keeper
-from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
+from preheat.backends.llamacpp.slot_cache import SlotCache
+from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.index.lookup import Finding
+from preheat.cache.index.lookup import LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import PromptUsage
-from preheat.frontend.engine_request import Ended, Output, Prefilled
-from preheat.identity import common_prefix
+from preheat.frontend.engine_request import EngineOutput, PrefillDone, SequenceFinished
+from preheat.utils.tokens import common_prefix
 
 _WORTH_SHARING = 32  # tokens; fewer are cheaper to compute again than to save and restore
 
 
-class Job:
+class SlotGeneration:
     """Once it has a slot it runs as a task of its own, and is never cancelled in the middle of a call.
 
     llama-server might act on an abandoned call after the slot had gone to another tenant. A hang-up only sets a
     flag, which is looked at when llama-server has answered, and so has taken the call up.
     """
 
-    def __init__(self, keeper: Keeper, prompt: SlotPrompt, body: dict[str, Any], alternatives: int | None) -> None:
+    def __init__(self, keeper: SlotCache, prompt: SlotPrompt, body: dict[str, Any], alternatives: int | None) -> None:
         """`body` has either a prompt's tokens, or messages that llama-server renders to the same tokens."""
         self.keeper = keeper
         self.prompt = prompt
         self.abandoned = False
         self.task: asyncio.Task[None] | None = None
-        self.events: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        self.events: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         self.prefilled = asyncio.Event()
         """It is set when others can gain nothing more by waiting for this job."""
         self._engine = keeper.engine
@@ -44,7 +44,7 @@ class Job:
         self._alternatives = alternatives
         self._awaited: set[int] = set()  # other jobs are waiting for these prefixes
         self._passed = 0  # the prefill has begun to compute up to here
-        self._finding = Finding()
+        self._lookup = LookupResult()
         self._hits: Counter[str] = Counter()
         self._cached: int | None = None
 
@@ -53,7 +53,7 @@ class Job:
         """Its client may go on reading its events for long after."""
         return not (self.task and self.task.done())
 
-    async def begin(self, earlier: Sequence["Job"]) -> None:
+    async def begin(self, earlier: Sequence["SlotGeneration"]) -> None:
         """Waits for an earlier job that is computing this one's prefix, and then for a slot."""
         while followed := await self._leader(earlier):
             leader, shared = followed
@@ -62,7 +62,7 @@ class Job:
         slot = await self.keeper.acquire(self.prompt)
         self.task = asyncio.create_task(self._run(slot))
 
-    async def _leader(self, earlier: Sequence["Job"]) -> tuple["Job", int] | None:
+    async def _leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
         pending = [job for job in earlier if job.prompt.namespace == self.prompt.namespace]
         offers = [(job, job._offers(self.prompt)) for job in pending if not job.prefilled.is_set()]
         leader, shared = max(offers, key=lambda offer: offer[1], default=(self, 0))
@@ -74,7 +74,7 @@ class Job:
     def _offers(self, other: SlotPrompt) -> int:
         """Returns how many of another prompt's tokens this job could still leave in the cache."""
         prompt = self.prompt
-        shared = min(common_prefix(prompt.restorable, other.restorable), prompt.terms.limit)
+        shared = min(common_prefix(prompt.restorable, other.restorable), prompt.write_options.limit)
         if self._engine.is_paged:
             return shared
         ends = [end for end in (*prompt.shared_ends, prompt.history_length) if self._passed <= end <= shared]
@@ -82,10 +82,10 @@ class Job:
 
     async def _run(self, slot: Slot) -> None:
         keeper, prompt = self.keeper, self.prompt
-        last: Ended | RequestError = Unavailable("The request was stopped.")
+        last: SequenceFinished | RequestError = Unavailable("The request was stopped.")
         try:
             in_tiers = await keeper.find_in_tiers(prompt)
-            self._finding = keeper.with_slots(prompt, in_tiers)
+            self._lookup = keeper.with_slots(prompt, in_tiers)
             self._hits = await keeper.prepare(slot, prompt, in_tiers.cached)
             await self._prefill(slot, in_tiers.cached)
             self.prefilled.set()
@@ -98,7 +98,9 @@ class Job:
                 slot.contents = None
         finally:
             if contents := slot.contents:
-                contents.is_discarded |= not self._purge_token.is_current or contents.length > prompt.terms.limit
+                contents.is_discarded |= (
+                    not self._purge_token.is_current or contents.length > prompt.write_options.limit
+                )
             keeper.release(slot)
             self.prefilled.set()
             self.events.put_nowait(last)
@@ -136,7 +138,7 @@ class Job:
                 await self.keeper.transfers.save(slot)
         self._passed = len(prompt.tokens)
 
-    def _stops(self, contents: Contents, held: int) -> set[int]:
+    def _stops(self, contents: SlotContents, held: int) -> set[int]:
         engine, prompt = self._engine, self.prompt
         if not self.keeper.transfers:
             return set()
@@ -154,33 +156,35 @@ class Job:
                 stops.add(prompt.history_length)
             if not prompt.has_media:  # the slot has a checkpoint for these already
                 stops -= {stop for stop in stops - self._awaited if contents.rewinds.reaches(stop)}
-        if prompt.has_media and (prompt.terms.pins or engine.costs.repays_a_save(last, last - held)):
-            stops.add(min(last, prompt.terms.limit))
-        return {stop for stop in stops if stop <= last and (engine.is_paged or stop <= prompt.terms.limit)}
+        if prompt.has_media and (prompt.write_options.pins or engine.costs.repays_a_save(last, last - held)):
+            stops.add(min(last, prompt.write_options.limit))
+        return {stop for stop in stops if stop <= last and (engine.is_paged or stop <= prompt.write_options.limit)}
 
     def _is_worth_a_checkpoint(self, position: int) -> bool:
-        is_asked_for = any(pin.length >= position for pin in self.prompt.terms.pins)
+        is_asked_for = any(pin.length >= position for pin in self.prompt.write_options.pins)
         return is_asked_for or (position > SPACING + LAG and self._engine.costs.repays_a_restore(position, position))
 
     def _branch_point(self, held: int) -> set[int]:
         """Returns where the prompt leaves another, if no checkpoint is near. The next to leave there will hit."""
-        seen, prompt = self._finding.seen, self.prompt
+        seen, prompt = self._lookup.seen, self.prompt
         is_served = any(0 <= seen - end < NEARBY for end in (held, *prompt.shared_ends))
-        if self._engine.needs_checkpoints and self._finding.other and not is_served and seen < prompt.history_length:
+        if self._engine.needs_checkpoints and self._lookup.other and not is_served and seen < prompt.history_length:
             return {seen} if self._engine.costs.repays_a_restore(seen, seen - held) else set()
         return set()
 
     def _claim(self, slot: Slot, length: int) -> None:
         """The slot is about to hold the prompt's first `length` tokens, under the request's terms."""
-        contents, terms = _contents_of(slot), self.prompt.terms.up_to(length)
-        contents.terms = terms.after(contents.terms, slot.shares(self.prompt)) if contents.unsaved else terms
+        contents, write_options = _contents_of(slot), self.prompt.write_options.up_to(length)
+        contents.write_options = (
+            write_options.after(contents.write_options, slot.shares(self.prompt)) if contents.unsaved else write_options
+        )
         contents.unsaved = True
 
-    async def _generate(self, slot: Slot) -> Ended | None:
+    async def _generate(self, slot: Slot) -> SequenceFinished | None:
         prompt, contents = self.prompt, _contents_of(slot)
         if prompt.has_media:
             if self.keeper.transfers and not contents.unsaved:  # no save came before the medium, to renew its pins
-                contents.terms = prompt.terms
+                contents.write_options = prompt.write_options
                 await self.keeper.transfers.break_pins(contents)
             contents.unsaved = False
         else:
@@ -195,17 +199,17 @@ class Job:
                     length = progress["total"]
                     continue
                 if not generated:
-                    self.events.put_nowait(Prefilled(self._usage(length), self._finding))
+                    self.events.put_nowait(PrefillDone(self._usage(length), self._lookup))
                 generated = max(tokens_so_far(chunk), generated, 1)
                 for piece in read_pieces(chunk, generated, self._alternatives):
                     self.events.put_nowait(piece)
                 if reason := stop_reason(chunk):
-                    return Ended("length" if reason in ("limit", "length") else "stop", generated)
+                    return SequenceFinished("length" if reason in ("limit", "length") else "stop", generated)
         raise EngineLost
 
     async def _drop_past_limit(self, slot: Slot) -> None:
         """What follows the last breakpoint must not hit. The slot goes back if it can, and is cleared if not."""
-        contents, limit = _contents_of(slot), self.prompt.terms.limit
+        contents, limit = _contents_of(slot), self.prompt.write_options.limit
         can_go_back = self._engine.is_paged or contents.rewinds.reaches(limit)
         if can_go_back and 0 < limit <= min(self.prompt.text_length, len(contents.tokens), contents.length - 1):
             await self._engine.prefill(slot, self.prompt.tokens[:limit])
@@ -226,10 +230,10 @@ class Job:
         """llama-server's own count decides. What the tiers did not give was in the slot."""
         cached = self._cached or 0
         lower = Counter({tier: tokens for tier, tokens in self._hits.items() if tier != "device"})
-        kept = min(self.prompt.text_length, self.prompt.terms.limit) if self.keeper.transfers else 0
+        kept = min(self.prompt.text_length, self.prompt.write_options.limit) if self.keeper.transfers else 0
         return PromptUsage.of(length, cached, lower, max(kept - cached, 0))
 
 
-def _contents_of(slot: Slot) -> Contents:
+def _contents_of(slot: Slot) -> SlotContents:
     assert slot.contents, "a job's slot is prepared before it is used"
     return slot.contents

@@ -13,12 +13,12 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, SlotFormat, UnknownSl
 from preheat.backends.llamacpp.slot_writer import SlotWriter
 from preheat.backends.llamacpp.slots import SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.connectors.checkpoint import CheckpointExchange
+from preheat.cache.connectors.checkpoint import CheckpointConnector
 from preheat.cache.connectors.loading import Load, LoadFailed
-from preheat.cache.connectors.paged import Deposit, PagedExchange
-from preheat.cache.connectors.whole_slots import WholeSnapshots
-from preheat.cache.device.pending_load import Speeds
-from preheat.cache.index.lookup import Finding
+from preheat.cache.connectors.paged import PagedConnector, WriteContext
+from preheat.cache.connectors.whole_slots import WholeSlotReader
+from preheat.cache.device.pending_load import CostModel
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.identity import Namespace
 from preheat.kv_layout import Rows
@@ -48,7 +48,7 @@ class SlotStore:
         cache: PrefixCache,
         staging: Staging,
         format_: SlotFormat,
-        speeds: Speeds,
+        speeds: CostModel,
         *,
         window: int | None,
         former_is_whole: bool,
@@ -60,20 +60,20 @@ class SlotStore:
         self._staging = staging
         self._format = format_
         self._window = window
-        exchange = CheckpointExchange if format_.needs_checkpoints else PagedExchange
+        exchange = CheckpointConnector if format_.needs_checkpoints else PagedConnector
         self._exchange = exchange(cache, format_.layout, speeds)
-        self._former = WholeSnapshots(cache, speeds) if former_is_whole else self._exchange
+        self._former = WholeSlotReader(cache, speeds) if former_is_whole else self._exchange
 
     @property
     def has_tiers(self) -> bool:
         return bool(self._cache.tiers)
 
-    def find(self, prompt: SlotPrompt) -> Finding:
+    def find(self, prompt: SlotPrompt) -> LookupResult:
         # A checkpoint is found only before a prompt's last token, and a medium counts as one.
         tokens = prompt.tokens[: prompt.text_length + self._format.needs_checkpoints]
-        finding = self._exchange.find(prompt.namespace, tokens)
-        former = self._former.find(prompt.former_namespace, tokens) if prompt.former_namespace else Finding()
-        return former if former.cached > finding.cached or not finding.seen else finding
+        lookup = self._exchange.find(prompt.namespace, tokens)
+        former = self._former.find(prompt.former_namespace, tokens) if prompt.former_namespace else LookupResult()
+        return former if former.cached > lookup.cached or not lookup.seen else lookup
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], positions: Collection[int]) -> dict[int, int]:
         """Returns, for each position, the length of the longest prefix up to it that the cache could restore."""
@@ -83,7 +83,7 @@ class SlotStore:
         """Makes a file of the longest prefix of `tokens`, if restoring it beats computing all but the `held` ones."""
         if former:
             current = max(self._exchange.resumable(namespace, tokens, len(tokens)), held)
-            if isinstance(self._former, WholeSnapshots):
+            if isinstance(self._former, WholeSlotReader):
                 restorable = self._fetch_whole(self._former, former, tokens, current)
             else:
                 restorable = self._fetch(former, tokens, current, is_former=True)
@@ -98,13 +98,13 @@ class SlotStore:
             raise UnknownSlotFile("its layout has changed")
         return saved
 
-    def keep(self, saved: SavedSlot, deposit: Deposit, wanted: Collection[int], shared: Collection[int]) -> int:
+    def keep(self, saved: SavedSlot, deposit: WriteContext, wanted: Collection[int], shared: Collection[int]) -> int:
         """Stores a saved slot, and those of its in-slot checkpoints that serve the `wanted` positions.
 
         Returns how many of its tokens the cache could now restore.
         """
         length = len(saved.tokens)
-        if isinstance(self._exchange, CheckpointExchange):
+        if isinstance(self._exchange, CheckpointConnector):
             states = {length: saved.state}
             for position in wanted:
                 nearest = max((at for at in saved.earlier_states if position - REACH <= at <= position), default=0)
@@ -132,7 +132,7 @@ class SlotStore:
         return None
 
     def _fetch_whole(
-        self, snapshots: WholeSnapshots, namespace: Namespace, tokens: list[int], held: int
+        self, snapshots: WholeSlotReader, namespace: Namespace, tokens: list[int], held: int
     ) -> Restorable | None:
         """The file is built again, since the number of slots may have changed."""
         fetched = snapshots.fetch(namespace, tokens, held)

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from preheat.backends.llamacpp.rewinds import Rewinds
 from preheat.cache.purge_token import PurgeToken
-from preheat.cache.write_options import USUAL_TERMS, Terms
-from preheat.identity import Namespace, common_prefix
+from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, WriteOptions
+from preheat.identity import Namespace
+from preheat.utils.tokens import common_prefix
 
 MEDIA_MARK = 2**31
 """No model has this token. It stands where a prompt's first medium is."""
@@ -30,7 +31,7 @@ class SlotPrompt:
     """From the first medium on they are stand-ins, which only match the conversation with its slot."""
     text_length: int
     """So many tokens come before the first medium."""
-    terms: Terms
+    write_options: WriteOptions
     history_length: int
     """The conversation's next turn is expected to share so many of the tokens."""
     shared_ends: tuple[int, ...] = ()
@@ -51,7 +52,7 @@ class SlotPrompt:
 
 
 @dataclass(eq=False)
-class Contents:
+class SlotContents:
     """What a slot is believed to hold. It is replaced when the slot is erased or restored.
 
     It guides the choice of slots and saves. What is cached and reported comes from llama-server itself.
@@ -75,7 +76,7 @@ class Contents:
     unsaved: bool = False
     is_discarded: bool = False
     """It is set if its last request must leave nothing behind."""
-    terms: Terms = USUAL_TERMS
+    write_options: WriteOptions = DEFAULT_WRITE_OPTIONS
     """These apply to what is unsaved."""
 
     @property
@@ -99,7 +100,7 @@ class Contents:
 @dataclass(eq=False)
 class Slot:
     number: int
-    contents: Contents | None = None
+    contents: SlotContents | None = None
     """It is None if the slot is empty, or holds what no one may use. It is cleared before its next request."""
     holder: str | None = None
     """This is the tenant whose request has the slot, or `UPKEEP`."""

@@ -11,13 +11,14 @@ from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.engine import SlotEngine
 from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile
 from preheat.backends.llamacpp.slot_store import Restorable, SlotStore
-from preheat.backends.llamacpp.slots import Contents, Slot, SlotPrompt
+from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.connectors.paged import Deposit
-from preheat.cache.context import Books
-from preheat.cache.write_options import Terms
+from preheat.cache.connectors.paged import WriteContext
+from preheat.cache.context import CacheContext
+from preheat.cache.write_options import WriteOptions
 from preheat.errors import RequestError
-from preheat.identity import Namespace, common_prefix
+from preheat.identity import Namespace
+from preheat.utils.tokens import common_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class _Arrival:
 
 
 class Transfers:
-    def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, books: Books) -> None:
+    def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, books: CacheContext) -> None:
         self.store = store
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._engine = engine
@@ -66,7 +67,7 @@ class Transfers:
             return None
         file = None
         try:
-            size, is_durable = self._file_size(contents), contents.terms.retention.durable
+            size, is_durable = self._file_size(contents), contents.write_options.retention.durable
             file = await asyncio.to_thread(self._staging.for_saving, size, is_durable=is_durable)
             seconds = await self._engine.client.save(slot.number, file)
             self._costs.record_save(self._costs.slot_bytes(contents.length), seconds)
@@ -81,8 +82,11 @@ class Transfers:
         self.counts["saves"] += 1
         contents.tokens, contents.unnamed, contents.is_length_known = saved.tokens, 0, True
         contents.cached_length = len(saved.tokens)
-        terms, contents.terms = contents.terms.up_to(len(saved.tokens)), replace(contents.terms, pins=())
-        deposit = Deposit(contents.namespace, terms, contents.purge_token, may_wait=True)
+        write_options, contents.write_options = (
+            contents.write_options.up_to(len(saved.tokens)),
+            replace(contents.write_options, pins=()),
+        )
+        deposit = WriteContext(contents.namespace, write_options, contents.purge_token, may_wait=True)
         shared = contents.shared_ends | contents.branch_points
         keeping = self._keep(saved, deposit, wanted if self._engine.probe.saves_checkpoints else (), shared, file)
         return self._track(asyncio.create_task(keeping), _Arrival(contents.namespace, list(saved.tokens)))
@@ -121,7 +125,7 @@ class Transfers:
                 self._costs.record_restore(restorable.size, seconds)
             if is_own and before and engine.probe.checkpoints_outlive_restore:
                 restored.rewinds = before.rewinds
-            deposit = Deposit(prompt.namespace, replace(prompt.terms, pins=()), purge_token, may_wait=True)
+            deposit = WriteContext(prompt.namespace, replace(prompt.write_options, pins=()), purge_token, may_wait=True)
             self._track(asyncio.create_task(self._after_restore(restorable, deposit)), _Arrival(prompt.namespace, []))
         slot.contents = restored
         return hits
@@ -136,16 +140,16 @@ class Transfers:
         if useful := {task: gain for task, gain in gains.items() if gain > 0}:
             await asyncio.wait(useful, timeout=max(self._costs.compute(max(useful.values())), _LEAST_PATIENCE))
 
-    async def break_pins(self, contents: Contents) -> None:
-        terms, contents.terms = contents.terms, replace(contents.terms, pins=())
-        if terms.pins:
-            await asyncio.to_thread(self._count_broken_pins, contents.namespace.tenant, terms)
+    async def break_pins(self, contents: SlotContents) -> None:
+        write_options, contents.write_options = contents.write_options, replace(contents.write_options, pins=())
+        if write_options.pins:
+            await asyncio.to_thread(self._count_broken_pins, contents.namespace.tenant, write_options)
 
-    def _count_broken_pins(self, tenant: str, terms: Terms) -> None:
+    def _count_broken_pins(self, tenant: str, write_options: WriteOptions) -> None:
         with self._books.lock:
-            self._books.pin(tenant, [], terms)
+            self._books.pin(tenant, [], write_options)
 
-    def _file_size(self, contents: Contents) -> int:
+    def _file_size(self, contents: SlotContents) -> int:
         size = self._costs.slot_bytes(contents.length)
         if self._engine.probe.saves_checkpoints:
             state_bytes = size - contents.length * self.store.token_bytes
@@ -161,9 +165,14 @@ class Transfers:
         return task
 
     async def _keep(
-        self, saved: SavedSlot, deposit: Deposit, wanted: Collection[int], shared: Collection[int], file: StagedFile
+        self,
+        saved: SavedSlot,
+        deposit: WriteContext,
+        wanted: Collection[int],
+        shared: Collection[int],
+        file: StagedFile,
     ) -> None:
-        length = min(len(saved.tokens), deposit.terms.limit)
+        length = min(len(saved.tokens), deposit.write_options.limit)
         try:
             kept = await asyncio.to_thread(self.store.keep, saved, deposit, wanted, shared)
         except _FAILURES as error:
@@ -180,7 +189,7 @@ class Transfers:
             del saved  # the last reference to the mapping must go before the file, or the event loop would free it
             await asyncio.to_thread(file.remove)
 
-    async def _after_restore(self, restorable: Restorable, deposit: Deposit) -> None:
+    async def _after_restore(self, restorable: Restorable, deposit: WriteContext) -> None:
         """Copies what came from a slow tier, or from the first release's namespace, to the tiers that lack it."""
 
         def store() -> None:

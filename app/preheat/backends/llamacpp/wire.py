@@ -6,7 +6,7 @@ from typing import Any
 
 from preheat.backends.llamacpp.schemas import grammar_tool, reply_schema
 from preheat.chat import Conversation, Message
-from preheat.frontend.engine_request import Task
+from preheat.frontend.engine_request import EngineRequest
 
 _ASCII = "root ::= [ -~]+"
 _UNSAID = {"name": "", "description": "", "parameters": {}}
@@ -33,22 +33,22 @@ def messages_body(conversation: Conversation) -> dict[str, Any]:
     return {"messages": list(map(_message, conversation.messages)), "chat_template_kwargs": variables}
 
 
-def prompt_body(task: Task) -> dict[str, Any]:
+def prompt_body(task: EngineRequest) -> dict[str, Any]:
     """Returns the fields that all of a task's choices share. It can take a while over large schemas."""
     if not (task.is_parsed_by_engine and task.conversation):
         return {"prompt": task.tokens, "return_tokens": True, "preserved_tokens": task.markers}
     format_ = task.request.format
-    body = messages_body(task.dialect.adapt(task.conversation)) | {"timings_per_token": True}
+    body = messages_body(task.tool_format.adapt(task.conversation)) | {"timings_per_token": True}
     if format_.is_forced:
         body["json_schema"] = reply_schema(format_)
-    elif format_.tools and task.dialect.is_native:
+    elif format_.tools and task.tool_format.is_native:
         body["tools"] = list(map(grammar_tool, format_.tools))
         if not format_.parallel:  # otherwise the template decides
             body["parallel_tool_calls"] = False
     return body
 
 
-def sampling_body(task: Task, choice: int, context: int) -> dict[str, Any]:
+def sampling_body(task: EngineRequest, choice: int, context: int) -> dict[str, Any]:
     """It is built field by field, so that nothing of a client's can choose a slot or an adapter."""
     request, sampling = task.request, task.sampling(choice)
     fields = {

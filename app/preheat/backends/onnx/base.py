@@ -13,9 +13,9 @@ import onnxruntime as ort
 from preheat.backends.base import Backend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Graph
-from preheat.cache.connectors.paged import Deposit
+from preheat.cache.connectors.paged import WriteContext
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.write_options import Terms
+from preheat.cache.write_options import WriteOptions
 from preheat.errors import Unavailable
 from preheat.identity import ModelIdentity, Namespace
 
@@ -63,6 +63,6 @@ class OnnxBackend(Backend):
             raise Unavailable(self._fault)
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
-    def _deposit(self, namespace: Namespace, terms: Terms) -> Deposit:
+    def _deposit(self, namespace: Namespace, write_options: WriteOptions) -> WriteContext:
         """For a request that begins now."""
-        return Deposit(namespace, terms, self._cache.books.purges.token(namespace.tenant))
+        return WriteContext(namespace, write_options, self._cache.books.purges.token(namespace.tenant))

@@ -40,7 +40,7 @@ def runtime_errors() -> Iterator[None]:
         raise Unavailable(f"ONNX Runtime failed: {error}") from error
 
 
-class Plane(NamedTuple):
+class KVTensor(NamedTuple):
     """One layer's keys or values: [1, heads, tokens, size]."""
 
     past: str
@@ -63,7 +63,7 @@ class Plane(NamedTuple):
         )
 
 
-def layout_of(planes: Sequence[Plane], dtype: str, tokens_in_a_row: float = 1) -> RowLayout:
+def layout_of(planes: Sequence[KVTensor], dtype: str, tokens_in_a_row: float = 1) -> RowLayout:
     sizes = [int(np.ceil(plane.token_bytes * tokens_in_a_row)) for plane in planes]
     return RowLayout(dtype, tuple(zip(sizes[::2], sizes[1::2], strict=True)))
 
@@ -74,9 +74,9 @@ class Graph:
     def __init__(self, path: Path) -> None:
         self.session = open_session(path)
         self.inputs = {own.name: own for own in self.session.get_inputs()}
-        self.own: list[Plane] = []
+        self.own: list[KVTensor] = []
         """Of self-attention, each layer's keys and then its values."""
-        self.cross: list[Plane] = []
+        self.cross: list[KVTensor] = []
         self.continues = True
         """Whether it takes several tokens after a past. Some older exports mask those wrongly."""
         outputs = {own.name for own in self.session.get_outputs()}
@@ -90,7 +90,7 @@ class Graph:
                 dtype and len(shape) == 4 and type(shape[1]) is type(shape[3]) is int and type(shape[2]) is not int
             ):
                 raise StartupError(f"{found[0]} is {shape}, and preheat needs floats of [batch, heads, tokens, size].")
-            (self.cross if found[2] == "encoder" else self.own).append(Plane(found[0], shape[1], shape[3], dtype))
+            (self.cross if found[2] == "encoder" else self.own).append(KVTensor(found[0], shape[1], shape[3], dtype))
         if not self.own or {"logits", *(plane.present for plane in self.own + self.cross)} - outputs:
             raise StartupError(
                 f"{path.name} does not take past_key_values and give present. Export it with a task that ends in "
@@ -98,7 +98,7 @@ class Graph:
             )
 
 
-class Run:
+class DecodeSession:
     """Each step's `present` stays in ONNX Runtime's memory, and is bound as the next step's past."""
 
     def __init__(self, graph: Graph, encoded: Mapping[str, Array] | None = None, cross: Sequence[Array] = ()) -> None:

@@ -12,19 +12,19 @@ from preheat.backends.base import TRANSCRIPTIONS
 from preheat.backends.onnx.audio import read_audio, windows
 from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
-from preheat.backends.onnx.graph import Array, Run, layout_of, open_session, runtime_errors
+from preheat.backends.onnx.graph import Array, DecodeSession, layout_of, open_session, runtime_errors
 from preheat.backends.onnx.speech_models import read_listener
-from preheat.cache.connectors.paged import Deposit, KeyedExchange
+from preheat.cache.connectors.paged import EncoderConnector, WriteContext
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.write_options import Retention, Terms
-from preheat.chat import Call, Sampling, Speech
+from preheat.cache.write_options import Retention, WriteOptions
+from preheat.chat import RawRequest, Sampling, Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
 from preheat.events import ChoiceEnded, Event, Explanation, Finished, PromptUsage, Started, TextDelta
 from preheat.frontend.sampling import Sampler
 from preheat.frontend.text_model import read_text_model
-from preheat.identity import PAGE_SIZE, Scope, derive_namespace
-from preheat.kv_layout import CROSS_ATTENTION
+from preheat.identity import CacheScope, derive_namespace
+from preheat.kv_layout import CROSS_ATTENTION, PAGE_SIZE
 
 
 @dataclass
@@ -54,7 +54,7 @@ class SpeechBackend(OnnxBackend):
             raise StartupError(f"{export.decoder.name} is not a merged decoder with cross-attention.")
         self._graph.continues = False
         self._encoder = open_session(export.encoder)
-        self._exchange = KeyedExchange(
+        self._exchange = EncoderConnector(
             cache, lambda frames: layout_of(self._graph.cross, CROSS_ATTENTION, frames / PAGE_SIZE)
         )
         self._encoder_runs = 0
@@ -67,16 +67,16 @@ class SpeechBackend(OnnxBackend):
     def details(self) -> Mapping[str, object]:
         return {"encoder_runs": self._encoder_runs}
 
-    async def explain(self, call: Call, scope: Scope) -> Explanation:
+    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         raise InvalidRequest("A speech model hits only on the very same audio, so there is nothing to explain.")
 
-    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
         request, listener = call.parse(()), self._listener
         [speech] = request.prompts
         assert isinstance(speech, Speech)
         listener.check(speech)
         retention = Retention(not request.caching.in_memory, request.caching.max_age)
-        deposit = self._deposit(derive_namespace(self.identity, scope), Terms(retention))
+        deposit = self._deposit(derive_namespace(self.identity, scope), WriteOptions(retention))
         texts, hits, frames, prompted, generated = [], Counter[str](), 0, 0, 0
         async with self._place(scope.tenant):
             samples = await asyncio.to_thread(read_audio, speech.data, listener.rate)
@@ -94,15 +94,15 @@ class SpeechBackend(OnnxBackend):
         yield ChoiceEnded(0, "stop")
         yield Finished(usage, generated, 0)
 
-    async def _hear(self, samples: Floats, deposit: Deposit) -> _Heard:
+    async def _hear(self, samples: Floats, deposit: WriteContext) -> _Heard:
         features = await asyncio.to_thread(self._listener.features, samples)
         digest = blake3(features.tobytes()).digest()
         if self.sharing:
-            await self.sharing.look_up(deposit.namespace, KeyedExchange.label_start(digest), None)
+            await self.sharing.look_up(deposit.namespace, EncoderConnector.label_start(digest), None)
         # The look-up is in the same turn as the encoder, so of requests that come together only the first runs that.
         return await self._compute(self._encode, np.ascontiguousarray(features[None]), digest, deposit)
 
-    def _encode(self, features: Floats, digest: bytes, deposit: Deposit) -> _Heard:
+    def _encode(self, features: Floats, digest: bytes, deposit: WriteContext) -> _Heard:
         graph, mask = self._graph, np.ones((1, features.shape[-1]), np.int64)
         found = self._exchange.fetch(deposit.namespace, digest)
         if found:
@@ -120,7 +120,7 @@ class SpeechBackend(OnnxBackend):
             with runtime_errors():
                 cross, tier, states = [], None, self._encoder.run(["last_hidden_state"], inputs)[0]
         encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
-        run = Run(graph, encoded, cross)
+        run = DecodeSession(graph, encoded, cross)
         first_logits = run.feed([self._listener.start])
         self._exchange.store(
             deposit, digest, run.cross[0].shape[2], [own.reshape(-1).view(np.uint8) for own in run.cross]
@@ -128,7 +128,7 @@ class SpeechBackend(OnnxBackend):
         return _Heard(run.cross, encoded, first_logits, tier)
 
     async def _transcribe(self, heard: _Heard, prompt: list[int], most: int, asked: Sampling) -> list[int]:
-        listener, run, tokens = self._listener, Run(self._graph, heard.encoded, heard.cross), list[int]()
+        listener, run, tokens = self._listener, DecodeSession(self._graph, heard.encoded, heard.cross), list[int]()
         sampler = Sampler(replace(asked, top_k=0), Sampling(temperature=0), (), len(heard.first_logits))
         while len(tokens) < min(most, listener.context - len(prompt)):
             logits = await self._compute(run.feed, tokens[-1:] or prompt)

@@ -13,7 +13,7 @@ from preheat.text.tokenizer import ChatTokenizer
 from preheat.utils.hub import read_json
 
 
-class Listener(ABC):
+class SpeechModel(ABC):
     seconds = 30
     """Of one window."""
     context: int
@@ -49,7 +49,7 @@ class Listener(ABC):
         return self._tokenizer.decode(tokens).strip()
 
 
-class Whisper(Listener):
+class Whisper(SpeechModel):
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(folder, tokenizer)
         self.context = self._config["max_target_positions"]
@@ -86,7 +86,7 @@ class Whisper(Listener):
         return token
 
 
-class Moonshine(Listener):
+class Moonshine(SpeechModel):
     _MOST_A_SECOND = 13  # tokens; a bound against loops that no language's speech reaches
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
@@ -110,10 +110,10 @@ class Moonshine(Listener):
         return self._MOST_A_SECOND * samples // self.rate + 4
 
 
-FAMILIES: dict[str, type[Listener]] = {"whisper": Whisper, "moonshine": Moonshine}
+FAMILIES: dict[str, type[SpeechModel]] = {"whisper": Whisper, "moonshine": Moonshine}
 
 
-def read_listener(folder: Path, tokenizer: ChatTokenizer) -> Listener:
+def read_listener(folder: Path, tokenizer: ChatTokenizer) -> SpeechModel:
     if (kind := str(read_json(folder / "config.json").get("model_type"))) not in FAMILIES:
         raise StartupError(f"Of encoder-decoder models, preheat serves {' and '.join(FAMILIES)}; this is {kind}.")
     try:

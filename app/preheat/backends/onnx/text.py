@@ -8,34 +8,35 @@ import numpy as np
 
 from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
-from preheat.backends.onnx.graph import Run, layout_of
-from preheat.backends.token_backend import Generation, LocalBackend
-from preheat.cache.connectors.paged import Deposit, PagedExchange
-from preheat.cache.device.pending_load import Speeds
-from preheat.cache.index.lookup import Finding
+from preheat.backends.onnx.graph import DecodeSession, layout_of
+from preheat.backends.token_backend import Generation, TokenBackend
+from preheat.cache.connectors.paged import PagedConnector, WriteContext
+from preheat.cache.device.pending_load import CostModel
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.devices.base import Floats
 from preheat.errors import RequestError, StartupError
 from preheat.events import PromptUsage
-from preheat.frontend.engine_request import Output, Prefilled, Task
-from preheat.frontend.input_processor import TaskMaker
-from preheat.frontend.sequence_decoder import Reply, constraint_for
+from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone
+from preheat.frontend.input_processor import InputProcessor
+from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import read_text_model
-from preheat.identity import PAGE_SIZE, common_prefix
+from preheat.kv_layout import PAGE_SIZE
 from preheat.text.grammar import Constraint
 from preheat.utils.hub import read_json
+from preheat.utils.tokens import common_prefix
 
 _CHUNK = 128  # tokens of prefill between other requests' steps
 _UNSTATED_CONTEXT = 2048
 
 
-class TextBackend(OnnxBackend, LocalBackend):
+class TextBackend(OnnxBackend, TokenBackend):
     answers_repeats = False
     places_of_one_tenant = 6
     context: int
 
     def __init__(self, export: Export, cache: PrefixCache, *, sort_tools: bool) -> None:
-        LocalBackend.__init__(self, sort_tools=sort_tools)
+        TokenBackend.__init__(self, sort_tools=sort_tools)
         config = read_json(export.folder / "config.json")
         self.context = config.get("max_position_embeddings") or config.get("n_positions") or _UNSTATED_CONTEXT
         # Some scalings rotate all keys anew once a prompt is long enough, so a prefix's KV would not hold.
@@ -48,26 +49,32 @@ class TextBackend(OnnxBackend, LocalBackend):
         if self._graph.cross:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
         self._text = read_text_model(export.folder, self._try_out())
-        self._speeds = Speeds()
-        self._exchange = PagedExchange(cache, layout_of(self._graph.own, "onnx"), self._speeds)
-        self.maker = TaskMaker(self._text, self.identity, self.context)
-        self._prefilling: dict[asyncio.Event, Task] = {}
+        self._speeds = CostModel()
+        self._exchange = PagedConnector(cache, layout_of(self._graph.own, "onnx"), self._speeds)
+        self.input_processor = InputProcessor(self._text, self.identity, self.context)
+        self._prefilling: dict[asyncio.Event, EngineRequest] = {}
 
     @property
     def summary(self) -> str:
         return f"an ONNX export, context {self.context:,} tokens"
 
-    async def generate(self, task: Task) -> list[Generation]:
+    async def generate(self, task: EngineRequest) -> list[Generation]:
         constraint = await constraint_for(task, self._text)
         return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
-    async def find(self, task: Task) -> Finding:
+    async def find(self, task: EngineRequest) -> LookupResult:
         return await asyncio.to_thread(self._exchange.find, task.namespace, task.tokens)
 
-    async def _generation(self, task: Task, choice: int, constraint: Constraint | None) -> Generation:
-        outputs: list[Output] = []
-        reply = Reply(task, choice, self._text, self.context, constraint and constraint.copy(), outputs.append)
-        deposit, run, tokens = self._deposit(task.namespace, task.terms), Run(self._graph), list(task.tokens)
+    async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
+        outputs: list[EngineOutput] = []
+        reply = SequenceDecoder(
+            task, choice, self._text, self.context, constraint and constraint.copy(), outputs.append
+        )
+        deposit, run, tokens = (
+            self._deposit(task.namespace, task.write_options),
+            DecodeSession(self._graph),
+            list(task.tokens),
+        )
         async with self._place(task.namespace.tenant):
             try:
                 logits, prefilled = await self._prefill(task, run, deposit)
@@ -86,7 +93,9 @@ class TextBackend(OnnxBackend, LocalBackend):
             await asyncio.wrap_future(stored)
         yield reply.ending
 
-    async def _prefill(self, task: Task, run: Run, deposit: Deposit) -> tuple[Floats, Prefilled]:
+    async def _prefill(
+        self, task: EngineRequest, run: DecodeSession, deposit: WriteContext
+    ) -> tuple[Floats, PrefillDone]:
         """It waits for earlier requests that are computing its prefix, and caches its own for later ones."""
         tokens, done = task.tokens, asyncio.Event()
         leaders = [event for event, other in self._prefilling.items() if _offers(other, task) >= PAGE_SIZE]
@@ -95,7 +104,7 @@ class TextBackend(OnnxBackend, LocalBackend):
             for leader in leaders:
                 await leader.wait()
             await self._compute(int)  # a leader that hung up has queued what it had
-            finding = await self.find(task)
+            lookup = await self.find(task)
             if fetched := await asyncio.to_thread(self._exchange.fetch, task.namespace, tokens[:-1], 0):
                 await self._compute(run.restore, fetched.rows)
             cached = run.length
@@ -105,27 +114,29 @@ class TextBackend(OnnxBackend, LocalBackend):
             self._thread.submit(self._store, deposit, tokens, run)
             del self._prefilling[done]
             done.set()
-        written = max(min(len(tokens), task.terms.limit) - finding.cached, 0) if self._cache.tiers else 0
-        return logits, Prefilled(PromptUsage.of(len(tokens), cached, fetched.hits if fetched else {}, written), finding)
+        written = max(min(len(tokens), task.write_options.limit) - lookup.cached, 0) if self._cache.tiers else 0
+        return logits, PrefillDone(
+            PromptUsage.of(len(tokens), cached, fetched.hits if fetched else {}, written), lookup
+        )
 
-    def _feed(self, run: Run, tokens: Sequence[int]) -> Floats:
+    def _feed(self, run: DecodeSession, tokens: Sequence[int]) -> Floats:
         started = time.monotonic()
         logits = run.feed(tokens)
         if len(tokens) == _CHUNK:
             self._speeds.compute.record(len(tokens), time.monotonic() - started)
         return logits
 
-    def _store(self, deposit: Deposit, tokens: Sequence[int], run: Run) -> None:
+    def _store(self, deposit: WriteContext, tokens: Sequence[int], run: DecodeSession) -> None:
         self._exchange.store(deposit, tokens[: run.length], run.rows)
 
     def _try_out(self) -> int:
         """A prompt in two pieces must give what it gives whole. Returns the number of logits."""
         graph, tokens = self._graph, list(range(3, 11))
         try:
-            whole = Run(graph).feed(tokens)
+            whole = DecodeSession(graph).feed(tokens)
             for graph.continues in (True, False):
                 try:
-                    (run := Run(graph)).feed(tokens[:3])
+                    (run := DecodeSession(graph)).feed(tokens[:3])
                     run.restore(run.rows(slice(3)))
                     # Graphs that quantize activations depend a little on how tokens are batched.
                     if np.linalg.norm(run.feed(tokens[3:]) - whole) <= 0.15 * np.linalg.norm(whole - whole.mean()):
@@ -138,6 +149,6 @@ class TextBackend(OnnxBackend, LocalBackend):
         raise StartupError("Its graph gives other logits after a cached prefix than without one. Export it again.")
 
 
-def _offers(leader: Task, task: Task) -> int:
+def _offers(leader: EngineRequest, task: EngineRequest) -> int:
     is_kin = leader.namespace == task.namespace
-    return min(common_prefix(leader.tokens, task.tokens), leader.terms.limit) if is_kin else 0
+    return min(common_prefix(leader.tokens, task.tokens), leader.write_options.limit) if is_kin else 0

@@ -11,20 +11,20 @@ import aiohttp
 
 from preheat.backends.base import POOLING, Backend, Isolation
 from preheat.backends.upstream.prefixes import prefix_keys
-from preheat.backends.upstream.prompt_history import Part, Trail, parts_of
+from preheat.backends.upstream.prompt_history import PromptHistory, PromptPart, parts_of
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
-from preheat.backends.upstream.usage_reader import Watch
+from preheat.backends.upstream.usage_reader import UsageReader
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeCounts
-from preheat.chat import Call, sorted_keys, unknown_response
+from preheat.chat import RawRequest, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
 from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
 from preheat.frontend.text_model import TEXT_FILES, read_text_model
-from preheat.identity import Scope
-from preheat.utils.fair_lru import FairStore
+from preheat.identity import CacheScope
+from preheat.utils.fair_lru import FairLRU
 from preheat.utils.hub import find_model
 from preheat.utils.safe_json import LARGE_BYTES, dump_large_json
 from preheat.utils.sse import event_data, split_events
@@ -69,11 +69,11 @@ class UpstreamBackend(Backend):
         self._salts = salts
         self._purges = purges
         self.reload(model)
-        self._trail = Trail(settings.cache_max_age)
+        self._trail = PromptHistory(settings.cache_max_age)
         self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
         self._router = Router(self._replicas)
         self._text = read_text_model(find_model(model.tokenizer, TEXT_FILES), 2**32) if model.tokenizer else None
-        self._responses: FairStore[str, Replica] = FairStore(_REMEMBERED_RESPONSES)
+        self._responses: FairLRU[str, Replica] = FairLRU(_REMEMBERED_RESPONSES)
         self._closed = False
         self._checks: list[asyncio.Task[None]] = []
 
@@ -128,11 +128,11 @@ class UpstreamBackend(Backend):
         for replica in self._replicas:
             await replica.close()
 
-    async def explain(self, call: Call, scope: Scope) -> Explanation:
+    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
         return self._trail.explain(scope.tenant, _root(call, self._salts.of(scope, self.purge_marks)), parts)
 
-    async def answer(self, call: Call, scope: Scope) -> AsyncGenerator[Event, None]:
+    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
         salt, purge_token = self._salts.of(scope, self.purge_marks), self._purges.token(scope.tenant)
         root = _root(call, salt)
         untried = self._candidates(call, scope.tenant)
@@ -166,14 +166,14 @@ class UpstreamBackend(Backend):
             finally:
                 replica.in_flight -= 1
 
-    def _read_prompt(self, call: Call) -> tuple[Call, list[Part]]:
+    def _read_prompt(self, call: RawRequest) -> tuple[RawRequest, list[PromptPart]]:
         """Returns the call as it is to be relayed, and the parts of its prompt."""
         if self._sort_tools and isinstance(tools := call.fields.get("tools"), list):
             call = replace(call, fields={**call.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
         return call, parts_of(call.fields, is_large=call.is_large)
 
     def _follow(
-        self, parts: list[Part], tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage
+        self, parts: list[PromptPart], tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage
     ) -> UpstreamUsage:
         """Add a prompt to the trail. What the upstream computed gets one cause, since we know no tokens' places."""
         if usage.tokens is not None and usage.cached is not None and usage.tokens > usage.cached:
@@ -188,7 +188,7 @@ class UpstreamBackend(Backend):
             self._trail.expire()
             await replica.check()
 
-    def _candidates(self, call: Call, tenant: str) -> list[Replica]:
+    def _candidates(self, call: RawRequest, tenant: str) -> list[Replica]:
         _refuse_what_crosses_tenants(call)
         if call.response_id is not None:
             if (holder := self._responses.get(tenant, call.response_id)) is None:
@@ -197,7 +197,7 @@ class UpstreamBackend(Backend):
         model = call.fields.get("model")
         return [r for r in self._replicas if not self._name and model in r.models] or list(self._replicas)
 
-    def _body(self, replica: Replica, call: Call, salt: str) -> bytes:
+    def _body(self, replica: Replica, call: RawRequest, salt: str) -> bytes:
         if call.route.startswith("responses/"):
             return b""
         fields = dict(call.fields)
@@ -209,10 +209,10 @@ class UpstreamBackend(Backend):
         fields.pop("cache_salt", None)  # it is preheat's own field, and is in the salt
         if replica.traits.salt_field and call.route not in POOLING:
             hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
-            fields[replica.traits.salt_field] = self._salts.of(Scope(salt, hint)) if hint else salt
+            fields[replica.traits.salt_field] = self._salts.of(CacheScope(salt, hint)) if hint else salt
         return dump_large_json(fields) if call.is_large else json.dumps(fields, separators=(",", ":")).encode()
 
-    async def _relay(self, replica: Replica, call: Call, tenant: str, salt: str) -> AsyncGenerator[Event, None]:
+    async def _relay(self, replica: Replica, call: RawRequest, tenant: str, salt: str) -> AsyncGenerator[Event, None]:
         if replica.may_be_starting:
             await replica.check()
             if not replica.can_be_salted:
@@ -221,7 +221,7 @@ class UpstreamBackend(Backend):
         if tenant in self._authorizations:
             headers["authorization"] = self._authorizations[tenant]
         counts_hits = not (replica.kind == "ollama" and call.route == "responses")  # where it always says 0
-        watch, sent, counted = Watch(call.choices, counts_hits=counts_hits), False, False
+        watch, sent, counted = UsageReader(call.choices, counts_hits=counts_hits), False, False
         route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
         body = await _beside_the_loop(call.is_large, self._body, replica, call, salt)
         try:
@@ -258,7 +258,7 @@ class UpstreamBackend(Backend):
         if not watch.is_whole:
             raise BadGateway(f"The upstream did not finish its answer: {problem}.", code="upstream_failed")
 
-    def _bind(self, tenant: str, watch: Watch, replica: Replica) -> None:
+    def _bind(self, tenant: str, watch: UsageReader, replica: Replica) -> None:
         if watch.response_id:
             self._responses.put(tenant, watch.response_id, replica)
 
@@ -280,7 +280,7 @@ async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
     return answer
 
 
-def _refuse_what_crosses_tenants(call: Call) -> None:
+def _refuse_what_crosses_tenants(call: RawRequest) -> None:
     fields = call.fields
     extra = fields.get("vllm_xargs")
     if fields.get("kv_transfer_params") or (isinstance(extra, dict) and extra.get("kv_transfer_params")):
@@ -298,7 +298,7 @@ def _is_plain(header: str | None) -> bool:
     return header is not None and header.isascii() and header.isprintable()
 
 
-def _root(call: Call, salt: str) -> bytes:
+def _root(call: RawRequest, salt: str) -> bytes:
     return json.dumps([salt, call.fields.get("model"), call.response_id]).encode()
 
 

@@ -5,18 +5,18 @@ from itertools import accumulate
 
 from blake3 import blake3
 
-from preheat.backends.upstream.prompt_history import Part
-from preheat.chat import Call, Conversation
+from preheat.backends.upstream.prompt_history import PromptPart
+from preheat.chat import Conversation, RawRequest
 from preheat.errors import RequestError
 from preheat.frontend.text_model import TextModel
-from preheat.identity import TOKEN_BYTES, pack_tokens
+from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
 
 _BLOCK_BYTES = 1024
 _BLOCK_TOKENS = 32
 _MOST_BLOCKS = 8192  # a longer prompt is routed by its start
 
 
-def prefix_keys(call: Call, parts: list[Part], root: bytes, text: TextModel | None) -> list[bytes]:
+def prefix_keys(call: RawRequest, parts: list[PromptPart], root: bytes, text: TextModel | None) -> list[bytes]:
     blocks = None
     with suppress(RequestError):  # media, for one, are beyond our template
         if text and isinstance(prompt := call.parse(()).prompts[0], Conversation):

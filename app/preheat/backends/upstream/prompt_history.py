@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from preheat.events import Cause, Divergence, Explanation
 from preheat.text.overlap import shared_start
-from preheat.utils.fair_lru import FairStore
+from preheat.utils.fair_lru import FairLRU
 from preheat.utils.units import DAY, MIB
 
 _BUDGET = 64 * MIB
@@ -20,7 +20,7 @@ _MOST_PARTS = 4096  # of one prompt; the rest are joined into one
 _BRANCHES = 8  # that are compared, of those after one prefix
 
 
-class Part(NamedTuple):
+class PromptPart(NamedTuple):
     place: str
     role: str
     text: str
@@ -30,21 +30,21 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Step:
-    part: Part | None
+    part: PromptPart | None
     replica: int
     time: float
     branches: tuple[bytes, ...]
 
 
-class Trail:
+class PromptHistory:
     """A tree of parts, each known by a hash of all before it."""
 
     def __init__(self, max_age: float) -> None:
         self._max_age = min(max_age, DAY)  # the most that any request may allow
-        self._steps: FairStore[bytes, _Step] = FairStore(_BUDGET)
+        self._steps: FairLRU[bytes, _Step] = FairLRU(_BUDGET)
         self.forget = self._steps.forget
 
-    def record(self, tenant: str, root: bytes, parts: list[Part], replica: int) -> None:
+    def record(self, tenant: str, root: bytes, parts: list[PromptPart], replica: int) -> None:
         now, keys = time.time(), _keys(root, parts)
         # The end first, so that a prefix is forgotten after what extends it.
         for at in reversed(range(len(keys))):
@@ -57,7 +57,7 @@ class Trail:
         oldest = time.time() - self._max_age
         self._steps.expire(lambda step: step.time < oldest)
 
-    def explain(self, tenant: str, root: bytes, parts: list[Part]) -> Explanation:
+    def explain(self, tenant: str, root: bytes, parts: list[PromptPart]) -> Explanation:
         steps: list[_Step] = []
         for key in _keys(root, parts):
             if not (step := self._steps.get(tenant, key)):
@@ -81,21 +81,25 @@ class Trail:
         )
 
 
-def parts_of(fields: Mapping[str, Any], *, is_large: bool = False) -> list[Part]:
+def parts_of(fields: Mapping[str, Any], *, is_large: bool = False) -> list[PromptPart]:
     """Returns a bounded number of parts, so that recording them takes the event loop a bounded time."""
     remaining = _all_parts(fields, _dump_large if is_large else json.dumps)
     parts = list(islice(remaining, _MOST_PARTS))
     if first := next(remaining, None):
         text = "".join(f"{part.role}:{part.text}\n" for part in chain([first], remaining))
-        parts.append(Part(first.place, first.role, text, is_text=False))
+        parts.append(PromptPart(first.place, first.role, text, is_text=False))
     return parts
 
 
-def _all_parts(fields: Mapping[str, Any], dump: Callable[[Any], str]) -> Iterator[Part]:
+def _all_parts(fields: Mapping[str, Any], dump: Callable[[Any], str]) -> Iterator[PromptPart]:
     """What makes the prompt, in the order in which templates put it."""
 
-    def as_part(place: str, role: str, value: Any) -> Part:
-        return Part(place, role, value) if isinstance(value, str) else Part(place, role, dump(value), is_text=False)
+    def as_part(place: str, role: str, value: Any) -> PromptPart:
+        return (
+            PromptPart(place, role, value)
+            if isinstance(value, str)
+            else PromptPart(place, role, dump(value), is_text=False)
+        )
 
     for name in ("tools", "instructions", "messages", "input", "prompt"):
         value = fields.get(name)
@@ -124,12 +128,12 @@ def _dump_large(value: Any) -> str:
     return "".join(json.JSONEncoder().iterencode(value))
 
 
-def _keys(root: bytes, parts: list[Part]) -> list[bytes]:
+def _keys(root: bytes, parts: list[PromptPart]) -> list[bytes]:
     keys = [blake3(root).digest(16)]
     for part in parts:
         keys.append(blake3(keys[-1] + f"{len(part.role)}:{part.role}{part.text}".encode()).digest(16))
     return keys
 
 
-def _shared(ours: Part, theirs: Part | None) -> int:
+def _shared(ours: PromptPart, theirs: PromptPart | None) -> int:
     return shared_start(ours.text, theirs.text) if theirs and theirs.role == ours.role else 0

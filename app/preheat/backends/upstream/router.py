@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from preheat.backends.upstream.replica import Replica
-from preheat.utils.fair_lru import FairStore
+from preheat.utils.fair_lru import FairLRU
 
 _REMEMBERED_PREFIXES = 1 << 18
 _RECENT = 128  # requests for each replica, over which its share is judged
@@ -31,7 +31,7 @@ class Router:
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._recent = dict.fromkeys(replicas, 0.0)
-        self._prefixes: FairStore[bytes, _Prefix] = FairStore(_REMEMBERED_PREFIXES)
+        self._prefixes: FairLRU[bytes, _Prefix] = FairLRU(_REMEMBERED_PREFIXES)
         self.forget = self._prefixes.forget
 
     def choose(self, keys: Sequence[bytes], tenant: str, candidates: Sequence[Replica]) -> Replica:

@@ -12,7 +12,7 @@ from preheat.cache.snapshot.folder import SECRET_FILE
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.valkey_store import EVERYONE
 from preheat.config import Settings
-from preheat.identity import Scope
+from preheat.identity import CacheScope
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Salts:
         secret = settings.salt_key.get_secret_value() if settings.salt_key else _stored(settings.cache_dir)
         self._key = blake3(secret.encode(), derive_key_context="preheat upstream salt v1").digest()
 
-    def of(self, scope: Scope, purges: Purges | None = None) -> str:
+    def of(self, scope: CacheScope, purges: Purges | None = None) -> str:
         """A purge changes its tenant's salts, so that what the upstream still holds can never hit again."""
         fields: list[object] = [scope.tenant, scope.salt, sorted(scope.partition)]
         marks = [purges.marks.get(name) for name in (EVERYONE, scope.tenant)] if purges else []

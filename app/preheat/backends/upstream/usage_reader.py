@@ -12,7 +12,7 @@ _NOTABLE = re.compile(rb'"finish_reason"\s*:\s*"|"(?:usage|response)"\s*:\s*\{|"
 _RESPONSE_ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 
 
-class Watch:
+class UsageReader:
     def __init__(self, choices: int, *, counts_hits: bool) -> None:
         self._counts_hits = counts_hits
         self.usage = UpstreamUsage(None, None)

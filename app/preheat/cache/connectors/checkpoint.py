@@ -6,24 +6,25 @@ import numpy as np
 from blake3 import blake3
 
 from preheat.cache.connectors.loading import Load
-from preheat.cache.connectors.paged import Deposit, PagedExchange, TierWriter
-from preheat.cache.device.pending_load import Speeds, plan_reads
+from preheat.cache.connectors.paged import PagedConnector, TierWriter, WriteContext
+from preheat.cache.device.pending_load import CostModel, plan_reads
 from preheat.cache.index.checkpoints import DIGEST_BYTES, Checkpoint, PartLabel, checkpoints_along, pin, renew
-from preheat.cache.index.lookup import Finding
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.write_options import Retention
-from preheat.identity import PAGE_SIZE, Namespace, pack_tokens
-from preheat.kv_layout import Chunks, Rows
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE, Chunks, Rows
+from preheat.utils.tokens import pack_tokens
 
 
-class CheckpointExchange(PagedExchange):
-    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+class CheckpointConnector(PagedConnector):
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         """The engine must compute a prompt's last token, so a checkpoint after it is of no use."""
         with self._books.lock:
             match = self._cache.match(namespace, tokens)
             deepest = next(self._along(namespace, tokens[:-1], match), None)
-            finding = self._cache.find(namespace, tokens, match=match)
-            return self._cache.back_to_checkpoint(finding, match, deepest.position if deepest else 0)
+            lookup = self._cache.find(namespace, tokens, match=match)
+            return self._cache.back_to_checkpoint(lookup, match, deepest.position if deepest else 0)
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], position: int) -> int:
         with self._books.lock:
@@ -49,7 +50,7 @@ class CheckpointExchange(PagedExchange):
 
     def store_with_checkpoints(
         self,
-        deposit: Deposit,
+        deposit: WriteContext,
         tokens: Sequence[int],
         rows: Callable[[slice], Rows],
         states: Mapping[int, Chunks],
@@ -59,7 +60,7 @@ class CheckpointExchange(PagedExchange):
 
         Other conversations are likely to start from the checkpoints at the `shared` positions.
         """
-        tokens = tokens[: deposit.terms.limit]
+        tokens = tokens[: deposit.write_options.limit]
         with self._entered(deposit, tokens) as path:
             writer = TierWriter(self._books, self._cache.tiers, deposit)
             self._write_pages(writer, path, rows)
@@ -79,15 +80,15 @@ class CheckpointExchange(PagedExchange):
 
     def _load_of(self, pages: Sequence[Node], checkpoint: Checkpoint) -> Load:
         tiers, token_bytes = self._cache.tiers, self._layout.token_bytes
-        reads = plan_reads(tiers, pages, checkpoint.position, self._layout, Speeds())
+        reads = plan_reads(tiers, pages, checkpoint.position, self._layout, CostModel())
         for part in checkpoint.parts:
-            reads += plan_reads(tiers, [part], 0, PartLabel.of(part).layout, Speeds())
+            reads += plan_reads(tiers, [part], 0, PartLabel.of(part).layout, CostModel())
         label = PartLabel.of(checkpoint.parts[0])
         state_bytes = label.total_bytes - label.tail_length * token_bytes
         return Load(checkpoint.position, token_bytes, reads, self._speeds, state_bytes)
 
     def _write_checkpoint(
-        self, writer: TierWriter, deposit: Deposit, tokens: Sequence[int], path: list[Node], content: Chunks
+        self, writer: TierWriter, deposit: WriteContext, tokens: Sequence[int], path: list[Node], content: Chunks
     ) -> None:
         books, tiers, position = self._books, self._cache.tiers, len(tokens)
         hasher = blake3()
@@ -100,7 +101,7 @@ class CheckpointExchange(PagedExchange):
             parent = path[position // PAGE_SIZE - 1] if position >= PAGE_SIZE else path[0].parent
             assert parent
             parts = [books.index.add(parent, label.packed) for label in labels]
-            renew(books, tiers, parts, deposit.terms.retention)
+            renew(books, tiers, parts, deposit.write_options.retention)
             for part in parts:
                 part.holders += 1  # which keeps it in the index while the lock is free
         try:
@@ -115,7 +116,9 @@ class CheckpointExchange(PagedExchange):
                     part.holders -= 1
                     books.index.prune(part)
 
-    def _rank_checkpoints(self, deposit: Deposit, tokens: Sequence[int], path: list[Node], needed: set[int]) -> None:
+    def _rank_checkpoints(
+        self, deposit: WriteContext, tokens: Sequence[int], path: list[Node], needed: set[int]
+    ) -> None:
         """Renews the checkpoints that are needed, and marks those that save too few tokens for their bytes.
 
         A conversation leaves a checkpoint behind at each turn. One that is larger than the pages since the one
@@ -132,7 +135,7 @@ class CheckpointExchange(PagedExchange):
             first = checkpoint.parts[0]
             pages_bytes = (checkpoint.position - kept_position) * self._layout.token_bytes
             if checkpoint.position in serving:
-                renew(books, tiers, checkpoint.parts, deposit.terms.retention)
+                renew(books, tiers, checkpoint.parts, deposit.write_options.retention)
                 pin(books, checkpoint, (first.parent or first).pinned_until)
             elif PartLabel.of(first).total_bytes > pages_bytes:
                 for tier in tiers:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.cache.device.pending_load import Promotion, Speeds
+from preheat.cache.device.pending_load import CostModel, PendingLoad
 from preheat.cache.index.checkpoints import PartLabel
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import Read
-from preheat.identity import PAGE_SIZE
-from preheat.kv_layout import Chunks, Rows
+from preheat.kv_layout import PAGE_SIZE, Chunks, Rows
 
 TakeRows = Callable[[int, Sequence[Rows]], None]
 """Takes the position of a token, and consecutive pages from there."""
@@ -42,7 +41,7 @@ class Load:
     length: int
     token_bytes: int
     reads: Sequence[Read]
-    speeds: Speeds
+    speeds: CostModel
     state_bytes: int = 0
 
     @property
@@ -60,7 +59,7 @@ class Load:
 
     def run(self, take_rows: TakeRows) -> Loaded:
         """Hands the pages over as they arrive, so that few are in memory at once. Raises `LoadFailed`."""
-        promotion = Promotion(self.reads, self.length, self.speeds, is_indivisible=True)
+        promotion = PendingLoad(self.reads, self.length, self.speeds, is_indivisible=True)
         hits: Counter[str] = Counter()
         parts: list[Rows] = []
         while arrived := promotion.take(wait=True):

@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat.cache.connectors.loading import Load, LoadFailed
-from preheat.cache.context import Books
-from preheat.cache.device.pending_load import Speeds, plan_reads
-from preheat.cache.index.lookup import Finding
+from preheat.cache.context import CacheContext
+from preheat.cache.device.pending_load import CostModel, plan_reads
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeToken
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.write_options import Terms
-from preheat.identity import PAGE_SIZE, Namespace, pack_tokens
-from preheat.kv_layout import RowLayout, Rows
+from preheat.cache.write_options import WriteOptions
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
+from preheat.utils.tokens import pack_tokens
 from preheat.utils.units import GIB
 
 _LARGEST_WHOLE = 1 * GIB  # a FlatBuffer ends at 2 GiB
@@ -28,7 +29,7 @@ _POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Fetched:
+class LoadedPages:
     rows: Rows
     hits: Counter[str]
     """Tokens by tier, in the order of the prompt."""
@@ -38,11 +39,11 @@ class Fetched:
         return self.hits.total()
 
 
-class Deposit(NamedTuple):
+class WriteContext(NamedTuple):
     """Whose state is being stored."""
 
     namespace: Namespace
-    terms: Terms
+    write_options: WriteOptions
     purge_token: PurgeToken
     """Nothing may be stored once it is out of date."""
     may_wait: bool = False
@@ -52,7 +53,7 @@ class Deposit(NamedTuple):
 class TierWriter:
     """Writes one deposit to every tier. A long prompt is larger than their queues, so it waits for those to drain."""
 
-    def __init__(self, books: Books, tiers: Sequence[AnyTier], deposit: Deposit) -> None:
+    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier], deposit: WriteContext) -> None:
         self._books = books
         self._tiers = tiers
         self._deposit = deposit
@@ -79,16 +80,16 @@ class TierWriter:
             time.sleep(_POLL_SECONDS)
 
 
-class PagedExchange:
+class PagedConnector:
     """For state that can be cut at any token. Its methods wait, and copy much: call them from a thread."""
 
-    def __init__(self, cache: PrefixCache, layout: RowLayout, speeds: Speeds) -> None:
+    def __init__(self, cache: PrefixCache, layout: RowLayout, speeds: CostModel) -> None:
         self._cache = cache
         self._books = cache.books
         self._layout = layout
         self._speeds = speeds
 
-    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         return self._cache.find(namespace, tokens)
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], position: int) -> int:
@@ -101,7 +102,7 @@ class PagedExchange:
             match = self._cache.match(namespace, tokens)
             if match.length <= (held or 0):
                 return None
-            speeds = Speeds() if held is None else self._speeds
+            speeds = CostModel() if held is None else self._speeds
             reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, speeds, held or 0)
             pages = [node for read in reads for node in read.nodes]
             length = min(len(pages) * PAGE_SIZE, match.length)
@@ -110,7 +111,7 @@ class PagedExchange:
             self._touch(pages)
             return Load(length, self._layout.token_bytes, reads, speeds)
 
-    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Fetched | None:
+    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> LoadedPages | None:
         """Loads what `plan` chooses into one array."""
         pages: list[Rows] = []
         while load := self.plan(namespace, tokens, held):
@@ -121,7 +122,7 @@ class PagedExchange:
                 if not failure.may_retry:
                     return None
             else:
-                return Fetched(np.concatenate(pages), loaded.hits)
+                return LoadedPages(np.concatenate(pages), loaded.hits)
         return None
 
     def is_missing_from_a_tier(self, load: Load) -> bool:
@@ -129,13 +130,13 @@ class PagedExchange:
         with self._books.lock:
             return any(tier.wants(node) for tier in self._cache.tiers for node in load.nodes)
 
-    def store(self, deposit: Deposit, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
+    def store(self, deposit: WriteContext, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
         """Keep the pages that a tier lacks. `rows` gives some tokens' state."""
-        with self._entered(deposit, tokens[: deposit.terms.limit]) as path:
+        with self._entered(deposit, tokens[: deposit.write_options.limit]) as path:
             self._write_pages(TierWriter(self._books, self._cache.tiers, deposit), path, rows)
 
     @contextmanager
-    def _entered(self, deposit: Deposit, tokens: Sequence[int]) -> Iterator[list[Node]]:
+    def _entered(self, deposit: WriteContext, tokens: Sequence[int]) -> Iterator[list[Node]]:
         """Puts the tokens' pages in the index, as used, and holds them there. After a purge it yields none."""
         books, packed = self._books, pack_tokens(tokens)
         path: list[Node] = []
@@ -150,8 +151,8 @@ class PagedExchange:
                 anchor = books.index.add(node, b"")
                 anchor.holders += 1
                 books.record_use(path)
-                books.claim(path, deposit.terms)
-                books.pin(deposit.namespace.tenant, path, deposit.terms)
+                books.claim(path, deposit.write_options)
+                books.pin(deposit.namespace.tenant, path, deposit.write_options)
                 self._touch(path)
         try:
             yield path
@@ -176,14 +177,14 @@ class PagedExchange:
             tier.touch(pages)
 
 
-class Kept(NamedTuple):
+class LoadedEncoderKV(NamedTuple):
     size: int
     planes: list[Rows]
     """Each layer's keys and then its values, flat, and padded at their ends."""
     tier: str
 
 
-class KeyedExchange:
+class EncoderConnector:
     """For state that depends on the whole of some input, and never changes. It is one page, whose 16 "tokens" are a
     label: the input's hash, the state's size in its owner's terms, and zeros.
     """
@@ -196,17 +197,19 @@ class KeyedExchange:
     def label_start(digest: bytes) -> list[int]:
         return list(np.frombuffer(digest, "<u4").tolist())
 
-    def fetch(self, namespace: Namespace, digest: bytes) -> Kept | None:
+    def fetch(self, namespace: Namespace, digest: bytes) -> LoadedEncoderKV | None:
         start = self.label_start(digest)
         if (match := self._cache.match(namespace, start)).length < len(start):
             return None
         label = np.frombuffer(match.nodes[0].tokens, "<u4").tolist()
         layout = self._layout_for(size := label[len(start)])
-        if not (found := PagedExchange(self._cache, layout, Speeds()).fetch(namespace, label, None)):
+        if not (found := PagedConnector(self._cache, layout, CostModel()).fetch(namespace, label, None)):
             return None
-        return Kept(size, [found.rows[:, columns].ravel() for columns in layout.columns], next(iter(found.hits)))
+        return LoadedEncoderKV(
+            size, [found.rows[:, columns].ravel() for columns in layout.columns], next(iter(found.hits))
+        )
 
-    def store(self, deposit: Deposit, digest: bytes, size: int, planes: Sequence[Rows]) -> None:
+    def store(self, deposit: WriteContext, digest: bytes, size: int, planes: Sequence[Rows]) -> None:
         """It counts as a use, and copies nothing that the tiers have."""
         layout = self._layout_for(size)
 
@@ -216,6 +219,6 @@ class KeyedExchange:
             return np.concatenate([plane.reshape(PAGE_SIZE, -1) for plane in padded], axis=1)
 
         if layout.token_bytes * PAGE_SIZE <= _LARGEST_WHOLE:
-            PagedExchange(self._cache, layout, Speeds()).store(
+            PagedConnector(self._cache, layout, CostModel()).store(
                 deposit, [*self.label_start(digest), size, *[0] * 7], rows
             )

@@ -9,34 +9,35 @@ from collections.abc import Sequence
 import numpy as np
 from blake3 import blake3
 
-from preheat.cache.connectors.paged import Fetched, PagedExchange
-from preheat.cache.device.pending_load import Speeds
-from preheat.cache.index.lookup import Finding
+from preheat.cache.connectors.paged import LoadedPages, PagedConnector
+from preheat.cache.device.pending_load import CostModel
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Namespace, pack_tokens
-from preheat.kv_layout import OPAQUE, RowLayout
+from preheat.identity import Namespace
+from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
+from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
 
 
-class WholeSnapshots:
-    def __init__(self, cache: PrefixCache, speeds: Speeds) -> None:
+class WholeSlotReader:
+    def __init__(self, cache: PrefixCache, speeds: CostModel) -> None:
         self._cache = cache
         self._speeds = speeds
 
-    def find(self, namespace: Namespace, tokens: Sequence[int]) -> Finding:
+    def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         for label in self._labels(namespace, tokens[:-1]):
-            return Finding(dict.fromkeys(self._cache.find(namespace, label).held, label[0]), label[0])
-        return Finding()
+            return LookupResult(dict.fromkeys(self._cache.find(namespace, label).held, label[0]), label[0])
+        return LookupResult()
 
-    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> Fetched | None:
+    def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> LoadedPages | None:
         """Returns the slot file of the longest prefix of `tokens`, as flat bytes, if loading it beats computing."""
         for label in self._labels(namespace, tokens):
             length, size = label[:2]
             if length <= held or not self._speeds.favour_loading(size, length - held):
                 return None
             layout = RowLayout(OPAQUE, ((-(-size // PAGE_SIZE), 0),))
-            if found := PagedExchange(self._cache, layout, self._speeds).fetch(namespace, label, None):
+            if found := PagedConnector(self._cache, layout, self._speeds).fetch(namespace, label, None):
                 found.hits[next(iter(found.hits))] = length
-                return Fetched(found.rows.reshape(-1)[:size], found.hits)
+                return LoadedPages(found.rows.reshape(-1)[:size], found.hits)
         return None
 
     def _labels(self, namespace: Namespace, tokens: Sequence[int]) -> list[list[int]]:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from preheat.cache.device.page_pool import PagePool
-from preheat.cache.device.pending_load import Promotion
-from preheat.cache.device.state_pool import Shelf
+from preheat.cache.device.pending_load import PendingLoad
+from preheat.cache.device.state_pool import StatePool
 from preheat.cache.index.checkpoints import pin, renew, single_label
-from preheat.cache.index.lookup import Finding
+from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
-from preheat.cache.write_options import Terms
-from preheat.identity import PAGE_SIZE, Namespace, pack_tokens, pages_for
+from preheat.cache.write_options import WriteOptions
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.utils.tokens import pack_tokens
 
 
 class Lease:
@@ -26,11 +28,11 @@ class Lease:
     one that finds them on the device.
     """
 
-    def __init__(self, pool: PagePool, namespace: Namespace, match: Match, terms: Terms) -> None:
+    def __init__(self, pool: PagePool, namespace: Namespace, match: Match, write_options: WriteOptions) -> None:
         """`match` is of pages on the device."""
         self.namespace = namespace
         self.matched = match.length
-        self.finding = Finding()
+        self.lookup = LookupResult()
         self.activation = match.activation
         """If set, every token is cached, and this gives the next one's logits."""
         self.cached = match.length
@@ -38,14 +40,14 @@ class Lease:
         self.pages = array("I")
         self.state: bytes | None = None
         """A hybrid model's rolling buffers after the `cached` tokens, if there are any."""
-        self.promotion: Promotion | None = None
+        self.promotion: PendingLoad | None = None
         self.promoted: Counter[str] = Counter()
         """The tokens that the promotion has brought up, by tier."""
         self._purge_token = pool.books.purges.token(namespace.tenant)
         self.released = False
         self._pool = pool
         self._books = pool.books
-        self._terms = terms
+        self._write_options = write_options
         self._whole: list[Node] = []
         self._states: list[Node] = []
         self._tail: Node | None = None
@@ -88,7 +90,7 @@ class Lease:
     def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
         """Take a checkpoint of the state after `length` tokens, which are committed."""
         shelf, index = self._pool.shelf, self._books.index
-        if not shelf or self.purged or self.promotion or not self.cached < length <= self._terms.limit:
+        if not shelf or self.purged or self.promotion or not self.cached < length <= self._write_options.limit:
             return
         rows, pages = shelf.rows_of(read()), length // PAGE_SIZE
         with self._books.lock:
@@ -131,9 +133,9 @@ class Lease:
 
         A page that turns out to be cached already is swapped for that one, so `pages` may change.
         """
-        if activation is not None and length <= self._terms.limit:
+        if activation is not None and length <= self._write_options.limit:
             self._prompt_end = (length, activation)
-        length = min(length, self._terms.limit)
+        length = min(length, self._write_options.limit)
         with self._books.lock:
             if self.purged or self.promotion:
                 return
@@ -162,10 +164,10 @@ class Lease:
                         pool.drop(node)
                 return
             if not self.promotion:  # its last page may go on with another request's tokens
-                books.claim(path, self._terms)
+                books.claim(path, self._write_options)
             if used and not self.promotion:
                 cover = [self._cover] if self._cover and self._cover in pool.ledger.places else []
-                books.pin(self.namespace.tenant, path + cover, self._terms)
+                books.pin(self.namespace.tenant, path + cover, self._write_options)
             pool.unsaved.add(path)
             if pool.shelf and not self.promotion:
                 self._release_states(pool.shelf, path, used=used)
@@ -175,17 +177,17 @@ class Lease:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)
 
-    def _release_states(self, shelf: Shelf, path: list[Node], *, used: bool) -> None:
+    def _release_states(self, shelf: StatePool, path: list[Node], *, used: bool) -> None:
         """The checkpoints follow the terms of their pages. A pin covers the one that its prefix resumes from."""
         states = [node for node in self._states if node in shelf.ledger.places]
         shelf.unsaved.update(dict.fromkeys(states))
         pages = [*path, *([self._cover] if self._cover else [])]
-        for length, _ in self._terms.pins if used else ():
+        for length, _ in self._write_options.pins if used else ():
             if pages_for(length) <= len(pages):
                 tokens = b"".join(page.tokens for page in pages)
                 for checkpoint in islice(shelf.along(self.namespace, tokens, Match(pages, length), anywhere=True), 1):
                     pin(self._books, checkpoint, pages[pages_for(length) - 1].pinned_until)
-        renew(self._books, shelf.below, states, self._terms.retention)
+        renew(self._books, shelf.below, states, self._write_options.retention)
 
     def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
         if tokens == tail.tokens:

@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
 from preheat.kv_layout import RowLayout, Rows
-from preheat.utils.executor import Threads
+from preheat.utils.executor import DaemonExecutor
 
 COPIES_AHEAD = 4  # runs being copied at once
 _WAIT_FOR_TIER = 5.0  # seconds that pages wait on the device for a tier that is behind
-_copier = Threads("page-copy", 1)
+_copier = DaemonExecutor("page-copy", 1)
 
 StartRead = Callable[[Sequence[Node]], Callable[[], list[Rows]]]
 
@@ -25,10 +25,10 @@ class _Copy(NamedTuple):
     rows: Future[list[Rows]]
 
 
-class Demotion:
+class OffloadQueue:
     """A page is waiting, then being copied, then saved. Until then it must stay in the pool, or be forgotten."""
 
-    def __init__(self, books: Books, tiers: Sequence[AnyTier], layout: RowLayout, start_read: StartRead) -> None:
+    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_read: StartRead) -> None:
         self._books = books
         self._tiers = tiers
         self._layout = layout

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from preheat.cache.context import Books
-from preheat.cache.device.offload import Demotion
-from preheat.cache.device.pending_load import Speeds
-from preheat.cache.device.state_pool import Shelf
-from preheat.cache.eviction.tier_table import Ledger
+from preheat.cache.context import CacheContext
+from preheat.cache.device.offload import OffloadQueue
+from preheat.cache.device.pending_load import CostModel
+from preheat.cache.device.state_pool import StatePool
+from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
 from preheat.kv_layout import RowLayout, Rows
@@ -29,22 +29,22 @@ class PageStore(Protocol):
 
 class PagePool:
     def __init__(
-        self, books: Books, tiers: Sequence[AnyTier], store: PageStore, page_bytes: int, layout: RowLayout
+        self, books: CacheContext, tiers: Sequence[AnyTier], store: PageStore, page_bytes: int, layout: RowLayout
     ) -> None:
         self.books = books
         self.tiers = tiers
         self.store = store
         self.page_bytes = page_bytes
         self.layout = layout
-        self.speeds = Speeds()
-        self.ledger: Ledger[int] = Ledger(books, store.pages * page_bytes)
+        self.speeds = CostModel()
+        self.ledger: TierTable[int] = TierTable(books, store.pages * page_bytes)
         self.in_use: Counter[str] = Counter()
         """For each tenant, the pages that its leases hold, shared or private."""
         # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
         self.free = list(range(store.pages))
-        self.shelf: Shelf | None = None
+        self.shelf: StatePool | None = None
         """A hybrid model can resume only where it has a snapshot of its other state."""
-        self.unsaved = Demotion(books, tiers, layout, self._start_read)
+        self.unsaved = OffloadQueue(books, tiers, layout, self._start_read)
         self.ledger.slow_to_evict = self.unsaved  # all that waits before such a page must be saved first
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:

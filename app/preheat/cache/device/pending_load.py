@@ -11,9 +11,8 @@ from typing import Literal
 
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier, Read
-from preheat.identity import PAGE_SIZE
-from preheat.kv_layout import RowLayout, Rows
-from preheat.utils.throughput import Rate
+from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
+from preheat.utils.throughput import Throughput
 
 _AHEAD = 8  # reads under way at once
 _PATIENCE = (1.0, 10.0)  # the least and the most seconds to wait for one read
@@ -22,12 +21,12 @@ State = Literal["loading", "done", "failed", "given up"]
 
 
 @dataclass(frozen=True)
-class Speeds:
+class CostModel:
     """Of one model on its engine."""
 
-    compute: Rate = field(default_factory=Rate)
+    compute: Throughput = field(default_factory=Throughput)
     """Prompt tokens a second."""
-    upload: Rate = field(default_factory=lambda: Rate(16 << 20, 0.004))
+    upload: Throughput = field(default_factory=lambda: Throughput(16 << 20, 0.004))
     """Bytes of rows a second, from the host's memory into the engine."""
     noise: float = 0.01
     """Seconds that the estimates cannot tell apart. Within them loading wins, since it spares the device."""
@@ -42,7 +41,7 @@ class Speeds:
 
 
 def plan_reads(
-    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: Speeds, held: int = 0
+    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: CostModel, held: int = 0
 ) -> list[Read]:
     """Read each page from the first tier that has it, up to where the time saved is greatest.
 
@@ -64,10 +63,10 @@ def plan_reads(
     return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
 
 
-class Promotion:
+class PendingLoad:
     """Reads that run ahead on the tiers' threads, and are taken in order."""
 
-    def __init__(self, reads: Sequence[Read], length: int, speeds: Speeds, *, is_indivisible: bool = False) -> None:
+    def __init__(self, reads: Sequence[Read], length: int, speeds: CostModel, *, is_indivisible: bool = False) -> None:
         """`is_indivisible` says that the pages which have arrived are of no use without the rest."""
         self._is_indivisible = is_indivisible
         self.length = length

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.pending_load import plan_reads
-from preheat.cache.device.state_pool import Shelf
+from preheat.cache.device.state_pool import StatePool
 from preheat.cache.index.checkpoints import Checkpoint
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import Read
-from preheat.identity import PAGE_SIZE, Namespace, pack_tokens
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.tokens import pack_tokens
 
 
 class Loading(NamedTuple):
@@ -45,7 +47,7 @@ def plan_loading(
 
 
 def deepest_states(
-    pool: PagePool, shelf: Shelf, namespace: Namespace, tokens: Sequence[int], match: Match
+    pool: PagePool, shelf: StatePool, namespace: Namespace, tokens: Sequence[int], match: Match
 ) -> list[Checkpoint]:
     """The deepest checkpoint in any tier.
 

@@ -4,21 +4,23 @@ from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.checkpoints import Checkpoint, checkpoints_along
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.ram import RamTier
-from preheat.identity import PAGE_SIZE, Namespace
-from preheat.kv_layout import CONVOLUTION, RowLayout, Rows
+from preheat.identity import Namespace
+from preheat.kv_layout import CONVOLUTION, PAGE_SIZE, RowLayout, Rows
 
 
-class Shelf(RamTier):
+class StatePool(RamTier):
     """One model's states in the device tier. They are small and are copied on use, so the host's memory holds them."""
 
     name = "device"
 
-    def __init__(self, books: Books, tiers: Sequence[AnyTier], capacity: int, layers: int, layer_bytes: int) -> None:
+    def __init__(
+        self, books: CacheContext, tiers: Sequence[AnyTier], capacity: int, layers: int, layer_bytes: int
+    ) -> None:
         super().__init__(books, capacity)
         self.below = tiers
         self.layout = RowLayout(CONVOLUTION, ((layer_bytes // PAGE_SIZE, 0),) * layers)

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preheat.cache.index.tree import Node, Use
-from preheat.identity import PAGE_SIZE, Key
-from preheat.utils.fair_lru import FairStore
+from preheat.identity import Key
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.fair_lru import FairLRU
 
 CLASSES = 5  # reused never, once, 2 to 3 times, more often; and partial pages
 _PARTIAL = CLASSES - 1
@@ -32,7 +33,7 @@ class Policy:
     def __init__(self) -> None:
         self._forecasts: dict[str, _Forecast] = {}
         # Evicted pages' last uses. Without them, only reuse soon enough to be a hit would ever be seen.
-        self._ghosts: FairStore[Key, Use] = FairStore(_MAX_GHOSTS)
+        self._ghosts: FairLRU[Key, Use] = FairLRU(_MAX_GHOSTS)
 
     def observe(self, path: Sequence[Node], now: float) -> None:
         """A request has used these pages."""

@@ -6,20 +6,20 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.eviction.policy import CLASSES
 from preheat.cache.index.tree import Node
 
-Place = TypeVar("Place")
+Location = TypeVar("Location")
 
 _PINNED = CLASSES  # one more class, which goes last, by deadline
 
 
-class Ledger(Generic[Place]):
-    def __init__(self, books: Books, capacity: int) -> None:
+class TierTable(Generic[Location]):
+    def __init__(self, books: CacheContext, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
-        self.places: dict[Node, Place] = {}
+        self.places: dict[Node, Location] = {}
         self.guarded: dict[Node, int] = {}
         self.usage: Counter[str] = Counter()
         """Bytes, for each tenant that has any."""
@@ -44,13 +44,13 @@ class Ledger(Generic[Place]):
     def over_quota(self, tenant: str, more: int = 0) -> bool:
         return tenant in self._quotas and self.usage[tenant] + more > self._quotas[tenant]
 
-    def add(self, node: Node, place: Place) -> None:
+    def add(self, node: Node, place: Location) -> None:
         self.places[node] = place
         node.holders += 1
         self._held_children[node.parent] = self._held_children.get(node.parent, 0) + 1
         self._offer(node)
 
-    def remove(self, node: Node) -> Place:
+    def remove(self, node: Node) -> Location:
         place = self.places.pop(node)
         node.holders -= 1
         if self._condemned:

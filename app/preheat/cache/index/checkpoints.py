@@ -18,12 +18,13 @@ from typing import NamedTuple, Self
 
 from blake3 import blake3
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import PAGE_BYTES, Node, Usable
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.write_options import Retention
-from preheat.identity import PAGE_SIZE, STATE_MARK, TOKEN_BYTES, Namespace
-from preheat.kv_layout import OPAQUE, RowLayout
+from preheat.identity import STATE_MARK, Namespace
+from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
+from preheat.utils.tokens import TOKEN_BYTES
 from preheat.utils.units import MIB
 
 PART_BYTES = 32 * MIB
@@ -89,7 +90,7 @@ def single_label(tokens: bytes, position: int) -> bytes:
 
 
 def checkpoints_along(
-    books: Books, namespace: Namespace, tokens: bytes, pages: Sequence[Node], limit: int, usable: Usable
+    books: CacheContext, namespace: Namespace, tokens: bytes, pages: Sequence[Node], limit: int, usable: Usable
 ) -> Iterator[Checkpoint]:
     """Yields the checkpoints of a prompt up to position `limit`, the deepest first. `pages` are the prompt's."""
     for depth in range(limit // PAGE_SIZE, -1, -1):
@@ -102,7 +103,7 @@ def checkpoints_along(
             yield from sorted((each for each in found if 0 < each.position <= limit), key=lambda each: -each.position)
 
 
-def renew(books: Books, tiers: Sequence[AnyTier], parts: Sequence[Node], retention: Retention) -> None:
+def renew(books: CacheContext, tiers: Sequence[AnyTier], parts: Sequence[Node], retention: Retention) -> None:
     """A request has made or used these leaves. They follow its retention, and are worth what their page is."""
     for part in parts:
         part.retention = retention.widened(part.retention)
@@ -113,7 +114,7 @@ def renew(books: Books, tiers: Sequence[AnyTier], parts: Sequence[Node], retenti
         tier.touch(parts)
 
 
-def pin(books: Books, checkpoint: Checkpoint, until: float) -> None:
+def pin(books: CacheContext, checkpoint: Checkpoint, until: float) -> None:
     """A pinned prefix is of no use without its checkpoint. Losing that counts as one broken pin."""
     for number, part in enumerate(checkpoint.parts):
         books.pins.add(part, until, is_whole=number == 0)

@@ -7,8 +7,10 @@ from typing import Literal
 import numpy as np
 
 from preheat.cache.index.tree import PAGE_BYTES, Match, Node, Usable
-from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace, page_key
-from preheat.utils.fair_lru import FairStore
+from preheat.identity import Key, Namespace, page_key
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.fair_lru import FairLRU
+from preheat.utils.tokens import TOKEN_BYTES
 
 Loss = Literal["evicted", "expired", "no_snapshot"]
 
@@ -17,7 +19,7 @@ _REMEMBERED_PAGES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Finding:
+class LookupResult:
     held: Mapping[str, int] = field(default_factory=dict)
     """The tokens that could hit, by the first tier that has them."""
     seen: int = 0
@@ -32,11 +34,11 @@ class Finding:
         return sum(self.held.values())
 
 
-class Departures:
+class EvictionLog:
     """Why pages left the cache. It holds their hashes, and none of their tokens."""
 
     def __init__(self) -> None:
-        self._pages: FairStore[Key, Loss] = FairStore(_REMEMBERED_PAGES)
+        self._pages: FairLRU[Key, Loss] = FairLRU(_REMEMBERED_PAGES)
         self.forget = self._pages.forget
 
     def record(self, node: Node, loss: Loss) -> None:

@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from preheat.cache.write_options import Retention
-from preheat.identity import PAGE_SIZE, STATE_MARK, TOKEN_BYTES, Key, Namespace, page_key, pages_for
+from preheat.identity import STATE_MARK, Key, Namespace, page_key
+from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.utils.tokens import TOKEN_BYTES
 
 PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
 _TOKENS = attrgetter("tokens")

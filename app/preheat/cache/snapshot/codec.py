@@ -22,8 +22,8 @@ from preheat.cache.snapshot.header import (
     header_size,
     read_header,
 )
-from preheat.identity import PAGE_SIZE, Namespace
-from preheat.kv_layout import CONVOLUTION, CROSS_ATTENTION, OPAQUE, RowLayout, Rows
+from preheat.identity import Namespace
+from preheat.kv_layout import CONVOLUTION, CROSS_ATTENTION, OPAQUE, PAGE_SIZE, RowLayout, Rows
 
 schema: Any = snapshot_generated
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from blake3 import blake3
 
-from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Key, Namespace
+from preheat.identity import Key, Namespace
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.tokens import TOKEN_BYTES
 
 FORMAT_VERSION = 1
 MAGIC = b"PREHEAT\0"

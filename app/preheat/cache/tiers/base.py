@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Generic
 
-from preheat.cache.context import Books
-from preheat.cache.eviction.tier_table import Ledger, Place
+from preheat.cache.context import CacheContext
+from preheat.cache.eviction.tier_table import Location, TierTable
 from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.tiers.faults import Faults
 from preheat.cache.write_options import Retention
@@ -27,12 +27,12 @@ class Read:
     """Gives each page's rows; or None, once the tier no longer claims them; or fails, if they may yet be there."""
 
 
-class Tier(ABC, Generic[Place]):
+class Tier(ABC, Generic[Location]):
     name: str
 
-    def __init__(self, books: Books, capacity: int) -> None:
+    def __init__(self, books: CacheContext, capacity: int) -> None:
         self.books = books
-        self.ledger: Ledger[Place] = Ledger(books, capacity)
+        self.ledger: TierTable[Location] = TierTable(books, capacity)
         self.faults = Faults()
         self.below: Sequence[AnyTier] = ()
 
@@ -85,7 +85,7 @@ class Tier(ABC, Generic[Place]):
         return count == len(nodes)
 
     def _enter_pages(
-        self, parent: Node, tokens: bytes, place: Place, held: list[Node], used: float, retention: Retention
+        self, parent: Node, tokens: bytes, place: Location, held: list[Node], used: float, retention: Retention
     ) -> list[Node]:
         """Put a snapshot's pages in the index, and return them. Those that are new to this tier also go into `held`."""
         nodes, node = [], parent

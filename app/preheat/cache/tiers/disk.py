@@ -16,19 +16,19 @@ from itertools import groupby
 from math import inf
 from typing import Any
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.codec import Encoder, Snapshot
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.pin_files import PinFiles
-from preheat.cache.tiers.scan import survey
+from preheat.cache.tiers.scan import scan_folder
 from preheat.cache.write_options import Retention
-from preheat.identity import PAGE_SIZE, Key
-from preheat.kv_layout import RowLayout, Rows
-from preheat.utils.executor import Threads
-from preheat.utils.throughput import Rate
+from preheat.identity import Key
+from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
+from preheat.utils.executor import DaemonExecutor
+from preheat.utils.throughput import Throughput
 from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -54,13 +54,13 @@ class DiskTier(Tier[_File]):
     name = "disk"
 
     def __init__(
-        self, books: Books, capacity: int, folder: SnapshotFolder, queue_bytes: int, models: Collection[int]
+        self, books: CacheContext, capacity: int, folder: SnapshotFolder, queue_bytes: int, models: Collection[int]
     ) -> None:
         """Indexes the folder, which takes a moment. `models` are the fingerprints that are being served."""
         super().__init__(books, capacity)
         self.folder = folder
         self.writable = False
-        self.read_rate = Rate(16 * MIB, 0.016)
+        self.read_rate = Throughput(16 * MIB, 0.016)
         self._queue_bytes = queue_bytes
         self._queued = 0
         self._models = models
@@ -70,7 +70,7 @@ class DiskTier(Tier[_File]):
         self._pin_files = PinFiles(books, folder, self.faults)
         self._pins_written: object = None
         self._encoder = Encoder()
-        self._writer, self._readers = Threads("disk-write", 1), Threads("disk-read", _READERS)
+        self._writer, self._readers = DaemonExecutor("disk-write", 1), DaemonExecutor("disk-read", _READERS)
         try:
             folder.acquire()
             self.writable = True
@@ -226,7 +226,7 @@ class DiskTier(Tier[_File]):
                 self.drop(node)
 
     def _index_folder(self) -> None:
-        found = survey(self.folder, self._files, self._models, self.faults, tidy=self.writable)
+        found = scan_folder(self.folder, self._files, self._models, self.faults, tidy=self.writable)
         deadlines = self._pin_files.read()
         with self.books.lock:
             files = [_File(path, run, size, used, []) for path, run, size, used in found]

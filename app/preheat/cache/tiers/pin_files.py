@@ -4,7 +4,7 @@ import json
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.folder import PARTIAL, SnapshotFolder
 from preheat.cache.tiers.faults import Faults
@@ -14,7 +14,7 @@ Deadlines = dict[str, float]
 
 
 class PinFiles:
-    def __init__(self, books: Books, folder: SnapshotFolder, faults: Faults) -> None:
+    def __init__(self, books: CacheContext, folder: SnapshotFolder, faults: Faults) -> None:
         self._books = books
         self._folder = folder
         self._faults = faults

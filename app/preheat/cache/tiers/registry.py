@@ -5,14 +5,14 @@ import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.cache.tiers.shared.valkey_store import Remote
+from preheat.cache.tiers.shared.valkey_store import ValkeyStore
 from preheat.config import Settings
 from preheat.utils.memory import available_memory, garbage_collection_paused
 from preheat.utils.units import GIB
@@ -22,12 +22,12 @@ _MOST_QUEUED = 1 * GIB
 _FIRST_CONTACT_SECONDS = 3
 
 
-def _ram(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+def _ram(settings: Settings, books: CacheContext, models: Collection[int]) -> AnyTier | None:
     budget = available_memory() // 4 if settings.ram_cache is None else settings.ram_cache
     return RamTier(books, budget) if budget else None
 
 
-def _disk(settings: Settings, books: Books, models: Collection[int]) -> AnyTier | None:
+def _disk(settings: Settings, books: CacheContext, models: Collection[int]) -> AnyTier | None:
     if settings.disk_cache == 0:
         return None
     folder = SnapshotFolder(settings.cache_dir)
@@ -44,10 +44,10 @@ def _disk_budget(folder: SnapshotFolder) -> int:
     return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
-def open_shared(settings: Settings, books: Books, purges: Purges, *, keeps_pages: bool) -> SharedTier | None:
+def open_shared(settings: Settings, books: CacheContext, purges: Purges, *, keeps_pages: bool) -> SharedTier | None:
     if settings.shared_cache is None:
         return None
-    remote = Remote(settings.shared_cache.get_secret_value())
+    remote = ValkeyStore(settings.shared_cache.get_secret_value())
     tier = SharedTier(books, remote, purges, _queue_bytes(), keeps_pages=keeps_pages)
     tier.wait_for_first_contact(_FIRST_CONTACT_SECONDS)
     return tier
@@ -57,12 +57,12 @@ def _queue_bytes() -> int:
     return min(available_memory() // 8, _MOST_QUEUED)
 
 
-TIERS: list[Callable[[Settings, Books, Collection[int]], AnyTier | None]] = [_ram, _disk]
+TIERS: list[Callable[[Settings, CacheContext, Collection[int]], AnyTier | None]] = [_ram, _disk]
 """These are this machine's, the fastest first. The shared tier comes after them."""
 
 
 def open_tiers(
-    settings: Settings, books: Books, models: Collection[int], purges: Purges | None = None
+    settings: Settings, books: CacheContext, models: Collection[int], purges: Purges | None = None
 ) -> list[AnyTier]:
     with garbage_collection_paused():  # indexing a folder makes millions of objects
         tiers = [tier for opener in TIERS if (tier := opener(settings, books, models))]

@@ -17,7 +17,7 @@ class Found(NamedTuple):
     used: float
 
 
-def survey(
+def scan_folder(
     folder: SnapshotFolder, known: Container[str], models: Collection[int], faults: Faults, *, tidy: bool
 ) -> list[Found]:
     """The usable snapshots that are not known yet. With `tidy`, damaged and unfinished ones are deleted."""

@@ -17,10 +17,10 @@ from preheat.devices.base import (
     Bytes,
     Convolution,
     Floats,
-    Output,
-    Span,
+    KVStore,
+    ModelOutput,
+    SequenceChunk,
     Step,
-    Store,
 )
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.layers import CpuMatrix, rms_norm
@@ -34,7 +34,7 @@ _Pieces = Sequence[tuple[int, Floats]]
 """A sequence's KV in one layer: first positions, each with [2, kv_heads, positions, head_size] from there on."""
 
 
-class CpuStore(Store[Floats, CpuMatrix, Floats]):
+class CpuStore(KVStore[Floats, CpuMatrix, Floats]):
     def __init__(self, shape: AttentionShape, pages: int, cores: Cores) -> None:
         self.cores = cores
         self.shape = shape
@@ -147,11 +147,11 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
     def pick(self, x: Floats) -> Floats:
         return x[self._batch.picks]
 
-    def finish(self, picked: tuple[Floats, Floats] | None) -> Output:
-        return Output(*map(list, picked or ()))
+    def finish(self, picked: tuple[Floats, Floats] | None) -> ModelOutput:
+        return ModelOutput(*map(list, picked or ()))
 
 
-def _runs(span: Span) -> list[_Run]:
+def _runs(span: SequenceChunk) -> list[_Run]:
     """Cut a page table into long runs of consecutive pages, and the scattered stretches between them."""
     pages = np.array(span.pages[: -(-span.end // PAGE_SIZE)])
     edges = np.array([0, *np.flatnonzero(np.diff(pages) != 1) + 1, len(pages)])

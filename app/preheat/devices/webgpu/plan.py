@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.devices.base import MAX_BIASES, MAX_SEQUENCES, PAGE_SIZE, AttentionShape, Batch, Draw, Span
+from preheat.devices.base import (
+    MAX_BIASES,
+    MAX_SEQUENCES,
+    PAGE_SIZE,
+    AttentionShape,
+    Batch,
+    SamplingStep,
+    SequenceChunk,
+)
 
 _ALIGNMENT = 128  # keys; either kernel's block divides it
 _WORTH_SHARING = 256  # keys
@@ -107,7 +115,7 @@ class Planner:
         return Plan(header + words, _grid(wide_tiles, wide), _grid(narrow_tiles, narrow))
 
     def _shared(
-        self, spans: Sequence[Span], firsts: list[int], streams: list[int], begin: int, levels: int
+        self, spans: Sequence[SequenceChunk], firsts: list[int], streams: list[int], begin: int, levels: int
     ) -> Iterator[_Segment]:
         """The streams' keys from `begin` on, with those that several share read once."""
         probe = begin + _WORTH_SHARING
@@ -155,7 +163,7 @@ class Planner:
         return tiles
 
 
-def _common_keys(spans: list[Span]) -> int:
+def _common_keys(spans: list[SequenceChunk]) -> int:
     pages = min(span.start for span in spans) // PAGE_SIZE
     tables = np.array([span.pages[:pages] for span in spans])
     differing = np.flatnonzero((tables != tables[0]).any(axis=0))
@@ -166,10 +174,10 @@ def _grid(tiles: list[bytes], segments: list[_Segment]) -> Grid:
     return Grid(len(tiles), max((own.parts for own in segments), default=0))
 
 
-def _pack(draw: Draw, words: array) -> bytes:  # type: ignore[type-arg]
+def _pack(draw: SamplingStep, words: array) -> bytes:  # type: ignore[type-arg]
     """Its biases go into `words`."""
     start = len(words)
     words.extend(draw.bias)
     words.frombytes(array("f", draw.bias.values()).tobytes())
     counts = (draw.vocabulary, draw.top_k, len(draw.bias), start)
-    return struct.pack("4I4f", *counts, draw.temperature, draw.top_p, draw.min_p, draw.luck)
+    return struct.pack("4I4f", *counts, draw.temperature, draw.top_p, draw.min_p, draw.uniform)

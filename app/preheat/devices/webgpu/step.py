@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from preheat.devices.base import Attention, Batch, Convolution, Output, Step
+from preheat.devices.base import Attention, Batch, Convolution, ModelOutput, Step
 from preheat.devices.webgpu.context import Buffer, Commands
 from preheat.devices.webgpu.linear import GpuMatrix
 from preheat.devices.webgpu.tensors import GpuTensor, download
@@ -36,7 +36,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         store.context.write(store.plan, np.frombuffer(self._plan.words, np.uint8))
         store.context.submitted = []
 
-    def repeat(self) -> Output | None:
+    def repeat(self) -> ModelOutput | None:
         recording, self._store.recording = self._store.recording, None
         if recording is None or recording.outline != self._outline:
             return None
@@ -80,7 +80,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         self._enqueue(kernel.over(self._picks))
         return picked
 
-    def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> Output:
+    def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> ModelOutput:
         store = self._store
         if picked and self._batch.draws:
             last, logits = picked
@@ -89,7 +89,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
             picked = (last, GpuTensor(store.tokens, 1, self._picks))
         return self._collect(picked or ())
 
-    def _collect(self, results: Sequence[GpuTensor]) -> Output:
+    def _collect(self, results: Sequence[GpuTensor]) -> ModelOutput:
         store, batch = self._store, self._batch
 
         def record_next() -> None:
@@ -99,6 +99,6 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         are_streams = self._picks == self._rows
         downloaded = download(store.context, results, record_next if are_streams else batch.meanwhile)
         if not batch.draws:
-            return Output(*map(list, downloaded))
+            return ModelOutput(*map(list, downloaded))
         activations, tokens = downloaded
-        return Output(list(activations), tokens[0].view(np.uint32).tolist())
+        return ModelOutput(list(activations), tokens[0].view(np.uint32).tolist())

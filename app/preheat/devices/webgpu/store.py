@@ -10,7 +10,7 @@ from preheat.devices.base import (
     AttentionShape,
     Batch,
     Bytes,
-    Store,
+    KVStore,
 )
 from preheat.devices.webgpu.context import Buffer, Context, Kernel
 from preheat.devices.webgpu.convolution import Convolver
@@ -31,7 +31,7 @@ class _ShardKernels(NamedTuple):
     narrow: Kernel
 
 
-class GpuStore(Store[GpuTensor, GpuMatrix, Buffer]):
+class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
     def __init__(self, context: Context, scratch: Scratch, shape: AttentionShape, pages: int, max_rows: int) -> None:
         if shape.head_size % 8 or shape.head_size > _MAX_HEAD_SIZE:
             raise DeviceError(

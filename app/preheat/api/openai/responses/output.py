@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from preheat.api.protocol import Json, logprob_json
-from preheat.events import ArgumentsDelta, CallStarted, Delta, ReasoningDelta, TextDelta
+from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
 from preheat.utils.safe_json import parse_json
 
 # For each type of item: its id's prefix, and the stem of its delta and done events.
@@ -30,7 +30,7 @@ class Output:
     def add(self, delta: Delta) -> list[Json]:
         events = []
         match delta:
-            case CallStarted(id=call_id, name=name):
+            case ToolCallStarted(id=call_id, name=name):
                 kind, field = (
                     ("custom_tool_call", "input") if name in self._custom_tools else ("function_call", "arguments")
                 )

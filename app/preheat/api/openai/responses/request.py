@@ -10,7 +10,7 @@ from preheat.api.openai.content import Content, ending_in, read_arguments, read_
 from preheat.api.openai.fields import FAIL_FAST, MAX_LOGPROBS, MAX_TOOLS, Breakable, ConversationBody, Wire, missing
 from preheat.api.openai.tools import AUTO, ResponsesTool, TextFormat, ToolChoice
 from preheat.api.protocol import Json
-from preheat.chat import Message, Section, ToolCall
+from preheat.chat import Message, TextPart, ToolCall
 
 UNBUILT: dict[str, tuple[object, ...]] = {
     "background": (False,),
@@ -85,7 +85,7 @@ def read_items(items: Sequence[tuple[str, Item]], ttl: float, media: Collection[
     """Each comes with its place. What the assistant did in one turn is one message: reasoning, text, and calls."""
     turns: list[list[Message]] = []
     for place, item in items:
-        message = ending_in(_message(item, place, ttl, media), item.origin(place, ttl))
+        message = ending_in(_message(item, place, ttl, media), item.source(place, ttl))
         if turns and turns[-1][0].role == message.role == "assistant" and not message.reasoning:
             turns[-1].append(message)
         else:
@@ -136,7 +136,7 @@ def _message(item: Item, place: str, ttl: float, media: Collection[str]) -> Mess
             return Message("assistant", "", reasoning="\n".join(text_of(part, place) for part in parts) or None)
         case "function_call" | "custom_tool_call":
             arguments = read_arguments(item.arguments) if item.type == "function_call" else {"input": item.input}
-            call = ToolCall(item.call_id, required("name"), arguments, item.origin(place, ttl))
+            call = ToolCall(item.call_id, required("name"), arguments, item.source(place, ttl))
             return Message("assistant", "", tool_calls=(call,))
         case "function_call_output" | "custom_tool_call_output":
             result = read_message("tool", required("output"), _within(place, "output"), ttl, media)
@@ -150,11 +150,11 @@ def _within(place: str, name: str) -> str:
 
 def _joined(messages: Sequence[Message]) -> Message:
     texts: list[str] = []
-    sections: list[Section] = []
+    sections: list[TextPart] = []
     length = 0
     for message in messages:
         start = length + bool(length and message.content)  # a line break goes between two texts
-        sections += (Section(own.start + start, own.end + start, own.origin) for own in message.sections)
+        sections += (TextPart(own.start + start, own.end + start, own.source) for own in message.sections)
         if message.content:
             texts.append(message.content)
             length = start + len(message.content)

@@ -11,8 +11,9 @@ from blake3 import blake3
 from preheat.api.openai.responses.request import Item
 from preheat.api.protocol import Json
 from preheat.events import Started
-from preheat.identity import Scope, pack_tokens
-from preheat.utils.fair_lru import FairStore
+from preheat.identity import CacheScope
+from preheat.utils.fair_lru import FairLRU
+from preheat.utils.tokens import pack_tokens
 
 _ITEM_BYTES = 1024  # besides its text
 
@@ -31,7 +32,7 @@ class Fingerprint:
     digest: bytes
 
     @classmethod
-    def of(cls, scope: Scope, settings: Json, tokens: Sequence[int]) -> Self:
+    def of(cls, scope: CacheScope, settings: Json, tokens: Sequence[int]) -> Self:
         partition = dict(scope.partition)
         cache_key = partition.pop("prompt_cache_key", None)
         digests = {reason: _json_digest(value) for reason, value in settings.items()}
@@ -73,7 +74,7 @@ class Stored:
 class ResponseStore:
     def __init__(self, budget: int, max_age: float) -> None:
         self._max_age = max_age
-        self._entries: FairStore[str, tuple[float, Stored]] = FairStore(budget)
+        self._entries: FairLRU[str, tuple[float, Stored]] = FairLRU(budget)
         self.forget = self._entries.forget
         self.discard = self._entries.discard
 

@@ -13,10 +13,10 @@ from preheat.api.openai.responses.store import Fingerprint, ResponseStore, Store
 from preheat.api.openai.tools import read_format
 from preheat.api.protocol import Json, Translator
 from preheat.cache.purge_token import PurgeToken
-from preheat.chat import ChatRequest, Conversation, Format
+from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
-from preheat.identity import Scope
+from preheat.identity import CacheScope
 from preheat.utils.safe_json import dump_large_json
 from preheat.utils.units import MIB, format_size
 
@@ -34,7 +34,7 @@ class ResponsesTranslator(Translator):
         model: str,
         max_messages: int,
         store: ResponseStore,
-        scope: Scope,
+        scope: CacheScope,
         previous: Stored | None,
         purge_token: PurgeToken,
         body_bytes: int,
@@ -51,7 +51,7 @@ class ResponsesTranslator(Translator):
         self._response: Json = {}
         self._status = "completed"
 
-    def parse(self, media: Collection[str]) -> ChatRequest:
+    def parse(self, media: Collection[str]) -> GenerationRequest:
         refuse_unbuilt(self.fields, UNBUILT)
         check_count(self.fields.get("input"), self.max_messages, "input")
         self._body = body = ResponsesBody.read(self.fields)
@@ -72,7 +72,7 @@ class ResponsesTranslator(Translator):
             tools, body.tool_choice, parallel=body.parallel_tool_calls, text=body.text.format, place="text.format"
         )
         variables = body.variables(body.reasoning.effort, body.text.verbosity)
-        return ChatRequest(
+        return GenerationRequest(
             [Conversation(tuple(read_items(items, body.ttl, media)), tools, variables)],
             "input",
             logprobs=body.top_logprobs if body.has_logprobs else None,
@@ -179,7 +179,7 @@ class ResponsesTranslator(Translator):
             self._stored = Stored(self._fingerprint, self._response, self._inputs, outputs, size)
 
 
-def _echo(body: ResponsesBody, format_: Format) -> Json:
+def _echo(body: ResponsesBody, format_: OutputConstraint) -> Json:
     """The settings that a response repeats, in the shapes that clients expect."""
     same = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id")
     echo = {name: getattr(body, name) for name in (*same, "temperature", "top_p", "top_logprobs")}

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from preheat.backends.embedded.weights import Checkpoint
-from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, Output, Span
+from preheat.backends.embedded.weights import ModelWeights
+from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, ModelOutput, SequenceChunk
 
 
 class Model(ABC):
@@ -20,10 +20,12 @@ class Model(ABC):
         """Read config.json, and refuse by name whatever is not implemented."""
 
     @abstractmethod
-    def load(self, checkpoint: Checkpoint, device: AnyDevice) -> None: ...
+    def load(self, checkpoint: ModelWeights, device: AnyDevice) -> None: ...
 
     @abstractmethod
-    def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
+    def forward(
+        self, spans: list[SequenceChunk], store: AnyStore, meanwhile: Callable[[], None] = lambda: None
+    ) -> ModelOutput:
         """Compute the spans' KV into their pages. Returns when it is there. `meanwhile` is the `Batch`'s."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.config import DecoderConfig
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices.base import (
     AnyDevice,
     AnyStore,
@@ -15,9 +15,9 @@ from preheat.devices.base import (
     Convolution,
     Floats,
     Matrix,
+    ModelOutput,
     Norm,
-    Output,
-    Span,
+    SequenceChunk,
     Vector,
 )
 
@@ -44,7 +44,7 @@ class Decoder(Model):
         self._is_tied = config.tie_word_embeddings
 
     def _assemble(
-        self, checkpoint: Checkpoint, device: AnyDevice, layers: list[Layer[Any, Any]], norm: Norm[Any]
+        self, checkpoint: ModelWeights, device: AnyDevice, layers: list[Layer[Any, Any]], norm: Norm[Any]
     ) -> None:
         def table(name: str) -> Any:
             return device.matrix(checkpoint.tensor(name, self.vocabulary, self._width))
@@ -55,7 +55,9 @@ class Decoder(Model):
         self._embedding = table("lm_head.weight" if self._is_tied and embedding not in checkpoint else embedding)
         self._head = self._embedding if self._is_tied else table("lm_head.weight")
 
-    def forward(self, spans: list[Span], store: AnyStore, meanwhile: Callable[[], None] = lambda: None) -> Output:
+    def forward(
+        self, spans: list[SequenceChunk], store: AnyStore, meanwhile: Callable[[], None] = lambda: None
+    ) -> ModelOutput:
         device = self._device
         step = store.step(batch := Batch(spans, self._frequencies, meanwhile))
         if (output := step.repeat()) is not None:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_vali
 
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.models.decoder import Decoder, Layer
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices.base import AnyDevice, Attention, AttentionShape, Convolution, ConvolutionShape, Norm
 
 
@@ -64,7 +64,7 @@ class Lfm2(Decoder):
         self._config = Lfm2Config.read(config)
         self._describe(self._config)
 
-    def load(self, checkpoint: Checkpoint, device: AnyDevice) -> None:
+    def load(self, checkpoint: ModelWeights, device: AnyDevice) -> None:
         config, shape, stacked = self._config, self.shape, checkpoint.stacked
         width, inner = config.hidden_size, config.inner_size
         q_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size

@@ -7,7 +7,7 @@ import numpy as np
 
 from preheat.backends.embedded.models.decoder import Decoder, Layer
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.backends.embedded.weights import Checkpoint
+from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices.base import AnyDevice, Attention, Norm
 
 
@@ -16,7 +16,7 @@ class Llama(Decoder):
         self._config = LlamaConfig.read(config)
         self._describe(self._config)
 
-    def load(self, checkpoint: Checkpoint, device: AnyDevice) -> None:
+    def load(self, checkpoint: ModelWeights, device: AnyDevice) -> None:
         config, shape = self._config, self.shape
         width, inner = config.hidden_size, config.intermediate_size
         q_width, kv_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size

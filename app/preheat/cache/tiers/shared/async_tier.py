@@ -6,14 +6,15 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.identity import Namespace, pack_tokens
+from preheat.identity import Namespace
+from preheat.utils.tokens import pack_tokens
 
 Result = TypeVar("Result")
 
 _PURGE_SECONDS = 60
 
 
-class Sharing:
+class AsyncSharedTier:
     def __init__(self, tier: SharedTier, patience: float) -> None:
         self.tier = tier
         self._patience = patience

@@ -16,19 +16,20 @@ from itertools import accumulate, groupby
 from math import ceil, inf
 from typing import TypeVar
 
-from preheat.cache.context import Books
+from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.faults import Faults, SharedFault
 from preheat.cache.tiers.shared.purges import Purges, unseen
-from preheat.cache.tiers.shared.valkey_store import EVERYONE, Listing, Refused, Remote
+from preheat.cache.tiers.shared.valkey_store import EVERYONE, CatalogEntry, Refused, ValkeyStore
 from preheat.cache.write_options import Retention
-from preheat.identity import PAGE_SIZE, TOKEN_BYTES, Namespace, page_key
-from preheat.kv_layout import RowLayout, Rows
-from preheat.utils.executor import Threads
-from preheat.utils.throughput import Rate
+from preheat.identity import Namespace, page_key
+from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
+from preheat.utils.executor import DaemonExecutor
+from preheat.utils.throughput import Throughput
+from preheat.utils.tokens import TOKEN_BYTES
 from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ _TAIL_FIRST = 1e-6  # seconds of rank for each token of position, so that a prom
 
 @dataclass(eq=False)
 class _Entry:
-    listing: Listing
+    listing: CatalogEntry
     seen: float
     nodes: list[Node] = field(default_factory=list)
     """Those of its pages that the ledger finds here."""
@@ -54,7 +55,7 @@ class SharedTier(Tier[_Entry]):
     name = "shared"
 
     def __init__(
-        self, books: Books, remote: Remote, purges: Purges, queue_bytes: int, *, keeps_pages: bool = True
+        self, books: CacheContext, remote: ValkeyStore, purges: Purges, queue_bytes: int, *, keeps_pages: bool = True
     ) -> None:
         """Unless it `keeps_pages`, it only passes purges on, and leaves eviction to the replicas."""
         super().__init__(books, 0)
@@ -67,10 +68,10 @@ class SharedTier(Tier[_Entry]):
         self._entries: dict[str, _Entry] = {}
         self._queue_bytes = queue_bytes
         self._queued = 0
-        self._read_rate = Rate(16 * MIB, 0.016)
+        self._read_rate = Throughput(16 * MIB, 0.016)
         self._encoder = Encoder()
-        self._writer, self._readers = Threads("shared-write", 1), Threads("shared-read", 4)
-        self._askers, self._keeper = Threads("shared-ask", 4), Threads("shared-upkeep", 1)
+        self._writer, self._readers = DaemonExecutor("shared-write", 1), DaemonExecutor("shared-read", 4)
+        self._askers, self._keeper = DaemonExecutor("shared-ask", 4), DaemonExecutor("shared-upkeep", 1)
         self._upkeep = self._keeper.submit(self._keep_up)
 
     @property
@@ -146,7 +147,7 @@ class SharedTier(Tier[_Entry]):
             del self._entries[entry.listing.id]
 
     def touch(self, nodes: Sequence[Node]) -> None:
-        ranks: dict[Listing, float] = {}
+        ranks: dict[CatalogEntry, float] = {}
         for entry, own in groupby(nodes, self.ledger.places.get):
             if entry:
                 entry.seen, ranks[entry.listing] = self.books.clock(), _rank(entry.listing, next(own))
@@ -174,7 +175,7 @@ class SharedTier(Tier[_Entry]):
         snapshot = Snapshot.of(nodes, rows, layout)
         age = ceil(min(snapshot.run.max_age or inf, self.books.max_age, _LONGEST_AGE))
         snapshot = replace(snapshot, run=replace(snapshot.run, max_age=age))
-        listing = Listing(snapshot.run, snapshot.size_bound)
+        listing = CatalogEntry(snapshot.run, snapshot.size_bound)
         tails = (self.ledger.places.get(shorter) for shorter in nodes[0].shorter_siblings())
         superseded = [tail.listing.id for tail in tails if tail and tail.listing.run.length < PAGE_SIZE]
         entry = self._attach(listing, nodes[0].parent or nodes[0], nodes[0].used)
@@ -183,7 +184,7 @@ class SharedTier(Tier[_Entry]):
         job = partial(self._save, entry, snapshot, _rank(listing, nodes[0]), superseded, self.purges.marks)
         self._writer.submit(job)
 
-    def _attach(self, listing: Listing, node: Node, used: float) -> _Entry:
+    def _attach(self, listing: CatalogEntry, node: Node, used: float) -> _Entry:
         """Put a snapshot's pages in the index, under `node`."""
         entry, run = self._entries.get(listing.id) or _Entry(listing, self.books.clock()), listing.run
         retention = Retention(max_age=run.max_age if run.max_age < min(self.books.max_age, _LONGEST_AGE) else inf)
@@ -272,7 +273,7 @@ class SharedTier(Tier[_Entry]):
                 self._queued -= listing.size
                 entry.unwritten = None
 
-    def _touch(self, tenant: str, ranks: Mapping[Listing, float]) -> None:
+    def _touch(self, tenant: str, ranks: Mapping[CatalogEntry, float]) -> None:
         if gone := list(self._remote.touch(tenant, ranks, self.books.clock())):
             self._trim(tenant, sys.maxsize, gone)
 
@@ -330,6 +331,6 @@ class SharedTier(Tier[_Entry]):
         self._share_out()
 
 
-def _rank(listing: Listing, first: Node) -> float:
+def _rank(listing: CatalogEntry, first: Node) -> float:
     """The lowest is evicted first."""
     return max(first.used, first.pinned_until) - listing.run.token_start * _TAIL_FIRST

@@ -36,7 +36,7 @@ class Refused(OSError):
 
 
 @dataclass(frozen=True)
-class Listing:
+class CatalogEntry:
     """A snapshot, as its tenant's catalog has it."""
 
     run: Run
@@ -54,7 +54,7 @@ class Trimmed(NamedTuple):
     evicted_ranks: list[float]
 
 
-class Remote:
+class ValkeyStore:
     def __init__(self, url: str) -> None:
         self.is_cluster = False
         self._url = url
@@ -92,21 +92,21 @@ class Remote:
 
     def find(
         self, namespace: Namespace, parents: Sequence[Key], tokens: bytes, labels: bytes | None, now: float
-    ) -> list[tuple[Listing, float]]:
+    ) -> list[tuple[CatalogEntry, float]]:
         """Snapshots along a prompt, each with its rank. `tokens` follow the first of the pages' `parents`."""
         found = self._call(namespace.tenant, "find", now, b"".join(parents), tokens, *[labels] * (labels is not None))
         listings = []
         for known, rank in found:
             size, start, age, parent = _FACTS.unpack_from(known)
-            listings.append((Listing(Run(namespace, parent, start, known[_FACTS.size :], age), size), float(rank)))
+            listings.append((CatalogEntry(Run(namespace, parent, start, known[_FACTS.size :], age), size), float(rank)))
         return listings
 
-    def get(self, listing: Listing) -> bytes | None:
+    def get(self, listing: CatalogEntry) -> bytes | None:
         with _errors():
             data: bytes | None = self._client.get(_blob(listing.run.namespace.tenant, listing.id))
         return data
 
-    def add(self, listing: Listing, data: bytes, rank: float, now: float) -> None:
+    def add(self, listing: CatalogEntry, data: bytes, rank: float, now: float) -> None:
         """The snapshot first, so that the catalog never lists one that is not there yet."""
         if len(data) > self._largest_value:  # the server would close the connection
             raise Refused(f"a snapshot of {format_size(len(data))} is over its {_LARGEST_VALUE}")
@@ -117,7 +117,7 @@ class Remote:
         facts = _FACTS.pack(len(data), run.token_start, run.max_age, run.parent_key)
         self._call(tenant, "add", now, facts + run.tokens, rank)
 
-    def touch(self, tenant: str, ranks: Mapping[Listing, float], now: float) -> set[str]:
+    def touch(self, tenant: str, ranks: Mapping[CatalogEntry, float], now: float) -> set[str]:
         """Returns the ids of those that are gone."""
         arguments = (part for listing, rank in ranks.items() for part in (listing.id, rank, listing.run.max_age))
         unlisted = {id_.decode() for id_ in self._call(tenant, "touch", now, *arguments)}

@@ -1,0 +1,21 @@
+"""These functions pack and compare sequences of token ids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+TOKEN_BYTES = 4
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    """Returns the tokens as little-endian 32-bit integers, which is how the index and snapshots hold them."""
+    return np.asarray(tokens, "<u4").tobytes()
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """Returns how many leading tokens the two sequences share."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    differing = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differing[0]) if len(differing) else length  # a list never equals an array
