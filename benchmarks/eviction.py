@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from preheat.cache import PrefixCache
 from preheat.cache.context import CacheContext
 from preheat.cache.eviction.policy import Policy
 from preheat.cache.index.tree import Node
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.identity import Key, Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout
 from tests.support.pages import Slots
@@ -54,7 +54,7 @@ def replay(trace: Sequence[Request], capacity: int, block: int, policy: Policy) 
         tokens = [id_ for id_ in request.blocks[:capacity] for _ in range(PAGE_SIZE)]
         if request.length < len(request.blocks) * block and len(request.blocks) <= capacity:
             tokens.pop()  # a partial block is a partial page
-        lease = cache.lease(pool, _NAMESPACE, tokens)
+        lease = cache.acquire(pool, _NAMESPACE, tokens)
         hits += min(-(-lease.matched // PAGE_SIZE) * block, request.length)
         lease.commit(tokens, len(tokens), b"activation")
         lease.release()

@@ -9,11 +9,10 @@ from statistics import median
 
 import numpy as np
 
+from preheat.cache import PrefixCache, SnapshotFolder
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import PAGE_BYTES
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot.codec import Encoder, Snapshot
-from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.snapshot.header import Run
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
@@ -51,9 +50,9 @@ def main() -> None:
     for pages in arguments.pages:
         with tempfile.TemporaryDirectory() as path:
             prompt = fill(SnapshotFolder(Path(path)), pages, arguments.file_pages)
-            cache = PrefixCache(CacheContext())
+            books = CacheContext()
             start = time.perf_counter()
-            cache.tiers += open_tiers(Settings(cache_dir=path, disk_cache="1t"), cache.books, {0})
+            cache = PrefixCache(books, open_tiers(Settings(cache_dir=path, disk_cache="1t"), books, {0}))
             print(f"{cache.books.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
             cache.close()
             gc.freeze()

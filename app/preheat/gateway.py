@@ -2,21 +2,13 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 
 from preheat.backends import open_backends
-from preheat.cache.context import CacheContext
-from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.snapshot.folder import SnapshotFolder
-from preheat.cache.tiers.registry import open_shared, open_tiers
-from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
-from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.cache.tiers.shared.valkey_store import EVERYONE
+from preheat.cache import Cache, open_cache
 from preheat.chat import MAX_CHOICES, RawRequest, unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
@@ -29,7 +21,6 @@ from preheat.tenancy.tenants import Tenant, Tenants
 
 logger = logging.getLogger(__name__)
 
-_PURGE_POLL_SECONDS = 1.0
 _RELOADED = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
 
 
@@ -39,35 +30,30 @@ class Gateway:
         self.settings = settings
         self.tenants = Tenants(settings)
         self.stats = Totals()
-        self.cache = PrefixCache(CacheContext(_quotas(settings), settings.cache_max_age))
-        self.sharing: AsyncSharedTier | None = None
-        self.backends = open_backends(settings, self.cache)
+        self.backends = open_backends(settings)
         self.started = int(time.time())
         self.on_purge: list[Callable[[str | None], None]] = []
         """Whatever else holds something of a tenant's prompts."""
         self._limits = RateLimits()
         self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
-        self._has_upstreams = any(backend.follows_purge_marks for backend in self.backends.values())
-        is_kept = settings.disk_cache != 0 or self._has_upstreams
-        self._purges = Purges(SnapshotFolder(settings.cache_dir) if is_kept else None)
-        self._purging = asyncio.Lock()
-        self._watcher: asyncio.Task[None] | None = None
+        self._cache: Cache | None = None
 
     async def start(self) -> None:
-        for backend in self.backends.values():
+        """Starts the backends' processes, opens the cache beside them, and hands it to them."""
+        backends = self.backends.values()
+        for backend in backends:
             await backend.start()
-        if models := {backend.identity.tag for backend in self.backends.values() if backend.identity}:
-            self.cache.tiers += open_tiers(self.settings, self.cache.books, models, self._purges)
-            self.cache.start_upkeep()
-        elif shared := open_shared(self.settings, self.cache.books, self._purges, keeps_pages=False):
-            self.cache.tiers.append(shared)
-            self.cache.start_upkeep()
-        for tier in self.cache.tiers:
-            if isinstance(tier, SharedTier):
-                self.sharing = AsyncSharedTier(tier, self.settings.shared_timeout)
-                self._watcher = asyncio.create_task(self._watch_purges())
-        for backend in self.backends.values():
-            backend.sharing, backend.purge_marks = self.sharing, self._purges
+        models = [backend.identity for backend in backends if backend.identity]
+        has_upstreams = any(backend.follows_purge_marks for backend in backends)
+        self._cache = open_cache(self.settings, models, self, has_upstreams=has_upstreams)
+        for backend in backends:
+            backend.attach(self._cache)
+
+    @property
+    def cache(self) -> Cache:
+        if self._cache is None:
+            raise Unavailable("The gateway has not started: await its start() first.")
+        return self._cache
 
     async def reload(self, settings: Settings) -> None:
         """Keys and tenants. Running requests, the cache and the figures stay."""
@@ -77,7 +63,7 @@ class Gateway:
         for name, model in settings.served_models.items():
             if name in self.backends:
                 self.backends[name].reload(model)
-        await asyncio.to_thread(self.cache.set_quotas, _quotas(settings))
+        await asyncio.to_thread(self.cache.prefixes.set_quotas, settings.cache_quotas)
         old, new = (own.model_dump(exclude=_RELOADED) for own in (self.settings, settings))  # type: ignore[arg-type]
         if changed := [key for key in new if new[key] != old[key]]:
             logger.warning("These have changed, and need a restart: %s", ", ".join(changed))
@@ -143,68 +129,27 @@ class Gateway:
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
         """Here, and on every other replica. Returns the bytes that each tier held."""
-        async with self._purging:
-            try:
-                freed = await self._purge_here(tenant)
-            finally:
-                others = [self._purge_shared(tenant), *(own.purge_elsewhere(tenant) for own in self.backends.values())]
-                for error in filter(None, await asyncio.gather(*others, return_exceptions=True)):
-                    raise error
-        return freed
+        return await self.cache.purger.purge(tenant)
 
-    async def apply_remote_purges(self, *tenants: str) -> None:
-        """Carry out the purges of these tenants, or of all, that other replicas have made."""
-        if not self.sharing:
-            return
-        for name, mark in (await self.sharing.new_purges(*tenants)).items():
-            await asyncio.shield(self._follow_purge(name, mark))
-
-    async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        await asyncio.gather(*(backend.close() for backend in self.backends.values()))
-        await asyncio.to_thread(self.cache.close)
-
-    async def _forget(self, tenant: str | None) -> None:
+    async def forget(self, tenant: str | None) -> None:
+        """The cache calls this during a purge, so that nothing outside it holds the tenant's prompts either."""
         for forget in self.on_purge:
             forget(tenant)
         for backend in self.backends.values():
             await backend.forget(tenant)
 
-    async def _purge_here(self, tenant: str | None) -> dict[str, int]:
-        """A running request can store something until the cache counts the purge, so the rest forget twice."""
-        await self._forget(tenant)
-        try:
-            return await asyncio.to_thread(self.cache.purge, tenant)
-        except OSError as error:
-            reason = error.strerror or "the disk is too slow"
-            raise Unavailable(f"The pages are out of use, but not all files could be deleted: {reason}.") from error
-        finally:
-            await self._forget(tenant)
+    async def purge_elsewhere(self, tenant: str | None) -> None:
+        """The cache calls this during a purge. Every backend is tried before the first error is raised."""
+        purges = (backend.purge_elsewhere(tenant) for backend in self.backends.values())
+        for error in filter(None, await asyncio.gather(*purges, return_exceptions=True)):
+            raise error
 
-    async def _purge_shared(self, tenant: str | None) -> None:
-        try:
-            if self.sharing:
-                await self.sharing.announce_purge(tenant)
-            elif self._has_upstreams:  # whose salts follow the mark
-                await asyncio.to_thread(self._purges.record, tenant or EVERYONE, secrets.token_hex(8))
-        except OSError as error:
-            reason = str(error) or "it is too slow"
-            raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
-
-    async def _follow_purge(self, name: str, mark: str) -> None:
-        async with self._purging:
-            if self._purges.marks.get(name) != mark:
-                try:
-                    await self._purge_here(name or None)
-                except Unavailable as error:
-                    logger.error("Another replica's purge: %s", error)
-                await asyncio.to_thread(self._purges.record, name, mark)
-
-    async def _watch_purges(self) -> None:
-        while True:
-            await self.apply_remote_purges()
-            await asyncio.sleep(_PURGE_POLL_SECONDS)
+    async def close(self) -> None:
+        if self._cache:
+            self._cache.stop_following_purges()
+        await asyncio.gather(*(backend.close() for backend in self.backends.values()))
+        if self._cache:
+            await self._cache.close()
 
     @contextmanager
     def _admitted(self, model: str, tenant: Tenant, request_stats: RequestStats, choices: int) -> Iterator[None]:
@@ -232,7 +177,3 @@ class Gateway:
             queue[tenant] -= places
             if not queue[tenant]:
                 del queue[tenant]
-
-
-def _quotas(settings: Settings) -> dict[str, int]:
-    return {name: own.cache_quota for name, own in settings.tenants.items() if own.cache_quota is not None}

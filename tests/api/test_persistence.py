@@ -10,7 +10,8 @@ import httpx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from preheat.cache.snapshot.folder import SnapshotFolder, load
+from preheat.cache import SnapshotFolder
+from preheat.cache.snapshot.folder import load
 from tests.support.chat import ask, cached, text, user
 from tests.support.models import SMOLLM2, altered, tiny
 from tests.support.server import FAULTY, Server, bearer, wait_until

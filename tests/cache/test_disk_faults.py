@@ -11,9 +11,8 @@ import pytest
 from blake3 import blake3
 
 from preheat.cache.context import CacheContext
-from preheat.cache.device import pending_load
 from preheat.cache.snapshot.folder import inspect
-from preheat.cache.tiers import disk
+from preheat.cache.tiers import disk, reading
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
 from tests.support.pages import Bench, pages
@@ -191,7 +190,7 @@ def test_a_full_disk_loses_nothing_and_recovers(tmp_path, files, monkeypatch, ca
 
 def test_starting_on_a_full_disk_evicts_nothing(tmp_path, files, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    [tier] = open_tiers(Settings(cache_dir=tmp_path, ram_cache=0), CacheContext(), ())
+    [tier] = open_tiers(Settings(cache_dir=tmp_path, ram_cache=0), CacheContext(), {0})
     tier.close()
     assert all(path.exists() for path in files)
 
@@ -219,7 +218,7 @@ def test_a_read_that_hangs_or_fails_is_a_miss_and_the_file_stays(tmp_path, files
 
     monkeypatch.setattr(disk, "load", load)
     if fault == "slow_reads":
-        monkeypatch.setattr(pending_load, "_PATIENCE", (0.01, 0.01))
+        monkeypatch.setattr(reading, "_PATIENCE", (0.01, 0.01))
     with opened(tmp_path) as bench:
         assert bench.serve("a", PROMPT) == 0
         assert bench.faults().keys() == {fault}

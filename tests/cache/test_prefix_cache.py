@@ -54,8 +54,8 @@ def test_a_longer_tail_supersedes_a_shorter_and_keeps_its_activation():
 def test_a_lease_that_does_not_fit_evicts_nothing():
     bench = Bench(6)
     bench.serve("a", pages(2, 0))
-    held = bench.cache.lease(bench.pool, namespace("a"), pages(4, 1))
-    assert bench.cache.lease(bench.pool, namespace("a"), pages(3, 2)) is None
+    held = bench.cache.acquire(bench.pool, namespace("a"), pages(4, 1))
+    assert bench.cache.acquire(bench.pool, namespace("a"), pages(3, 2)) is None
     assert bench.cached("a", pages(2, 0)) == 32
     held.release()
     with pytest.raises(RuntimeError, match="twice"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from preheat.cache.device.lease import Lease
+from preheat.cache import Lease
 from preheat.identity import Namespace
 from tests.support.pages import Bench, namespace, state
 
@@ -72,7 +72,7 @@ class Simulation:
         longest = max(n for n in range(len(tokens) + 1) if n == 0 or (space, tuple(tokens[:n])) in self.prefixes)
         is_repeat = (space, tuple(tokens)) in self.prompt_ends
 
-        lease = self.bench.cache.lease(self.bench.pool, space, tokens)
+        lease = self.bench.cache.acquire(self.bench.pool, space, tokens)
         if lease is None:
             assert self.live
             return

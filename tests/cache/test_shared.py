@@ -4,11 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from preheat.cache import Pin, Retention, WriteOptions
+from preheat.cache.purge_marks import PurgeMarks
 from preheat.cache.snapshot.header import Run
-from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.cache.tiers.shared.valkey_store import CatalogEntry, Refused, ValkeyStore
-from preheat.cache.write_options import Pin, Retention, WriteOptions
 from preheat.identity import Namespace
 from preheat.utils.tokens import pack_tokens
 from preheat.utils.units import DAY
@@ -19,10 +19,13 @@ from tests.support.stores import Valkey, snapshot_keys
 
 class Replica(Bench):
     def __init__(self, store, **options):
+        self._store_url = store.url
         super().__init__(100, **options)
-        self.shared = SharedTier(self.books, ValkeyStore(store.url), Purges(None), 1 << 30)
+
+    def open_tiers(self):
+        self.shared = SharedTier(self.books, ValkeyStore(self._store_url), PurgeMarks(None), 1 << 30)
         self.shared.wait_for_first_contact(60)
-        self.cache.tiers.append(self.shared)
+        return [*super().open_tiers(), self.shared]
 
     def cached(self, tenant, tokens, salt=""):
         self.shared.look_up(namespace(tenant, salt), pack_tokens(tokens)).result()

@@ -2,8 +2,8 @@
 
 import pytest
 
+from preheat.cache import Pin, Retention, WriteOptions
 from preheat.cache.prefix_cache import PinCounts
-from preheat.cache.write_options import Pin, Retention, WriteOptions
 from preheat.utils.units import DAY
 from tests.support.pages import Bench, namespace, pages
 

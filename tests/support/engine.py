@@ -11,8 +11,8 @@ from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.startup import add_pool
 from preheat.backends.embedded.weights import ModelWeights
+from preheat.cache import PrefixCache
 from preheat.cache.context import CacheContext
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.frontend.engine_request import SequenceFinished
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from tests.support.models import tiny

@@ -5,12 +5,10 @@ from collections import Counter
 
 import numpy as np
 
+from preheat.cache import PendingLoad, PrefixCache, SnapshotFolder, WriteOptions
 from preheat.cache.context import CacheContext
-from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
-from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS
 from preheat.identity import CacheScope, derive_namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout
 from tests.support.engine import IDENTITY
@@ -73,28 +71,30 @@ class Bench:
         self.books = CacheContext(
             {name: pages * PAGE_BYTES for name, pages in (quotas or {}).items()}, max_age, self.clock
         )
-        self.cache = PrefixCache(self.books)
         self.slots = Slots(pages)
-        self.pool = self.cache.add_pool(self.slots, PAGE_BYTES, LAYOUT)
         self.ram = RamTier(self.books, ram * PAGE_BYTES) if ram else None
         self.disk = None
         if disk:
             self.disk = DiskTier(self.books, disk * PAGE_BYTES, SnapshotFolder(folder), queue_bytes, {IDENTITY.tag})
-        self.cache.tiers += filter(None, [self.ram, self.disk])
+        self.cache = PrefixCache(self.books, self.open_tiers())
+        self.pool = self.cache.add_pool(self.slots, PAGE_BYTES, LAYOUT)
         self.promoted = Counter()
 
-    def lease(self, space, tokens, write_options=DEFAULT_WRITE_OPTIONS):
-        """As the scheduler does: a lease that loads is traded for one that computes."""
-        lease = self.cache.lease(self.pool, space, tokens, write_options)
-        while lease and lease.promotion:
-            while lease.promotion.state == "loading":
-                time.sleep(0 if lease.promote() else 0.0002)
-            self.promoted += lease.promoted
-            lease.release(used=False)
-            lease = self.cache.lease(self.pool, space, tokens, write_options, load=lease.promotion.state == "failed")
+    def open_tiers(self):
+        return [tier for tier in (self.ram, self.disk) if tier]
+
+    def lease(self, space, tokens, write_options=WriteOptions()):
+        """Acquires as the scheduler does: again after each load, until it has a lease."""
+        lease = self.cache.acquire(self.pool, space, tokens, write_options)
+        while isinstance(pending := lease, PendingLoad):
+            while not pending.has_ended:
+                time.sleep(0 if pending.advance() else 0.0002)
+            self.promoted += pending.loaded
+            pending.release(used=False)
+            lease = self.cache.acquire(self.pool, space, tokens, write_options, load=pending.may_retry)
         return lease
 
-    def serve(self, tenant, tokens, salt="", save=True, write_options=DEFAULT_WRITE_OPTIONS):
+    def serve(self, tenant, tokens, salt="", save=True, write_options=WriteOptions()):
         """A whole request. Returns how many tokens were cached, having checked their state."""
         space = namespace(tenant, salt)
         lease = self.lease(space, tokens, write_options)

@@ -123,15 +123,15 @@ class _Server(uvicorn.Server):
 
 
 def _banner(gateway: Gateway, host: str, port: int) -> str:
-    settings, backends, usage = gateway.settings, gateway.backends, gateway.cache.usage()
+    settings, backends, usage = gateway.settings, gateway.backends, gateway.cache.prefixes.usage()
     rows = [("model", f"{name}: {backend.summary}") for name, backend in backends.items()]
     rows += [("device", name) for name in dict.fromkeys(backend.device for backend in backends.values()) if name]
     if budgets := [f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items() if tier.capacity_bytes]:
-        place = "memory" if gateway.sharing else "memory only"
+        place = "memory" if gateway.cache.is_shared else "memory only"
         if "disk" in usage:
             place = f"{settings.cache_dir}{'' if usage['disk'].details['writable'] else ' (read-only for now)'}"
-        if gateway.sharing:
-            place += f" and in the shared cache{' (down for now)' if gateway.sharing.tier.fault else ''}"
+        if gateway.cache.is_shared:
+            place += f" and in the shared cache{'' if gateway.cache.is_shared_tier_up else ' (down for now)'}"
         rows.append(("cache", ", ".join(budgets)))
         rows.append(
             ("prompts", f"stay in {place}, up to {format_duration(settings.cache_max_age)} after their last use")

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from preheat.backends.base import Backend
 from preheat.backends.llamacpp.sources import is_gguf
 from preheat.backends.onnx.files import is_onnx
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
 from preheat.config.settings import is_url
 from preheat.errors import StartupError
 
-Opener = Callable[[Mapping[str, ModelSettings], Settings, PrefixCache], Mapping[str, Backend]]
+Opener = Callable[[Mapping[str, ModelSettings], Settings], Mapping[str, Backend]]
 """An opener gets all the models of its kind at once, since they may share a device."""
 
 
@@ -36,7 +35,7 @@ KINDS = [
 ]
 
 
-def open_backends(settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
+def open_backends(settings: Settings) -> dict[str, Backend]:
     models = settings.served_models
     kinds = {name: next(kind for kind in KINDS if kind.serves(model.source[0])) for name, model in models.items()}
     for name, kind in kinds.items():
@@ -46,5 +45,5 @@ def open_backends(settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
     for kind in KINDS:
         if models_of_kind := {name: model for name, model in models.items() if kinds[name] is kind}:
             opener: Opener = pkgutil.resolve_name(kind.opener)
-            backends |= opener(models_of_kind, settings, cache)
+            backends |= opener(models_of_kind, settings)
     return {name: backends[name] for name in models}

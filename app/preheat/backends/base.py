@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Literal
 
-from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
-from preheat.cache.tiers.shared.purges import Purges
+from preheat.cache import Cache
 from preheat.chat import RawRequest
 from preheat.config import ModelSettings
 from preheat.events import Event, Explanation
@@ -27,12 +26,10 @@ class Backend(ABC):
     """The most tokens of prompt and reply together."""
     identity: ModelIdentity | None = None
     """Of the state that it keeps in the cache, if it keeps any."""
-    sharing: AsyncSharedTier | None = None
-    """Set after `start`, if there is a shared tier."""
-    purge_marks: Purges | None = None
-    """The gateway sets this too."""
+    cache: Cache
+    """It is set by `attach`, before the first request."""
     follows_purge_marks = False
-    """Whether its requests depend on the marks, which must then outlive a restart even with no disk tier."""
+    """Whether its requests depend on the marks of purges, which must then outlive a restart even with no disk tier."""
 
     @property
     def isolation(self) -> Isolation:
@@ -72,6 +69,10 @@ class Backend(ABC):
 
     async def start(self) -> None:  # noqa: B027
         """Whatever part of start-up needs the event loop."""
+
+    def attach(self, cache: Cache) -> None:
+        """Takes the cache, which is opened after `start`, when every model has its identity and its memory."""
+        self.cache = cache
 
     async def forget(self, tenant: str | None) -> None:  # noqa: B027
         """A tenant's cache, or all, is being purged. Drop what the backend itself holds of it."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 
 from preheat.backends.base import Backend
-from preheat.cache.index.lookup import LookupResult
+from preheat.cache import LookupResult
 from preheat.chat import GenerationRequest, RawRequest
 from preheat.errors import InvalidRequest, Unavailable
 from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Event, Explanation, Finished, PromptUsage, Started
@@ -101,9 +101,9 @@ class TokenBackend(Backend):
             tasks = in_one_go(make) if call.may_block else await asyncio.to_thread(in_one_go, make)
         else:
             tasks = await make()
-        if self.sharing:
+        if self.cache.is_shared:
             searches = [
-                self.sharing.look_up(namespace, task.tokens, labels)
+                self.cache.discover(namespace, task.tokens, labels)
                 for task in tasks
                 if task.write_options.limit
                 for namespace, labels in self.look_ups(task)

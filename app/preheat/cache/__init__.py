@@ -1,1 +1,54 @@
-"""Which prefixes are cached, for whom, and where. It knows nothing of HTTP, wgpu or models."""
+"""The cache knows which prefixes are stored, for whom, and where. It knows nothing of HTTP, wgpu or models.
+
+The names here are its whole face: the rest of preheat imports nothing below them.
+
+- The gateway calls `open_cache`, and gets a `Cache`, whose `prefixes` are a `PrefixCache`.
+- A request brings `WriteOptions` and a `PurgeToken`, and learns a `LookupResult`.
+- An engine that computes in the cache's memory adds a `PagePool`, and acquires a `Lease` or a `PendingLoad`.
+- An engine with memory of its own copies state in and out through a connector.
+- The command line reads a `SnapshotFolder` with no server.
+"""
+
+from preheat.cache.cache import Cache, open_cache
+from preheat.cache.connectors.checkpoint import CheckpointConnector
+from preheat.cache.connectors.loading import Load, LoadFailed
+from preheat.cache.connectors.paged import EncoderConnector, PagedConnector, WriteContext
+from preheat.cache.connectors.whole_slots import WholeSlotReader
+from preheat.cache.device.lease import Lease
+from preheat.cache.device.page_pool import PagePool
+from preheat.cache.device.pending_load import PendingLoad
+from preheat.cache.device.state_pool import StatePoolSize
+from preheat.cache.index.lookup import LookupResult
+from preheat.cache.prefix_cache import Holdings, PrefixCache
+from preheat.cache.purge_token import PurgeToken
+from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder
+from preheat.cache.tiers.reading import CostModel
+from preheat.cache.tiers.registry import TIER_NAMES
+from preheat.cache.write_options import Pin, Retention, WriteOptions
+
+__all__ = [
+    "TIER_NAMES",
+    "Cache",
+    "CheckpointConnector",
+    "CostModel",
+    "EncoderConnector",
+    "FolderInUse",
+    "Holdings",
+    "Lease",
+    "Load",
+    "LoadFailed",
+    "LookupResult",
+    "PagePool",
+    "PagedConnector",
+    "PendingLoad",
+    "Pin",
+    "PrefixCache",
+    "PurgeToken",
+    "Retention",
+    "SnapshotFolder",
+    "StatePoolSize",
+    "WholeSlotReader",
+    "WriteContext",
+    "WriteOptions",
+    "open_cache",
+]

@@ -2,21 +2,25 @@
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
-from typing import Any
+from typing import Any, NamedTuple
 
 from preheat.cache.context import CacheContext
 from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_pool import PagePool, PageStore
 from preheat.cache.device.pending_load import PendingLoad
 from preheat.cache.device.resuming import deepest_states, plan_loading, ready
+from preheat.cache.device.state_pool import StatePool, StatePoolSize
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.lookup import LookupResult, continuation
 from preheat.cache.index.tree import Match, Node
+from preheat.cache.purge_token import PurgeToken
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, WriteOptions
+from preheat.cache.tiers.reading import ReadAhead
+from preheat.cache.tiers.registry import TIER_NAMES
+from preheat.cache.write_options import WriteOptions
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout
 from preheat.utils.tokens import pack_tokens
@@ -48,20 +52,63 @@ class TierUsage:
     details: Mapping[str, object] = field(default_factory=dict)
 
 
+class Holdings(NamedTuple):
+    """This is what the cache holds of one tenant, or of all."""
+
+    pages: PageCounts
+    tiers: dict[str, TierUsage]
+    """Every tier is here, in the order of `TIER_NAMES`, with zeros for one that is off."""
+    pins: PinCounts
+
+
 class PrefixCache:
     """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
-    def __init__(self, books: CacheContext) -> None:
+    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier] = ()) -> None:
         self.books = books
-        self.tiers: list[AnyTier] = []
-        """Under the device, the fastest first."""
+        self.tiers = tuple(tiers)
+        """These are the tiers under the device, the fastest first."""
         self._pools: list[PagePool] = []
         self._closed = threading.Event()
 
-    def add_pool(self, store: PageStore, page_bytes: int, layout: RowLayout) -> PagePool:
-        """Add one model's pages to the device tier."""
-        self._pools.append(PagePool(self.books, self.tiers, store, page_bytes, layout))
+    def add_pool(
+        self, store: PageStore, page_bytes: int, layout: RowLayout, states: StatePoolSize | None = None
+    ) -> PagePool:
+        """Adds one model's pages to the device tier, and its checkpoints if it is a hybrid model."""
+        state_pool = StatePool(self.books, self.tiers, *states) if states else None
+        self._pools.append(PagePool(self.books, self.tiers, store, page_bytes, layout, state_pool))
         return self._pools[-1]
+
+    @property
+    def has_lower_tiers(self) -> bool:
+        return bool(self.tiers)
+
+    @property
+    def max_age(self) -> float:
+        """Nothing may be kept for more than this many seconds after its last use."""
+        return self.books.max_age
+
+    def purge_token(self, tenant: str) -> PurgeToken:
+        """Take one when a request begins, and store nothing of it once the token is out of date."""
+        return self.books.purges.token(tenant)
+
+    def count_broken_pins(self, tenant: str, write_options: WriteOptions) -> None:
+        """Records that a request's pins could not be kept, because its engine stored nothing."""
+        with self.books.lock:
+            self.books.pins.broken[tenant] += len(write_options.pins)
+
+    def holdings(self, tenants: Iterable[str | None]) -> dict[str | None, Holdings]:
+        """Returns each tenant's figures at one moment, so that they add up to those of None, which stands for all."""
+        found = {}
+        with self.books.lock:
+            for tenant in tenants:
+                tiers = dict.fromkeys(TIER_NAMES, TierUsage(0, 0, 0)) | self.usage(tenant)
+                found[tenant] = Holdings(self.pages(tenant), tiers, self.pins(tenant))
+        return found
+
+    def faults(self) -> dict[str, Counter[Any]]:
+        """Returns how often each fault has happened, by tier."""
+        return {tier.name: +tier.faults.counts for tier in self.tiers}
 
     def match(self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None) -> Match:
         """The longest cached prefix, in any tier or in one pool. It changes nothing."""
@@ -111,18 +158,18 @@ class PrefixCache:
         other = continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
         return LookupResult(held, seen, loss, other)
 
-    def lease(
+    def acquire(
         self,
         pool: PagePool,
         namespace: Namespace,
         tokens: Sequence[int],
-        write_options: WriteOptions = DEFAULT_WRITE_OPTIONS,
+        write_options: WriteOptions = WriteOptions(),
         *,
         load: bool = True,
-    ) -> Lease | None:
+    ) -> Lease | PendingLoad | None:
         """The longest prefix on the device, and room for the rest. None if other leases leave too little.
 
-        If the lower tiers have more that is worth loading, the lease comes with a promotion.
+        If the lower tiers have more that is worth loading, it returns a `PendingLoad` in place of a lease.
         """
         with self.books.lock:
             match = self.match(namespace, tokens, pool)
@@ -141,11 +188,15 @@ class PrefixCache:
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
 
-            lease = Lease(pool, namespace, match, write_options)
+            if loading:
+                pending = PendingLoad(pool, namespace, match.tokens_to_skip(len(tokens)))
+                if not pending.take(match, len(tokens)):
+                    return None
+                pending.begin(ReadAhead(reads, loading.length, pool.speeds))
+                return pending
+            lease = Lease(pool, namespace, match, len(tokens), write_options, lookup, matched)
             if not lease.take(match, len(tokens)):
                 return None
-            lease.lookup, lease.matched = lookup, matched
-            lease.promotion = PendingLoad(reads, loading.length, pool.speeds) if loading else None
             if state:
                 lease.resume_from(state)
             return lease

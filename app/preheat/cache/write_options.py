@@ -40,6 +40,3 @@ class WriteOptions:
         """With the pins of a request that it has so many tokens in common with, and that was not cached yet."""
         longest = {pin.seconds: pin for pin in sorted([*self.pins, *earlier.up_to(shared).pins])}
         return replace(self, pins=tuple(longest.values()))
-
-
-DEFAULT_WRITE_OPTIONS = WriteOptions()

@@ -9,12 +9,9 @@ from typing import Any
 
 import click
 
-from preheat.cache.snapshot.folder import PARTIAL, FolderInUse, SnapshotFolder, inspect, load
-from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
+from preheat.cache import FolderInUse, SnapshotFolder
 from preheat.config.sources import configured_cache_dir
 from preheat.utils.units import format_size
-
-_UNREADABLE = (DamagedSnapshot, NewerSnapshot, OSError)
 
 
 @click.group()
@@ -44,22 +41,17 @@ def _on_folder(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _finished(folder: SnapshotFolder) -> list[str]:
-    return sorted(path for path in folder.scan()[0] if not path.endswith(PARTIAL))
-
-
 @cache.command()
 @_on_folder
 def ls(folder: SnapshotFolder) -> None:
     """Show what each tenant has, for each model's fingerprint."""
     groups: defaultdict[tuple[str, int], list[tuple[int, int, float]]] = defaultdict(list)
     unreadable = 0
-    for path in _finished(folder):
-        try:
-            header, status = inspect(path)
-        except _UNREADABLE:
+    for found in folder.headers():
+        if found is None:
             unreadable += 1
         else:
+            header, status = found
             space = header.run.namespace
             groups[space.tenant, space.model].append((header.run.length, status.st_size, status.st_mtime))
 
@@ -80,16 +72,13 @@ def ls(folder: SnapshotFolder) -> None:
 def verify(folder: SnapshotFolder) -> None:
     """Read every snapshot whole, and check it. Changes nothing; exits with 1 if any is damaged."""
     intact = damaged = newer = 0
-    for path in _finished(folder):
-        try:
-            load(path)
+    for problem in folder.verify():
+        if problem is None:
             intact += 1
-        except FileNotFoundError:
-            pass  # a running server has evicted it
-        except _UNREADABLE as error:
-            click.echo(f"{path}: {error}")
-            newer += isinstance(error, NewerSnapshot)
-            damaged += not isinstance(error, NewerSnapshot)
+        else:
+            click.echo(f"{problem.path}: {problem.reason}")
+            newer += problem.is_newer
+            damaged += not problem.is_newer
     click.echo(f"{intact} intact, {damaged} damaged, {newer} of a newer format")
     if damaged:
         raise SystemExit(1)

@@ -213,6 +213,11 @@ class Settings(Section):
         return self
 
     @property
+    def cache_quotas(self) -> dict[str, int]:
+        """These are the bytes that each tenant with a quota may take in a tier."""
+        return {name: tenant.cache_quota for name, tenant in self.tenants.items() if tenant.cache_quota is not None}
+
+    @property
     def served_models(self) -> dict[str, ModelSettings]:
         """By the name that clients send. `model` picks from `models`, or names sources of its own."""
         if self.models and not self.model:

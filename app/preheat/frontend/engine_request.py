@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.write_options import WriteOptions
+from preheat.cache import LookupResult, WriteOptions
 from preheat.chat import Conversation, GenerationRequest, Sampling
 from preheat.events import Logprob, PromptUsage
 from preheat.identity import Namespace

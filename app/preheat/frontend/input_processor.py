@@ -4,7 +4,7 @@ import secrets
 import sys
 from dataclasses import replace
 
-from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, Pin, Retention, WriteOptions
+from preheat.cache import Pin, Retention, WriteOptions
 from preheat.chat import CacheControl, Conversation, GenerationRequest, Prompt, check_room, check_tokens, sorted_keys
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest, PromptCodec
@@ -36,7 +36,7 @@ class InputProcessor:
 
     async def make(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
         check_tokens(request.sampling.logit_bias, self.codec.vocabulary, "logit_bias")
-        task = EngineRequest(request, [], derive_namespace(self._identity, scope), DEFAULT_WRITE_OPTIONS, ToolFormat())
+        task = EngineRequest(request, [], derive_namespace(self._identity, scope), WriteOptions(), ToolFormat())
         if isinstance(prompt, Conversation):
             task = await self._rendered(task, prompt)
             text = task.rendered.partition(self.codec.media_marker)[0] if prompt.has_media else task.rendered
@@ -132,7 +132,7 @@ def _has_breakpoints(conversation: Conversation) -> bool:
 
 def _write_options(caching: CacheControl, pins: list[Pin], length: int) -> WriteOptions:
     if caching == CacheControl() and not pins:
-        return DEFAULT_WRITE_OPTIONS
+        return WriteOptions()
     limit = sys.maxsize if caching.whole else max((pin.length for pin in pins), default=0)
     implied = [Pin(length, caching.ttl)] if caching.whole and caching.ttl else []
     return WriteOptions(Retention(not caching.in_memory, caching.max_age), limit, (*pins, *implied))

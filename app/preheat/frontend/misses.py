@@ -1,6 +1,6 @@
 """Why a prompt's tokens were not cached, and where it left the prompts before it."""
 
-from preheat.cache.index.lookup import LookupResult
+from preheat.cache import LookupResult
 from preheat.events import Cause, Divergence
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor

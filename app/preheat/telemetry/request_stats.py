@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from preheat.cache import TIER_NAMES
 from preheat.events import Delta, Event, Finished, RelayedBody, RelayedEvent, Started, UpstreamUsage
 
 _BYTES_A_TOKEN = 4
-_SLOWEST_FIRST = ("upstream", "shared", "disk", "ram", "device")
+_SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
 
 
 @dataclass

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from preheat.cache import PrefixCache, SnapshotFolder
 from preheat.cache.context import CacheContext
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.snapshot import snapshot_generated
-from preheat.cache.snapshot.folder import SnapshotFolder, inspect, load
+from preheat.cache.snapshot.folder import inspect, load
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
@@ -27,9 +27,10 @@ SYSTEM = {"role": "system", "content": words(300, "system")}
 
 @contextmanager
 def on_disk(device, folder, ram=0, **options):
-    cache = PrefixCache(books := CacheContext())
-    cache.tiers += [RamTier(books, ram)] if ram else []
-    cache.tiers.append(DiskTier(books, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
+    books = CacheContext()
+    tiers = [RamTier(books, ram)] if ram else []
+    tiers.append(DiskTier(books, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
+    cache = PrefixCache(books, tiers)
     yield Rig(HYBRID, device, cache=cache, **options)
     cache.close()
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from preheat.backends.embedded.engine import Progress
+from preheat.cache import PrefixCache
+from preheat.cache.context import CacheContext
 from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
 from preheat.frontend.engine_request import SequenceFinished
@@ -150,8 +152,9 @@ def test_random_traffic_in_a_tiny_pool_gives_cold_logits(seed):
 def test_pages_are_saved_in_a_pause_or_after_a_while_without_one(monkeypatch):
     now = [1000.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    rig = Rig("qwen3", CPU)
-    rig.cache.tiers.append(ram := RamTier(rig.cache.books, 1 << 30))
+    books = CacheContext()
+    ram = RamTier(books, 1 << 30)
+    rig = Rig("qwen3", CPU, cache=PrefixCache(books, [ram]))
 
     def starts_saving(seed, pause):
         rig.submit([seed, *tokens(19)])

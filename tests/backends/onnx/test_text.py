@@ -131,7 +131,7 @@ def test_what_cannot_be_served_is_refused_with_the_reason(tmp_path, name, source
     shutil.copytree(LLAMA, tmp_path, ignore=shutil.ignore_patterns("*.onnx"), dirs_exist_ok=True)
     shutil.copy(EXPORTS / source, tmp_path / name)
     with pytest.raises(StartupError, match=message):
-        open_onnx({"a": ModelSettings(source=[str(tmp_path)])}, None, None)
+        open_onnx({"a": ModelSettings(source=[str(tmp_path)])}, None)
 
 
 def test_a_hub_that_fails_is_reported_and_not_taken_for_a_repository_without_an_export(monkeypatch):

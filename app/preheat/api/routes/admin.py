@@ -13,23 +13,22 @@ from preheat.api.access_log import stats_of
 from preheat.api.auth import api_key
 from preheat.api.routes.dashboard import dashboard
 from preheat.api.routes.metrics import Metrics
-from preheat.cache.prefix_cache import PageCounts, PinCounts, PrefixCache, TierUsage
+from preheat.cache import TIER_NAMES, Holdings
 from preheat.errors import Forbidden, InvalidRequest, NotFound
 from preheat.events import Cause
 from preheat.gateway import Gateway
 from preheat.telemetry.totals import BUCKET_SECONDS, Recent, Traffic
-
-_TIERS = ("device", "ram", "disk", "shared")
-_OFF = TierUsage(0, 0, 0)
-
-_Holdings = tuple[PageCounts, dict[str, TierUsage], PinCounts]
 
 
 def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
     router = APIRouter()
 
     async def known_tenants() -> set[str]:
-        return {*gateway.tenants.configured, *gateway.stats.tenants, *await asyncio.to_thread(gateway.cache.tenants)}
+        return {
+            *gateway.tenants.configured,
+            *gateway.stats.tenants,
+            *await asyncio.to_thread(gateway.cache.prefixes.tenants),
+        }
 
     @router.get("/health", summary="200 while every model can answer")
     async def health() -> JSONResponse:
@@ -49,7 +48,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
     async def cache_stats(request: Request) -> JSONResponse:
         viewer = gateway.tenants.admin_view(api_key(request.headers))
         names = [viewer] if viewer else sorted(await known_tenants())
-        held = await asyncio.to_thread(_holdings, gateway.cache, [viewer, *names])
+        held = await asyncio.to_thread(gateway.cache.prefixes.holdings, [viewer, *names])
         figures = {name: _figures(gateway.stats.traffic(name), holdings) for name, holdings in held.items()}
         own = gateway.tenants.configured.get(viewer or "")
         models = {
@@ -79,26 +78,22 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
         tenant = viewer if tenant is None else tenant
         if viewer is not None and tenant != viewer:
             raise Forbidden("A tenant's key purges only its own pages.", param="tenant")
-        may_be_elsewhere = gateway.sharing and gateway.tenants.is_open  # only another replica may have seen its key
+        # Only another replica may have seen its key.
+        may_be_elsewhere = gateway.cache.is_shared and gateway.tenants.is_open
         if viewer is None and tenant is not None and not may_be_elsewhere and tenant not in await known_tenants():
             raise NotFound(f"There is no tenant {tenant[:200]!r}. /cache/stats lists them.", param="tenant")
         stats_of(request.scope).tenant = tenant
         freed = await gateway.purge(tenant)
-        return JSONResponse({"tenant": tenant, "purged_bytes": {name: freed.get(name, 0) for name in _TIERS}})
+        return JSONResponse({"tenant": tenant, "purged_bytes": {name: freed.get(name, 0) for name in TIER_NAMES}})
 
     return router
 
 
-def _holdings(cache: PrefixCache, tenants: list[str | None]) -> dict[str | None, _Holdings]:
-    with cache.books.lock:  # so that the tenants' figures add up to the totals
-        return {tenant: (cache.pages(tenant), cache.usage(tenant), cache.pins(tenant)) for tenant in tenants}
-
-
-def _figures(traffic: Traffic, holdings: _Holdings) -> dict[str, Any]:
+def _figures(traffic: Traffic, holdings: Holdings) -> dict[str, Any]:
     pages, usage, pins = holdings
     tiers = {}
-    for name in _TIERS:
-        own = asdict(usage.get(name, _OFF))
+    for name, tier in usage.items():
+        own = asdict(tier)
         details = own.pop("details")
         tiers[name] = own | {"hit_tokens": traffic.hits[name]} | details
     return _counts(traffic) | {"pages": asdict(pages), "tiers": tiers, "pins": asdict(pins)}

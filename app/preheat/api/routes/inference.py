@@ -75,7 +75,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
     async def identify(request: Request) -> Tenant:
         tenant = gateway.tenants.identify(api_key(request.headers))
         stats_of(request.scope).tenant = tenant.name
-        await gateway.apply_remote_purges(tenant.name)
+        await gateway.cache.purger.apply_remote_purges(tenant.name)
         return tenant
 
     def address(
@@ -83,7 +83,7 @@ def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
     ) -> _Addressed:
         envelope = Envelope.read(fields)
         scope = tenant.scope(envelope.cache_salt, envelope.labels)
-        previous, purge_token = None, gateway.cache.books.purges.token(tenant.name)
+        previous, purge_token = None, gateway.cache.prefixes.purge_token(tenant.name)
         if route == "responses":
             response_id = Continuing.read(fields).previous_response_id
             previous = found if (found := store.get(tenant.name, response_id)) and found.body else None

@@ -58,7 +58,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        gateway, cache = self._gateway, self._gateway.cache
+        gateway, cache = self._gateway, self._gateway.cache.prefixes
         usage, pins, lost = cache.usage(), cache.pins(), gateway.stats.traffic().lost
         yield _gauge("tier_bytes", "What a tier holds", "tier", {name: own.bytes for name, own in usage.items()})
         yield _gauge("tier_capacity_bytes", "Its budget", "tier", {n: own.capacity_bytes for n, own in usage.items()})
@@ -73,12 +73,12 @@ class Metrics(Collector):
         yield GaugeMetricFamily("preheat_pages_in_use", "Held by running requests", cache.pages().in_use)
         yield GaugeMetricFamily("preheat_pins", "Pinned prefixes", pins.active)
         yield CounterMetricFamily("preheat_broken_pins", "Pins that could not be kept", pins.broken)
-        if gateway.sharing:
-            yield GaugeMetricFamily("preheat_shared_up", "1 while it answers", not gateway.sharing.tier.fault)
+        if gateway.cache.is_shared:
+            yield GaugeMetricFamily("preheat_shared_up", "1 while it answers", gateway.cache.is_shared_tier_up)
         faults = CounterMetricFamily("preheat_tier_faults", "Each was a miss at worst", labels=["tier", "fault"])
-        for tier in cache.tiers:
-            for fault, count in (+tier.faults.counts).items():
-                faults.add_metric([tier.name, fault], count)
+        for tier, counts in cache.faults().items():
+            for fault, count in counts.items():
+                faults.add_metric([tier, fault], count)
         yield faults
 
 

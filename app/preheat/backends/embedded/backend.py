@@ -1,6 +1,7 @@
 """The embedded engine, as the event loop sees it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,8 +9,7 @@ from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import Generation, TokenBackend
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import Cache, LookupResult, PrefixCache
 from preheat.errors import RequestError
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
@@ -23,7 +23,7 @@ _MOST_BOUNDARIES = 64  # the latest of a prompt's get snapshots
 
 @dataclass(frozen=True)
 class LoadedModel:
-    engine: Engine
+    make_engine: Callable[[PrefixCache], Engine]
     text: TextModel
     identity: ModelIdentity
     context: int
@@ -34,9 +34,7 @@ class EmbeddedBackend(TokenBackend):
     kind = "embedded"
     context: int
 
-    def __init__(
-        self, model: LoadedModel, worker: Worker, cache: PrefixCache, device: str, *, sort_tools: bool
-    ) -> None:
+    def __init__(self, model: LoadedModel, worker: Worker, device: str, *, sort_tools: bool) -> None:
         super().__init__(sort_tools=sort_tools)
         self.device = device
         self.context = min(model.context, model.pool_tokens)
@@ -44,8 +42,13 @@ class EmbeddedBackend(TokenBackend):
         self.input_processor = InputProcessor(model.text, model.identity, self.context)
         self._model = model
         self._worker = worker
-        self._cache = cache
-        self._pool = model.engine.scheduler.pool
+
+    def attach(self, cache: Cache) -> None:
+        super().attach(cache)
+        self._engine = self._model.make_engine(cache.prefixes)
+        self._engine.outbox.loop = asyncio.get_running_loop()
+        self._worker.add(self._engine)
+        self._pool = self._engine.scheduler.pool
         self.labels = STATE_MARK if self._pool.shelf else None
 
     @property
@@ -62,21 +65,19 @@ class EmbeddedBackend(TokenBackend):
         return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
     async def find(self, task: EngineRequest) -> LookupResult:
-        return await asyncio.to_thread(self._cache.find, task.namespace, task.tokens, self._pool)
+        return await asyncio.to_thread(self.cache.prefixes.find, task.namespace, task.tokens, self._pool)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
 
     async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
-        outbox = self._model.engine.outbox
-        outbox.loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
-        emit = partial(outbox.post, outputs.put_nowait)
+        emit = partial(self._engine.outbox.post, outputs.put_nowait)
         reply = SequenceDecoder(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
         sequence = EngineSequence(task.tokens, task.namespace, reply, task.write_options)
         if self._pool.shelf:
             sequence.cuts = {*task.breakpoints, *self._model.text.boundaries(task.tokens)[-_MOST_BOUNDARIES:]}
-        self._worker.submit(self._model.engine, sequence)
+        self._worker.submit(self._engine, sequence)
         try:
             while True:
                 output = await outputs.get()

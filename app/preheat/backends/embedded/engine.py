@@ -65,14 +65,14 @@ class Engine:
 
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""
-        running = self.scheduler.running
+        running = self.scheduler.leases
         repeats = {s: lease.activation for s, lease in running.items() if lease.activation and not s.remaining}
         if repeats:
             activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
             self._end_all(self._advance(dict(zip(repeats, self._model.logits(activations), strict=True))))
 
     def _compute(self, plan: dict[EngineSequence, int]) -> None:
-        running = self.scheduler.running
+        running = self.scheduler.leases
         spans = [
             SequenceChunk(s.next(n), s.computed, running[s].pages, n == s.remaining, s.reply.draw, s.slot)
             for s, n in plan.items()
@@ -90,7 +90,7 @@ class Engine:
             elif not span.wants_logits or span.end % PAGE_SIZE == 0:
                 running[sequence].commit(sequence.tokens, span.end)
             if span.end in sequence.cuts:
-                self.scheduler.keep_state(sequence)
+                self.scheduler.keep_state(sequence, running[sequence])
         self._end_all(endings)
 
     def _advance(self, results: dict[EngineSequence, Floats | int]) -> _Endings:

@@ -6,7 +6,7 @@ pause, or after a while without one, and then goes on until nothing is left.
 
 import time
 
-from preheat.cache.device.page_pool import PagePool
+from preheat.cache import PagePool
 
 # In seconds.
 PAUSE = 0.02

@@ -6,9 +6,7 @@ from functools import partial
 from itertools import count
 
 from preheat.backends.embedded.sequence import EngineSequence
-from preheat.cache.device.lease import Lease
-from preheat.cache.device.page_pool import PagePool
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE
@@ -22,8 +20,8 @@ _HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much 
 
 class Scheduler:
     def __init__(self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_rows: int, max_sequences: int) -> None:
-        self.running: dict[EngineSequence, Lease] = {}
-        """The oldest first."""
+        self.running: dict[EngineSequence, Lease | PendingLoad] = {}
+        """These sequences hold pages, the oldest first."""
         self.preemptions = 0
         self._cache = cache
         self.pool = pool
@@ -38,6 +36,11 @@ class Scheduler:
     def __iter__(self) -> Iterator[EngineSequence]:
         return iter([*self.running, *(sequence for queue in self._waiting.values() for sequence in queue)])
 
+    @property
+    def leases(self) -> dict[EngineSequence, Lease]:
+        """These are the running sequences that can compute, since they wait for no lower tier."""
+        return {sequence: hold for sequence, hold in self.running.items() if isinstance(hold, Lease)}
+
     def add(self, sequence: EngineSequence) -> None:
         self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
 
@@ -45,18 +48,19 @@ class Scheduler:
         """Forget a sequence. What it has computed stays cached, but for the state of a step that has failed."""
         if lease := self.running.get(sequence):
             try:
-                lease.commit(sequence.tokens, sequence.computed)
-                if is_sound:
-                    self.keep_state(sequence)
+                if isinstance(lease, Lease):
+                    lease.commit(sequence.tokens, sequence.computed)
+                    if is_sound:
+                        self.keep_state(sequence, lease)
             finally:
                 del self.running[sequence]
                 lease.release(used=used)
         else:
             self._stop_waiting(sequence)
 
-    def keep_state(self, sequence: EngineSequence) -> None:
+    def keep_state(self, sequence: EngineSequence, lease: Lease) -> None:
         read = partial(self._store.read_state, sequence.slot)
-        self.running[sequence].keep_state(sequence.tokens, sequence.computed, read)
+        lease.keep_state(sequence.tokens, sequence.computed, read)
 
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, the one with the fewest running first.
@@ -88,17 +92,16 @@ class Scheduler:
     def promote(self) -> bool:
         """Bring one more run of pages up for each sequence that is loading. Returns whether any moved."""
         moved = False
-        for sequence, lease in list(self.running.items()):
-            if lease.promotion is None:
+        for sequence, pending in list(self.running.items()):
+            if not isinstance(pending, PendingLoad):
                 continue
-            moved |= lease.promote()
-            if lease.promotion.state != "loading":
+            moved |= pending.advance()
+            if pending.has_ended:
                 moved = True
-                sequence.promoted += lease.promoted
-                lease.release(used=False)
+                sequence.promoted += pending.loaded
+                pending.release(used=False)
                 del self.running[sequence]
-                # After a failure, the next longest match may be in another snapshot.
-                if not self._lease(sequence, load=lease.promotion.state == "failed"):
+                if not self._lease(sequence, load=pending.may_retry):
                     self._waiting.setdefault(sequence.tenant, deque()).appendleft(sequence)
         return moved
 
@@ -111,7 +114,7 @@ class Scheduler:
             while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
                 self._preempt(self._newest_of(self.pool.in_use.most_common(1)[0][0]))
 
-        ready = [sequence for sequence, lease in self.running.items() if not lease.promotion]
+        ready = self.leases
         plan = {sequence: 1 for sequence in ready if sequence.remaining == 1}
         prefilling: dict[str, list[EngineSequence]] = {}
         for sequence in ready:
@@ -189,11 +192,11 @@ class Scheduler:
         return True
 
     def _lease(self, sequence: EngineSequence, *, load: bool) -> bool:
-        lease = self._cache.lease(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
+        lease = self._cache.acquire(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
         if lease:
             self.running[sequence] = lease
             sequence.computed = lease.cached
-            if not lease.promotion:
+            if isinstance(lease, Lease):
                 sequence.count_hits(lease)
                 if self.pool.shelf:
                     self._restore_state(sequence, lease, self.pool.shelf.layout.token_bytes * PAGE_SIZE)
@@ -201,7 +204,7 @@ class Scheduler:
 
     def _restore_state(self, sequence: EngineSequence, lease: Lease, size: int) -> None:
         """On a miss the buffers are zeroed. Where this prompt leaves an earlier one, another may too."""
-        taken = {other.slot for other, own in self.running.items() if other is not sequence and not own.promotion}
+        taken = {other.slot for other in self.leases if other is not sequence}
         sequence.slot = min(set(range(self._max_sequences)) - taken)
         self._store.write_state(sequence.slot, lease.state or bytes(size))
         sequence.cuts |= {sequence.prompt_length, min(lease.lookup.seen, sequence.prompt_length)}

@@ -4,9 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 
-from preheat.cache.device.lease import Lease
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, WriteOptions
+from preheat.cache import Lease, LookupResult, WriteOptions
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import PrefillDone
 from preheat.frontend.sequence_decoder import SequenceDecoder
@@ -21,7 +19,7 @@ class EngineSequence:
         prompt: Iterable[int],
         namespace: Namespace,
         reply: SequenceDecoder,
-        write_options: WriteOptions = DEFAULT_WRITE_OPTIONS,
+        write_options: WriteOptions = WriteOptions(),
     ) -> None:
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)

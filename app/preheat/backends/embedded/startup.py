@@ -13,10 +13,7 @@ from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.backends.embedded.worker import Worker
-from preheat.cache.device.offload import COPIES_AHEAD
-from preheat.cache.device.page_pool import PagePool
-from preheat.cache.device.state_pool import StatePool
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import PagePool, PrefixCache, StatePoolSize
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
 from preheat.devices.base import (
@@ -50,9 +47,7 @@ class _Files:
     checkpoint: ModelWeights
 
 
-def open_embedded(
-    models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache
-) -> dict[str, EmbeddedBackend]:
+def open_embedded(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, EmbeddedBackend]:
     files: dict[str, _Files] = {}
     for name, model in models.items():
         with _blaming(name):
@@ -78,10 +73,10 @@ def open_embedded(
     loaded, outbox = {}, Outbox()
     for name, own in files.items():
         with _blaming(name):
-            loaded[name] = _make_engine(own, device, budget // len(files), cache, outbox)
-    worker = Worker([model.engine for model in loaded.values()])
+            loaded[name] = _allocate(own, device, budget // len(files), outbox)
+    worker = Worker()
     return {
-        name: EmbeddedBackend(model, worker, cache, device.name, sort_tools=models[name].sort_tools)
+        name: EmbeddedBackend(model, worker, device.name, sort_tools=models[name].sort_tools)
         for name, model in loaded.items()
     }
 
@@ -106,7 +101,7 @@ def _fetch(source: str) -> _Files:
     return _Files(model, text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
 
 
-def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCache, outbox: Outbox) -> LoadedModel:
+def _allocate(files: _Files, device: AnyDevice, budget: int, outbox: Outbox) -> LoadedModel:
     model = files.model
     page_bytes = model.shape.page_elements * device.kv_element_bytes
     if budget < _MIN_PAGES * page_bytes:
@@ -116,19 +111,21 @@ def _make_engine(files: _Files, device: AnyDevice, budget: int, cache: PrefixCac
         )
     for_states = budget // _SHARE_FOR_STATES if model.shape.convolutions else 0
     store = allocate_store(model, device, max((budget - for_states) // page_bytes, _MIN_PAGES))
-    pool = add_pool(cache, store, model.shape, page_bytes, for_states)
-    scheduler = Scheduler(cache, pool, store, device.max_rows, MAX_SEQUENCES)
     layers = range(model.shape.layers)
     identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
-    engine = Engine(model, store, scheduler, outbox)
-    return LoadedModel(engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
+
+    def make_engine(cache: PrefixCache) -> Engine:
+        pool = add_pool(cache, store, model.shape, page_bytes, for_states)
+        return Engine(model, store, Scheduler(cache, pool, store, device.max_rows, MAX_SEQUENCES), outbox)
+
+    return LoadedModel(make_engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
 
 
 def add_pool(cache: PrefixCache, store: AnyStore, shape: AttentionShape, page_bytes: int, for_states: int) -> PagePool:
-    pool = cache.add_pool(store, page_bytes, row_layout(shape))
-    if own := shape.convolutions:
-        pool.shelf = StatePool(cache.books, cache.tiers, for_states, own.layers, own.state_bytes // own.layers)
-    return pool
+    states = None
+    if convolutions := shape.convolutions:
+        states = StatePoolSize(for_states, convolutions.layers, convolutions.state_bytes // convolutions.layers)
+    return cache.add_pool(store, page_bytes, row_layout(shape), states)
 
 
 def row_layout(shape: AttentionShape) -> RowLayout:
@@ -154,6 +151,6 @@ def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
         # Nothing reads these results, so all the rows may share one page.
         model.forward([SequenceChunk([0] * length, 0, [0] * pages_for(length), True, draw)] * sequences, store)
     run = range(min(row_layout(model.shape).run_pages, store.pages))
-    for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(COPIES_AHEAD)]:
+    for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(PagePool.COPIES_AHEAD)]:
         store.write_pages(run, collect())
     return store

@@ -15,14 +15,17 @@ _PAUSES = {Progress.WORKED: 0.0, Progress.WAITING: 0.001, Progress.RESTING: PAUS
 
 
 class Worker:
-    def __init__(self, engines: list[Engine]) -> None:
+    def __init__(self) -> None:
         self.fault: str | None = None
         self._lost = False
-        self._engines = engines
+        self._engines: tuple[Engine, ...] = ()
         self._arrivals: list[tuple[Engine, EngineSequence]] = []
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="device", daemon=True)
         self._thread.start()
+
+    def add(self, engine: Engine) -> None:
+        self._engines += (engine,)
 
     def submit(self, engine: Engine, sequence: EngineSequence) -> None:
         with self._changed:
@@ -51,7 +54,7 @@ class Worker:
                 engine.scheduler.add(sequence)
             if fault:
                 return self._finish(Unavailable(fault))
-            progress = max([self._step(engine) for engine in self._engines])
+            progress = max([self._step(engine) for engine in self._engines], default=Progress.IDLE)
 
     def _finish(self, error: Unavailable) -> None:
         """Fail what is left, and write all that is unsaved down the tiers."""

@@ -16,8 +16,7 @@ from preheat.backends.llamacpp.slot_generation import SlotGeneration
 from preheat.backends.llamacpp.transfers import COUNTERS
 from preheat.backends.llamacpp.wire import prompt_body, sampling_body
 from preheat.backends.token_backend import Generation, TokenBackend
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import Cache, LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import Delta
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
@@ -38,12 +37,13 @@ class LlamaBackend(TokenBackend):
     context: int
     identity: ModelIdentity
 
-    def __init__(self, server: LlamaServer, flags: Flags, cache: PrefixCache, *, sort_tools: bool) -> None:
+    def __init__(self, server: LlamaServer, flags: Flags, *, sort_tools: bool) -> None:
         super().__init__(sort_tools=sort_tools)
         self._server = server
-        self._launcher = Launcher(server, flags, cache)
+        self._launcher = Launcher(server, flags)
         self._jobs: list[SlotGeneration] = []
         self._media_requests = 0
+        self._is_attached = False
         self._closing: asyncio.Task[None] | None = None
 
     @property
@@ -78,7 +78,13 @@ class LlamaBackend(TokenBackend):
         return "pages" if engine.is_paged else "slot affinity"
 
     async def start(self) -> None:
-        await self._server.start(self._set_up, lambda: self._keeper.tend(), self._is_in_use)
+        await self._server.start(self._launch)
+
+    def attach(self, cache: Cache) -> None:
+        super().attach(cache)
+        self._keeper = self._launched.slot_cache(cache.prefixes)
+        self._is_attached = True
+        self._server.supervise(self._relaunch, lambda: self._keeper.tend(), self._is_in_use)
 
     async def generate(self, task: EngineRequest) -> list[Generation]:
         keeper, request = self._keeper, task.request
@@ -114,14 +120,18 @@ class LlamaBackend(TokenBackend):
         self._closing = self._closing or asyncio.create_task(self._close())
         await self._closing
 
-    async def _set_up(self) -> None:
+    async def _relaunch(self) -> None:
+        await self._launch()
+        self._keeper = self._launched.slot_cache(self.cache.prefixes)
+
+    async def _launch(self) -> None:
         self._launched = launched = await self._launcher.launch()
         client, props = self._server.client, launched.props
         vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
-        self.context, self.identity, self._keeper = launched.context, launched.identity, launched.keeper
+        self.context, self.identity = launched.context, launched.identity
         self.media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
         self._prompts = LlamaPromptCodec(client, props, vocabulary)
-        self._landmarks = Landmarks(self._prompts, needs_checkpoints=self._keeper.engine.needs_checkpoints)
+        self._landmarks = Landmarks(self._prompts, needs_checkpoints=launched.engine.needs_checkpoints)
         self.input_processor = InputProcessor(
             self._prompts,
             self.identity,
@@ -157,7 +167,7 @@ class LlamaBackend(TokenBackend):
                 self._jobs.remove(job)
 
     async def _close(self) -> None:
-        was_running = not self.fault
+        was_running = self._is_attached and not self.fault
         self._server.stop_supervising()
         for job in self._jobs:
             job.abandoned = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from preheat.cache.device.pending_load import CostModel
+from preheat.cache import CostModel
 from preheat.utils.throughput import Throughput
 from preheat.utils.units import MIB
 

@@ -11,7 +11,7 @@ from preheat.backends.llamacpp.probe import ProbeResult
 from preheat.backends.llamacpp.rewinds import RewindRules, Rewinds
 from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.purge_token import PurgeToken
+from preheat.cache import PurgeToken
 from preheat.errors import RequestError
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix

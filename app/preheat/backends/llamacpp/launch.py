@@ -21,8 +21,9 @@ from preheat.backends.llamacpp.sizing import AGENT_CONTEXT, MOST_SLOTS, SMALL_CO
 from preheat.backends.llamacpp.slot_cache import SlotCache
 from preheat.backends.llamacpp.slot_store import SlotStore
 from preheat.backends.llamacpp.slots import Slots
+from preheat.backends.llamacpp.staging import Staging
 from preheat.backends.llamacpp.transfers import Transfers
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import PrefixCache
 from preheat.errors import StartupError
 from preheat.identity import ModelIdentity
 from preheat.kv_layout import PAGE_SIZE
@@ -37,7 +38,10 @@ _MEASURING_CONTEXT = 2048
 @dataclass(frozen=True)
 class Launched:
     props: Mapping[str, Any]
-    keeper: SlotCache
+    engine: SlotEngine
+    staging: Staging
+    window: int | None
+    """A checkpoint needs this many tokens of a sliding window, or all that were saved if it is None."""
     identity: ModelIdentity
     former_identity: ModelIdentity | None
     has_checkpoints: bool
@@ -47,12 +51,23 @@ class Launched:
     def context(self) -> int:
         return _context_of(self.props)
 
+    def slot_cache(self, cache: PrefixCache) -> SlotCache:
+        """Builds what moves this llama-server's slots to and from the cache."""
+        engine, transfers = self.engine, None
+        if slot_format := engine.probe.format:
+            kept_cells = self.window + PAGE_SIZE if self.window else None
+            was_whole = _was_whole(engine.probe)
+            store = SlotStore(
+                cache, self.staging, slot_format, engine.costs.speeds, window=kept_cells, former_is_whole=was_whole
+            )
+            transfers = Transfers(engine, store, self.staging, cache)
+        return SlotCache(engine, Slots(self.props["total_slots"]), transfers, cache)
+
 
 class Launcher:
-    def __init__(self, server: LlamaServer, flags: Flags, cache: PrefixCache) -> None:
+    def __init__(self, server: LlamaServer, flags: Flags) -> None:
         self._server = server
         self._flags = flags
-        self._cache = cache
         self._probe = Probe(server.client, server.staging)
         self._size_flags: list[str] | None = None
 
@@ -80,11 +95,12 @@ class Launcher:
             logger.warning(
                 "%s falls back to slot affinity, with nothing in the tiers: %s", server.model, probe.fallback
             )
-        keeper = await self._keeper(props, probe, rules, facts)
+        window = None if flags.has("--swa-full") else facts.sliding_window
+        engine = await self._engine(props, probe, rules, window)
         identity, former = await asyncio.to_thread(self._identities, fingerprint, props, probe, facts)
         if fingerprint != await asyncio.to_thread(content_hash, server.model):
             raise StartupError(f"{server.model} changed while it was loading. Start again.")
-        return Launched(props, keeper, identity, former, rules.limit > 0)
+        return Launched(props, engine, server.staging, window, identity, former, rules.limit > 0)
 
     async def _launch_and_examine(self, rules: RewindRules) -> tuple[Mapping[str, Any], ProbeResult]:
         assert self._size_flags is not None
@@ -138,11 +154,10 @@ class Launcher:
         devices = await asyncio.to_thread(free_device_memory, self._server.program)
         return {name: free for name, free in devices.items() if chosen is None or name in chosen.split(",")}
 
-    async def _keeper(
-        self, props: Mapping[str, Any], probe: ProbeResult, rules: RewindRules, facts: ModelFacts
-    ) -> SlotCache:
-        format_, cache = probe.format, self._cache
-        window = None if self._flags.has("--swa-full") else facts.sliding_window
+    async def _engine(
+        self, props: Mapping[str, Any], probe: ProbeResult, rules: RewindRules, window: int | None
+    ) -> SlotEngine:
+        format_ = probe.format
 
         def slot_bytes(length: int) -> int:
             if format_ is None:
@@ -154,16 +169,7 @@ class Launcher:
             return length * format_.layout.token_bytes + state_bytes
 
         costs = Costs(await self._probe.compute_rate(probe, _context_of(props)), slot_bytes)
-        engine = SlotEngine(self._server.client, probe, rules, costs)
-        transfers = None
-        if format_:
-            kept_cells = window + PAGE_SIZE if window else None
-            staging = self._server.staging
-            store = SlotStore(
-                cache, staging, format_, costs.speeds, window=kept_cells, former_is_whole=_was_whole(probe)
-            )
-            transfers = Transfers(engine, store, staging, cache.books)
-        return SlotCache(engine, Slots(props["total_slots"]), transfers, cache.books)
+        return SlotEngine(self._server.client, probe, rules, costs)
 
     def _identities(
         self, fingerprint: bytes, props: Mapping[str, Any], probe: ProbeResult, facts: ModelFacts

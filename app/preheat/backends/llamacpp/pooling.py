@@ -54,7 +54,8 @@ class PoolingBackend(Backend):
         return {"build": self._build, "pid": server.pid, "slots": self._slot_count, "restarts": server.restarts}
 
     async def start(self) -> None:
-        await self._server.start(self._set_up, lambda: None, lambda: self._turns.all[0].holder is not None)
+        await self._server.start(self._set_up)
+        self._server.supervise(self._set_up, lambda: None, lambda: self._turns.all[0].holder is not None)
 
     async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
         request = await asyncio.to_thread(self._request, call)

@@ -55,11 +55,10 @@ class LlamaServer:
             await asyncio.sleep(_POLL_SECONDS)
         raise EngineLost
 
-    async def start(
+    def supervise(
         self, set_up: Callable[[], Awaitable[None]], on_tick: Callable[[], None], is_in_use: Callable[[], bool]
     ) -> None:
-        """`set_up` launches it, now and after each crash, but not while anything `is_in_use` of the old process."""
-        await self._set_up(set_up)
+        """`set_up` launches it again after each crash, but not while anything `is_in_use` of the old process."""
         watchers = (
             self._supervise(set_up, on_tick, is_in_use),
             self._watch_for_freezing(),
@@ -87,7 +86,8 @@ class LlamaServer:
         await self.client.close()
         await asyncio.to_thread(self._process.close)
 
-    async def _set_up(self, set_up: Callable[[], Awaitable[None]]) -> None:
+    async def start(self, set_up: Callable[[], Awaitable[None]]) -> None:
+        """Runs `set_up`, which launches it, and turns a failure into a `StartupError` with what it has said."""
         try:
             await set_up()
         except (RequestError, OSError) as error:
@@ -146,7 +146,7 @@ class LlamaServer:
             pause = 0.5
             while self.fault:
                 try:
-                    await self._set_up(set_up)
+                    await self.start(set_up)
                 except StartupError as error:
                     logger.error("%s", error)
                     await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))

@@ -14,9 +14,7 @@ from preheat.backends.llamacpp.rewinds import PERIOD
 from preheat.backends.llamacpp.saver import Saver
 from preheat.backends.llamacpp.slots import MEDIA_MARK, UPKEEP, Slot, SlotContents, SlotPrompt, Slots
 from preheat.backends.llamacpp.transfers import Transfers
-from preheat.cache.context import CacheContext
-from preheat.cache.index.lookup import OTHER_TOKENS, LookupResult
-from preheat.cache.purge_token import PurgeToken
+from preheat.cache import LookupResult, PrefixCache, PurgeToken
 from preheat.errors import RequestError
 from preheat.kv_layout import PAGE_SIZE
 
@@ -26,13 +24,13 @@ _RETURN_HALF_LIFE = 60.0  # seconds of idleness that halve the weight of a conve
 class SlotCache:
     """Without `transfers`, slots cannot be saved, and what they hold is the only cache."""
 
-    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, books: CacheContext) -> None:
+    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, cache: PrefixCache) -> None:
         self.engine = engine
         self.slots = slots
         self.transfers = transfers
         self._saver = Saver(engine, transfers, slots) if transfers else None
         self._costs = engine.costs
-        self._books = books
+        self._cache = cache
         self._upkeep: dict[Slot, asyncio.Task[None]] = {}
 
     @property
@@ -47,7 +45,7 @@ class SlotCache:
         closest = max(slots, key=lambda slot: slot.shares(prompt))
         shared = min(closest.shares(prompt), prompt.text_length)
         if closest.contents and shared > lookup.seen:
-            other = takewhile(MEDIA_MARK.__ne__, closest.contents.tokens[shared : shared + OTHER_TOKENS])
+            other = takewhile(MEDIA_MARK.__ne__, closest.contents.tokens[shared : shared + LookupResult.OTHER_TOKENS])
             lookup = LookupResult(lookup.held, shared, "no_snapshot", tuple(other))
         held = shared if self.engine.is_paged else max(self.engine.reusable(slot, prompt) for slot in slots)
         held = min(held, prompt.text_length)
@@ -111,7 +109,7 @@ class SlotCache:
         return bool(self._upkeep)
 
     def purge_token(self, prompt: SlotPrompt) -> PurgeToken:
-        return self._books.purges.token(prompt.namespace.tenant)
+        return self._cache.purge_token(prompt.namespace.tenant)
 
     def _choose(self, prompt: SlotPrompt, cached: int, free: Sequence[Slot]) -> Slot:
         """Takes the slot that the prompt continues, or else the one that costs least, now and at its owner's return."""
@@ -190,7 +188,7 @@ class SlotCache:
         return seconds <= self._costs.compute(held - available) + self._costs.speeds.noise
 
     def _is_expired(self, slot: Slot) -> bool:
-        max_age = min(self._books.max_age, slot.contents.write_options.retention.max_age if slot.contents else inf)
+        max_age = min(self._cache.max_age, slot.contents.write_options.retention.max_age if slot.contents else inf)
         return time.monotonic() - slot.used > max_age
 
     def _start_upkeep(self, slot: Slot, work: Callable[[], Awaitable[None]]) -> None:

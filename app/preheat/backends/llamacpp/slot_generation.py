@@ -13,7 +13,7 @@ from preheat.backends.llamacpp.saver import NEARBY
 from preheat.backends.llamacpp.slot_cache import SlotCache
 from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
-from preheat.cache.index.lookup import LookupResult
+from preheat.cache import LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import EngineOutput, PrefillDone, SequenceFinished

@@ -13,13 +13,17 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, SlotFormat, UnknownSl
 from preheat.backends.llamacpp.slot_writer import SlotWriter
 from preheat.backends.llamacpp.slots import SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.connectors.checkpoint import CheckpointConnector
-from preheat.cache.connectors.loading import Load, LoadFailed
-from preheat.cache.connectors.paged import PagedConnector, WriteContext
-from preheat.cache.connectors.whole_slots import WholeSlotReader
-from preheat.cache.device.pending_load import CostModel
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import (
+    CheckpointConnector,
+    CostModel,
+    Load,
+    LoadFailed,
+    LookupResult,
+    PagedConnector,
+    PrefixCache,
+    WholeSlotReader,
+    WriteContext,
+)
 from preheat.identity import Namespace
 from preheat.kv_layout import Rows
 
@@ -66,7 +70,7 @@ class SlotStore:
 
     @property
     def has_tiers(self) -> bool:
-        return bool(self._cache.tiers)
+        return self._cache.has_lower_tiers
 
     def find(self, prompt: SlotPrompt) -> LookupResult:
         # A checkpoint is found only before a prompt's last token, and a medium counts as one.

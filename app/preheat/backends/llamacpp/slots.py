@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from preheat.backends.llamacpp.rewinds import Rewinds
-from preheat.cache.purge_token import PurgeToken
-from preheat.cache.write_options import DEFAULT_WRITE_OPTIONS, WriteOptions
+from preheat.cache import PurgeToken, WriteOptions
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
@@ -76,7 +75,7 @@ class SlotContents:
     unsaved: bool = False
     is_discarded: bool = False
     """It is set if its last request must leave nothing behind."""
-    write_options: WriteOptions = DEFAULT_WRITE_OPTIONS
+    write_options: WriteOptions = WriteOptions()
     """These apply to what is unsaved."""
 
     @property

@@ -10,11 +10,10 @@ from preheat.backends.llamacpp.pooling import PoolingBackend
 from preheat.backends.llamacpp.process import find_program
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sources import find_gguf
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
 
 
-def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
+def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
     program = find_program(settings.llama_server)
     flags = {name: Flags.checked([*settings.llama_args, *model.llama_args]) for name, model in models.items()}
     backends: dict[str, Backend] = {}
@@ -23,7 +22,7 @@ def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings, cache
         facts, server = ModelFacts.read(path), LlamaServer(program, path)
         purpose = _purpose(facts, flags[name])
         if purpose == "text":
-            backends[name] = LlamaBackend(server, flags[name], cache, sort_tools=model.sort_tools)
+            backends[name] = LlamaBackend(server, flags[name], sort_tools=model.sort_tools)
         else:
             backends[name] = PoolingBackend(name, server, flags[name], facts, purpose)
     return backends

@@ -13,9 +13,7 @@ from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile
 from preheat.backends.llamacpp.slot_store import Restorable, SlotStore
 from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.staging import StagedFile, Staging
-from preheat.cache.connectors.paged import WriteContext
-from preheat.cache.context import CacheContext
-from preheat.cache.write_options import WriteOptions
+from preheat.cache import PrefixCache, WriteContext
 from preheat.errors import RequestError
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
@@ -38,13 +36,13 @@ class _Arrival:
 
 
 class Transfers:
-    def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, books: CacheContext) -> None:
+    def __init__(self, engine: SlotEngine, store: SlotStore, staging: Staging, cache: PrefixCache) -> None:
         self.store = store
         self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self._engine = engine
         self._costs = engine.costs
         self._staging = staging
-        self._books = books
+        self._cache = cache
         self._arrivals: dict[asyncio.Task[None], _Arrival] = {}
 
     @property
@@ -98,7 +96,7 @@ class Transfers:
         holds, whose in-slot checkpoints therefore stay valid.
         """
         engine, before = self._engine, slot.contents
-        purge_token = self._books.purges.token(prompt.namespace.tenant)
+        purge_token = self._cache.purge_token(prompt.namespace.tenant)
         started = time.monotonic()
         try:
             arguments = (prompt.namespace, prompt.former_namespace, prompt.restorable, held)
@@ -143,11 +141,7 @@ class Transfers:
     async def break_pins(self, contents: SlotContents) -> None:
         write_options, contents.write_options = contents.write_options, replace(contents.write_options, pins=())
         if write_options.pins:
-            await asyncio.to_thread(self._count_broken_pins, contents.namespace.tenant, write_options)
-
-    def _count_broken_pins(self, tenant: str, write_options: WriteOptions) -> None:
-        with self._books.lock:
-            self._books.pin(tenant, [], write_options)
+            await asyncio.to_thread(self._cache.count_broken_pins, contents.namespace.tenant, write_options)
 
     def _file_size(self, contents: SlotContents) -> int:
         size = self._costs.slot_bytes(contents.length)

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 from preheat.backends.base import Backend
 from preheat.backends.onnx.files import find_export
-from preheat.cache.prefix_cache import PrefixCache
 from preheat.config import ModelSettings, Settings
 from preheat.errors import StartupError
 
 
-def open_onnx(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
+def open_onnx(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
     try:
         from preheat.backends.onnx.speech import SpeechBackend
         from preheat.backends.onnx.text import TextBackend
@@ -23,9 +22,7 @@ def open_onnx(models: Mapping[str, ModelSettings], settings: Settings, cache: Pr
         try:
             export = find_export(model.source[0])
             backends[name] = (
-                SpeechBackend(export, cache)
-                if export.encoder
-                else TextBackend(export, cache, sort_tools=model.sort_tools)
+                SpeechBackend(export) if export.encoder else TextBackend(export, sort_tools=model.sort_tools)
             )
         except StartupError as error:
             raise StartupError(f"{name}: {error}") from error

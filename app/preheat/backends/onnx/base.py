@@ -13,9 +13,7 @@ import onnxruntime as ort
 from preheat.backends.base import Backend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Graph
-from preheat.cache.connectors.paged import WriteContext
-from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.write_options import WriteOptions
+from preheat.cache import WriteContext, WriteOptions
 from preheat.errors import Unavailable
 from preheat.identity import ModelIdentity, Namespace
 
@@ -32,9 +30,8 @@ class OnnxBackend(Backend):
     places_of_one_tenant: int
     """One tenant may run so many requests, which leaves places for the others."""
 
-    def _load(self, export: Export, cache: PrefixCache) -> None:
+    def _load(self, export: Export) -> None:
         self._graph = Graph(export.decoder)
-        self._cache = cache
         self._fault: str | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
         self._places = asyncio.Semaphore(_RUNNING)
@@ -65,4 +62,4 @@ class OnnxBackend(Backend):
 
     def _deposit(self, namespace: Namespace, write_options: WriteOptions) -> WriteContext:
         """For a request that begins now."""
-        return WriteContext(namespace, write_options, self._cache.books.purges.token(namespace.tenant))
+        return WriteContext(namespace, write_options, self.cache.prefixes.purge_token(namespace.tenant))

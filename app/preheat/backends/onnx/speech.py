@@ -14,9 +14,7 @@ from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Array, DecodeSession, layout_of, open_session, runtime_errors
 from preheat.backends.onnx.speech_models import read_listener
-from preheat.cache.connectors.paged import EncoderConnector, WriteContext
-from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.write_options import Retention, WriteOptions
+from preheat.cache import Cache, EncoderConnector, Retention, WriteContext, WriteOptions
 from preheat.chat import RawRequest, Sampling, Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
@@ -45,19 +43,22 @@ class SpeechBackend(OnnxBackend):
     routes = (TRANSCRIPTIONS,)
     places_of_one_tenant = 2
 
-    def __init__(self, export: Export, cache: PrefixCache) -> None:
+    def __init__(self, export: Export) -> None:
         assert export.encoder
         self._text = read_text_model(export.folder, 2**32)
         self._listener = read_listener(export.folder, self._text.tokenizer)
-        self._load(export, cache)
+        self._load(export)
         if not self._graph.cross or "use_cache_branch" not in self._graph.inputs:
             raise StartupError(f"{export.decoder.name} is not a merged decoder with cross-attention.")
         self._graph.continues = False
         self._encoder = open_session(export.encoder)
-        self._exchange = EncoderConnector(
-            cache, lambda frames: layout_of(self._graph.cross, CROSS_ATTENTION, frames / PAGE_SIZE)
-        )
         self._encoder_runs = 0
+
+    def attach(self, cache: Cache) -> None:
+        super().attach(cache)
+        self._exchange = EncoderConnector(
+            cache.prefixes, lambda frames: layout_of(self._graph.cross, CROSS_ATTENTION, frames / PAGE_SIZE)
+        )
 
     @property
     def summary(self) -> str:
@@ -88,7 +89,7 @@ class SpeechBackend(OnnxBackend):
                 hits.update({heard.tier: heard.frames} if heard.tier else {})
                 frames, prompted, generated = frames + heard.frames, prompted + len(prompt), generated + len(tokens)
         missed = frames - hits.total()
-        usage = PromptUsage(frames + prompted, hits, missed if self._cache.tiers else 0)
+        usage = PromptUsage(frames + prompted, hits, missed if self.cache.prefixes.has_lower_tiers else 0)
         yield Started(usage, {"first_seen": missed, "recomputed": prompted}, (), 1)
         yield TextDelta(0, " ".join(filter(None, texts)))
         yield ChoiceEnded(0, "stop")
@@ -97,8 +98,7 @@ class SpeechBackend(OnnxBackend):
     async def _hear(self, samples: Floats, deposit: WriteContext) -> _Heard:
         features = await asyncio.to_thread(self._listener.features, samples)
         digest = blake3(features.tobytes()).digest()
-        if self.sharing:
-            await self.sharing.look_up(deposit.namespace, EncoderConnector.label_start(digest), None)
+        await self.cache.discover(deposit.namespace, EncoderConnector.label_start(digest))
         # The look-up is in the same turn as the encoder, so of requests that come together only the first runs that.
         return await self._compute(self._encode, np.ascontiguousarray(features[None]), digest, deposit)
 

@@ -10,10 +10,7 @@ from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import DecodeSession, layout_of
 from preheat.backends.token_backend import Generation, TokenBackend
-from preheat.cache.connectors.paged import PagedConnector, WriteContext
-from preheat.cache.device.pending_load import CostModel
-from preheat.cache.index.lookup import LookupResult
-from preheat.cache.prefix_cache import PrefixCache
+from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
 from preheat.devices.base import Floats
 from preheat.errors import RequestError, StartupError
 from preheat.events import PromptUsage
@@ -35,7 +32,7 @@ class TextBackend(OnnxBackend, TokenBackend):
     places_of_one_tenant = 6
     context: int
 
-    def __init__(self, export: Export, cache: PrefixCache, *, sort_tools: bool) -> None:
+    def __init__(self, export: Export, *, sort_tools: bool) -> None:
         TokenBackend.__init__(self, sort_tools=sort_tools)
         config = read_json(export.folder / "config.json")
         self.context = config.get("max_position_embeddings") or config.get("n_positions") or _UNSTATED_CONTEXT
@@ -45,14 +42,17 @@ class TextBackend(OnnxBackend, TokenBackend):
             self.context = config.get("original_max_position_embeddings") or self.context
         elif scaling == "dynamic":
             self.context = rope.get("original_max_position_embeddings") or self.context
-        self._load(export, cache)
+        self._load(export)
         if self._graph.cross:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
         self._text = read_text_model(export.folder, self._try_out())
         self._speeds = CostModel()
-        self._exchange = PagedConnector(cache, layout_of(self._graph.own, "onnx"), self._speeds)
         self.input_processor = InputProcessor(self._text, self.identity, self.context)
         self._prefilling: dict[asyncio.Event, EngineRequest] = {}
+
+    def attach(self, cache: Cache) -> None:
+        super().attach(cache)
+        self._exchange = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._speeds)
 
     @property
     def summary(self) -> str:
@@ -114,7 +114,11 @@ class TextBackend(OnnxBackend, TokenBackend):
             self._thread.submit(self._store, deposit, tokens, run)
             del self._prefilling[done]
             done.set()
-        written = max(min(len(tokens), task.write_options.limit) - lookup.cached, 0) if self._cache.tiers else 0
+        written = (
+            max(min(len(tokens), task.write_options.limit) - lookup.cached, 0)
+            if self.cache.prefixes.has_lower_tiers
+            else 0
+        )
         return logits, PrefillDone(
             PromptUsage.of(len(tokens), cached, fetched.hits if fetched else {}, written), lookup
         )

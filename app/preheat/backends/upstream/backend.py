@@ -16,8 +16,6 @@ from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, descri
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
 from preheat.backends.upstream.usage_reader import UsageReader
-from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.purge_token import PurgeCounts
 from preheat.chat import RawRequest, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
@@ -38,10 +36,10 @@ Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
-def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings, cache: PrefixCache) -> dict[str, Backend]:
+def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
     salts = Salts(settings)
     return {
-        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings, cache.books.purges)
+        name: UpstreamBackend(name if name in settings.models else None, model, salts, settings)
         for name, model in models.items()
     }
 
@@ -59,15 +57,12 @@ class UpstreamBackend(Backend):
     follows_purge_marks = True
     routes = (*Backend.routes, *POOLING)
 
-    def __init__(
-        self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings, purges: PurgeCounts
-    ) -> None:
+    def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
         """With no `name`, it offers the upstream's own models."""
         self._name = name
         self._upstream_model = model.upstream_model
         self._sort_tools = model.sort_tools
         self._salts = salts
-        self._purges = purges
         self.reload(model)
         self._trail = PromptHistory(settings.cache_max_age)
         self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
@@ -130,10 +125,15 @@ class UpstreamBackend(Backend):
 
     async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
-        return self._trail.explain(scope.tenant, _root(call, self._salts.of(scope, self.purge_marks)), parts)
+        return self._trail.explain(
+            scope.tenant, _root(call, self._salts.of(scope, self.cache.purger.marks_of(scope.tenant))), parts
+        )
 
     async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
-        salt, purge_token = self._salts.of(scope, self.purge_marks), self._purges.token(scope.tenant)
+        salt, purge_token = (
+            self._salts.of(scope, self.cache.purger.marks_of(scope.tenant)),
+            self.cache.prefixes.purge_token(scope.tenant),
+        )
         root = _root(call, salt)
         untried = self._candidates(call, scope.tenant)
         call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
@@ -209,7 +209,7 @@ class UpstreamBackend(Backend):
         fields.pop("cache_salt", None)  # it is preheat's own field, and is in the salt
         if replica.traits.salt_field and call.route not in POOLING:
             hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
-            fields[replica.traits.salt_field] = self._salts.of(CacheScope(salt, hint)) if hint else salt
+            fields[replica.traits.salt_field] = self._salts.of(CacheScope(salt, hint), []) if hint else salt
         return dump_large_json(fields) if call.is_large else json.dumps(fields, separators=(",", ":")).encode()
 
     async def _relay(self, replica: Replica, call: RawRequest, tenant: str, salt: str) -> AsyncGenerator[Event, None]:

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from preheat.cache.snapshot.folder import SECRET_FILE
-from preheat.cache.tiers.shared.purges import Purges
-from preheat.cache.tiers.shared.valkey_store import EVERYONE
+from preheat.cache import SnapshotFolder
 from preheat.config import Settings
 from preheat.identity import CacheScope
 
@@ -22,16 +20,16 @@ class Salts:
         secret = settings.salt_key.get_secret_value() if settings.salt_key else _stored(settings.cache_dir)
         self._key = blake3(secret.encode(), derive_key_context="preheat upstream salt v1").digest()
 
-    def of(self, scope: CacheScope, purges: Purges | None = None) -> str:
+    def of(self, scope: CacheScope, purge_marks: list[str | None]) -> str:
         """A purge changes its tenant's salts, so that what the upstream still holds can never hit again."""
         fields: list[object] = [scope.tenant, scope.salt, sorted(scope.partition)]
-        marks = [purges.marks.get(name) for name in (EVERYONE, scope.tenant)] if purges else []
-        fields += [marks] if any(marks) else []
+        if any(purge_marks):
+            fields.append(purge_marks)
         return blake3(json.dumps(fields).encode(), key=self._key).hexdigest()
 
 
 def _stored(folder: Path) -> str:
-    path, fresh = folder / SECRET_FILE, secrets.token_hex(32)
+    path, fresh = SnapshotFolder(folder).secret_path, secrets.token_hex(32)
     try:
         if not (path.exists() and path.stat().st_size):
             folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from preheat.cache.device.pending_load import CostModel, PendingLoad
 from preheat.cache.index.checkpoints import PartLabel
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import Read
+from preheat.cache.tiers.reading import CostModel, ReadAhead
 from preheat.kv_layout import PAGE_SIZE, Chunks, Rows
 
 TakeRows = Callable[[int, Sequence[Rows]], None]
@@ -59,7 +59,7 @@ class Load:
 
     def run(self, take_rows: TakeRows) -> Loaded:
         """Hands the pages over as they arrive, so that few are in memory at once. Raises `LoadFailed`."""
-        promotion = PendingLoad(self.reads, self.length, self.speeds, is_indivisible=True)
+        promotion = ReadAhead(self.reads, self.length, self.speeds, is_indivisible=True)
         hits: Counter[str] = Counter()
         parts: list[Rows] = []
         while arrived := promotion.take(wait=True):

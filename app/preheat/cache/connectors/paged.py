@@ -11,12 +11,12 @@ import numpy as np
 
 from preheat.cache.connectors.loading import Load, LoadFailed
 from preheat.cache.context import CacheContext
-from preheat.cache.device.pending_load import CostModel, plan_reads
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeToken
 from preheat.cache.tiers.base import AnyTier
+from preheat.cache.tiers.reading import CostModel, plan_reads
 from preheat.cache.write_options import WriteOptions
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from preheat.cache.context import CacheContext
-from preheat.cache.device.offload import OffloadQueue
-from preheat.cache.device.pending_load import CostModel
+from preheat.cache.device.offload import COPIES_AHEAD, OffloadQueue
 from preheat.cache.device.state_pool import StatePool
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
+from preheat.cache.tiers.reading import CostModel
 from preheat.kv_layout import RowLayout, Rows
 
 
@@ -28,8 +28,17 @@ class PageStore(Protocol):
 
 
 class PagePool:
+    COPIES_AHEAD = COPIES_AHEAD
+    """At most this many calls of `PageStore.read_pages` are under way at once."""
+
     def __init__(
-        self, books: CacheContext, tiers: Sequence[AnyTier], store: PageStore, page_bytes: int, layout: RowLayout
+        self,
+        books: CacheContext,
+        tiers: Sequence[AnyTier],
+        store: PageStore,
+        page_bytes: int,
+        layout: RowLayout,
+        shelf: StatePool | None,
     ) -> None:
         self.books = books
         self.tiers = tiers
@@ -42,7 +51,7 @@ class PagePool:
         """For each tenant, the pages that its leases hold, shared or private."""
         # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
         self.free = list(range(store.pages))
-        self.shelf: StatePool | None = None
+        self.shelf = shelf
         """A hybrid model can resume only where it has a snapshot of its other state."""
         self.unsaved = OffloadQueue(books, tiers, layout, self._start_read)
         self.ledger.slow_to_evict = self.unsaved  # all that waits before such a page must be saved first

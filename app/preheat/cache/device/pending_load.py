@@ -1,119 +1,62 @@
-"""Brings pages up from the lower tiers, where that beats computing them."""
+"""A `PendingLoad` brings a prefix up from the lower tiers to the device, before its sequence can be computed."""
 
-import time
-from collections import deque
-from collections.abc import Sequence
-from concurrent import futures
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Literal
+from collections import Counter
 
+from preheat.cache.device.page_hold import PageHold
+from preheat.cache.device.page_pool import PagePool
 from preheat.cache.index.tree import Node
-from preheat.cache.tiers.base import AnyTier, Read
-from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
-from preheat.utils.throughput import Throughput
-
-_AHEAD = 8  # reads under way at once
-_PATIENCE = (1.0, 10.0)  # the least and the most seconds to wait for one read
-
-State = Literal["loading", "done", "failed", "given up"]
+from preheat.cache.tiers.reading import ReadAhead
+from preheat.identity import Namespace
+from preheat.kv_layout import PAGE_SIZE
 
 
-@dataclass(frozen=True)
-class CostModel:
-    """Of one model on its engine."""
+class PendingLoad(PageHold):
+    """It holds room for the whole prompt. Once it has ended, release it and acquire again, to get a `Lease`."""
 
-    compute: Throughput = field(default_factory=Throughput)
-    """Prompt tokens a second."""
-    upload: Throughput = field(default_factory=lambda: Throughput(16 << 20, 0.004))
-    """Bytes of rows a second, from the host's memory into the engine."""
-    noise: float = 0.01
-    """Seconds that the estimates cannot tell apart. Within them loading wins, since it spares the device."""
+    def __init__(self, pool: PagePool, namespace: Namespace, cached: int) -> None:
+        super().__init__(pool, namespace, cached)
+        self.loaded: Counter[str] = Counter()
+        """This counts the tokens that have arrived, by tier."""
+        self._reads: ReadAhead | None = None
 
-    def upload_seconds(self, size: int) -> float:
-        return self.upload.seconds_for(size) or 0.0
+    def begin(self, reads: ReadAhead) -> None:
+        """The cache calls this once the room is held."""
+        self._reads = reads
 
-    def favour_loading(self, size: int, tokens: int, reading_seconds: float = 0) -> bool:
-        """Weighs loading so many bytes against computing so many tokens."""
-        computing = self.compute.seconds_for(tokens)
-        return computing is None or reading_seconds + self.upload_seconds(size) <= computing + self.noise
+    @property
+    def has_ended(self) -> bool:
+        return self._reads is not None and self._reads.state != "loading"
 
+    @property
+    def may_retry(self) -> bool:
+        """It is True if a tier has disowned what it could not read, so that the next longest match may be loaded."""
+        return self._reads is not None and self._reads.state == "failed"
 
-def plan_reads(
-    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: CostModel, held: int = 0
-) -> list[Read]:
-    """Read each page from the first tier that has it, up to where the time saved is greatest.
+    def advance(self) -> bool:
+        """Puts the next pages on the device, if they have arrived. Returns whether it did."""
+        if self._reads is None or (arrived := self._reads.take()) is None:
+            return False
+        read, rows = arrived
+        if (shelf := self._pool.shelf) and (state := read.nodes[0]).is_state:
+            with self._books.lock:
+                if state.holders and not self.purged:
+                    shelf.put(state, rows[0])
+            return True
+        first = len(self._whole)
+        with self._pool.speeds.upload.measuring(sum(page.nbytes for page in rows)):
+            self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
+        with self._books.lock:
+            if not self.purged:
+                for node in read.nodes:
+                    self._publish(node.tokens).keep_activations(node.activations)
+                    self.loaded[read.tier.name] += min(node.width, self._reads.length - node.depth * PAGE_SIZE)
+        return True
 
-    Of the pages' first `tokens`, all but the first `held` would otherwise be computed.
-    """
-    by_tier = groupby(nodes, lambda node: next(tier for tier in tiers if node in tier.ledger.places))
-    reads = [read for tier, own in by_tier for read in tier.reads(list(own), layout)]
-    per_token = speeds.compute.seconds_for(1)
-    if per_token is None:
-        return reads
-    saved, pages, seconds = [0.0], 0, 0.0
-    for read in reads:
-        pages += len(read.nodes)
-        seconds += read.seconds + speeds.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
-        saved.append((min(pages * PAGE_SIZE, tokens) - held) * per_token - seconds)
-    if max(saved) <= 0 and seconds > speeds.noise:
-        return []
-    enough = max(saved) - speeds.noise
-    return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
+    def release(self, *, used: bool = True) -> None:
+        if self._reads:
+            self._reads.stop(self._reads.state)
+        super().release(used=used)
 
-
-class PendingLoad:
-    """Reads that run ahead on the tiers' threads, and are taken in order."""
-
-    def __init__(self, reads: Sequence[Read], length: int, speeds: CostModel, *, is_indivisible: bool = False) -> None:
-        """`is_indivisible` says that the pages which have arrived are of no use without the rest."""
-        self._is_indivisible = is_indivisible
-        self.length = length
-        """Where the match ends, which may be inside the last page."""
-        self.state: State = "loading"
-        self._speeds = speeds
-        self._planned = deque(reads)
-        self._started: deque[tuple[Read, Future[Sequence[Rows] | None]]] = deque()
-        self._progressed = time.monotonic()
-        self._start_more()
-
-    def take(self, *, wait: bool = False) -> tuple[Read, Sequence[Rows]] | None:
-        """The next read's pages, if they are here, or with `wait`, if they come in time."""
-        if self.state != "loading":
-            return None
-        read, future = self._started[0]
-        if wait:
-            futures.wait([future], self._patience())
-        if not future.done():
-            if wait or time.monotonic() - self._progressed > self._patience():
-                read.tier.faults.report("slow_reads", f"The {read.tier.name} tier is slow, so a prompt is computed")
-                self.stop("given up")
-            return None
-        if future.exception() or (rows := future.result()) is None:
-            self.stop("given up" if future.exception() else "failed")
-            return None
-        self._started.popleft()
-        self._progressed = time.monotonic()
-        self._start_more()
-        if not self._started:
-            self.state = "done"
-        return read, rows
-
-    def stop(self, state: State) -> None:
-        self.state = state
-        for _, future in self._started:
-            future.cancel()
-        self._started.clear()
-
-    def _patience(self) -> float:
-        """As long as it would take to compute what would be lost by giving up."""
-        left = [*(read for read, _ in self._started), *self._planned]
-        tokens = self.length if self._is_indivisible else sum(len(read.nodes) for read in left) * PAGE_SIZE
-        seconds = self._speeds.compute.seconds_for(tokens)
-        return _PATIENCE[1] if seconds is None else min(max(seconds, _PATIENCE[0]), _PATIENCE[1])
-
-    def _start_more(self) -> None:
-        while self._planned and len(self._started) < _AHEAD:
-            read = self._planned.popleft()
-            self._started.append((read, read.start()))
+    def _hand_over(self, path: list[Node], *, used: bool) -> None:
+        """The pages are not claimed, since the last one may go on with another request's tokens."""
+        self._pool.unsaved.add(path)

@@ -5,11 +5,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from preheat.cache.device.page_pool import PagePool
-from preheat.cache.device.pending_load import plan_reads
 from preheat.cache.device.state_pool import StatePool
 from preheat.cache.index.checkpoints import Checkpoint
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import Read
+from preheat.cache.tiers.reading import plan_reads
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.tokens import pack_tokens

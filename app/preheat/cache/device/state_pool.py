@@ -1,6 +1,7 @@
 """The embedded engine's checkpoints in the device tier."""
 
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.identity import Namespace
 from preheat.kv_layout import CONVOLUTION, PAGE_SIZE, RowLayout, Rows
+
+
+class StatePoolSize(NamedTuple):
+    capacity_bytes: int
+    layers: int
+    layer_bytes: int
+    """One layer's state of one sequence takes this many bytes."""
 
 
 class StatePool(RamTier):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -14,12 +14,14 @@ from preheat.utils.tokens import TOKEN_BYTES
 
 Loss = Literal["evicted", "expired", "no_snapshot"]
 
-OTHER_TOKENS = 128
 _REMEMBERED_PAGES = 1 << 18
 
 
 @dataclass(frozen=True)
 class LookupResult:
+    OTHER_TOKENS: ClassVar[int] = 128
+    """About this many tokens of another prompt are reported."""
+
     held: Mapping[str, int] = field(default_factory=dict)
     """The tokens that could hit, by the first tier that has them."""
     seen: int = 0
@@ -76,6 +78,6 @@ def continuation(match: Match, first_pages: list[Node], usable: Usable) -> tuple
     if match.nodes:
         last = match.nodes[-1]
         tokens, children = last.tokens[(match.length - last.depth * PAGE_SIZE) * TOKEN_BYTES :], last.children
-    while len(tokens) < OTHER_TOKENS * TOKEN_BYTES and (node := next(filter(is_page, children), None)):
+    while len(tokens) < LookupResult.OTHER_TOKENS * TOKEN_BYTES and (node := next(filter(is_page, children), None)):
         tokens, children = tokens + node.tokens, node.children
     return tuple(np.frombuffer(tokens, "<u4").tolist())

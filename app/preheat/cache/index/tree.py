@@ -109,6 +109,10 @@ class Match:
     activation: bytes | None = None
     """The last token's, if all the tokens matched and a prompt has ended there."""
 
+    def tokens_to_skip(self, prompt_length: int) -> int:
+        """Returns how many tokens need no computing. The last one must run, unless its activation is cached."""
+        return self.length if self.activation is not None else min(self.length, prompt_length - 1)
+
     def up_to(self, length: int) -> "Match":
         return self if length == self.length else Match(self.nodes[: pages_for(length)], length)
 

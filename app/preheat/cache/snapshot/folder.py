@@ -6,31 +6,47 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from preheat.cache.snapshot.codec import Snapshot, decode
-from preheat.cache.snapshot.header import DamagedSnapshot, Header, read_header
+from preheat.cache.snapshot.header import DamagedSnapshot, Header, NewerSnapshot, read_header
 
 _LOCK = "preheat.lock"
-SECRET_FILE = "preheat.key"
+_SECRET_FILE = "preheat.key"
 PURGES_FILE = "purges.json"
 _TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
 _SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
 PARTIAL = ".partial"
 _PINS = "pins.json"
+_UNREADABLE = (DamagedSnapshot, NewerSnapshot, OSError)
 
 
 class FolderInUse(OSError):
     pass
 
 
+class Problem(NamedTuple):
+    """It says why a snapshot cannot be read."""
+
+    path: str
+    reason: str
+    is_newer: bool
+    """It is True if a later release wrote the file, which may then be intact."""
+
+
 class SnapshotFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = FileLock(path / _LOCK, blocking=False, mode=0o600, thread_local=False)
+
+    @property
+    def secret_path(self) -> Path:
+        """This file holds the key from which upstreams' salts are derived."""
+        return self.path / _SECRET_FILE
 
     def acquire(self) -> None:
         """Become the folder's one writer, or raise `OSError`. The system lets go when the process ends."""
@@ -49,7 +65,7 @@ class SnapshotFolder:
         foreign = []
         for top in _entries(self.path):
             if not (_TENANT_FOLDER.fullmatch(top.name) and top.is_dir(follow_symlinks=False)):
-                foreign += [top.path] if top.name not in (_LOCK, SECRET_FILE, PURGES_FILE) else []
+                foreign += [top.path] if top.name not in (_LOCK, _SECRET_FILE, PURGES_FILE) else []
             elif tenant is None or top.name == _tenant_folder(tenant):
                 for entry in _entries(top.path):
                     if entry.name in (_PINS, _PINS + PARTIAL):
@@ -57,6 +73,26 @@ class SnapshotFolder:
                     is_ours = _SNAPSHOT.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
                     (ours if is_ours else foreign).append(entry.path)
         return ours, foreign
+
+    def headers(self) -> Iterator[tuple[Header, os.stat_result] | None]:
+        """Yields each snapshot's header and status, or None for a file that cannot be read."""
+        for path in self._finished_paths():
+            try:
+                yield inspect(path)
+            except _UNREADABLE:
+                yield None
+
+    def verify(self) -> Iterator[Problem | None]:
+        """Reads each snapshot whole, and yields its problem, or None if it is intact."""
+        for path in self._finished_paths():
+            try:
+                load(path)
+            except FileNotFoundError:
+                pass  # a running server has evicted it
+            except _UNREADABLE as error:
+                yield Problem(path, str(error), isinstance(error, NewerSnapshot))
+            else:
+                yield None
 
     def new_path(self, tenant: str) -> str:
         return os.path.join(self.path, _tenant_folder(tenant), f"{secrets.token_hex(16)}.snapshot")
@@ -91,6 +127,9 @@ class SnapshotFolder:
 
     def pin_file(self, tenant: str) -> Path:
         return self.path / _tenant_folder(tenant) / _PINS
+
+    def _finished_paths(self) -> list[str]:
+        return sorted(path for path in self.scan()[0] if not path.endswith(PARTIAL))
 
     def _tenant_folders(self, tenant: str | None) -> list[str]:
         wanted = _TENANT_FOLDER if tenant is None else re.compile(_tenant_folder(tenant))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from preheat.cache.context import CacheContext
+from preheat.cache.purge_marks import PurgeMarks
 from preheat.cache.snapshot.folder import SnapshotFolder
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
-from preheat.cache.tiers.shared.purges import Purges
 from preheat.cache.tiers.shared.tier import SharedTier
 from preheat.cache.tiers.shared.valkey_store import ValkeyStore
 from preheat.config import Settings
@@ -44,7 +44,7 @@ def _disk_budget(folder: SnapshotFolder) -> int:
     return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
-def open_shared(settings: Settings, books: CacheContext, purges: Purges, *, keeps_pages: bool) -> SharedTier | None:
+def _shared(settings: Settings, books: CacheContext, purges: PurgeMarks, *, keeps_pages: bool) -> SharedTier | None:
     if settings.shared_cache is None:
         return None
     remote = ValkeyStore(settings.shared_cache.get_secret_value())
@@ -57,17 +57,26 @@ def _queue_bytes() -> int:
     return min(available_memory() // 8, _MOST_QUEUED)
 
 
-TIERS: list[Callable[[Settings, CacheContext, Collection[int]], AnyTier | None]] = [_ram, _disk]
-"""These are this machine's, the fastest first. The shared tier comes after them."""
+LOCAL_TIERS: dict[str, Callable[[Settings, CacheContext, Collection[int]], AnyTier | None]] = {
+    RamTier.name: _ram,
+    DiskTier.name: _disk,
+}
+"""These are this machine's tiers under the device, the fastest first. A new tier is one row here."""
+
+TIER_NAMES = ("device", *LOCAL_TIERS, SharedTier.name)
+"""Figures, logs and headers name the tiers so, the fastest first."""
 
 
 def open_tiers(
-    settings: Settings, books: CacheContext, models: Collection[int], purges: Purges | None = None
+    settings: Settings, books: CacheContext, models: Collection[int], marks: PurgeMarks | None = None
 ) -> list[AnyTier]:
-    with garbage_collection_paused():  # indexing a folder makes millions of objects
-        tiers = [tier for opener in TIERS if (tier := opener(settings, books, models))]
-    if shared := open_shared(settings, books, purges or Purges(None), keeps_pages=True):
+    """Returns the tiers under the device. With no model, only the shared tier is opened, to carry purges."""
+    tiers: list[AnyTier] = []
+    if models:
+        with garbage_collection_paused():  # indexing a folder makes millions of objects
+            tiers += [tier for opener in LOCAL_TIERS.values() if (tier := opener(settings, books, models))]
+    if shared := _shared(settings, books, marks or PurgeMarks(None), keeps_pages=bool(models)):
         tiers.append(shared)
-    for at, tier in enumerate(tiers):
-        tier.below = tiers[at + 1 :]
+    for position, tier in enumerate(tiers):
+        tier.below = tiers[position + 1 :]
     return tiers

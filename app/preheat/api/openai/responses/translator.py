@@ -12,7 +12,7 @@ from preheat.api.openai.responses.request import UNBUILT, Item, ResponsesBody, r
 from preheat.api.openai.responses.store import Fingerprint, ResponseStore, Stored
 from preheat.api.openai.tools import read_format
 from preheat.api.protocol import Json, Translator
-from preheat.cache.purge_token import PurgeToken
+from preheat.cache import PurgeToken
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started

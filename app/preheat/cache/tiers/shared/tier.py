@@ -18,11 +18,11 @@ from typing import TypeVar
 
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import PAGE_BYTES, Node
+from preheat.cache.purge_marks import PurgeMarks, unseen
 from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
 from preheat.cache.tiers.base import Read, Tier, ready
 from preheat.cache.tiers.faults import Faults, SharedFault
-from preheat.cache.tiers.shared.purges import Purges, unseen
 from preheat.cache.tiers.shared.valkey_store import EVERYONE, CatalogEntry, Refused, ValkeyStore
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace, page_key
@@ -55,7 +55,13 @@ class SharedTier(Tier[_Entry]):
     name = "shared"
 
     def __init__(
-        self, books: CacheContext, remote: ValkeyStore, purges: Purges, queue_bytes: int, *, keeps_pages: bool = True
+        self,
+        books: CacheContext,
+        remote: ValkeyStore,
+        purges: PurgeMarks,
+        queue_bytes: int,
+        *,
+        keeps_pages: bool = True,
     ) -> None:
         """Unless it `keeps_pages`, it only passes purges on, and leaves eviction to the replicas."""
         super().__init__(books, 0)

@@ -14,7 +14,7 @@ from preheat.cache.snapshot.folder import PARTIAL, PURGES_FILE, SnapshotFolder
 logger = logging.getLogger(__name__)
 
 
-class Purges:
+class PurgeMarks:
     """Safe to share between threads. If the file is lost, the shared tier's purges are carried out again."""
 
     def __init__(self, folder: SnapshotFolder | None) -> None:
