@@ -50,10 +50,10 @@ def main() -> None:
     for pages in arguments.pages:
         with tempfile.TemporaryDirectory() as path:
             prompt = fill(SnapshotFolder(Path(path)), pages, arguments.file_pages)
-            books = CacheContext()
+            context = CacheContext()
             start = time.perf_counter()
-            cache = PrefixCache(books, open_tiers(Settings(cache_dir=path, disk_cache="1t"), books, {0}))
-            print(f"{cache.books.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
+            cache = PrefixCache(context, open_tiers(Settings(cache_dir=path, disk_cache="1t"), context, {0}))
+            print(f"{cache.context.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
             cache.close()
             gc.freeze()
             caches.append(cache)
@@ -65,7 +65,7 @@ def main() -> None:
             length = cache.match(_NAMESPACE, prompt).length
             own.append(time.perf_counter() - start)
     for cache, own in zip(caches, times, strict=True):
-        print(f"{cache.books.index.size:9,} pages: look-up of {length:,} tokens {median(own) * 1000:.2f} ms")
+        print(f"{cache.context.index.size:9,} pages: look-up of {length:,} tokens {median(own) * 1000:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ MAX_CHOICES = 128
 class Source:
     """Of something that ends up in the prompt."""
 
-    place: str = ""
+    json_path: str = ""
     """In the request's body, as in `messages[0].content`."""
     ttl: float | None = None
     """Set if a cache breakpoint follows it."""
@@ -124,7 +124,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class CacheControl:
-    whole: bool = True
+    caches_whole_prompt: bool = True
     """Whether all of it is cached, or only what its breakpoints end."""
     ttl: float | None = None
     """The least lifetime of the whole prompt."""
@@ -148,7 +148,7 @@ Prompt = Conversation | Speech | str | tuple[int, ...]
 @dataclass(frozen=True)
 class GenerationRequest:
     prompts: Sequence[Prompt]
-    place: str = "messages"
+    prompt_field: str = "messages"
     """The field that holds them."""
     choices: int = 1
     """For each prompt."""
@@ -158,7 +158,7 @@ class GenerationRequest:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     """How many alternatives go with each token's own."""
-    format: OutputConstraint = OutputConstraint()
+    constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
     query: str | None = None
     """If it is set, the prompts are documents to be ranked against it."""

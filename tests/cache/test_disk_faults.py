@@ -203,7 +203,7 @@ def test_writes_are_dropped_and_counted_when_the_disk_cannot_keep_up(tmp_path, m
             bench.serve("a", pages(4, seed), save=False)
         assert bench.faults() == {"dropped_writes": 2}
         assert "cannot keep up" in caplog.text
-        assert not bench.pool.unsaved.advance(wait=True)  # the last one is in no one's way, so it waits
+        assert not bench.pool.offload.advance(wait=True)  # the last one is in no one's way, so it waits
         assert bench.serve("a", pages(4, 0), save=False) == 64  # from the queue
         go_on.set()
 

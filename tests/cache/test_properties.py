@@ -26,7 +26,7 @@ def prefix_of(node):
     return (*prefix_of(node.parent), *np.frombuffer(node.tokens, "<u4").tolist()) if node else ()
 
 
-def activation(space, tokens):
+def last_hidden_state(space, tokens):
     return str(state(space, tokens, len(tokens))).encode()
 
 
@@ -40,19 +40,19 @@ class Simulation:
         self.seen = [[]]
         self.prefixes = set()
         self.prompt_ends = set()
-        ledger = self.bench.pool.ledger
-        choose = ledger.victim
+        table = self.bench.pool.table
+        choose = table.victim
 
         def victim(tenant, may_go=None):
             if node := choose(tenant, may_go):
                 self.forget(node)
             return node
 
-        ledger.victim = victim
+        table.victim = victim
 
     def forget(self, victim):
         """What only this page held. A sibling may start with the same tokens."""
-        assert not any(child in self.bench.pool.ledger.places for child in victim.children)
+        assert not any(child in self.bench.pool.table.locations for child in victim.children)
         whole, start = prefix_of(victim), len(prefix_of(victim.parent))
         siblings = [prefix_of(node) for node in victim.parent.children if node is not victim]
         for end in range(start + 1, len(whole) + 1):
@@ -77,8 +77,8 @@ class Simulation:
             assert self.live
             return
         assert lease.matched == longest
-        assert lease.activation in ([activation(space, tokens)] + ([] if is_repeat else [None]))
-        assert lease.cached == (longest if lease.activation else min(longest, len(tokens) - 1))
+        assert lease.last_hidden_state in ([last_hidden_state(space, tokens)] + ([] if is_repeat else [None]))
+        assert lease.cached == (longest if lease.last_hidden_state else min(longest, len(tokens) - 1))
         self.live.append(Request(space, tokens, len(tokens), lease, lease.cached))
 
     def advance(self, request):
@@ -91,7 +91,7 @@ class Simulation:
         self.bench.slots.compute(request.lease, request.space, tokens, request.computed, end)
         request.computed = end
         if end == request.prompt_length:
-            self.commit(request, activation(request.space, tokens))
+            self.commit(request, last_hidden_state(request.space, tokens))
             self.prompt_ends.add((request.space, tuple(tokens)))
         elif self.chance.random() < 0.5:
             self.commit(request)
@@ -110,8 +110,8 @@ class Simulation:
 
     def check(self):
         pool, slots = self.bench.pool, self.bench.slots
-        owners = {page: node.namespace for node, page in pool.ledger.places.items()}
-        assert len(owners) == len(pool.ledger.places)
+        owners = {page: node.namespace for node, page in pool.table.locations.items()}
+        assert len(owners) == len(pool.table.locations)
         for request in self.live:
             assert slots.holds(request.lease, request.space, request.tokens, request.computed)
             for page in request.lease.pages:
@@ -119,7 +119,7 @@ class Simulation:
         assert sorted([*pool.free, *owners]) == list(range(slots.pages))
         counts, leased = self.bench.cache.pages(), {page for r in self.live for page in r.lease.pages}
         assert (counts.free, counts.in_use) == (len(pool.free), len(leased))
-        assert all(node.holders or node.children for node in self.bench.books.index)
+        assert all(node.holders or node.children for node in self.bench.context.index)
 
 
 @pytest.mark.parametrize("pages", [9, 24, 2000], ids=["tiny", "tight", "roomy"])

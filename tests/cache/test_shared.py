@@ -23,7 +23,7 @@ class Replica(Bench):
         super().__init__(100, **options)
 
     def open_tiers(self):
-        self.shared = SharedTier(self.books, ValkeyStore(self._store_url), PurgeMarks(None), 1 << 30)
+        self.shared = SharedTier(self.context, ValkeyStore(self._store_url), PurgeMarks(None), 1 << 30)
         self.shared.wait_for_first_contact(60)
         return [*super().open_tiers(), self.shared]
 

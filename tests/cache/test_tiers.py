@@ -74,8 +74,8 @@ def test_a_growing_conversation_writes_only_what_is_new(bench, tmp_path):
     own, conversation = bench(ram=500, disk=500), pages(60, 1)
     for length in (500, 505, 510, 700, 900):
         own.serve("a", conversation[:length])
-    assert own.ram.ledger.used == 900 * LAYOUT.token_bytes
-    assert own.disk.ledger.used == stored(tmp_path) < 1.1 * 900 * LAYOUT.token_bytes
+    assert own.ram.table.used == 900 * LAYOUT.token_bytes
+    assert own.disk.table.used == stored(tmp_path) < 1.1 * 900 * LAYOUT.token_bytes
     assert bench(disk=500).serve("a", conversation) == 900
 
 
@@ -84,16 +84,16 @@ def test_a_shared_prefix_is_stored_once(bench, tmp_path):
     for seed in range(2, 22):
         own.serve("a", system + pages(7, seed)[:110])
     distinct = (1500 + 20 * 110) * LAYOUT.token_bytes
-    assert distinct <= own.ram.ledger.used <= stored(tmp_path) <= 1.1 * distinct
+    assert distinct <= own.ram.table.used <= stored(tmp_path) <= 1.1 * distinct
 
 
 @TIERS
 def test_a_prompt_larger_than_a_tier_keeps_its_start_there(bench, tier):
     own = bench(**{tier: 20})
     own.serve("a", pages(60, 1))
-    ledger = getattr(own, tier).ledger
-    assert ledger.used <= ledger.capacity
-    assert sorted(node.depth for node in ledger.places)[:19] == list(range(19))
+    table = getattr(own, tier).table
+    assert table.used <= table.capacity
+    assert sorted(node.depth for node in table.locations)[:19] == list(range(19))
 
 
 @TIERS
@@ -145,7 +145,7 @@ def test_a_purge_catches_running_requests_and_writes_in_flight(bench, tmp_path, 
     monkeypatch.setattr(own.disk.folder, "write", lambda *what: (writing.set(), go_on.wait(), write(*what)))
     for seed in (1, 2, 3):  # one being written, one queued, and one still only on the device
         own.serve("a", pages(3, seed), save=False)
-    own.pool.unsaved.advance(wait=True), own.pool.unsaved.advance(wait=True), writing.wait()
+    own.pool.offload.advance(wait=True), own.pool.offload.advance(wait=True), writing.wait()
     running = own.lease(space, tokens)
 
     purge = threading.Thread(target=own.cache.purge, args=["a"])
@@ -161,7 +161,7 @@ def test_a_purge_catches_running_requests_and_writes_in_flight(bench, tmp_path, 
     assert own.slots.holds(running, space, tokens, len(tokens))
     running.release()
     own.save()
-    assert (stored(tmp_path), own.books.index.size, own.cache.pages().free) == (0, 0, 64)
+    assert (stored(tmp_path), own.context.index.size, own.cache.pages().free) == (0, 0, 64)
 
 
 def test_pages_expire_in_every_tier_unless_they_are_used(bench, tmp_path):
@@ -173,7 +173,7 @@ def test_pages_expire_in_every_tier_unless_they_are_used(bench, tmp_path):
     assert [own.cached("a", pages(3, seed)) for seed in (1, 2)] == [48, 0]
     own.cache.expire()
     own.save()
-    assert own.books.index.size == 3
+    assert own.context.index.size == 3
     assert len(list(tmp_path.rglob("*.snapshot"))) == 1
 
 
@@ -195,15 +195,15 @@ def test_a_prefix_is_loaded_only_where_that_beats_computing_it(bench, tokens_a_s
     bench(disk=500).serve("a", pages(40, 1))
     own = bench(disk=500)
     own.disk.read_rate.record(1e9, 1000)  # 0.3 s for this prompt
-    own.pool.speeds.compute.record(tokens_a_second, 1)
+    own.pool.cost_model.compute.record(tokens_a_second, 1)
     assert own.serve("a", pages(40, 1)) == cached
 
 
 def test_a_load_that_gains_nothing_is_not_even_begun(bench):
     own = bench(ram=500)
     own.serve("a", pages(64, 1)), own.serve("a", pages(64, 2))
-    own.pool.speeds.upload.record(1e9, 30)  # 8 ms for each of its two runs: either alone is within the noise
-    own.pool.speeds.compute.record(1e6, 1)
+    own.pool.cost_model.upload.record(1e9, 30)  # 8 ms for each of its two runs: either alone is within the noise
+    own.pool.cost_model.compute.record(1e6, 1)
     assert own.serve("a", pages(64, 1)) == 0
 
 
@@ -212,7 +212,7 @@ def test_eviction_between_look_up_and_load_is_a_miss_and_no_fault(bench, monkeyp
     own, load = bench(disk=500), disk.load
 
     def evict_then_load(path):
-        with own.books.lock:
+        with own.context.lock:
             own.disk.make_room("a", 500 * PAGE_BYTES)
         own.disk.flush()
         return load(path)
@@ -246,21 +246,21 @@ def test_random_traffic_stays_right_and_within_budgets(bench, tmp_path, seed):
             assert min(longest, len(tokens) - 1) * roomy <= cached <= longest
             sent[tenant].append(tokens)
         assert own.disk.flush()
-        assert stored(tmp_path) == own.disk.ledger.used <= own.disk.ledger.capacity
-        assert all(tier.ledger.used <= tier.ledger.capacity for tier in own.cache.tiers)
-        assert not any(tier.ledger.over_quota("b") for tier in own.cache.tiers)
-        assert all(node.holders or node.children for node in own.books.index)
+        assert stored(tmp_path) == own.disk.table.used <= own.disk.table.capacity
+        assert all(tier.table.used <= tier.table.capacity for tier in own.cache.tiers)
+        assert not any(tier.table.over_quota("b") for tier in own.cache.tiers)
+        assert all(node.holders or node.children for node in own.context.index)
         assert own.faults() == {}
     own.cache.purge(None)
-    assert (own.books.index.size, own.cache.pages().free, stored(tmp_path)) == (0, 12, 0)
+    assert (own.context.index.size, own.cache.pages().free, stored(tmp_path)) == (0, 12, 0)
 
 
 def test_room_is_made_with_saved_pages_before_a_long_prompt_that_waits_to_be_saved(bench):
     own, popular, long = bench(64, ram=500), pages(4, 1), pages(60, 2)
-    own.books.policy.worth = lambda node, now: node.kind  # as it learns where reuse foretells reuse
+    own.context.policy.worth = lambda node, now: node.kind  # as it learns where reuse foretells reuse
     for _ in range(4):
         own.serve("a", popular)
     own.serve("a", long, save=False)
     own.serve("a", pages(1, 3), save=False)
-    assert len(own.ram.ledger.places) == 4
+    assert len(own.ram.table.locations) == 4
     assert (own.cached("a", popular), own.cached("a", long)) == (len(popular), len(long))

@@ -93,4 +93,4 @@ def test_a_day_is_the_most_that_a_request_allows_across_a_restart_too(tmp_path):
             assert (bench.cached("a", PINNED), bench.cached("a", PLAIN)) == (0, len(PLAIN))
         second.cache.expire()
         lookup = second.cache.find(namespace("a"), PINNED)
-        assert (lookup.seen, lookup.loss) == (len(PINNED), "expired")
+        assert (lookup.known_tokens, lookup.loss) == (len(PINNED), "expired")

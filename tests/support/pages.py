@@ -68,15 +68,15 @@ class Bench:
 
     def __init__(self, pages, quotas=None, ram=0, disk=0, folder=None, max_age=1e9, queue_bytes=1 << 30):
         self.clock = Clock()
-        self.books = CacheContext(
+        self.context = CacheContext(
             {name: pages * PAGE_BYTES for name, pages in (quotas or {}).items()}, max_age, self.clock
         )
         self.slots = Slots(pages)
-        self.ram = RamTier(self.books, ram * PAGE_BYTES) if ram else None
+        self.ram = RamTier(self.context, ram * PAGE_BYTES) if ram else None
         self.disk = None
         if disk:
-            self.disk = DiskTier(self.books, disk * PAGE_BYTES, SnapshotFolder(folder), queue_bytes, {IDENTITY.tag})
-        self.cache = PrefixCache(self.books, self.open_tiers())
+            self.disk = DiskTier(self.context, disk * PAGE_BYTES, SnapshotFolder(folder), queue_bytes, {IDENTITY.tag})
+        self.cache = PrefixCache(self.context, self.open_tiers())
         self.pool = self.cache.add_pool(self.slots, PAGE_BYTES, LAYOUT)
         self.promoted = Counter()
 
@@ -107,7 +107,7 @@ class Bench:
         return lease.cached
 
     def save(self):
-        while self.pool.unsaved.advance(wait=True, force=True):
+        while self.pool.offload.advance(wait=True, force=True):
             pass
         assert not self.disk or self.disk.flush()
 

@@ -81,10 +81,14 @@ class TokenBackend(Backend):
     async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
         task, *others = await self._tasks(call, scope)
         if others or (task.conversation and task.conversation.has_media):
-            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=task.request.place)
+            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=task.request.prompt_field)
         lookup, length = await self.find(task), len(task.tokens)
         cached = min(lookup.cached, length if self.answers_repeats else length - 1)
-        tiers = {tier: tokens for tier, tokens in PromptUsage.of(length, cached, lookup.held, 0).hits.items() if tokens}
+        tiers = {
+            tier: tokens
+            for tier, tokens in PromptUsage.of(length, cached, lookup.tokens_by_tier, 0).hits.items()
+            if tokens
+        }
         lost = await lost_tokens(self.input_processor, task, lookup, length, cached)
         divergence = await locate(self.input_processor, task, lookup) if "diverged" in lost else None
         return Explanation("tokens", length, tiers, lost, divergence)
@@ -105,7 +109,7 @@ class TokenBackend(Backend):
             searches = [
                 self.cache.discover(namespace, task.tokens, labels)
                 for task in tasks
-                if task.write_options.limit
+                if task.write_options.max_cached_tokens
                 for namespace, labels in self.look_ups(task)
             ]
             await asyncio.gather(*searches)
@@ -113,7 +117,7 @@ class TokenBackend(Backend):
 
     def _request(self, call: RawRequest) -> GenerationRequest:
         request = call.parse(self.media)
-        check_schemas(request.format)
+        check_schemas(request.constraint)
         return with_sorted_tools(request) if self._sort_tools else request
 
     async def _started(self, tasks: list[EngineRequest], prefills: dict[int, PrefillDone]) -> Started:

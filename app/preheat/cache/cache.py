@@ -58,10 +58,10 @@ def open_cache(
 
     Upstreams' salts follow the marks of purges, so with upstreams those are kept even where there is no disk tier.
     """
-    books = CacheContext(settings.cache_quotas, settings.cache_max_age)
+    context = CacheContext(settings.cache_quotas, settings.cache_max_age)
     keeps_marks = settings.disk_cache != 0 or has_upstreams
     marks = PurgeMarks(SnapshotFolder(settings.cache_dir) if keeps_marks else None)
-    prefixes = PrefixCache(books, open_tiers(settings, books, {model.tag for model in models}, marks))
+    prefixes = PrefixCache(context, open_tiers(settings, context, {model.tag for model in models}, marks))
     if models or prefixes.tiers:
         prefixes.start_upkeep()
     shared = None

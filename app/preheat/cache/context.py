@@ -42,7 +42,7 @@ class CacheContext:
 
     def claim(self, path: Sequence[Node], write_options: WriteOptions) -> None:
         """A request with these terms has sent these pages."""
-        for node in path[: pages_for(write_options.limit)]:
+        for node in path[: pages_for(write_options.max_cached_tokens)]:
             if node.retention is not write_options.retention:
                 node.retention = write_options.retention.widened(node.retention)
 

@@ -64,8 +64,8 @@ class Holdings(NamedTuple):
 class PrefixCache:
     """Any thread may call it. A call can wait for the lock, so the event loop calls it from a thread."""
 
-    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier] = ()) -> None:
-        self.books = books
+    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier] = ()) -> None:
+        self.context = context
         self.tiers = tuple(tiers)
         """These are the tiers under the device, the fastest first."""
         self._pools: list[PagePool] = []
@@ -75,8 +75,8 @@ class PrefixCache:
         self, store: PageStore, page_bytes: int, layout: RowLayout, states: StatePoolSize | None = None
     ) -> PagePool:
         """Adds one model's pages to the device tier, and its checkpoints if it is a hybrid model."""
-        state_pool = StatePool(self.books, self.tiers, *states) if states else None
-        self._pools.append(PagePool(self.books, self.tiers, store, page_bytes, layout, state_pool))
+        state_pool = StatePool(self.context, self.tiers, *states) if states else None
+        self._pools.append(PagePool(self.context, self.tiers, store, page_bytes, layout, state_pool))
         return self._pools[-1]
 
     @property
@@ -86,21 +86,21 @@ class PrefixCache:
     @property
     def max_age(self) -> float:
         """Nothing may be kept for more than this many seconds after its last use."""
-        return self.books.max_age
+        return self.context.max_age
 
     def purge_token(self, tenant: str) -> PurgeToken:
         """Take one when a request begins, and store nothing of it once the token is out of date."""
-        return self.books.purges.token(tenant)
+        return self.context.purges.token(tenant)
 
     def count_broken_pins(self, tenant: str, write_options: WriteOptions) -> None:
         """Records that a request's pins could not be kept, because its engine stored nothing."""
-        with self.books.lock:
-            self.books.pins.broken[tenant] += len(write_options.pins)
+        with self.context.lock:
+            self.context.pins.broken[tenant] += len(write_options.pins)
 
     def holdings(self, tenants: Iterable[str | None]) -> dict[str | None, Holdings]:
         """Returns each tenant's figures at one moment, so that they add up to those of None, which stands for all."""
         found = {}
-        with self.books.lock:
+        with self.context.lock:
             for tenant in tenants:
                 tiers = dict.fromkeys(TIER_NAMES, TierUsage(0, 0, 0)) | self.usage(tenant)
                 found[tenant] = Holdings(self.pages(tenant), tiers, self.pins(tenant))
@@ -112,25 +112,25 @@ class PrefixCache:
 
     def match(self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None) -> Match:
         """The longest cached prefix, in any tier or in one pool. It changes nothing."""
-        with self.books.lock:
-            usable = self.books.fresh(pool.ledger.places if pool else None)
-            return self.books.index.match(namespace, pack_tokens(tokens), usable)
+        with self.context.lock:
+            usable = self.context.fresh(pool.table.locations if pool else None)
+            return self.context.index.match(namespace, pack_tokens(tokens), usable)
 
     def resumable(self, pool: PagePool, namespace: Namespace, tokens: Sequence[int]) -> int:
         """How many of the tokens a lease would find ready on the device."""
-        with self.books.lock:
+        with self.context.lock:
             return ready(pool, namespace, tokens, self.match(namespace, tokens, pool))[0].length
 
     def find(
         self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None, match: Match | None = None
     ) -> LookupResult:
         """It changes nothing. Pass the match in any tier, if it is known."""
-        with self.books.lock:
+        with self.context.lock:
             match = match or self.match(namespace, tokens)
             lookup = self._find_pages(namespace, tokens, match)
-            if not (pool and pool.shelf):
+            if not (pool and pool.state_pool):
                 return lookup
-            states = deepest_states(pool, pool.shelf, namespace, tokens, match)
+            states = deepest_states(pool, pool.state_pool, namespace, tokens, match)
             return self.back_to_checkpoint(lookup, match, states[0].position if states else 0)
 
     def back_to_checkpoint(self, lookup: LookupResult, match: Match, position: int) -> LookupResult:
@@ -139,23 +139,25 @@ class PrefixCache:
             return lookup
         held = self._by_tier(match.up_to(min(position, match.length)))
         if position < match.length:
-            return replace(lookup, held=held, loss="no_snapshot")
+            return replace(lookup, tokens_by_tier=held, loss="no_snapshot")
         last_tier = next(reversed(held), self.tiers[0].name)
         held[last_tier] = held.get(last_tier, 0) + position - match.length  # the checkpoint holds these tokens' rows
         return LookupResult(held, position)
 
     def _find_pages(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> LookupResult:
-        books = self.books
+        context = self.context
         held = self._by_tier(match)
         if match.length == len(tokens):
             return LookupResult(held, match.length)
         packed = pack_tokens(tokens)
-        indexed = books.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
-        seen, loss = books.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
+        indexed = context.index.match(namespace, packed, lambda node: True, match.nodes[: match.length // PAGE_SIZE])
+        seen, loss = context.departures.follow(namespace, packed, indexed) or (indexed.length, "evicted")
         if indexed.length > match.length:
-            is_expired = books.is_expired(indexed.nodes[match.length // PAGE_SIZE], books.clock())
+            is_expired = context.is_expired(indexed.nodes[match.length // PAGE_SIZE], context.clock())
             loss = "expired" if is_expired else "evicted"
-        other = continuation(match, books.index.first_pages(namespace), books.fresh()) if seen == match.length else ()
+        other = (
+            continuation(match, context.index.first_pages(namespace), context.fresh()) if seen == match.length else ()
+        )
         return LookupResult(held, seen, loss, other)
 
     def acquire(
@@ -171,12 +173,12 @@ class PrefixCache:
 
         If the lower tiers have more that is worth loading, it returns a `PendingLoad` in place of a lease.
         """
-        with self.books.lock:
+        with self.context.lock:
             match = self.match(namespace, tokens, pool)
             longest = match
-            if self.tiers and not match.activation:
+            if self.tiers and not match.last_hidden_state:
                 whole = match.nodes[: min(match.length, len(tokens) - 1) // PAGE_SIZE]
-                longest = self.books.index.match(namespace, pack_tokens(tokens), self.books.fresh(), whole)
+                longest = self.context.index.match(namespace, pack_tokens(tokens), self.context.fresh(), whole)
             lookup, matched = self.find(namespace, tokens, pool, longest), match.length
             loading = plan_loading(pool, namespace, tokens, match, longest) if load else None
             state, reads = None, loading.reads if loading else []
@@ -184,7 +186,7 @@ class PrefixCache:
                 match = loading.held
             else:
                 match, state = ready(pool, namespace, tokens, match)
-            now = self.books.clock()
+            now = self.context.clock()
             for node in (*match.nodes, *(node for read in reads for node in read.nodes)):
                 node.used = now
 
@@ -192,7 +194,7 @@ class PrefixCache:
                 pending = PendingLoad(pool, namespace, match.tokens_to_skip(len(tokens)))
                 if not pending.take(match, len(tokens)):
                     return None
-                pending.begin(ReadAhead(reads, loading.length, pool.speeds))
+                pending.begin(ReadAhead(reads, loading.length, pool.cost_model))
                 return pending
             lease = Lease(pool, namespace, match, len(tokens), write_options, lookup, matched)
             if not lease.take(match, len(tokens)):
@@ -206,18 +208,18 @@ class PrefixCache:
 
         Raises `OSError` if a tier could not delete them.
         """
-        with self.books.lock:
+        with self.context.lock:
             before = {name: usage.bytes for name, usage in self.usage(tenant).items()}
-            self.books.purges.add(tenant)
-            nodes = self.books.index.detach(tenant)
+            self.context.purges.add(tenant)
+            nodes = self.context.index.detach(tenant)
             for pool in self._pools:
                 for node in nodes:
-                    pool.unsaved.forget(node)
+                    pool.offload.forget(node)
             for node in reversed(nodes):
                 node.use, node.retention, node.pinned_until = None, None, 0
                 self._drop(node)
-            self.books.policy.forget(tenant)
-            self.books.departures.forget(tenant)
+            self.context.policy.forget(tenant)
+            self.context.departures.forget(tenant)
             pending = [future for tier in self.tiers if (future := tier.purge(tenant))]
         for future in pending:
             future.result(_PURGE_SECONDS)
@@ -225,23 +227,23 @@ class PrefixCache:
 
     def set_quotas(self, quotas: Mapping[str, int]) -> None:
         """The device follows at each tenant's next request."""
-        with self.books.lock:
-            self.books.quotas.clear()
-            self.books.quotas.update(quotas)
+        with self.context.lock:
+            self.context.quotas.clear()
+            self.context.quotas.update(quotas)
             for tier in self.tiers:
                 for tenant in quotas:
                     tier.make_room(tenant, 0)
 
     def expire(self) -> None:
         """Drop the pages that are past their age. No look-up matches them even before."""
-        with self.books.lock:
-            held = [node for ledger in self._ledgers() for node in ledger.places]
-            self.books.pins.expire(now := self.books.clock())
-        expired = sorted({node for node in held if self.books.is_expired(node, now)}, key=lambda node: -node.depth)
+        with self.context.lock:
+            held = [node for table in self._tables() for node in table.locations]
+            self.context.pins.expire(now := self.context.clock())
+        expired = sorted({node for node in held if self.context.is_expired(node, now)}, key=lambda node: -node.depth)
         for at in range(0, len(expired), _SLICE):
-            with self.books.lock:
+            with self.context.lock:
                 for node in expired[at : at + _SLICE]:
-                    if self.books.is_expired(node, now):
+                    if self.context.is_expired(node, now):
                         self._drop(node)
 
     def start_upkeep(self) -> None:
@@ -255,45 +257,47 @@ class PrefixCache:
 
     def pages(self, tenant: str | None = None) -> PageCounts:
         """Of the device tier. To a tenant, every page that is not its own looks free."""
-        with self.books.lock:
+        with self.context.lock:
             total = sum(pool.store.pages for pool in self._pools)
-            held = sum(_of(pool.ledger.usage, tenant) // pool.page_bytes for pool in self._pools)
+            held = sum(_of(pool.table.usage, tenant) // pool.page_bytes for pool in self._pools)
             in_use = sum(_of(pool.in_use, tenant) for pool in self._pools)
         return PageCounts(total, total - held, held - in_use, in_use)
 
     def usage(self, tenant: str | None = None) -> dict[str, TierUsage]:
-        def total(ledgers: list[TierTable[Any]], details: Mapping[str, object]) -> TierUsage:
+        def total(tables: list[TierTable[Any]], details: Mapping[str, object]) -> TierUsage:
             return TierUsage(
-                sum(_of(ledger.usage, tenant) for ledger in ledgers),
-                sum(ledger.capacity for ledger in ledgers),
-                sum(_of(ledger.evictions, tenant) for ledger in ledgers),
+                sum(_of(table.usage, tenant) for table in tables),
+                sum(table.capacity for table in tables),
+                sum(_of(table.evictions, tenant) for table in tables),
                 details if tenant is None else {},
             )
 
-        with self.books.lock:
-            lower = {tier.name: total([tier.ledger], tier.details) for tier in self.tiers}
+        with self.context.lock:
+            lower = {tier.name: total([tier.table], tier.details) for tier in self.tiers}
             return {
-                "device": total([*(pool.ledger for pool in self._pools), *(own.ledger for own in self._shelves())], {}),
+                "device": total(
+                    [*(pool.table for pool in self._pools), *(own.table for own in self._state_pools())], {}
+                ),
                 **lower,
             }
 
     def pins(self, tenant: str | None = None) -> PinCounts:
-        with self.books.lock:
-            pins = self.books.pins
-            ends = (end for end in pins.ends(self.books.clock()) if not end.is_state)
+        with self.context.lock:
+            pins = self.context.pins
+            ends = (end for end in pins.ends(self.context.clock()) if not end.is_state)
             active = sum(tenant in (None, end.namespace.tenant) for end in ends)
             return PinCounts(active, _of(pins.broken, tenant))
 
     def tenants(self) -> set[str]:
-        with self.books.lock:
-            return {tenant for ledger in self._ledgers() for tenant in ledger.usage}
+        with self.context.lock:
+            return {tenant for table in self._tables() for tenant in table.usage}
 
     def _by_tier(self, match: Match) -> dict[str, int]:
-        places = [("device", pool.ledger.places) for pool in self._pools]
-        places += [(tier.name, tier.ledger.places) for tier in self.tiers]
+        locations = [("device", pool.table.locations) for pool in self._pools]
+        locations += [(tier.name, tier.table.locations) for tier in self.tiers]
         held: Counter[str] = Counter()
         nodes = match.nodes
-        for name, own in places:
+        for name, own in locations:
             elsewhere = list(filterfalse(own.__contains__, nodes))
             held[name] += (len(nodes) - len(elsewhere)) * PAGE_SIZE
             if nodes and nodes[-1] is match.nodes[-1] and nodes[-1] in own:
@@ -301,28 +305,28 @@ class PrefixCache:
             nodes = elsewhere
         return +held
 
-    def _ledgers(self) -> list[TierTable[Any]]:
-        return [*(pool.ledger for pool in self._pools), *(tier.ledger for tier in (*self._shelves(), *self.tiers))]
+    def _tables(self) -> list[TierTable[Any]]:
+        return [*(pool.table for pool in self._pools), *(tier.table for tier in (*self._state_pools(), *self.tiers))]
 
-    def _shelves(self) -> list[AnyTier]:
-        return [pool.shelf for pool in self._pools if pool.shelf]
+    def _state_pools(self) -> list[AnyTier]:
+        return [pool.state_pool for pool in self._pools if pool.state_pool]
 
     def _drop(self, node: Node) -> None:
         """From every tier, unless a lease holds it."""
         for pool in self._pools:
-            if node in pool.ledger.places and node not in pool.ledger.guarded:
+            if node in pool.table.locations and node not in pool.table.guarded:
                 pool.drop(node)
-        for tier in (*self._shelves(), *self.tiers):
-            if node in tier.ledger.places:
+        for tier in (*self._state_pools(), *self.tiers):
+            if node in tier.table.locations:
                 tier.drop(node)
 
     def _upkeep(self) -> None:
-        swept = self.books.clock()
+        swept = self.context.clock()
         while not self._closed.wait(_UPKEEP_SECONDS):
             for tier in self.tiers:
                 tier.maintain()
-            if self.books.clock() - swept > min(self.books.max_age / 100, 600):
-                swept = self.books.clock()
+            if self.context.clock() - swept > min(self.context.max_age / 100, 600):
+                swept = self.context.clock()
                 self.expire()
 
 

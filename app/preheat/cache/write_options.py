@@ -29,7 +29,7 @@ class Pin(NamedTuple):
 @dataclass(frozen=True)
 class WriteOptions:
     retention: Retention = Retention()
-    limit: int = sys.maxsize
+    max_cached_tokens: int = sys.maxsize
     """The tokens after these are not cached."""
     pins: tuple[Pin, ...] = ()
 

@@ -70,7 +70,7 @@ class EngineRequest:
     @property
     def markers(self) -> tuple[str, ...]:
         """They must reach the parser, even where they are special tokens."""
-        calls = self.tool_format.call_markers if self.request.format.tools else ()
+        calls = self.tool_format.call_markers if self.request.constraint.tools else ()
         return (*calls, *(self.tool_format.thinking or ()))
 
     def max_tokens(self, context: int) -> int:

@@ -45,10 +45,12 @@ class InputProcessor:
             tokens = await self.codec.encode_raw(prompt, task.namespace)
         else:
             assert isinstance(prompt, tuple), "speech has a backend of its own"
-            check_tokens(tokens := list(prompt), self.codec.vocabulary, request.place)
+            check_tokens(tokens := list(prompt), self.codec.vocabulary, request.prompt_field)
         if not tokens:
-            raise InvalidRequest(f"The model makes no tokens of the {request.place}.", param=request.place)
-        check_room(len(tokens), self._context, request.place)
+            raise InvalidRequest(
+                f"The model makes no tokens of the {request.prompt_field}.", param=request.prompt_field
+            )
+        check_room(len(tokens), self._context, request.prompt_field)
 
         task = replace(task, tokens=tokens)
         pins = await self._breakpoints(task)
@@ -57,7 +59,7 @@ class InputProcessor:
             write_options=_write_options(request.caching, pins, len(tokens)),
             breakpoints=tuple(p[0] for p in pins),
         )
-        if not task.write_options.limit:
+        if not task.write_options.max_cached_tokens:
             return replace(task, namespace=self._unshared(scope))
         if self._former_identity:
             return replace(task, former_namespace=derive_namespace(self._former_identity, scope))
@@ -82,7 +84,7 @@ class InputProcessor:
         request = task.request
         if (
             conversation.tools
-            and not request.format.tools
+            and not request.constraint.tools
             and (opener := await self.codec.token_of(tool_format.opener))
         ):
             sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
@@ -90,7 +92,7 @@ class InputProcessor:
         rendered = await self.codec.render(tool_format.adapt(conversation))
         task = replace(task, request=request, conversation=conversation, tool_format=tool_format, rendered=rendered)
         # A model that was told of its tools in the system prompt may write markers which only we know to keep.
-        has_our_markers = request.format.tools and not (tool_format.is_native or request.format.is_forced)
+        has_our_markers = request.constraint.tools and not (tool_format.is_native or request.constraint.is_forced)
         if self._engine_parses_chat and (conversation.has_media or not has_our_markers):
             return replace(task, is_parsed_by_engine=True)
         if tool_format.thinking and self.codec.spelled(rendered[-200:]).rstrip().endswith(tool_format.thinking[0]):
@@ -108,7 +110,7 @@ class InputProcessor:
         if not (task.conversation and _has_breakpoints(task.conversation)):
             return []
         ends = [(place.end, place.source.ttl) for place in await self.places(task) if place.source.ttl is not None]
-        latest = ends[task.request.caching.whole - MAX_BREAKPOINTS :]
+        latest = ends[task.request.caching.caches_whole_prompt - MAX_BREAKPOINTS :]
         return [Pin(length, ttl) for end, ttl in latest if (length := await self.tokens_before(task, end))]
 
     def _unshared(self, scope: CacheScope) -> Namespace:
@@ -133,6 +135,6 @@ def _has_breakpoints(conversation: Conversation) -> bool:
 def _write_options(caching: CacheControl, pins: list[Pin], length: int) -> WriteOptions:
     if caching == CacheControl() and not pins:
         return WriteOptions()
-    limit = sys.maxsize if caching.whole else max((pin.length for pin in pins), default=0)
-    implied = [Pin(length, caching.ttl)] if caching.whole and caching.ttl else []
+    limit = sys.maxsize if caching.caches_whole_prompt else max((pin.length for pin in pins), default=0)
+    implied = [Pin(length, caching.ttl)] if caching.caches_whole_prompt and caching.ttl else []
     return WriteOptions(Retention(not caching.in_memory, caching.max_age), limit, (*pins, *implied))

@@ -17,9 +17,9 @@ async def lost_tokens(
 ) -> dict[Cause, int]:
     """In the prompt's order."""
     held = max(lookup.cached, cached)
-    seen = max(lookup.seen, held)
-    written = max(min(task.write_options.limit, length), seen)
-    has_diverged = seen == lookup.seen < written and await _has_diverged(input_processor, task, lookup)
+    seen = max(lookup.known_tokens, held)
+    written = max(min(task.write_options.max_cached_tokens, length), seen)
+    has_diverged = seen == lookup.known_tokens < written and await _has_diverged(input_processor, task, lookup)
     lost: dict[Cause, int] = {
         "recomputed": held - cached,
         lookup.loss: seen - held,
@@ -31,25 +31,27 @@ async def lost_tokens(
 
 async def _has_diverged(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> bool:
     """Prompts that share only the template's opening are unrelated."""
-    if not lookup.other or lookup.seen >= _LONGEST_OPENING:
-        return bool(lookup.other)
-    later = pack_tokens(task.tokens[lookup.seen :][_SAME_TEXT])
-    if len(later) == (_SAME_TEXT.stop - _SAME_TEXT.start) * TOKEN_BYTES and later in pack_tokens(lookup.other):
+    if not lookup.other_continuation or lookup.known_tokens >= _LONGEST_OPENING:
+        return bool(lookup.other_continuation)
+    later = pack_tokens(task.tokens[lookup.known_tokens :][_SAME_TEXT])
+    if len(later) == (_SAME_TEXT.stop - _SAME_TEXT.start) * TOKEN_BYTES and later in pack_tokens(
+        lookup.other_continuation
+    ):
         return True
     places = await input_processor.places(task)
-    return lookup.seen > (await input_processor.tokens_before(task, places[0].start) if places else 1)
+    return lookup.known_tokens > (await input_processor.tokens_before(task, places[0].start) if places else 1)
 
 
 async def locate(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> Divergence:
     codec = input_processor.codec
     ours = await codec.decode(task.tokens)
-    theirs = await codec.decode([*task.tokens[: lookup.seen], *lookup.other])
+    theirs = await codec.decode([*task.tokens[: lookup.known_tokens], *lookup.other_continuation])
     at = shared_start(ours, theirs)
     places = await input_processor.places(task, decoded=ours)
     place = _place_at(places, at)
     if place is None:
-        return Divergence.between(task.request.place, None if places else at, ours, theirs, at)
-    return Divergence.between(place.source.place, place.character(at), ours, theirs, at)
+        return Divergence.between(task.request.prompt_field, None if places else at, ours, theirs, at)
+    return Divergence.between(place.source.json_path, place.character(at), ours, theirs, at)
 
 
 def _place_at(places: list[PromptSpan], at: int) -> PromptSpan | None:

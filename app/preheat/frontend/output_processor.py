@@ -21,7 +21,7 @@ class OutputProcessor:
     """Text always goes through our parser, which finds the calls that the engine did not set apart."""
 
     def __init__(self, number: int, task: EngineRequest) -> None:
-        format_ = task.request.format
+        format_ = task.request.constraint
         self.tokens = self.reasoning_tokens = 0
         self.deltas: list[Delta] = []
         """These are kept if the request has a schema or tools."""

@@ -25,7 +25,7 @@ Emit = Callable[[Any], None]
 
 async def constraint_for(task: EngineRequest, text: TextModel) -> Constraint | None:
     """It also gets the vocabulary's bytes ready for a task that needs them, which the device's thread must not do."""
-    format_ = task.request.format
+    format_ = task.request.constraint
     is_needed = needs_constraint(format_, len(task.conversation.tools) if task.conversation else 0)
     if not is_needed and task.request.logprobs is None:
         return None

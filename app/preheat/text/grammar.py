@@ -62,7 +62,7 @@ def needs_constraint(format_: OutputConstraint, offered: int) -> bool:
 
 def check_schemas(format_: OutputConstraint) -> None:
     """Those that are promised to hold must be ones that can be enforced."""
-    promised = [(arguments_schema(tool), tool.source.place) for tool in format_.tools if tool.strict]
+    promised = [(arguments_schema(tool), tool.source.json_path) for tool in format_.tools if tool.strict]
     for schema, place in promised + ([] if format_.schema is None else [(format_.schema, format_.schema_path)]):
         if problem := _problem(schema):
             raise InvalidRequest(f"The schema in {place} is not usable: {problem}.", code="invalid_schema", param=place)

@@ -27,10 +27,10 @@ SYSTEM = {"role": "system", "content": words(300, "system")}
 
 @contextmanager
 def on_disk(device, folder, ram=0, **options):
-    books = CacheContext()
-    tiers = [RamTier(books, ram)] if ram else []
-    tiers.append(DiskTier(books, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
-    cache = PrefixCache(books, tiers)
+    context = CacheContext()
+    tiers = [RamTier(context, ram)] if ram else []
+    tiers.append(DiskTier(context, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
+    cache = PrefixCache(context, tiers)
     yield Rig(HYBRID, device, cache=cache, **options)
     cache.close()
 
@@ -122,7 +122,7 @@ def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_to_them(tmp_
         rig.run()
         assert sum(bool(own.prefilled.usage.cached) for own in sequences) > 50
         rig.cache.purge(None)
-        assert ([own.bytes for own in rig.cache.usage().values()], rig.cache.books.index.size) == ([0, 0, 0], 0)
+        assert ([own.bytes for own in rig.cache.usage().values()], rig.cache.context.index.size) == ([0, 0, 0], 0)
     cold = Rig(HYBRID, device, pages=2000)
     for at, own in enumerate(sequences):
         expected = cold.answer(own.tokens[: own.prompt_length], own.reply.script, tenant=str(at)).reply.logits

@@ -152,9 +152,9 @@ def test_random_traffic_in_a_tiny_pool_gives_cold_logits(seed):
 def test_pages_are_saved_in_a_pause_or_after_a_while_without_one(monkeypatch):
     now = [1000.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    books = CacheContext()
-    ram = RamTier(books, 1 << 30)
-    rig = Rig("qwen3", CPU, cache=PrefixCache(books, [ram]))
+    context = CacheContext()
+    ram = RamTier(context, 1 << 30)
+    rig = Rig("qwen3", CPU, cache=PrefixCache(context, [ram]))
 
     def starts_saving(seed, pause):
         rig.submit([seed, *tokens(19)])
@@ -164,5 +164,5 @@ def test_pages_are_saved_in_a_pause_or_after_a_while_without_one(monkeypatch):
 
     assert [starts_saving(seed, 0.015) for seed in range(17)] == [False] * 16 + [True]
     rig.run()
-    assert len(ram.ledger.places) == 34
+    assert len(ram.table.locations) == 34
     assert starts_saving(17, 0.03)

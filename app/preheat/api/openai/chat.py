@@ -117,7 +117,7 @@ class ChatTranslator(Translator):
             [Conversation(messages, tools, body.variables(body.reasoning_effort, body.verbosity))],
             choices=body.n,
             logprobs=body.top_logprobs if self._has_logprobs else None,
-            format=read_format(
+            constraint=read_format(
                 tools,
                 body.tool_choice,
                 parallel=body.parallel_tool_calls,

@@ -63,9 +63,9 @@ def ending_in(message: Message, source: Source) -> Message:
         return message
     if message.tool_calls:
         *calls, call = message.tool_calls
-        return replace(message, tool_calls=(*calls, replace(call, source=Source(call.source.place, source.ttl))))
+        return replace(message, tool_calls=(*calls, replace(call, source=Source(call.source.json_path, source.ttl))))
     *sections, last = message.sections or [TextPart(0, len(message.content), source)]
-    return replace(message, sections=(*sections, replace(last, source=Source(last.source.place, source.ttl))))
+    return replace(message, sections=(*sections, replace(last, source=Source(last.source.json_path, source.ttl))))
 
 
 def text_of(part: Part, place: str) -> str:

@@ -166,7 +166,7 @@ class Body(Envelope):
             "sampling": Sampling(**{name: getattr(self, name) for name in Sampling.__dataclass_fields__}),
             "max_tokens": 0 if self.prewarm else max_tokens,
             "stop": tuple(stop for stop in self.stop if stop),
-            "caching": replace(retained(self.prompt_cache_retention), whole=whole, ttl=ttl),
+            "caching": replace(retained(self.prompt_cache_retention), caches_whole_prompt=whole, ttl=ttl),
         }
 
 

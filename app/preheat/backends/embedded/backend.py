@@ -49,7 +49,7 @@ class EmbeddedBackend(TokenBackend):
         self._engine.outbox.loop = asyncio.get_running_loop()
         self._worker.add(self._engine)
         self._pool = self._engine.scheduler.pool
-        self.labels = STATE_MARK if self._pool.shelf else None
+        self.labels = STATE_MARK if self._pool.state_pool else None
 
     @property
     def fault(self) -> str | None:
@@ -75,7 +75,7 @@ class EmbeddedBackend(TokenBackend):
         emit = partial(self._engine.outbox.post, outputs.put_nowait)
         reply = SequenceDecoder(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
         sequence = EngineSequence(task.tokens, task.namespace, reply, task.write_options)
-        if self._pool.shelf:
+        if self._pool.state_pool:
             sequence.cuts = {*task.breakpoints, *self._model.text.boundaries(task.tokens)[-_MOST_BOUNDARIES:]}
         self._worker.submit(self._engine, sequence)
         try:

@@ -53,7 +53,7 @@ class Engine:
             return Progress.WORKED
         if saver.is_busy or list(scheduler):
             return Progress.WAITING
-        return Progress.RESTING if scheduler.pool.unsaved else Progress.IDLE
+        return Progress.RESTING if scheduler.pool.offload else Progress.IDLE
 
     def fail_all(self, error: RequestError, *, save: bool) -> None:
         """Without `save`, this does not touch the device."""
@@ -61,12 +61,14 @@ class Engine:
             self._end(sequence, error, used=save)
         self.outbox.flush()
         if not save:
-            self.scheduler.pool.unsaved.clear()
+            self.scheduler.pool.offload.clear()
 
     def _answer_repeats(self) -> None:
         """A prompt that is cached to its end gets its first token from its last activation."""
         running = self.scheduler.leases
-        repeats = {s: lease.activation for s, lease in running.items() if lease.activation and not s.remaining}
+        repeats = {
+            s: lease.last_hidden_state for s, lease in running.items() if lease.last_hidden_state and not s.remaining
+        }
         if repeats:
             activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
             self._end_all(self._advance(dict(zip(repeats, self._model.logits(activations), strict=True))))

@@ -25,24 +25,24 @@ class OffloadPacer:
         self._last_computed = 0.0
 
     def note_step(self, *, computed: bool) -> None:
-        now, unsaved = time.monotonic(), self._pool.unsaved
+        now, offload = time.monotonic(), self._pool.offload
         if computed:
             self._last_computed = now
-        self.is_busy = bool(unsaved) and (
-            self.is_busy or now - self._last_computed > PAUSE or unsaved.lag > _START_WITHIN
+        self.is_busy = bool(offload) and (
+            self.is_busy or now - self._last_computed > PAUSE or offload.lag > _START_WITHIN
         )
 
     def save(self, step_seconds: float) -> bool:
         """One run of pages, more after a long step, and yet more when they are overdue. Returns whether any moved."""
-        unsaved, moved = self._pool.unsaved, False
+        offload, moved = self._pool.offload, False
         if self.is_busy:
-            is_overdue = unsaved.lag > _OVERDUE
+            is_overdue = offload.lag > _OVERDUE
             seconds = max(step_seconds, _OVERDUE_TURN) if is_overdue else step_seconds * _SHARE_OF_A_STEP
             deadline = time.monotonic() + seconds
-            moved = unsaved.advance()
-            while time.monotonic() < deadline and unsaved.advance(wait=is_overdue):
+            moved = offload.advance()
+            while time.monotonic() < deadline and offload.advance(wait=is_overdue):
                 pass
-            self.is_busy = bool(unsaved)
-        if (shelf := self._pool.shelf) and shelf.unsaved:
-            shelf.save(unsaved)
+            self.is_busy = bool(offload)
+        if (state_pool := self._pool.state_pool) and state_pool.offload:
+            state_pool.save(offload)
         return moved

@@ -134,7 +134,7 @@ class Scheduler:
     def record(self, plan: dict[EngineSequence, int], seconds: float) -> None:
         """A step took so long. Call it before the sequences move on."""
         if max(plan.values()) >= _LEAST_CHUNK:
-            self.pool.speeds.compute.record(sum(plan.values()), seconds)
+            self.pool.cost_model.compute.record(sum(plan.values()), seconds)
             self._work_rate.record(sum(rows * _weight(sequence) for sequence, rows in plan.items()), seconds)
 
     def _chunk_beside_streams(self, groups: Iterable[list[EngineSequence]], seconds: float) -> int:
@@ -150,7 +150,7 @@ class Scheduler:
             if leader in self.running and leader.computed < shared:
                 return True
         leaders = [
-            (other, min(common_prefix(sequence.tokens, other.tokens), other.write_options.limit))
+            (other, min(common_prefix(sequence.tokens, other.tokens), other.write_options.max_cached_tokens))
             for other in self._prefilling(sequence.namespace)
         ]
         sequence.follows = None
@@ -160,7 +160,7 @@ class Scheduler:
             # A few tokens are cheaper to compute again than to wait a step for.
             if gain >= PAGE_SIZE or (gain > 0 and shared == len(sequence.tokens)):
                 sequence.follows = (leader, shared)
-                if self.pool.shelf:
+                if self.pool.state_pool:
                     leader.cuts.add(shared)
         return sequence.follows is not None
 
@@ -198,8 +198,8 @@ class Scheduler:
             sequence.computed = lease.cached
             if isinstance(lease, Lease):
                 sequence.count_hits(lease)
-                if self.pool.shelf:
-                    self._restore_state(sequence, lease, self.pool.shelf.layout.token_bytes * PAGE_SIZE)
+                if self.pool.state_pool:
+                    self._restore_state(sequence, lease, self.pool.state_pool.layout.token_bytes * PAGE_SIZE)
         return lease is not None
 
     def _restore_state(self, sequence: EngineSequence, lease: Lease, size: int) -> None:
@@ -207,7 +207,7 @@ class Scheduler:
         taken = {other.slot for other in self.leases if other is not sequence}
         sequence.slot = min(set(range(self._max_sequences)) - taken)
         self._store.write_state(sequence.slot, lease.state or bytes(size))
-        sequence.cuts |= {sequence.prompt_length, min(lease.lookup.seen, sequence.prompt_length)}
+        sequence.cuts |= {sequence.prompt_length, min(lease.lookup.known_tokens, sequence.prompt_length)}
 
     def _stop_waiting(self, sequence: EngineSequence) -> None:
         self._waiting[sequence.tenant].remove(sequence)

@@ -59,6 +59,6 @@ class EngineSequence:
         """Usage follows the poorest of its leases: after a preemption, it may have to compute what it first found."""
         if lease.cached < self._least_cached:
             self._least_cached = lease.cached
-            written = max(min(self.prompt_length, self.write_options.limit) - lease.matched, 0)
+            written = max(min(self.prompt_length, self.write_options.max_cached_tokens) - lease.matched, 0)
             usage = PromptUsage.of(self.prompt_length, lease.cached, self.promoted, written)
             self.prefilled = PrefillDone(usage, lease.lookup)

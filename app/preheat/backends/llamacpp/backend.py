@@ -88,7 +88,7 @@ class LlamaBackend(TokenBackend):
 
     async def generate(self, task: EngineRequest) -> list[Generation]:
         keeper, request = self._keeper, task.request
-        has_schemas = request.format.is_forced or request.format.tools
+        has_schemas = request.constraint.is_forced or request.constraint.tools
         shared = await asyncio.to_thread(prompt_body, task) if has_schemas else prompt_body(task)
         prompt = await self._landmarks.slot_prompt(task)
         self._media_requests += prompt.has_media
@@ -101,9 +101,9 @@ class LlamaBackend(TokenBackend):
 
     async def check_reply(self, task: EngineRequest, deltas: Sequence[Delta]) -> bool:
         request = task.request
-        if not promises_a_schema(request.format):
+        if not promises_a_schema(request.constraint):
             return True
-        return await asyncio.to_thread(check_reply, request.format, deltas, may_be_cut=bool(request.stop))
+        return await asyncio.to_thread(check_reply, request.constraint, deltas, may_be_cut=bool(request.stop))
 
     def look_ups(self, task: EngineRequest) -> list[tuple[Namespace, bytes | None]]:
         found = [(task.namespace, STATE_MARK if self._keeper.engine.needs_checkpoints else None)]

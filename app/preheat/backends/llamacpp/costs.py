@@ -17,12 +17,12 @@ _FEWEST_MEASURED_BYTES = 16 * MIB  # a smaller transfer's time is mostly that of
 class Costs:
     def __init__(self, compute: Throughput, slot_bytes: Callable[[int], int]) -> None:
         """`slot_bytes` gives the size of a slot that holds so many tokens."""
-        self.speeds = CostModel(compute, Throughput(16 * MIB, 0.008), NOISE)
+        self.cost_model = CostModel(compute, Throughput(16 * MIB, 0.008), NOISE)
         self.slot_bytes = slot_bytes
         self._saving = Throughput(16 * MIB, 0.010)
 
     def compute(self, tokens: int) -> float:
-        seconds = self.speeds.compute.seconds_for(max(tokens, 0))
+        seconds = self.cost_model.compute.seconds_for(max(tokens, 0))
         return max(tokens, 0) * _UNMEASURED_TOKEN_SECONDS if seconds is None else seconds
 
     def save(self, length: int) -> float:
@@ -30,7 +30,7 @@ class Costs:
         return self._saving.seconds_for(self.slot_bytes(length)) or 0.0
 
     def restore(self, length: int) -> float:
-        return self.speeds.upload_seconds(self.slot_bytes(length))
+        return self.cost_model.upload_seconds(self.slot_bytes(length))
 
     def repays_a_restore(self, length: int, gain: int) -> bool:
         return gain > 0 and self.restore(length) <= self.compute(gain) + NOISE
@@ -41,7 +41,7 @@ class Costs:
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
         if tokens >= _FEWEST_MEASURED_TOKENS:
-            self.speeds.compute.record(tokens, seconds)
+            self.cost_model.compute.record(tokens, seconds)
 
     def record_save(self, size: int, seconds: float) -> None:
         if size >= _FEWEST_MEASURED_BYTES:
@@ -49,4 +49,4 @@ class Costs:
 
     def record_restore(self, size: int, seconds: float) -> None:
         if size >= _FEWEST_MEASURED_BYTES:
-            self.speeds.upload.record(size, seconds)
+            self.cost_model.upload.record(size, seconds)

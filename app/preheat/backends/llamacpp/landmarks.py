@@ -43,7 +43,9 @@ class Landmarks:
         # llama-server's own last checkpoint is one token before this, which is just what going back to it takes.
         history_length = max(len(tokens) - max(changing, LAG - 1), 1)
         ends = {
-            min(end, len(task.tokens), len(tokens) - 1) for end in shared_ends if 0 < end <= task.write_options.limit
+            min(end, len(task.tokens), len(tokens) - 1)
+            for end in shared_ends
+            if 0 < end <= task.write_options.max_cached_tokens
         }
         return SlotPrompt(
             task.namespace,

@@ -58,7 +58,7 @@ class Launched:
             kept_cells = self.window + PAGE_SIZE if self.window else None
             was_whole = _was_whole(engine.probe)
             store = SlotStore(
-                cache, self.staging, slot_format, engine.costs.speeds, window=kept_cells, former_is_whole=was_whole
+                cache, self.staging, slot_format, engine.costs.cost_model, window=kept_cells, former_is_whole=was_whole
             )
             transfers = Transfers(engine, store, self.staging, cache)
         return SlotCache(engine, Slots(self.props["total_slots"]), transfers, cache)

@@ -101,7 +101,7 @@ class PoolingBackend(Backend):
         request = call.parse(())
         for prompt in request.prompts:
             if isinstance(prompt, tuple):
-                check_tokens(prompt, self._vocabulary, request.place)
+                check_tokens(prompt, self._vocabulary, request.prompt_field)
         return request
 
     async def _take_a_turn(self, scope: CacheScope, body: dict[str, Any]) -> Any:

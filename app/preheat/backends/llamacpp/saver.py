@@ -132,7 +132,7 @@ class Saver:
         positions = contents.shared_ends | contents.branch_points
         if not any(0 <= contents.history_length - position < NEARBY for position in positions):
             positions.add(contents.history_length)
-        limit = min(len(contents.tokens), contents.length - 1, contents.write_options.limit)
+        limit = min(len(contents.tokens), contents.length - 1, contents.write_options.max_cached_tokens)
         return sorted(at for at in positions if 0 < at <= limit and contents.rewinds.reaches(at))
 
     async def _resumable(self, contents: SlotContents, positions: Collection[int]) -> dict[int, int]:

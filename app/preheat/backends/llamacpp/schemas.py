@@ -47,7 +47,7 @@ def reply_schema(format_: OutputConstraint) -> Schema:
     calls: list[Schema] = []
     for number, tool in enumerate(format_.tools):
         root, arguments = f"#/$defs/tool{number}", arguments_schema(tool)
-        place = tool.source.place if tool.strict else None
+        place = tool.source.json_path if tool.strict else None
         definitions[f"tool{number}"] = _rewritten(arguments, root, place) if is_usable(arguments) else ANY_OBJECT
         properties = {"name": {"const": tool.name}, "arguments": {"$ref": root}}
         calls.append({"type": "object", "properties": properties, "required": ["name", "arguments"]})
@@ -63,7 +63,7 @@ def reply_schema(format_: OutputConstraint) -> Schema:
 def grammar_tool(tool: Tool) -> dict[str, Any]:
     """Returns the tool as llama-server should constrain and parse its calls. The prompt shows the original."""
     schema = ANY_OBJECT if exceeded_limit(tool.parameters or {}) else tool.parameters or {}  # it is not strict, then
-    parameters = _rewritten(schema, "#", tool.source.place if tool.strict else None)
+    parameters = _rewritten(schema, "#", tool.source.json_path if tool.strict else None)
     return {"type": "function", "function": {"name": tool.name, "description": "", "parameters": parameters}}
 
 
@@ -82,7 +82,7 @@ def check_reply(format_: OutputConstraint, deltas: Sequence[Delta], *, may_be_cu
     for call in calls:
         if (tool := tools.get(call.name)) and tool.strict:
             pieces = (delta.text for delta in deltas if isinstance(delta, ArgumentsDelta) and delta.index == call.index)
-            promised.append(("".join(pieces), arguments_schema(tool), tool.source.place))
+            promised.append(("".join(pieces), arguments_schema(tool), tool.source.json_path))
     if format_.schema is not None and not calls:
         text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
         promised.append((text, format_.schema, format_.schema_path))

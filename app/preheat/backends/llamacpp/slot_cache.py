@@ -44,12 +44,12 @@ class SlotCache:
         slots = [slot for slot in self.slots.all if not self._is_expired(slot)] or [Slot(-1)]
         closest = max(slots, key=lambda slot: slot.shares(prompt))
         shared = min(closest.shares(prompt), prompt.text_length)
-        if closest.contents and shared > lookup.seen:
+        if closest.contents and shared > lookup.known_tokens:
             other = takewhile(MEDIA_MARK.__ne__, closest.contents.tokens[shared : shared + LookupResult.OTHER_TOKENS])
-            lookup = LookupResult(lookup.held, shared, "no_snapshot", tuple(other))
+            lookup = LookupResult(lookup.tokens_by_tier, shared, "no_snapshot", tuple(other))
         held = shared if self.engine.is_paged else max(self.engine.reusable(slot, prompt) for slot in slots)
         held = min(held, prompt.text_length)
-        return replace(lookup, held={"device": held}) if held >= max(lookup.cached, 1) else lookup
+        return replace(lookup, tokens_by_tier={"device": held}) if held >= max(lookup.cached, 1) else lookup
 
     async def find_in_tiers(self, prompt: SlotPrompt) -> LookupResult:
         return await asyncio.to_thread(self.transfers.store.find, prompt) if self.transfers else LookupResult()
@@ -148,9 +148,9 @@ class SlotCache:
         if not (contents and saver and contents.unsaved):
             return
         held = self.engine.reusable(slot, prompt)
-        has_other_terms = (contents.write_options.retention, contents.write_options.limit) != (
+        has_other_terms = (contents.write_options.retention, contents.write_options.max_cached_tokens) != (
             prompt.write_options.retention,
-            prompt.write_options.limit,
+            prompt.write_options.max_cached_tokens,
         )
         if slot.is_continued_by(prompt):
             # With no in-slot checkpoints, only a save can tell whether the prompt goes on from the reply.
@@ -185,7 +185,7 @@ class SlotCache:
     def _repays_fetching(self, contents: SlotContents, held: int, available: int) -> bool:
         assert self._saver
         seconds = self._saver.full_save_seconds(contents) + self._costs.restore(held)
-        return seconds <= self._costs.compute(held - available) + self._costs.speeds.noise
+        return seconds <= self._costs.compute(held - available) + self._costs.cost_model.noise
 
     def _is_expired(self, slot: Slot) -> bool:
         max_age = min(self._cache.max_age, slot.contents.write_options.retention.max_age if slot.contents else inf)

@@ -74,7 +74,7 @@ class SlotGeneration:
     def _offers(self, other: SlotPrompt) -> int:
         """Returns how many of another prompt's tokens this job could still leave in the cache."""
         prompt = self.prompt
-        shared = min(common_prefix(prompt.restorable, other.restorable), prompt.write_options.limit)
+        shared = min(common_prefix(prompt.restorable, other.restorable), prompt.write_options.max_cached_tokens)
         if self._engine.is_paged:
             return shared
         ends = [end for end in (*prompt.shared_ends, prompt.history_length) if self._passed <= end <= shared]
@@ -99,7 +99,7 @@ class SlotGeneration:
         finally:
             if contents := slot.contents:
                 contents.is_discarded |= (
-                    not self._purge_token.is_current or contents.length > prompt.write_options.limit
+                    not self._purge_token.is_current or contents.length > prompt.write_options.max_cached_tokens
                 )
             keeper.release(slot)
             self.prefilled.set()
@@ -157,8 +157,12 @@ class SlotGeneration:
             if not prompt.has_media:  # the slot has a checkpoint for these already
                 stops -= {stop for stop in stops - self._awaited if contents.rewinds.reaches(stop)}
         if prompt.has_media and (prompt.write_options.pins or engine.costs.repays_a_save(last, last - held)):
-            stops.add(min(last, prompt.write_options.limit))
-        return {stop for stop in stops if stop <= last and (engine.is_paged or stop <= prompt.write_options.limit)}
+            stops.add(min(last, prompt.write_options.max_cached_tokens))
+        return {
+            stop
+            for stop in stops
+            if stop <= last and (engine.is_paged or stop <= prompt.write_options.max_cached_tokens)
+        }
 
     def _is_worth_a_checkpoint(self, position: int) -> bool:
         is_asked_for = any(pin.length >= position for pin in self.prompt.write_options.pins)
@@ -166,9 +170,14 @@ class SlotGeneration:
 
     def _branch_point(self, held: int) -> set[int]:
         """Returns where the prompt leaves another, if no checkpoint is near. The next to leave there will hit."""
-        seen, prompt = self._lookup.seen, self.prompt
+        seen, prompt = self._lookup.known_tokens, self.prompt
         is_served = any(0 <= seen - end < NEARBY for end in (held, *prompt.shared_ends))
-        if self._engine.needs_checkpoints and self._lookup.other and not is_served and seen < prompt.history_length:
+        if (
+            self._engine.needs_checkpoints
+            and self._lookup.other_continuation
+            and not is_served
+            and seen < prompt.history_length
+        ):
             return {seen} if self._engine.costs.repays_a_restore(seen, seen - held) else set()
         return set()
 
@@ -209,7 +218,7 @@ class SlotGeneration:
 
     async def _drop_past_limit(self, slot: Slot) -> None:
         """What follows the last breakpoint must not hit. The slot goes back if it can, and is cleared if not."""
-        contents, limit = _contents_of(slot), self.prompt.write_options.limit
+        contents, limit = _contents_of(slot), self.prompt.write_options.max_cached_tokens
         can_go_back = self._engine.is_paged or contents.rewinds.reaches(limit)
         if can_go_back and 0 < limit <= min(self.prompt.text_length, len(contents.tokens), contents.length - 1):
             await self._engine.prefill(slot, self.prompt.tokens[:limit])
@@ -230,7 +239,7 @@ class SlotGeneration:
         """llama-server's own count decides. What the tiers did not give was in the slot."""
         cached = self._cached or 0
         lower = Counter({tier: tokens for tier, tokens in self._hits.items() if tier != "device"})
-        kept = min(self.prompt.text_length, self.prompt.write_options.limit) if self.keeper.transfers else 0
+        kept = min(self.prompt.text_length, self.prompt.write_options.max_cached_tokens) if self.keeper.transfers else 0
         return PromptUsage.of(length, cached, lower, max(kept - cached, 0))
 
 

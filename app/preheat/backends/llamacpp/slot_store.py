@@ -52,7 +52,7 @@ class SlotStore:
         cache: PrefixCache,
         staging: Staging,
         format_: SlotFormat,
-        speeds: CostModel,
+        cost_model: CostModel,
         *,
         window: int | None,
         former_is_whole: bool,
@@ -65,8 +65,8 @@ class SlotStore:
         self._format = format_
         self._window = window
         exchange = CheckpointConnector if format_.needs_checkpoints else PagedConnector
-        self._exchange = exchange(cache, format_.layout, speeds)
-        self._former = WholeSlotReader(cache, speeds) if former_is_whole else self._exchange
+        self._exchange = exchange(cache, format_.layout, cost_model)
+        self._former = WholeSlotReader(cache, cost_model) if former_is_whole else self._exchange
 
     @property
     def has_tiers(self) -> bool:
@@ -77,7 +77,7 @@ class SlotStore:
         tokens = prompt.tokens[: prompt.text_length + self._format.needs_checkpoints]
         lookup = self._exchange.find(prompt.namespace, tokens)
         former = self._former.find(prompt.former_namespace, tokens) if prompt.former_namespace else LookupResult()
-        return former if former.cached > lookup.cached or not lookup.seen else lookup
+        return former if former.cached > lookup.cached or not lookup.known_tokens else lookup
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], positions: Collection[int]) -> dict[int, int]:
         """Returns, for each position, the length of the longest prefix up to it that the cache could restore."""

@@ -166,7 +166,7 @@ class Transfers:
         shared: Collection[int],
         file: StagedFile,
     ) -> None:
-        length = min(len(saved.tokens), deposit.write_options.limit)
+        length = min(len(saved.tokens), deposit.write_options.max_cached_tokens)
         try:
             kept = await asyncio.to_thread(self.store.keep, saved, deposit, wanted, shared)
         except _FAILURES as error:

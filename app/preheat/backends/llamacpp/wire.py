@@ -37,7 +37,7 @@ def prompt_body(task: EngineRequest) -> dict[str, Any]:
     """Returns the fields that all of a task's choices share. It can take a while over large schemas."""
     if not (task.is_parsed_by_engine and task.conversation):
         return {"prompt": task.tokens, "return_tokens": True, "preserved_tokens": task.markers}
-    format_ = task.request.format
+    format_ = task.request.constraint
     body = messages_body(task.tool_format.adapt(task.conversation)) | {"timings_per_token": True}
     if format_.is_forced:
         body["json_schema"] = reply_schema(format_)

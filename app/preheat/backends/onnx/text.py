@@ -46,13 +46,13 @@ class TextBackend(OnnxBackend, TokenBackend):
         if self._graph.cross:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
         self._text = read_text_model(export.folder, self._try_out())
-        self._speeds = CostModel()
+        self._cost_model = CostModel()
         self.input_processor = InputProcessor(self._text, self.identity, self.context)
         self._prefilling: dict[asyncio.Event, EngineRequest] = {}
 
     def attach(self, cache: Cache) -> None:
         super().attach(cache)
-        self._exchange = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._speeds)
+        self._exchange = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._cost_model)
 
     @property
     def summary(self) -> str:
@@ -115,7 +115,7 @@ class TextBackend(OnnxBackend, TokenBackend):
             del self._prefilling[done]
             done.set()
         written = (
-            max(min(len(tokens), task.write_options.limit) - lookup.cached, 0)
+            max(min(len(tokens), task.write_options.max_cached_tokens) - lookup.cached, 0)
             if self.cache.prefixes.has_lower_tiers
             else 0
         )
@@ -127,7 +127,7 @@ class TextBackend(OnnxBackend, TokenBackend):
         started = time.monotonic()
         logits = run.feed(tokens)
         if len(tokens) == _CHUNK:
-            self._speeds.compute.record(len(tokens), time.monotonic() - started)
+            self._cost_model.compute.record(len(tokens), time.monotonic() - started)
         return logits
 
     def _store(self, deposit: WriteContext, tokens: Sequence[int], run: DecodeSession) -> None:
@@ -155,4 +155,4 @@ class TextBackend(OnnxBackend, TokenBackend):
 
 def _offers(leader: EngineRequest, task: EngineRequest) -> int:
     is_kin = leader.namespace == task.namespace
-    return min(common_prefix(leader.tokens, task.tokens), leader.write_options.limit) if is_kin else 0
+    return min(common_prefix(leader.tokens, task.tokens), leader.write_options.max_cached_tokens) if is_kin else 0

@@ -41,7 +41,7 @@ class Load:
     length: int
     token_bytes: int
     reads: Sequence[Read]
-    speeds: CostModel
+    cost_model: CostModel
     state_bytes: int = 0
 
     @property
@@ -59,7 +59,7 @@ class Load:
 
     def run(self, take_rows: TakeRows) -> Loaded:
         """Hands the pages over as they arrive, so that few are in memory at once. Raises `LoadFailed`."""
-        promotion = ReadAhead(self.reads, self.length, self.speeds, is_indivisible=True)
+        promotion = ReadAhead(self.reads, self.length, self.cost_model, is_indivisible=True)
         hits: Counter[str] = Counter()
         parts: list[Rows] = []
         while arrived := promotion.take(wait=True):

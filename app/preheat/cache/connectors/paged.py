@@ -53,14 +53,14 @@ class WriteContext(NamedTuple):
 class TierWriter:
     """Writes one deposit to every tier. A long prompt is larger than their queues, so it waits for those to drain."""
 
-    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier], deposit: WriteContext) -> None:
-        self._books = books
+    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], deposit: WriteContext) -> None:
+        self._context = context
         self._tiers = tiers
         self._deposit = deposit
         self._waited_for = list(tiers) if deposit.may_wait else []
 
     def wants(self, nodes: Sequence[Node]) -> bool:
-        with self._books.lock:
+        with self._context.lock:
             return self._deposit.purge_token.is_current and any(
                 tier.wants(node) for tier in self._tiers for node in nodes
             )
@@ -68,7 +68,7 @@ class TierWriter:
     def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         deadline = time.monotonic() + _STALLED_SECONDS
         while True:
-            with self._books.lock:
+            with self._context.lock:
                 if not self._deposit.purge_token.is_current:
                     return
                 if time.monotonic() > deadline:  # a stalled tier drops the rest, and reports that
@@ -83,11 +83,11 @@ class TierWriter:
 class PagedConnector:
     """For state that can be cut at any token. Its methods wait, and copy much: call them from a thread."""
 
-    def __init__(self, cache: PrefixCache, layout: RowLayout, speeds: CostModel) -> None:
+    def __init__(self, cache: PrefixCache, layout: RowLayout, cost_model: CostModel) -> None:
         self._cache = cache
-        self._books = cache.books
+        self._context = cache.context
         self._layout = layout
-        self._speeds = speeds
+        self._cost_model = cost_model
 
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         return self._cache.find(namespace, tokens)
@@ -98,18 +98,18 @@ class PagedConnector:
 
     def plan(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Load | None:
         """Plans to load the longest prefix, if that beats computing all but the `held` tokens, or if that is None."""
-        with self._books.lock:
+        with self._context.lock:
             match = self._cache.match(namespace, tokens)
             if match.length <= (held or 0):
                 return None
-            speeds = CostModel() if held is None else self._speeds
-            reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, speeds, held or 0)
+            cost_model = CostModel() if held is None else self._cost_model
+            reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, cost_model, held or 0)
             pages = [node for read in reads for node in read.nodes]
             length = min(len(pages) * PAGE_SIZE, match.length)
             if length <= (held or 0):
                 return None
             self._touch(pages)
-            return Load(length, self._layout.token_bytes, reads, speeds)
+            return Load(length, self._layout.token_bytes, reads, cost_model)
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> LoadedPages | None:
         """Loads what `plan` chooses into one array."""
@@ -127,40 +127,40 @@ class PagedConnector:
 
     def is_missing_from_a_tier(self, load: Load) -> bool:
         """Says whether storing what was loaded would add to a tier, as it does to RAM after a restart."""
-        with self._books.lock:
+        with self._context.lock:
             return any(tier.wants(node) for tier in self._cache.tiers for node in load.nodes)
 
     def store(self, deposit: WriteContext, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
         """Keep the pages that a tier lacks. `rows` gives some tokens' state."""
-        with self._entered(deposit, tokens[: deposit.write_options.limit]) as path:
-            self._write_pages(TierWriter(self._books, self._cache.tiers, deposit), path, rows)
+        with self._entered(deposit, tokens[: deposit.write_options.max_cached_tokens]) as path:
+            self._write_pages(TierWriter(self._context, self._cache.tiers, deposit), path, rows)
 
     @contextmanager
     def _entered(self, deposit: WriteContext, tokens: Sequence[int]) -> Iterator[list[Node]]:
         """Puts the tokens' pages in the index, as used, and holds them there. After a purge it yields none."""
-        books, packed = self._books, pack_tokens(tokens)
+        context, packed = self._context, pack_tokens(tokens)
         path: list[Node] = []
         anchor = None
-        with books.lock:
+        with context.lock:
             if tokens and deposit.purge_token.is_current:
-                node = books.index.root(deposit.namespace)
+                node = context.index.root(deposit.namespace)
                 for at in range(0, len(packed), PAGE_BYTES):
-                    node = books.index.add(node, packed[at : at + PAGE_BYTES])
+                    node = context.index.add(node, packed[at : at + PAGE_BYTES])
                     path.append(node)
                 # An anchor keeps the path in the index while the lock is free. It makes no page match.
-                anchor = books.index.add(node, b"")
+                anchor = context.index.add(node, b"")
                 anchor.holders += 1
-                books.record_use(path)
-                books.claim(path, deposit.write_options)
-                books.pin(deposit.namespace.tenant, path, deposit.write_options)
+                context.record_use(path)
+                context.claim(path, deposit.write_options)
+                context.pin(deposit.namespace.tenant, path, deposit.write_options)
                 self._touch(path)
         try:
             yield path
         finally:
             if anchor:
-                with books.lock:
+                with context.lock:
                     anchor.holders -= 1
-                    books.index.prune(anchor)
+                    context.index.prune(anchor)
 
     def _write_pages(self, writer: TierWriter, path: Sequence[Node], rows: Callable[[slice], Rows]) -> None:
         for at in range(0, len(path), self._layout.run_pages):
@@ -170,7 +170,7 @@ class PagedConnector:
                 writer.write(nodes, pages, self._layout)
 
     def _touch(self, pages: Sequence[Node]) -> None:
-        now = self._books.clock()
+        now = self._context.clock()
         for page in pages:
             page.used = now
         for tier in self._cache.tiers:

@@ -19,32 +19,32 @@ from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
 
 
 class WholeSlotReader:
-    def __init__(self, cache: PrefixCache, speeds: CostModel) -> None:
+    def __init__(self, cache: PrefixCache, cost_model: CostModel) -> None:
         self._cache = cache
-        self._speeds = speeds
+        self._cost_model = cost_model
 
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         for label in self._labels(namespace, tokens[:-1]):
-            return LookupResult(dict.fromkeys(self._cache.find(namespace, label).held, label[0]), label[0])
+            return LookupResult(dict.fromkeys(self._cache.find(namespace, label).tokens_by_tier, label[0]), label[0])
         return LookupResult()
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int) -> LoadedPages | None:
         """Returns the slot file of the longest prefix of `tokens`, as flat bytes, if loading it beats computing."""
         for label in self._labels(namespace, tokens):
             length, size = label[:2]
-            if length <= held or not self._speeds.favour_loading(size, length - held):
+            if length <= held or not self._cost_model.favour_loading(size, length - held):
                 return None
             layout = RowLayout(OPAQUE, ((-(-size // PAGE_SIZE), 0),))
-            if found := PagedConnector(self._cache, layout, self._speeds).fetch(namespace, label, None):
+            if found := PagedConnector(self._cache, layout, self._cost_model).fetch(namespace, label, None):
                 found.hits[next(iter(found.hits))] = length
                 return LoadedPages(found.rows.reshape(-1)[:size], found.hits)
         return None
 
     def _labels(self, namespace: Namespace, tokens: Sequence[int]) -> list[list[int]]:
         """Returns the labels of the snapshots that `tokens` start with, the longest first."""
-        books = self._cache.books
-        with books.lock:
-            nodes = list(filter(books.fresh(), books.index.first_pages(namespace)))
+        context = self._cache.context
+        with context.lock:
+            nodes = list(filter(context.fresh(), context.index.first_pages(namespace)))
         if not nodes:
             return []
         labels = sorted(np.frombuffer(node.tokens, "<u4").tolist() for node in nodes)

@@ -33,41 +33,41 @@ class Lease(PageHold):
         self.matched = matched
         """The device had pages for this many tokens. A hybrid model may be able to use fewer."""
         self.lookup = lookup
-        self.activation = match.activation
+        self.last_hidden_state = match.last_hidden_state
         """If set, every token is cached, and this gives the next one's logits."""
         self.state: bytes | None = None
         """A hybrid model's rolling buffers after the `cached` tokens, if there are any."""
         self._write_options = write_options
         self._states: list[Node] = []
-        self._prompt_end = (match.length, match.activation)
+        self._prompt_end = (match.length, match.last_hidden_state)
 
     def resume_from(self, state: Node) -> None:
         """Called by the cache, with a checkpoint on the shelf."""
-        assert self._pool.shelf
-        self.state, state.used = self._pool.shelf.buffers(state), self._books.clock()
+        assert self._pool.state_pool
+        self.state, state.used = self._pool.state_pool.buffers(state), self._context.clock()
         self._states.append(state)
 
     def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
         """Take a checkpoint of the state after `length` tokens, which are committed."""
-        shelf, index = self._pool.shelf, self._books.index
-        if not shelf or self.purged or not self.cached < length <= self._write_options.limit:
+        state_pool, index = self._pool.state_pool, self._context.index
+        if not state_pool or self.purged or not self.cached < length <= self._write_options.max_cached_tokens:
             return
-        rows, pages = shelf.rows_of(read()), length // PAGE_SIZE
-        with self._books.lock:
+        rows, pages = state_pool.rows_of(read()), length // PAGE_SIZE
+        with self._context.lock:
             if not self.purged:
                 parent = self._whole[pages - 1] if pages else index.root(self.namespace)
-                if shelf.put(node := index.add(parent, single_label(pack_tokens(tokens), length)), rows):
+                if state_pool.put(node := index.add(parent, single_label(pack_tokens(tokens), length)), rows):
                     self._states.append(node)
 
-    def commit(self, tokens: Sequence[int], length: int, activation: bytes | None = None) -> None:
+    def commit(self, tokens: Sequence[int], length: int, last_hidden_state: bytes | None = None) -> None:
         """Publish the first `length` tokens, which are computed. Pass a prompt's last activation with it.
 
         A page that turns out to be cached already is swapped for that one, so `pages` may change.
         """
-        if activation is not None and length <= self._write_options.limit:
-            self._prompt_end = (length, activation)
-        length = min(length, self._write_options.limit)
-        with self._books.lock:
+        if last_hidden_state is not None and length <= self._write_options.max_cached_tokens:
+            self._prompt_end = (length, last_hidden_state)
+        length = min(length, self._write_options.max_cached_tokens)
+        with self._context.lock:
             if self.purged:
                 return
             for start in range(len(self._whole) * PAGE_SIZE, length, PAGE_SIZE):
@@ -78,36 +78,38 @@ class Lease(PageHold):
                     node.keep_activations({end - start: last})
 
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
-        pool, books = self._pool, self._books
-        books.claim(path, self._write_options)
+        pool, context = self._pool, self._context
+        context.claim(path, self._write_options)
         if used:
-            cover = [self._cover] if self._cover and self._cover in pool.ledger.places else []
-            books.pin(self.namespace.tenant, path + cover, self._write_options)
-        pool.unsaved.add(path)
-        if pool.shelf:
-            self._release_states(pool.shelf, path, used=used)
+            cover = [self._cover] if self._cover and self._cover in pool.table.locations else []
+            context.pin(self.namespace.tenant, path + cover, self._write_options)
+        pool.offload.add(path)
+        if pool.state_pool:
+            self._release_states(pool.state_pool, path, used=used)
 
-    def _release_states(self, shelf: StatePool, path: list[Node], *, used: bool) -> None:
+    def _release_states(self, state_pool: StatePool, path: list[Node], *, used: bool) -> None:
         """The checkpoints follow the terms of their pages. A pin covers the one that its prefix resumes from."""
-        states = [node for node in self._states if node in shelf.ledger.places]
-        shelf.unsaved.update(dict.fromkeys(states))
+        states = [node for node in self._states if node in state_pool.table.locations]
+        state_pool.offload.update(dict.fromkeys(states))
         pages = [*path, *([self._cover] if self._cover else [])]
         for length, _ in self._write_options.pins if used else ():
             if pages_for(length) <= len(pages):
                 tokens = b"".join(page.tokens for page in pages)
-                for checkpoint in islice(shelf.along(self.namespace, tokens, Match(pages, length), anywhere=True), 1):
-                    pin(self._books, checkpoint, pages[pages_for(length) - 1].pinned_until)
-        renew(self._books, shelf.below, states, self._write_options.retention)
+                for checkpoint in islice(
+                    state_pool.along(self.namespace, tokens, Match(pages, length), anywhere=True), 1
+                ):
+                    pin(self._context, checkpoint, pages[pages_for(length) - 1].pinned_until)
+        renew(self._context, state_pool.below, states, self._write_options.retention)
 
     def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
         if tokens == tail.tokens:
             return tail
         assert tail.parent
-        heir = self._books.index.add(tail.parent, tokens)  # first, so that it takes over any pin
+        heir = self._context.index.add(tail.parent, tokens)  # first, so that it takes over any pin
         self._tail = None
         self._guard()
         self._pool.withdraw(tail)
         node = self._publish(tokens)
         node.keep_activations(tail.activations)
-        self._books.index.prune(heir)
+        self._context.index.prune(heir)
         return node

@@ -28,8 +28,10 @@ class _Copy(NamedTuple):
 class OffloadQueue:
     """A page is waiting, then being copied, then saved. Until then it must stay in the pool, or be forgotten."""
 
-    def __init__(self, books: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_read: StartRead) -> None:
-        self._books = books
+    def __init__(
+        self, context: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_read: StartRead
+    ) -> None:
+        self._context = context
         self._tiers = tiers
         self._layout = layout
         self._start_read = start_read
@@ -46,7 +48,7 @@ class OffloadQueue:
     @property
     def lag(self) -> float:
         """How long the oldest page has waited."""
-        with self._books.lock:
+        with self._context.lock:
             return time.monotonic() - next(iter(self._waiting.values())) if self._waiting else 0.0
 
     def add(self, path: Sequence[Node]) -> None:
@@ -54,7 +56,7 @@ class OffloadQueue:
         lacking = {
             node
             for tier in self._tiers
-            for node in filterfalse(tier.ledger.places.__contains__, path)
+            for node in filterfalse(tier.table.locations.__contains__, path)
             if tier.lacks(node)
         }
         for node in path:
@@ -66,7 +68,7 @@ class OffloadQueue:
         self._copying.discard(node)
 
     def clear(self) -> None:
-        with self._books.lock:
+        with self._context.lock:
             self._waiting.clear()
             self._copying.clear()
             self._copies.clear()
@@ -77,7 +79,7 @@ class OffloadQueue:
         With `wait`, it waits for a copy. With `force`, it does not hold back for a tier that is behind, which then
         drops the pages.
         """
-        with self._books.lock:
+        with self._context.lock:
             held_up = not force and any(tier.is_behind for tier in self._tiers) and self.lag < _WAIT_FOR_TIER
             started = not held_up and len(self._copies) < COPIES_AHEAD and self._start_copy()
         finished = False
@@ -102,7 +104,7 @@ class OffloadQueue:
 
     def _finish(self, copy: _Copy) -> None:
         rows = copy.rows.result()
-        with self._books.lock:
+        with self._context.lock:
             kept = next((at for at, node in enumerate(copy.run) if node not in self._copying), len(copy.run))
             self._copying.difference_update(copy.run)
             for tier in self._tiers if kept else ():

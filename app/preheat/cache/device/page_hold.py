@@ -25,9 +25,9 @@ class PageHold(ABC):
         self.pages = array("I")
         """This is the sequence's page table."""
         self.released = False
-        self._purge_token = pool.books.purges.token(namespace.tenant)
+        self._purge_token = pool.context.purges.token(namespace.tenant)
         self._pool = pool
-        self._books = pool.books
+        self._context = pool.context
         self._whole: list[Node] = []
         self._tail: Node | None = None
         self._cover: Node | None = None  # another prompt's longer page, which stands in for a tail
@@ -41,11 +41,11 @@ class PageHold(ABC):
     def take(self, match: Match, length: int) -> bool:
         """Hold the match, and room for `length` tokens in all. Called once, by the cache."""
         self._whole = match.nodes[: self.cached // PAGE_SIZE]
-        places = self._pool.ledger.places
-        self.pages = array("I", map(places.__getitem__, self._whole))
+        locations = self._pool.table.locations
+        self.pages = array("I", map(locations.__getitem__, self._whole))
         self._guard()
         # Even if making room evicts this page, nothing can overwrite it before the copy.
-        partial = places[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
+        partial = locations[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
         taken = False
         try:
             if self.grow(length):
@@ -62,15 +62,15 @@ class PageHold(ABC):
         missing = pages_for(length) - len(self.pages)
         if missing <= 0:
             return True
-        with self._books.lock:
+        with self._context.lock:
             pages = self._pool.allocate(self.namespace.tenant, missing)
         self.pages.extend(pages or ())
         return pages is not None
 
     def release(self, *, used: bool = True) -> None:
         """Its pages will go down the tiers. `used` means that its request has ended, and will not lease again."""
-        pool, books = self._pool, self._books
-        with books.lock:
+        pool, context = self._pool, self._context
+        with context.lock:
             if self.released:
                 raise RuntimeError("a lease was released twice")
             self.released = True
@@ -79,12 +79,12 @@ class PageHold(ABC):
             pool.move_guard(self._guarded, None)
             if self.purged:
                 for node in reversed(path):
-                    if node not in pool.ledger.guarded:
+                    if node not in pool.table.guarded:
                         pool.drop(node)
                 return
             self._hand_over(path, used=used)
             if used and path:
-                books.record_use(path)
+                context.record_use(path)
                 for tier in pool.tiers:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)
@@ -94,24 +94,24 @@ class PageHold(ABC):
         """Leaves the published pages to the cache, under its lock, when the hold is released."""
 
     def _publish(self, tokens: bytes) -> Node:
-        pool, index, at = self._pool, self._books.index, len(self._whole)
-        places = pool.ledger.places
+        pool, index, at = self._pool, self._context.index, len(self._whole)
+        locations = pool.table.locations
         parent = self._whole[-1] if self._whole else index.root(self.namespace)
-        node = next((node for node in parent.extensions(tokens) if node in places), None)
+        node = next((node for node in parent.extensions(tokens) if node in locations), None)
         is_new = node is None
         node = node or index.add(parent, tokens)
-        node.used = self._books.clock()
+        node.used = self._context.clock()
         if is_new:
             pool.publish(node, self.pages[at])
             for shorter in node.shorter_siblings():
                 node.keep_activations(shorter.activations)
-                if shorter in places and shorter not in pool.ledger.guarded and shorter not in pool.unsaved:
+                if shorter in locations and shorter not in pool.table.guarded and shorter not in pool.offload:
                     pool.drop(shorter)
 
         if node.width == PAGE_SIZE and node.tokens == tokens:
             if not is_new:
                 pool.give_back(self.namespace.tenant, [self.pages[at]])
-                self.pages[at] = places[node]
+                self.pages[at] = locations[node]
             self._whole.append(node)
         elif is_new:
             self._tail = node

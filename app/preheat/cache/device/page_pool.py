@@ -33,28 +33,28 @@ class PagePool:
 
     def __init__(
         self,
-        books: CacheContext,
+        context: CacheContext,
         tiers: Sequence[AnyTier],
         store: PageStore,
         page_bytes: int,
         layout: RowLayout,
-        shelf: StatePool | None,
+        state_pool: StatePool | None,
     ) -> None:
-        self.books = books
+        self.context = context
         self.tiers = tiers
         self.store = store
         self.page_bytes = page_bytes
         self.layout = layout
-        self.speeds = CostModel()
-        self.ledger: TierTable[int] = TierTable(books, store.pages * page_bytes)
+        self.cost_model = CostModel()
+        self.table: TierTable[int] = TierTable(context, store.pages * page_bytes)
         self.in_use: Counter[str] = Counter()
         """For each tenant, the pages that its leases hold, shared or private."""
         # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
         self.free = list(range(store.pages))
-        self.shelf = shelf
+        self.state_pool = state_pool
         """A hybrid model can resume only where it has a snapshot of its other state."""
-        self.unsaved = OffloadQueue(books, tiers, layout, self._start_read)
-        self.ledger.slow_to_evict = self.unsaved  # all that waits before such a page must be saved first
+        self.offload = OffloadQueue(context, tiers, layout, self._start_read)
+        self.table.slow_to_evict = self.offload  # all that waits before such a page must be saved first
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:
         """Private pages, evicting cached ones for them. None, with nothing evicted, if leases hold too many."""
@@ -62,7 +62,7 @@ class PagePool:
             return None
         self._charge_private(tenant, count)
         try:
-            victims = self.ledger.victims(tenant, must_fit=True)
+            victims = self.table.victims(tenant, must_fit=True)
             while len(self.free) < count:
                 self._evict(next(victims))
         except BaseException:  # saving a victim reads the device, which may be lost
@@ -78,35 +78,35 @@ class PagePool:
     def publish(self, node: Node, page: int) -> None:
         """Turn a private page into the node's."""
         self.in_use[node.namespace.tenant] -= 1
-        self.ledger.add(node, page)
+        self.table.add(node, page)
 
     def withdraw(self, node: Node) -> int:
         """Make a node's page private again."""
         self.in_use[node.namespace.tenant] += 1
-        self.unsaved.forget(node)
-        return self.ledger.remove(node)
+        self.offload.forget(node)
+        return self.table.remove(node)
 
     def drop(self, node: Node) -> None:
         self.give_back(node.namespace.tenant, [self.withdraw(node)])
 
     def move_guard(self, old: Node | None, new: Node | None) -> None:
         if new:
-            self.in_use[new.namespace.tenant] += self.ledger.guard(new)
+            self.in_use[new.namespace.tenant] += self.table.guard(new)
         if old:
-            self.in_use[old.namespace.tenant] -= self.ledger.unguard(old)
+            self.in_use[old.namespace.tenant] -= self.table.unguard(old)
 
     def enforce_quota(self, tenant: str) -> None:
-        while self.ledger.over_quota(tenant) and (node := self.ledger.victim(tenant)):
+        while self.table.over_quota(tenant) and (node := self.table.victim(tenant)):
             self._evict(node)
 
     def _evict(self, node: Node) -> None:
-        while node in self.unsaved:
-            self.unsaved.advance(wait=True, force=True)
+        while node in self.offload:
+            self.offload.advance(wait=True, force=True)
         self.drop(node)
 
     def _start_read(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
-        return self.store.read_pages([self.ledger.places[node] for node in nodes], [node.width for node in nodes])
+        return self.store.read_pages([self.table.locations[node] for node in nodes], [node.width for node in nodes])
 
     def _charge_private(self, tenant: str, pages: int) -> None:
         self.in_use[tenant] += pages
-        self.ledger.charge(tenant, pages * self.page_bytes)
+        self.table.charge(tenant, pages * self.page_bytes)

@@ -37,15 +37,15 @@ class PendingLoad(PageHold):
         if self._reads is None or (arrived := self._reads.take()) is None:
             return False
         read, rows = arrived
-        if (shelf := self._pool.shelf) and (state := read.nodes[0]).is_state:
-            with self._books.lock:
+        if (state_pool := self._pool.state_pool) and (state := read.nodes[0]).is_state:
+            with self._context.lock:
                 if state.holders and not self.purged:
-                    shelf.put(state, rows[0])
+                    state_pool.put(state, rows[0])
             return True
         first = len(self._whole)
-        with self._pool.speeds.upload.measuring(sum(page.nbytes for page in rows)):
+        with self._pool.cost_model.upload.measuring(sum(page.nbytes for page in rows)):
             self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
-        with self._books.lock:
+        with self._context.lock:
             if not self.purged:
                 for node in read.nodes:
                     self._publish(node.tokens).keep_activations(node.activations)
@@ -59,4 +59,4 @@ class PendingLoad(PageHold):
 
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
         """The pages are not claimed, since the last one may go on with another request's tokens."""
-        self._pool.unsaved.add(path)
+        self._pool.offload.add(path)

@@ -27,27 +27,27 @@ class StatePool(RamTier):
     name = "device"
 
     def __init__(
-        self, books: CacheContext, tiers: Sequence[AnyTier], capacity: int, layers: int, layer_bytes: int
+        self, context: CacheContext, tiers: Sequence[AnyTier], capacity: int, layers: int, layer_bytes: int
     ) -> None:
-        super().__init__(books, capacity)
+        super().__init__(context, capacity)
         self.below = tiers
         self.layout = RowLayout(CONVOLUTION, ((layer_bytes // PAGE_SIZE, 0),) * layers)
-        self.unsaved: dict[Node, None] = {}
+        self.offload: dict[Node, None] = {}
 
     def along(self, namespace: Namespace, tokens: bytes, match: Match, *, anywhere: bool) -> Iterator[Checkpoint]:
         """Yields the checkpoints inside a match, the deepest first: those here, or those in any tier."""
-        usable = self.books.fresh(None if anywhere else self.ledger.places)
-        return checkpoints_along(self.books, namespace, tokens, match.nodes, match.length, usable)
+        usable = self.context.fresh(None if anywhere else self.table.locations)
+        return checkpoints_along(self.context, namespace, tokens, match.nodes, match.length, usable)
 
     def put(self, node: Node, rows: Rows) -> bool:
         """Returns whether it is here. The caller has just put the node in the index."""
-        node.used = self.books.clock()
+        node.used = self.context.clock()
         node.holders += 1  # making room must not prune it
-        if node not in self.ledger.places and self.make_room(node.namespace.tenant, rows.nbytes):
+        if node not in self.table.locations and self.make_room(node.namespace.tenant, rows.nbytes):
             self._keep([node], [rows], self.layout)
         node.holders -= 1
-        self.books.index.prune(node)
-        return node in self.ledger.places
+        self.context.index.prune(node)
+        return node in self.table.locations
 
     def rows_of(self, buffers: bytes) -> Rows:
         """Laid out so that each layer's `k_data` in a snapshot is its buffer, as it is."""
@@ -55,16 +55,16 @@ class StatePool(RamTier):
         return by_layer.swapaxes(0, 1).reshape(PAGE_SIZE, -1)
 
     def buffers(self, node: Node) -> bytes:
-        return self.ledger.places[node].reshape(PAGE_SIZE, len(self.layout.layers), -1).swapaxes(0, 1).tobytes()
+        return self.table.locations[node].reshape(PAGE_SIZE, len(self.layout.layers), -1).swapaxes(0, 1).tobytes()
 
     def drop(self, node: Node) -> None:
-        self.unsaved.pop(node, None)
+        self.offload.pop(node, None)
         super().drop(node)
 
     def save(self, unsaved_pages: Container[Node]) -> None:
         """Write down the tiers the checkpoints whose pages are there by now."""
-        with self.books.lock:
-            for node in [node for node in self.unsaved if node.parent not in unsaved_pages]:
-                del self.unsaved[node]
+        with self.context.lock:
+            for node in [node for node in self.offload if node.parent not in unsaved_pages]:
+                del self.offload[node]
                 for tier in self.below:
-                    tier.write([node], [self.ledger.places[node]], self.layout)
+                    tier.write([node], [self.table.locations[node]], self.layout)

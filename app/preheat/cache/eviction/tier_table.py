@@ -16,18 +16,18 @@ _PINNED = CLASSES  # one more class, which goes last, by deadline
 
 
 class TierTable(Generic[Location]):
-    def __init__(self, books: CacheContext, capacity: int) -> None:
+    def __init__(self, context: CacheContext, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
-        self.places: dict[Node, Location] = {}
+        self.locations: dict[Node, Location] = {}
         self.guarded: dict[Node, int] = {}
         self.usage: Counter[str] = Counter()
         """Bytes, for each tenant that has any."""
         self.evictions: Counter[str] = Counter()
         self.slow_to_evict: Container[Node] = ()
         """Pages that go only if their tenant has no others to give."""
-        self._books = books
-        self._quotas = books.quotas
+        self._context = context
+        self._quotas = context.quotas
         self._held_children: dict[Node | None, int] = {}
         # For each tenant and class, a heap of pages that were leaves, by age. Each is checked at the top.
         self._leaves: dict[tuple[str, int], list[tuple[float, int, Node]]] = {}
@@ -45,13 +45,13 @@ class TierTable(Generic[Location]):
         return tenant in self._quotas and self.usage[tenant] + more > self._quotas[tenant]
 
     def add(self, node: Node, place: Location) -> None:
-        self.places[node] = place
+        self.locations[node] = place
         node.holders += 1
         self._held_children[node.parent] = self._held_children.get(node.parent, 0) + 1
         self._offer(node)
 
     def remove(self, node: Node) -> Location:
-        place = self.places.pop(node)
+        place = self.locations.pop(node)
         node.holders -= 1
         if self._condemned:
             self.reprieve([node])
@@ -59,15 +59,15 @@ class TierTable(Generic[Location]):
         if node.parent and not self._held_children[node.parent]:
             del self._held_children[node.parent]
             self._offer(node.parent)
-        self._books.index.prune(node)
-        if len(self._queued) > 2 * len(self.places) + 64:
+        self._context.index.prune(node)
+        if len(self._queued) > 2 * len(self.locations) + 64:
             self._drop_stale_entries()
         return place
 
     def condemn(self, leaves: Iterable[Node]) -> None:
         """Makes these leaves the first of their tenant's to be evicted, unless they are pinned."""
         for leaf in leaves:
-            if leaf in self.places:
+            if leaf in self.locations:
                 self._condemned.setdefault(leaf.namespace.tenant, {})[leaf] = None
 
     def reprieve(self, leaves: Iterable[Node]) -> None:
@@ -114,7 +114,7 @@ class TierTable(Generic[Location]):
 
     def victim(self, tenant: str, may_go: Callable[[Node], bool] | None = None) -> Node | None:
         """The tenant's least valuable leaf, which the caller removes. A pinned one must pass `may_go`, if given."""
-        now, worth = self._books.clock(), self._books.policy.worth
+        now, worth = self._context.clock(), self._context.policy.worth
         for leaf in self._condemned.get(tenant, ()):
             if leaf.pinned_until <= now:
                 self.evictions[tenant] += 1
@@ -142,14 +142,14 @@ class TierTable(Generic[Location]):
         return {tenant: quotas.get(tenant, even) for tenant in tenants}
 
     def _is_evictable(self, node: Node) -> bool:
-        return node in self.places and node not in self._held_children and node not in self.guarded
+        return node in self.locations and node not in self._held_children and node not in self.guarded
 
     def _is_current(self, entry: tuple[float, int, Node], kind: int) -> bool:
         time, _, node = entry
         return self._rank(node) == (kind, time) and self._is_evictable(node)
 
     def _rank(self, node: Node) -> tuple[int, float]:
-        is_pinned = node.pinned_until and node.pinned_until > self._books.clock()
+        is_pinned = node.pinned_until and node.pinned_until > self._context.clock()
         return (_PINNED, node.pinned_until) if is_pinned else (node.kind, node.used)
 
     def _pop(self, heap: list[tuple[float, int, Node]]) -> Node:

@@ -90,11 +90,11 @@ def single_label(tokens: bytes, position: int) -> bytes:
 
 
 def checkpoints_along(
-    books: CacheContext, namespace: Namespace, tokens: bytes, pages: Sequence[Node], limit: int, usable: Usable
+    context: CacheContext, namespace: Namespace, tokens: bytes, pages: Sequence[Node], limit: int, usable: Usable
 ) -> Iterator[Checkpoint]:
     """Yields the checkpoints of a prompt up to position `limit`, the deepest first. `pages` are the prompt's."""
     for depth in range(limit // PAGE_SIZE, -1, -1):
-        children = pages[depth - 1].children if depth else books.index.first_pages(namespace)
+        children = pages[depth - 1].children if depth else context.index.first_pages(namespace)
         # Few pages have a checkpoint, and most have one child.
         if len(children) > 1 or (children and children[0].is_state):
             parent = children[0].parent
@@ -103,21 +103,21 @@ def checkpoints_along(
             yield from sorted((each for each in found if 0 < each.position <= limit), key=lambda each: -each.position)
 
 
-def renew(books: CacheContext, tiers: Sequence[AnyTier], parts: Sequence[Node], retention: Retention) -> None:
+def renew(context: CacheContext, tiers: Sequence[AnyTier], parts: Sequence[Node], retention: Retention) -> None:
     """A request has made or used these leaves. They follow its retention, and are worth what their page is."""
     for part in parts:
         part.retention = retention.widened(part.retention)
-        part.used = books.clock()
+        part.used = context.clock()
         part.use = part.parent.use if part.parent else None
     for tier in tiers:
-        tier.ledger.reprieve(parts)
+        tier.table.reprieve(parts)
         tier.touch(parts)
 
 
-def pin(books: CacheContext, checkpoint: Checkpoint, until: float) -> None:
+def pin(context: CacheContext, checkpoint: Checkpoint, until: float) -> None:
     """A pinned prefix is of no use without its checkpoint. Losing that counts as one broken pin."""
     for number, part in enumerate(checkpoint.parts):
-        books.pins.add(part, until, is_whole=number == 0)
+        context.pins.add(part, until, is_whole=number == 0)
 
 
 def _checkpoints_under(parent: Node, tokens: bytes, usable: Usable) -> Iterator[Checkpoint]:

@@ -22,18 +22,18 @@ class LookupResult:
     OTHER_TOKENS: ClassVar[int] = 128
     """About this many tokens of another prompt are reported."""
 
-    held: Mapping[str, int] = field(default_factory=dict)
+    tokens_by_tier: Mapping[str, int] = field(default_factory=dict)
     """The tokens that could hit, by the first tier that has them."""
-    seen: int = 0
+    known_tokens: int = 0
     """How many of its tokens the cache has, or has had."""
     loss: Loss = "evicted"
     """Why those that it has had are of no use."""
-    other: tuple[int, ...] = ()
+    other_continuation: tuple[int, ...] = ()
     """Some of what follows them in another prompt."""
 
     @property
     def cached(self) -> int:
-        return sum(self.held.values())
+        return sum(self.tokens_by_tier.values())
 
 
 class EvictionLog:

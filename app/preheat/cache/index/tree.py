@@ -106,12 +106,12 @@ class Match:
     nodes: list[Node]
     """Whole pages. Of the last, only the tokens up to `length` may match."""
     length: int
-    activation: bytes | None = None
+    last_hidden_state: bytes | None = None
     """The last token's, if all the tokens matched and a prompt has ended there."""
 
     def tokens_to_skip(self, prompt_length: int) -> int:
         """Returns how many tokens need no computing. The last one must run, unless its activation is cached."""
-        return self.length if self.activation is not None else min(self.length, prompt_length - 1)
+        return self.length if self.last_hidden_state is not None else min(self.length, prompt_length - 1)
 
     def up_to(self, length: int) -> "Match":
         return self if length == self.length else Match(self.nodes[: pages_for(length)], length)

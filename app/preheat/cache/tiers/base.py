@@ -30,9 +30,9 @@ class Read:
 class Tier(ABC, Generic[Location]):
     name: str
 
-    def __init__(self, books: CacheContext, capacity: int) -> None:
-        self.books = books
-        self.ledger: TierTable[Location] = TierTable(books, capacity)
+    def __init__(self, context: CacheContext, capacity: int) -> None:
+        self.context = context
+        self.table: TierTable[Location] = TierTable(context, capacity)
         self.faults = Faults()
         self.below: Sequence[AnyTier] = ()
 
@@ -53,10 +53,10 @@ class Tier(ABC, Generic[Location]):
 
     def lacks(self, node: Node) -> bool:
         """Whether it has neither this page nor a longer one that starts like it."""
-        places = self.ledger.places
-        if node in places or node.parent is None:
+        locations = self.table.locations
+        if node in locations or node.parent is None:
             return False
-        return not any(longer in places for longer in node.parent.extensions(node.tokens))
+        return not any(longer in locations for longer in node.parent.extensions(node.tokens))
 
     def wants(self, node: Node) -> bool:
         """Whether it lacks this page, and has the one before."""
@@ -73,14 +73,14 @@ class Tier(ABC, Generic[Location]):
     def _write_run(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> bool:
         """Returns whether all of it fitted."""
         parent, count = nodes[0].parent or nodes[0], len(nodes)
-        self.ledger.guard(parent)
+        self.table.guard(parent)
         while count and not self.make_room(parent.namespace.tenant, self._size(nodes[:count], rows[:count], layout)):
             count -= 1
         if count:
             self._keep(nodes[:count], rows[:count], layout)
-        self.ledger.unguard(parent)
+        self.table.unguard(parent)
         for shorter in (shorter for node in nodes[:count] for shorter in node.shorter_siblings()):
-            if shorter in self.ledger.places:
+            if shorter in self.table.locations:
                 self.drop(shorter)
         return count == len(nodes)
 
@@ -90,10 +90,10 @@ class Tier(ABC, Generic[Location]):
         """Put a snapshot's pages in the index, and return them. Those that are new to this tier also go into `held`."""
         nodes, node = [], parent
         for at in range(0, len(tokens), PAGE_BYTES):
-            nodes.append(node := self.books.index.add(node, tokens[at : at + PAGE_BYTES]))
+            nodes.append(node := self.context.index.add(node, tokens[at : at + PAGE_BYTES]))
             node.used, node.retention = max(node.used, used), retention.widened(node.retention)
-            if node not in self.ledger.places:
-                self.ledger.add(node, place)
+            if node not in self.table.locations:
+                self.table.add(node, place)
                 held.append(node)
         return nodes
 
@@ -102,19 +102,19 @@ class Tier(ABC, Generic[Location]):
 
         Nor does it break this one's pins, unless the budget is exceeded as it is.
         """
-        ledger = self.ledger
+        table = self.table
 
         def may_go(pinned: Node) -> bool:
-            return not size or any(pinned in tier.ledger.places for tier in self.below)
+            return not size or any(pinned in tier.table.locations for tier in self.below)
 
-        ledger.charge(tenant, size)
-        while ledger.over_quota(tenant) and (node := ledger.victim(tenant, may_go)):
+        table.charge(tenant, size)
+        while table.over_quota(tenant) and (node := table.victim(tenant, may_go)):
             self.drop(node)
-        victims = ledger.victims(tenant, must_fit=False, may_go=may_go)
-        while not ledger.over_quota(tenant) and ledger.used > ledger.capacity and (node := next(victims, None)):
+        victims = table.victims(tenant, must_fit=False, may_go=may_go)
+        while not table.over_quota(tenant) and table.used > table.capacity and (node := next(victims, None)):
             self.drop(node)
-        fits = ledger.used <= ledger.capacity and not ledger.over_quota(tenant)
-        ledger.charge(tenant, -size)
+        fits = table.used <= table.capacity and not table.over_quota(tenant)
+        table.charge(tenant, -size)
         return fits
 
     @abstractmethod

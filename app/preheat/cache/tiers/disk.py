@@ -54,10 +54,10 @@ class DiskTier(Tier[_File]):
     name = "disk"
 
     def __init__(
-        self, books: CacheContext, capacity: int, folder: SnapshotFolder, queue_bytes: int, models: Collection[int]
+        self, context: CacheContext, capacity: int, folder: SnapshotFolder, queue_bytes: int, models: Collection[int]
     ) -> None:
         """Indexes the folder, which takes a moment. `models` are the fingerprints that are being served."""
-        super().__init__(books, capacity)
+        super().__init__(context, capacity)
         self.folder = folder
         self.writable = False
         self.read_rate = Throughput(16 * MIB, 0.016)
@@ -67,7 +67,7 @@ class DiskTier(Tier[_File]):
         self._files: dict[str, _File] = {}
         # Files whose earlier pages are gone, by the key of the last of those. They return when it does.
         self._orphans: dict[Key, list[_File]] = {}
-        self._pin_files = PinFiles(books, folder, self.faults)
+        self._pin_files = PinFiles(context, folder, self.faults)
         self._pins_written: object = None
         self._encoder = Encoder()
         self._writer, self._readers = DaemonExecutor("disk-write", 1), DaemonExecutor("disk-read", _READERS)
@@ -93,7 +93,7 @@ class DiskTier(Tier[_File]):
 
     def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
         reads = []
-        for file, group in groupby(nodes, self.ledger.places.__getitem__):
+        for file, group in groupby(nodes, self.table.locations.__getitem__):
             own = list(group)
             first = own[0].depth - file.run.token_start // PAGE_SIZE
             pages = slice(first, first + len(own))
@@ -114,24 +114,24 @@ class DiskTier(Tier[_File]):
         return self.writable and node.retention is not None and node.retention.durable and super().lacks(node)
 
     def make_room(self, tenant: str, size: int) -> bool:
-        ledger = self.ledger
-        if self._orphans and (ledger.used + size > ledger.capacity or ledger.over_quota(tenant, size)):
+        table = self.table
+        if self._orphans and (table.used + size > table.capacity or table.over_quota(tenant, size)):
             for file in sorted(self._orphaned(), key=lambda file: file.used):
-                is_own_excess = file.run.namespace.tenant == tenant and ledger.over_quota(tenant, size)
-                if is_own_excess or ledger.used + size > ledger.capacity:
+                is_own_excess = file.run.namespace.tenant == tenant and table.over_quota(tenant, size)
+                if is_own_excess or table.used + size > table.capacity:
                     self._delete(file)
         return super().make_room(tenant, size)
 
     def drop(self, node: Node) -> None:
-        file = self.ledger.remove(node)
+        file = self.table.remove(node)
         file.nodes.remove(node)
         if not file.nodes:
             self._delete(file)
 
     def touch(self, nodes: Sequence[Node]) -> None:
-        now = self.books.clock()
-        for file in dict.fromkeys(map(self.ledger.places.get, nodes)):
-            if file and self.writable and now - file.used > min(_TOUCH_SECONDS, self.books.max_age / 100):
+        now = self.context.clock()
+        for file in dict.fromkeys(map(self.table.locations.get, nodes)):
+            if file and self.writable and now - file.used > min(_TOUCH_SECONDS, self.context.max_age / 100):
                 file.used = now
                 self._writer.submit(partial(os.utime, file.path, (now, now)))
 
@@ -150,7 +150,7 @@ class DiskTier(Tier[_File]):
                 logger.info("%s can now be written to", self.folder.path)
                 self.writable = True
                 self._index_folder()
-        with self.books.lock:
+        with self.context.lock:
             for file in self._orphaned():
                 if self._is_expired(file):
                     self._delete(file)
@@ -161,7 +161,7 @@ class DiskTier(Tier[_File]):
         return self._writer.drain(_CLOSE_SECONDS)
 
     def close(self) -> None:
-        with self.books.lock:
+        with self.context.lock:
             self._write_pins()
         if not self.flush():
             logger.warning("The disk did not finish its writes in %d s", _CLOSE_SECONDS)
@@ -170,12 +170,12 @@ class DiskTier(Tier[_File]):
         self.folder.release()
 
     def _write_pins(self) -> None:
-        if self.writable and (state := (self.books.pins.changes, self.ledger.used)) != self._pins_written:
+        if self.writable and (state := (self.context.pins.changes, self.table.used)) != self._pins_written:
             self._pins_written = state
-            self._writer.submit(partial(self._pin_files.write, self._pin_files.changes(self.ledger.places)))
+            self._writer.submit(partial(self._pin_files.write, self._pin_files.changes(self.table.locations)))
 
     def _is_expired(self, file: _File) -> bool:
-        return self.books.clock() - file.used > min(self.books.max_age, file.run.max_age or inf)
+        return self.context.clock() - file.used > min(self.context.max_age, file.run.max_age or inf)
 
     def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
         return Snapshot.of(nodes, rows, layout).size_bound
@@ -183,7 +183,7 @@ class DiskTier(Tier[_File]):
     def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         snapshot = Snapshot.of(nodes, rows, layout)
         run = snapshot.run
-        file = _File(self.folder.new_path(run.namespace.tenant), run, snapshot.size_bound, self.books.clock(), [])
+        file = _File(self.folder.new_path(run.namespace.tenant), run, snapshot.size_bound, self.context.clock(), [])
         file.unwritten = snapshot
         self._queued += file.size
         self._enter(file)
@@ -192,7 +192,7 @@ class DiskTier(Tier[_File]):
 
     def _enter(self, file: _File) -> None:
         self._files[file.path] = file
-        self.ledger.charge(file.run.namespace.tenant, file.size)
+        self.table.charge(file.run.namespace.tenant, file.size)
 
     def _attach(self, first: _File, its_parent: Node) -> None:
         """Put a file's pages in the index, and then those of the orphans that follow on from them."""
@@ -212,7 +212,7 @@ class DiskTier(Tier[_File]):
     def _delete(self, file: _File) -> None:
         file.deleted = True
         del self._files[file.path]
-        self.ledger.charge(file.run.namespace.tenant, -file.size)
+        self.table.charge(file.run.namespace.tenant, -file.size)
         if file in (waiting := self._orphans.get(file.run.parent_key, [])):
             waiting.remove(file)
             if not waiting:
@@ -221,32 +221,32 @@ class DiskTier(Tier[_File]):
             self._writer.submit(partial(self._unlink, file.path))
 
     def _discard(self, file: _File) -> None:
-        with self.books.lock:
+        with self.context.lock:
             for node in file.nodes[::-1]:
                 self.drop(node)
 
     def _index_folder(self) -> None:
         found = scan_folder(self.folder, self._files, self._models, self.faults, tidy=self.writable)
         deadlines = self._pin_files.read()
-        with self.books.lock:
+        with self.context.lock:
             files = [_File(path, run, size, used, []) for path, run, size, used in found]
             for file in files:
                 self._enter(file)
                 self._orphans.setdefault(file.run.parent_key, []).append(file)
                 if self._is_expired(file):
                     self._delete(file)
-            roots = [self.books.index.root(f.run.namespace) for f in self._orphaned() if not f.run.token_start]
-            for parent in [*roots, *self.ledger.places]:
+            roots = [self.context.index.root(f.run.namespace) for f in self._orphaned() if not f.run.token_start]
+            for parent in [*roots, *self.table.locations]:
                 for file in self._orphans.pop(parent.key, ()):
                     self._attach(file, parent)
-            self._pin_files.apply(deadlines, self.ledger.places)
+            self._pin_files.apply(deadlines, self.table.locations)
             self._drop_superseded(files)
-            for tenant in list(self.ledger.usage):  # budgets may be smaller than they were
+            for tenant in list(self.table.usage):  # budgets may be smaller than they were
                 self.make_room(tenant, 0)
 
     def _drop_superseded(self, files: list[_File]) -> None:
         for tail in [file.nodes[-1] for file in files if file.nodes and file.run.length % PAGE_SIZE]:
-            if tail.parent and sum(n in self.ledger.places for n in tail.parent.extensions(tail.tokens)) > 1:
+            if tail.parent and sum(n in self.table.locations for n in tail.parent.extensions(tail.tokens)) > 1:
                 self.drop(tail)
 
     # What follows runs on the tier's threads, without the lock.
@@ -262,11 +262,11 @@ class DiskTier(Tier[_File]):
             self.faults.report("write_errors", f"Cannot write {file.path}: {error}. Its pages stay off the disk")
             self._discard(file)
         finally:
-            with self.books.lock:
+            with self.context.lock:
                 self._queued -= file.size
                 file.unwritten = None
                 if size is not None and not file.deleted:
-                    self.ledger.charge(file.run.namespace.tenant, size - file.size)
+                    self.table.charge(file.run.namespace.tenant, size - file.size)
                     file.size = size
 
     def _unlink(self, path: str) -> None:
@@ -279,7 +279,7 @@ class DiskTier(Tier[_File]):
 
     def _discard_missing(self) -> None:
         """Files seldom go alone. Those that the ledger still claimed would not be written again."""
-        with self.books.lock:
+        with self.context.lock:
             written = [file for file in self._files.values() if not file.unwritten]
         present = set(self.folder.scan()[0])
         for file in written:
@@ -302,7 +302,7 @@ class DiskTier(Tier[_File]):
             self.faults.report("read_errors", f"Cannot read {file.path}, so its tokens are computed again: {error}")
             raise  # the file may be intact, so it stays
         else:
-            with self.books.lock:
+            with self.context.lock:
                 snapshot.restore_activations(file.nodes)
             return snapshot.pages()[pages]
         self._discard(file)

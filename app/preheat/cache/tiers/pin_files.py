@@ -14,8 +14,8 @@ Deadlines = dict[str, float]
 
 
 class PinFiles:
-    def __init__(self, books: CacheContext, folder: SnapshotFolder, faults: Faults) -> None:
-        self._books = books
+    def __init__(self, context: CacheContext, folder: SnapshotFolder, faults: Faults) -> None:
+        self._context = context
         self._folder = folder
         self._faults = faults
         self._written: dict[Path, Deadlines] = {}
@@ -35,15 +35,15 @@ class PinFiles:
         return {key: until for own in self._written.values() for key, until in own.items()}
 
     def apply(self, deadlines: Deadlines, nodes: Iterable[Node]) -> None:
-        latest = self._books.clock() + self._books.max_age
+        latest = self._context.clock() + self._context.max_age
         for node in nodes if deadlines else ():
             if until := deadlines.get(node.key.hex()):
-                self._books.pins.add(node, min(until, latest))
+                self._context.pins.add(node, min(until, latest))
 
     def changes(self, on_disk: Container[Node]) -> dict[Path, Deadlines]:
         """The files that are out of date, and what they should hold. It takes them to be written."""
         tenants: dict[str, Deadlines] = {}
-        for end in self._books.pins.ends(self._books.clock()):
+        for end in self._context.pins.ends(self._context.clock()):
             node = end
             while node.parent and node not in on_disk:
                 node = node.parent

@@ -41,38 +41,45 @@ class CostModel:
 
 
 def plan_reads(
-    tiers: Sequence[AnyTier], nodes: Sequence[Node], tokens: int, layout: RowLayout, speeds: CostModel, held: int = 0
+    tiers: Sequence[AnyTier],
+    nodes: Sequence[Node],
+    tokens: int,
+    layout: RowLayout,
+    cost_model: CostModel,
+    held: int = 0,
 ) -> list[Read]:
     """Read each page from the first tier that has it, up to where the time saved is greatest.
 
     Of the pages' first `tokens`, all but the first `held` would otherwise be computed.
     """
-    by_tier = groupby(nodes, lambda node: next(tier for tier in tiers if node in tier.ledger.places))
+    by_tier = groupby(nodes, lambda node: next(tier for tier in tiers if node in tier.table.locations))
     reads = [read for tier, own in by_tier for read in tier.reads(list(own), layout)]
-    per_token = speeds.compute.seconds_for(1)
+    per_token = cost_model.compute.seconds_for(1)
     if per_token is None:
         return reads
     saved, pages, seconds = [0.0], 0, 0.0
     for read in reads:
         pages += len(read.nodes)
-        seconds += read.seconds + speeds.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
+        seconds += read.seconds + cost_model.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
         saved.append((min(pages * PAGE_SIZE, tokens) - held) * per_token - seconds)
-    if max(saved) <= 0 and seconds > speeds.noise:
+    if max(saved) <= 0 and seconds > cost_model.noise:
         return []
-    enough = max(saved) - speeds.noise
+    enough = max(saved) - cost_model.noise
     return reads[: max(count for count, own in enumerate(saved) if own >= enough)]
 
 
 class ReadAhead:
     """Reads that run ahead on the tiers' threads, and are taken in order."""
 
-    def __init__(self, reads: Sequence[Read], length: int, speeds: CostModel, *, is_indivisible: bool = False) -> None:
+    def __init__(
+        self, reads: Sequence[Read], length: int, cost_model: CostModel, *, is_indivisible: bool = False
+    ) -> None:
         """`is_indivisible` says that the pages which have arrived are of no use without the rest."""
         self._is_indivisible = is_indivisible
         self.length = length
         """Where the match ends, which may be inside the last page."""
         self.state: State = "loading"
-        self._speeds = speeds
+        self._cost_model = cost_model
         self._planned = deque(reads)
         self._started: deque[tuple[Read, Future[Sequence[Rows] | None]]] = deque()
         self._progressed = time.monotonic()
@@ -110,7 +117,7 @@ class ReadAhead:
         """As long as it would take to compute what would be lost by giving up."""
         left = [*(read for read, _ in self._started), *self._planned]
         tokens = self.length if self._is_indivisible else sum(len(read.nodes) for read in left) * PAGE_SIZE
-        seconds = self._speeds.compute.seconds_for(tokens)
+        seconds = self._cost_model.compute.seconds_for(tokens)
         return _PATIENCE[1] if seconds is None else min(max(seconds, _PATIENCE[0]), _PATIENCE[1])
 
     def _start_more(self) -> None:

@@ -22,16 +22,16 @@ _MOST_QUEUED = 1 * GIB
 _FIRST_CONTACT_SECONDS = 3
 
 
-def _ram(settings: Settings, books: CacheContext, models: Collection[int]) -> AnyTier | None:
+def _ram(settings: Settings, context: CacheContext, models: Collection[int]) -> AnyTier | None:
     budget = available_memory() // 4 if settings.ram_cache is None else settings.ram_cache
-    return RamTier(books, budget) if budget else None
+    return RamTier(context, budget) if budget else None
 
 
-def _disk(settings: Settings, books: CacheContext, models: Collection[int]) -> AnyTier | None:
+def _disk(settings: Settings, context: CacheContext, models: Collection[int]) -> AnyTier | None:
     if settings.disk_cache == 0:
         return None
     folder = SnapshotFolder(settings.cache_dir)
-    return DiskTier(books, settings.disk_cache or _disk_budget(folder), folder, _queue_bytes(), models)
+    return DiskTier(context, settings.disk_cache or _disk_budget(folder), folder, _queue_bytes(), models)
 
 
 def _disk_budget(folder: SnapshotFolder) -> int:
@@ -44,11 +44,11 @@ def _disk_budget(folder: SnapshotFolder) -> int:
     return min(max((free + taken) // 4, taken), _MOST_DISK)
 
 
-def _shared(settings: Settings, books: CacheContext, purges: PurgeMarks, *, keeps_pages: bool) -> SharedTier | None:
+def _shared(settings: Settings, context: CacheContext, purges: PurgeMarks, *, keeps_pages: bool) -> SharedTier | None:
     if settings.shared_cache is None:
         return None
     remote = ValkeyStore(settings.shared_cache.get_secret_value())
-    tier = SharedTier(books, remote, purges, _queue_bytes(), keeps_pages=keeps_pages)
+    tier = SharedTier(context, remote, purges, _queue_bytes(), keeps_pages=keeps_pages)
     tier.wait_for_first_contact(_FIRST_CONTACT_SECONDS)
     return tier
 
@@ -68,14 +68,14 @@ TIER_NAMES = ("device", *LOCAL_TIERS, SharedTier.name)
 
 
 def open_tiers(
-    settings: Settings, books: CacheContext, models: Collection[int], marks: PurgeMarks | None = None
+    settings: Settings, context: CacheContext, models: Collection[int], marks: PurgeMarks | None = None
 ) -> list[AnyTier]:
     """Returns the tiers under the device. With no model, only the shared tier is opened, to carry purges."""
     tiers: list[AnyTier] = []
     if models:
         with garbage_collection_paused():  # indexing a folder makes millions of objects
-            tiers += [tier for opener in LOCAL_TIERS.values() if (tier := opener(settings, books, models))]
-    if shared := _shared(settings, books, marks or PurgeMarks(None), keeps_pages=bool(models)):
+            tiers += [tier for opener in LOCAL_TIERS.values() if (tier := opener(settings, context, models))]
+    if shared := _shared(settings, context, marks or PurgeMarks(None), keeps_pages=bool(models)):
         tiers.append(shared)
     for position, tier in enumerate(tiers):
         tier.below = tiers[position + 1 :]

@@ -76,7 +76,7 @@ class ResponsesTranslator(Translator):
             [Conversation(tuple(read_items(items, body.ttl, media)), tools, variables)],
             "input",
             logprobs=body.top_logprobs if body.has_logprobs else None,
-            format=self._format,
+            constraint=self._format,
             **body.shared(body.max_output_tokens),
         )
 

@@ -56,7 +56,7 @@ class SharedTier(Tier[_Entry]):
 
     def __init__(
         self,
-        books: CacheContext,
+        context: CacheContext,
         remote: ValkeyStore,
         purges: PurgeMarks,
         queue_bytes: int,
@@ -64,7 +64,7 @@ class SharedTier(Tier[_Entry]):
         keeps_pages: bool = True,
     ) -> None:
         """Unless it `keeps_pages`, it only passes purges on, and leaves eviction to the replicas."""
-        super().__init__(books, 0)
+        super().__init__(context, 0)
         self._keeps_pages = keeps_pages
         self.faults = Faults(SharedFault)
         self.purges = purges
@@ -115,7 +115,7 @@ class SharedTier(Tier[_Entry]):
 
     def set_fault(self, fault: str) -> None:
         """Without the lock."""
-        with self.books.lock:
+        with self.context.lock:
             if not (self.fault and self.faults.counts["outages"]):
                 self.faults.report("outages", f"The shared cache is out of use until it answers again: {fault}")
             self.fault = fault
@@ -131,11 +131,11 @@ class SharedTier(Tier[_Entry]):
             super().write(nodes, rows, layout)
 
     def make_room(self, tenant: str, size: int) -> bool:
-        return size <= min(self.books.quotas.get(tenant, inf), self.ledger.capacity)
+        return size <= min(self.context.quotas.get(tenant, inf), self.table.capacity)
 
     def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
         reads = []
-        for entry, group in groupby(nodes, self.ledger.places.__getitem__):
+        for entry, group in groupby(nodes, self.table.locations.__getitem__):
             own = list(group)
             first = own[0].depth - entry.listing.run.token_start // PAGE_SIZE
             pages = slice(first, first + len(own))
@@ -147,16 +147,16 @@ class SharedTier(Tier[_Entry]):
         return reads
 
     def drop(self, node: Node) -> None:
-        entry = self.ledger.remove(node)
+        entry = self.table.remove(node)
         entry.nodes.remove(node)
         if not entry.nodes:
             del self._entries[entry.listing.id]
 
     def touch(self, nodes: Sequence[Node]) -> None:
         ranks: dict[CatalogEntry, float] = {}
-        for entry, own in groupby(nodes, self.ledger.places.get):
+        for entry, own in groupby(nodes, self.table.locations.get):
             if entry:
-                entry.seen, ranks[entry.listing] = self.books.clock(), _rank(entry.listing, next(own))
+                entry.seen, ranks[entry.listing] = self.context.clock(), _rank(entry.listing, next(own))
         if ranks:
             self._writer.submit(partial(self._try, partial(self._touch, nodes[0].namespace.tenant, ranks)))
 
@@ -179,10 +179,10 @@ class SharedTier(Tier[_Entry]):
 
     def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         snapshot = Snapshot.of(nodes, rows, layout)
-        age = ceil(min(snapshot.run.max_age or inf, self.books.max_age, _LONGEST_AGE))
+        age = ceil(min(snapshot.run.max_age or inf, self.context.max_age, _LONGEST_AGE))
         snapshot = replace(snapshot, run=replace(snapshot.run, max_age=age))
         listing = CatalogEntry(snapshot.run, snapshot.size_bound)
-        tails = (self.ledger.places.get(shorter) for shorter in nodes[0].shorter_siblings())
+        tails = (self.table.locations.get(shorter) for shorter in nodes[0].shorter_siblings())
         superseded = [tail.listing.id for tail in tails if tail and tail.listing.run.length < PAGE_SIZE]
         entry = self._attach(listing, nodes[0].parent or nodes[0], nodes[0].used)
         entry.unwritten = snapshot
@@ -192,15 +192,15 @@ class SharedTier(Tier[_Entry]):
 
     def _attach(self, listing: CatalogEntry, node: Node, used: float) -> _Entry:
         """Put a snapshot's pages in the index, under `node`."""
-        entry, run = self._entries.get(listing.id) or _Entry(listing, self.books.clock()), listing.run
-        retention = Retention(max_age=run.max_age if run.max_age < min(self.books.max_age, _LONGEST_AGE) else inf)
+        entry, run = self._entries.get(listing.id) or _Entry(listing, self.context.clock()), listing.run
+        retention = Retention(max_age=run.max_age if run.max_age < min(self.context.max_age, _LONGEST_AGE) else inf)
         self._enter_pages(node, run.tokens, entry, entry.nodes, used, retention)
         if entry.nodes:
             self._entries[listing.id] = entry
         return entry
 
     def _forget(self, ids: Sequence[str]) -> None:
-        with self.books.lock:
+        with self.context.lock:
             for id_ in ids:
                 for node in self._entries[id_].nodes[::-1] if id_ in self._entries else ():
                     self.drop(node)
@@ -217,18 +217,18 @@ class SharedTier(Tier[_Entry]):
         return None
 
     def _look_up(self, namespace: Namespace, tokens: bytes, labels: bytes | None) -> None:
-        books, marks = self.books, self.purges.marks
-        with books.lock:
-            known = books.index.match(namespace, tokens, books.fresh(self.ledger.places))
+        context, marks = self.context, self.purges.marks
+        with context.lock:
+            known = context.index.match(namespace, tokens, context.fresh(self.table.locations))
         if known.length * TOKEN_BYTES == len(tokens) and labels is None:
             return
         first = known.length // PAGE_SIZE if labels is None else 0
         pages = [tokens[at : at + PAGE_BYTES] for at in range(0, len(tokens) // PAGE_BYTES * PAGE_BYTES, PAGE_BYTES)]
         start = known.nodes[first - 1].key if first else namespace.key
         parents = list(accumulate(pages[first:], page_key, initial=start))
-        found = self._remote.find(namespace, parents, tokens[first * PAGE_BYTES :], labels, books.clock())
-        with books.lock:
-            parent, now = books.index.root(namespace), books.clock()
+        found = self._remote.find(namespace, parents, tokens[first * PAGE_BYTES :], labels, context.clock())
+        with context.lock:
+            parent, now = context.index.root(namespace), context.clock()
             for listing, rank in found if marks is self.purges.marks and not self.fault else ():
                 while (parent.depth + 1) * PAGE_SIZE < listing.run.token_start and parent.depth + 1 < len(pages):
                     if (child := parent.child(pages[parent.depth + 1])) is None:
@@ -236,7 +236,7 @@ class SharedTier(Tier[_Entry]):
                     parent = child
                 if parent.key == listing.run.parent_key:
                     self._attach(listing, parent, min(rank + listing.run.token_start * _TAIL_FIRST, now))
-            books.index.prune(parent)
+            context.index.prune(parent)
 
     def _load(self, entry: _Entry, pages: slice, layout: RowLayout) -> Sequence[Rows] | None:
         listing = entry.listing
@@ -247,7 +247,7 @@ class SharedTier(Tier[_Entry]):
                 snapshot = decode(data)
                 if (replace(snapshot.run, max_age=listing.run.max_age), snapshot.layout) != (listing.run, layout):
                     raise DamagedSnapshot("it holds other tokens or rows than its catalog says")
-                with self.books.lock:
+                with self.context.lock:
                     snapshot.restore_activations(entry.nodes)
                 return snapshot.pages()[pages]
             if not self.fault:
@@ -264,9 +264,11 @@ class SharedTier(Tier[_Entry]):
         listing, tenant = entry.listing, snapshot.run.namespace.tenant
 
         def save() -> bool:
-            self._remote.add(listing, b"".join(self._encoder.encode(snapshot)), rank, self.books.clock())
+            self._remote.add(listing, b"".join(self._encoder.encode(snapshot)), rank, self.context.clock())
             is_purged = unseen(self._remote.purges(EVERYONE, tenant), marks)
-            self._trim(tenant, self.books.quotas.get(tenant, sys.maxsize), superseded + [listing.id] * bool(is_purged))
+            self._trim(
+                tenant, self.context.quotas.get(tenant, sys.maxsize), superseded + [listing.id] * bool(is_purged)
+            )
             self._share_out()
             return True
 
@@ -275,19 +277,19 @@ class SharedTier(Tier[_Entry]):
             if not is_saved:
                 self._forget([listing.id])
         finally:
-            with self.books.lock:
+            with self.context.lock:
                 self._queued -= listing.size
                 entry.unwritten = None
 
     def _touch(self, tenant: str, ranks: Mapping[CatalogEntry, float]) -> None:
-        if gone := list(self._remote.touch(tenant, ranks, self.books.clock())):
+        if gone := list(self._remote.touch(tenant, ranks, self.context.clock())):
             self._trim(tenant, sys.maxsize, gone)
 
     def _trim(self, tenant: str, limit: int, ids: Sequence[str] = ()) -> None:
-        trimmed = self._remote.trim(tenant, limit, now := self.books.clock(), ids)
-        with self.books.lock:
-            self.ledger.charge(tenant, trimmed.left - self.ledger.usage[tenant])
-            self.ledger.evictions[tenant] += len(trimmed.evicted_ranks)
+        trimmed = self._remote.trim(tenant, limit, now := self.context.clock(), ids)
+        with self.context.lock:
+            self.table.charge(tenant, trimmed.left - self.table.usage[tenant])
+            self.table.evictions[tenant] += len(trimmed.evicted_ranks)
             self._forget(trimmed.ids)
             if any(rank > now + 1 for rank in trimmed.evicted_ranks):
                 self.faults.report(
@@ -296,11 +298,11 @@ class SharedTier(Tier[_Entry]):
 
     def _share_out(self) -> None:
         """While it is over its capacity, the tenants that are furthest over their shares give way."""
-        ledger = self.ledger
-        with self.books.lock:
-            shares, usage = ledger.shares(set(ledger.usage)), Counter(ledger.usage)
+        table = self.table
+        with self.context.lock:
+            shares, usage = table.shares(set(table.usage)), Counter(table.usage)
         for tenant in sorted(usage, key=lambda name: shares[name] - usage[name]):
-            if (excess := ledger.used - ledger.capacity) <= 0:
+            if (excess := table.used - table.capacity) <= 0:
                 return
             self._trim(tenant, int(max(shares[tenant], usage[tenant] - excess)))
 
@@ -309,10 +311,10 @@ class SharedTier(Tier[_Entry]):
             return
         usage = self._remote.usage()
         capacity = self._remote.capacity(sum(usage.values()))
-        with self.books.lock:
-            self.ledger.capacity = capacity
-            for tenant in {*usage, *self.ledger.usage}:
-                self.ledger.charge(tenant, usage.get(tenant, 0) - self.ledger.usage[tenant])
+        with self.context.lock:
+            self.table.capacity = capacity
+            for tenant in {*usage, *self.table.usage}:
+                self.table.charge(tenant, usage.get(tenant, 0) - self.table.usage[tenant])
 
     def _keep_up(self) -> None:
         if self.fault:
@@ -324,16 +326,16 @@ class SharedTier(Tier[_Entry]):
             if self.faults.counts["outages"]:
                 logger.info("The shared cache answers again")
             self.fault = None
-        with self.books.lock:
-            oldest = self.books.clock() - _VIEW_SECONDS
+        with self.context.lock:
+            oldest = self.context.clock() - _VIEW_SECONDS
             stale = [id_ for id_, entry in self._entries.items() if entry.seen < oldest]
             self._forget([id_ for id_ in stale if self._entries[id_].nodes[0].pinned_until < oldest])
         return self._try(self._tidy)
 
     def _tidy(self) -> None:
         self._count_usage()
-        for tenant in list(self.ledger.usage):
-            self._trim(tenant, self.books.quotas.get(tenant, sys.maxsize))
+        for tenant in list(self.table.usage):
+            self._trim(tenant, self.context.quotas.get(tenant, sys.maxsize))
         self._share_out()
 
 
