@@ -1,4 +1,4 @@
-"""Limits on a client's connection, which apply before it has shown any key."""
+"""These limits apply to a client's connection before it has shown any key."""
 
 import asyncio
 import json
@@ -11,13 +11,13 @@ from preheat.utils.units import KIB, format_size
 
 MAX_HEADER_BYTES = 64 * KIB
 PATIENCE = 75
-"""It waits so many seconds for a request's headers, and for a client to read on. Clients' pools close sooner."""
+"""The server waits this many seconds for headers, or for a client to read on. Clients' pools close sooner."""
 
 _LINGER_SECONDS = 2  # closing at once would reset the connection, and the client would not see why
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """uvicorn's parser takes headers of any size, and it waits for ever for a client that neither sends nor reads."""
+    """It bounds the headers, and closes a connection whose client neither sends nor reads. uvicorn does neither."""
 
     _header_bytes = 0
     _is_refused = False
@@ -68,7 +68,7 @@ class LimitedConnection(HttpToolsProtocol):
         super().resume_writing()
 
     def _watch_reader(self, unsent_before: float) -> None:
-        """Ending the connection stops the reply, whose events would otherwise pile up."""
+        """Aborts the connection if the client has read nothing since the last look, which also stops its reply."""
         unsent = self.transport.get_write_buffer_size()
         if unsent < unsent_before:
             self._stall_timer = self.loop.call_later(PATIENCE, self._watch_reader, unsent)
@@ -81,6 +81,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._idle_timer = self.loop.call_later(seconds, self.transport.close)
 
     def _refuse(self) -> None:
+        """Answers 431, for headers that are too large."""
         self._is_refused = True
         if self.cycle and not self.cycle.response_complete:  # a second response would corrupt the first
             self.transport.abort()

@@ -1,4 +1,4 @@
-"""The server process: its socket, its banner, and an orderly end."""
+"""This module runs the server process: it binds the socket, reloads at SIGHUP, and drains before it exits."""
 
 import asyncio
 import gc
@@ -13,37 +13,42 @@ import uvicorn
 
 from preheat.api.app import create_app
 from preheat.api.auth import is_loopback
+from preheat.api.banner import banner_text
 from preheat.api.connection import PATIENCE, LimitedConnection
 from preheat.config import Settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
-from preheat.utils.units import format_duration, format_size
+from preheat.utils.memory import share_one_heap
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 10  # after the drain, for the errors of what it cut short to reach their clients
+_WANTED_OPEN_FILES = 10_240
+_GRACE_SECONDS = 10
+"""After the drain, the requests that it cut short get this long to send their errors to their clients."""
 
 
 def serve(settings: Settings, reload: Callable[[], Settings] | None = None) -> None:
-    """`reload` gives the settings anew, at SIGHUP."""
+    """Serves until SIGTERM or SIGINT. At each SIGHUP it calls `reload`, which reads the settings again."""
     if not (settings.tenants or settings.allow_remote or is_loopback(settings.host)):
         raise StartupError(
             f"With no tenants, anyone who reaches {settings.host} could use the server. Configure tenants, "
             "or pass --allow-remote."
         )
-    # Bound first, so that a taken port is reported before a long download.
+    # The socket is bound first, so that a taken port is reported before a long download.
     with _bind(settings.host, settings.port) as listener:
         _raise_file_limit()
+        share_one_heap()
         _Server(Gateway(settings), reload).run([listener])
 
 
 def _raise_file_limit() -> None:
-    """A relayed stream takes two sockets, and the usual limit is 1,024."""
+    """Raises the limit on open files, which is often 1,024, since each relayed stream takes two sockets."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 10240)), hard))
+        wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -58,6 +63,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    """It starts the gateway before uvicorn accepts connections, and closes it after the drain."""
+
     def __init__(self, gateway: Gateway, reload: Callable[[], Settings] | None) -> None:
         config = uvicorn.Config(
             create_app(gateway),
@@ -69,7 +76,7 @@ class _Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             timeout_keep_alive=PATIENCE,
-            timeout_graceful_shutdown=int(gateway.settings.drain_time) + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=int(gateway.settings.drain_time) + _GRACE_SECONDS,
         )
         super().__init__(config)
         self._gateway = gateway
@@ -89,13 +96,15 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port = self.servers[0].sockets[0].getsockname()[:2]
-        banner = _banner(self._gateway, f"[{host}]" if ":" in host else host, port)
+        banner = banner_text(self._gateway, f"[{host}]" if ":" in host else host, port)
         if self._gateway.settings.log_format == "json":
             logger.info(banner)
         else:
             print(banner, flush=True)
 
     def _on_hangup(self) -> None:
+        """Reloads the settings, after any reload that is still under way."""
+
         async def reload(before: asyncio.Task[None] | None) -> None:
             if before:
                 await before
@@ -120,22 +129,3 @@ class _Server(uvicorn.Server):
         await asyncio.wait([drain], timeout=seconds)
         await self._gateway.close()
         await drain
-
-
-def _banner(gateway: Gateway, host: str, port: int) -> str:
-    settings, backends, usage = gateway.settings, gateway.backends, gateway.cache.prefixes.usage()
-    rows = [("model", f"{name}: {backend.summary}") for name, backend in backends.items()]
-    rows += [("device", name) for name in dict.fromkeys(backend.device for backend in backends.values()) if name]
-    if budgets := [f"{name} {format_size(tier.capacity_bytes)}" for name, tier in usage.items() if tier.capacity_bytes]:
-        place = "memory" if gateway.cache.is_shared else "memory only"
-        if "disk" in usage:
-            place = f"{settings.cache_dir}{'' if usage['disk'].details['writable'] else ' (read-only for now)'}"
-        if gateway.cache.is_shared:
-            place += f" and in the shared cache{'' if gateway.cache.is_shared_tier_up else ' (down for now)'}"
-        rows.append(("cache", ", ".join(budgets)))
-        rows.append(
-            ("prompts", f"stay in {place}, up to {format_duration(settings.cache_max_age)} after their last use")
-        )
-    rows.append(("figures", f"http://{host}:{port}/cache"))
-    rows.append(("tenants", ", ".join(settings.tenants) or "open mode: each API key is a tenant"))
-    return "\n".join([f"preheat is serving at http://{host}:{port}/v1", *(f"  {k:<8} {text}" for k, text in rows)])
