@@ -1,101 +1,177 @@
 import json
 import random
+from typing import NamedTuple
 
 import pytest
 
 from preheat.events import ArgumentsDelta, ReasoningDelta, ToolCallStarted
+from preheat.text.formats import CALL_FORMATS
 from preheat.text.parser import ReplyParser
 from preheat.text.tool_format import ToolFormat
-from tests.support.tools import FORMATS, MARKERS
-
-TRICKY = json.dumps({"text": 'a "}]" </tool_call> [TOOL_CALLS] \\', "deep": [{"é": []}]}, ensure_ascii=False)
-F, G = ("f", TRICKY), ("g", "{}")
+from tests.support.tools import MARKERS
 
 
-def call(name, arguments, key="arguments"):
-    return f'{{"name": "{name}", "{key}": {arguments}}}'
+class Call(NamedTuple):
+    name: str
+    arguments: str
 
 
-def tagged(*parts):
-    return f"<tool_call>\n{call(*parts)}\n</tool_call>"
+class Parsed(NamedTuple):
+    """This is what a client has of a reply, once it has joined the deltas."""
+
+    reasoning: str = ""
+    text: str = ""
+    calls: tuple[Call, ...] = ()
 
 
-# The format and the reply; then its reasoning, text and calls.
-CASES = [
-    ("hermes", "Just text, 1 < 2. ", "", "Just text, 1 < 2. ", []),
-    ("hermes", f"Let me see.\n{tagged(*F)}\n{tagged(*G)}", "", "Let me see.", [F, G]),
-    ("hermes", f"<think>\nHm, {tagged(*G)}\n</think>\n\n{tagged(*F)}", f"Hm, {tagged(*G)}", "", [F]),
-    ("hermes", "<think>never closed", "never closed", "", []),
-    ("hermes", "I <think> so", "", "I <think> so", []),
-    ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', "", "", [("f", '{"a": 1}')]),
-    ("hermes", '<tool_call>{"name": "g"}</tool_call>', "", "", [G]),
-    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', "", "", [("f", '{"a": 1}')]),
-    ("hermes", f"a {tagged('unknown', '{}')}", "", f"a {tagged('unknown', '{}')}", []),
-    ("hermes", "<tool_call> is a tag", "", "<tool_call> is a tag", []),
-    ("hermes", '<tool_call>\n{"name": "f", "arguments": {"cut', "", "", [("f", '{"cut')]),
-    ("llama3", call(*F, "parameters"), "", "", [F]),
-    ("llama3", f"<|python_tag|>{call(*F, 'parameters')}; {call(*G, 'parameters')}", "", "", [F, G]),
-    ("llama3", '{"type": "function", "name": "g", "parameters": {}}', "", "", [G]),
-    ("llama3", '{"name": "Oslo", "size": 1}', "", '{"name": "Oslo", "size": 1}', []),
-    ("mistral", f"[TOOL_CALLS] [{call(*F)}, {call(*G)}]", "", "", [F, G]),
-    ("mistral", 'So [TOOL_CALLS][{"name": "g", "arguments": {}, "id": "a1b2c3d4e"}]', "", "So", [G]),
-    ("mistral", "[1, 2] [TOOL", "", "[1, 2] [TOOL", []),
-    ("mistral-args", f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}", "", "", [F, G]),
-]
+# These arguments hold brackets, markers and escapes inside a string, none of which may end the call.
+TRICKY_ARGUMENTS = json.dumps({"text": 'a "}]" </tool_call> [TOOL_CALLS] \\', "deep": [{"é": []}]}, ensure_ascii=False)
+TRICKY_CALL = Call("f", TRICKY_ARGUMENTS)
+EMPTY_CALL = Call("g", "{}")
+UNKNOWN_CALL = Call("unknown", "{}")
 
 
-def parse(format_, pieces, tools=("f", "g"), **options):
-    parser = ReplyParser(ToolFormat(format_, True, ("<think>", "</think>")), 0, tools, **options)
-    reasoning, text, calls = "", "", []
-    for delta in [delta for piece in pieces for delta in parser.push(piece)] + parser.push("", is_last=True):
+def as_json(call, arguments_key="arguments"):
+    return f'{{"name": "{call.name}", "{arguments_key}": {call.arguments}}}'
+
+
+def as_hermes(call):
+    return f"<tool_call>\n{as_json(call)}\n</tool_call>"
+
+
+def as_llama3(call):
+    return as_json(call, "parameters")
+
+
+# Each case has the name of a format, a reply, and what the parser must make of the reply.
+CASES = {
+    "plain text": ("hermes", "Just text, 1 < 2. ", Parsed(text="Just text, 1 < 2. ")),
+    "text and then two calls": (
+        "hermes",
+        f"Let me see.\n{as_hermes(TRICKY_CALL)}\n{as_hermes(EMPTY_CALL)}",
+        Parsed(text="Let me see.", calls=(TRICKY_CALL, EMPTY_CALL)),
+    ),
+    "a call inside reasoning": (
+        "hermes",
+        f"<think>\nHm, {as_hermes(EMPTY_CALL)}\n</think>\n\n{as_hermes(TRICKY_CALL)}",
+        Parsed(reasoning=f"Hm, {as_hermes(EMPTY_CALL)}", calls=(TRICKY_CALL,)),
+    ),
+    "unclosed reasoning": ("hermes", "<think>never closed", Parsed(reasoning="never closed")),
+    "a reasoning marker inside text": ("hermes", "I <think> so", Parsed(text="I <think> so")),
+    "arguments before the name": (
+        "hermes",
+        '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
+        Parsed(calls=(Call("f", '{"a": 1}'),)),
+    ),
+    "no arguments": ("hermes", '<tool_call>{"name": "g"}</tool_call>', Parsed(calls=(EMPTY_CALL,))),
+    "arguments in a string": (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
+        Parsed(calls=(Call("f", '{"a": 1}'),)),
+    ),
+    "an unknown tool": ("hermes", f"a {as_hermes(UNKNOWN_CALL)}", Parsed(text=f"a {as_hermes(UNKNOWN_CALL)}")),
+    "an opener with no call": ("hermes", "<tool_call> is a tag", Parsed(text="<tool_call> is a tag")),
+    "a call that is cut off": (
+        "hermes",
+        '<tool_call>\n{"name": "f", "arguments": {"cut',
+        Parsed(calls=(Call("f", '{"cut'),)),
+    ),
+    "a call with no opener": ("llama3", as_llama3(TRICKY_CALL), Parsed(calls=(TRICKY_CALL,))),
+    "two calls and a semicolon": (
+        "llama3",
+        f"<|python_tag|>{as_llama3(TRICKY_CALL)}; {as_llama3(EMPTY_CALL)}",
+        Parsed(calls=(TRICKY_CALL, EMPTY_CALL)),
+    ),
+    "a type before the name": (
+        "llama3",
+        '{"type": "function", "name": "g", "parameters": {}}',
+        Parsed(calls=(EMPTY_CALL,)),
+    ),
+    "JSON that is no call": ("llama3", '{"name": "Oslo", "size": 1}', Parsed(text='{"name": "Oslo", "size": 1}')),
+    "a list of calls": (
+        "mistral",
+        f"[TOOL_CALLS] [{as_json(TRICKY_CALL)}, {as_json(EMPTY_CALL)}]",
+        Parsed(calls=(TRICKY_CALL, EMPTY_CALL)),
+    ),
+    "an id after the arguments": (
+        "mistral",
+        'So [TOOL_CALLS][{"name": "g", "arguments": {}, "id": "a1b2c3d4e"}]',
+        Parsed(text="So", calls=(EMPTY_CALL,)),
+    ),
+    "half an opener at the end": ("mistral", "[1, 2] [TOOL", Parsed(text="[1, 2] [TOOL")),
+    "names outside the JSON": (
+        "mistral-args",
+        f"[TOOL_CALLS]f[ARGS]{TRICKY_ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}",
+        Parsed(calls=(TRICKY_CALL, EMPTY_CALL)),
+    ),
+}
+
+
+def parse(format_name, pieces, tools=("f", "g"), **options):
+    """Pushes a reply into a new parser piece by piece, and joins the deltas as a client would."""
+    tool_format = ToolFormat(CALL_FORMATS[format_name], is_native=True, thinking=("<think>", "</think>"))
+    parser = ReplyParser(tool_format, 0, tools, **options)
+    deltas = []
+    for piece in pieces:
+        deltas += parser.push(piece)
+    deltas += parser.push("", is_last=True)
+
+    reasoning = ""
+    text = ""
+    calls = []
+    for delta in deltas:
         if isinstance(delta, ToolCallStarted):
             assert delta.index == len(calls)
-            calls.append((delta.name, ""))
+            calls.append(Call(delta.name, ""))
         elif isinstance(delta, ArgumentsDelta):
-            calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.text)
+            call = calls[delta.index]
+            calls[delta.index] = Call(call.name, call.arguments + delta.text)
         elif isinstance(delta, ReasoningDelta):
             reasoning += delta.text
         else:
             text += delta.text
-    return reasoning, text, calls
+    return Parsed(reasoning, text, tuple(calls))
 
 
-def cuts(text, chance):
+def ways_to_cut(text, rng):
+    """Yields the text as lists of pieces: one for each character, two at every position, and seven at random."""
     yield list(text)
-    for at in range(len(text) + 1):
-        yield [text[:at], text[at:]]
+    for position in range(len(text) + 1):
+        yield [text[:position], text[position:]]
     for _ in range(20):
-        ends = sorted(chance.choices(range(len(text) + 1), k=6))
-        yield [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+        cuts = sorted(rng.choices(range(len(text) + 1), k=6))
+        yield [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
-@pytest.mark.parametrize(("format_", "reply", "reasoning", "text", "calls"), CASES, ids=range(len(CASES)))
-def test_a_reply_is_read_the_same_however_it_is_cut(format_, reply, reasoning, text, calls):
-    for pieces in cuts(reply, random.Random(0)):
-        assert parse(format_, pieces) == (reasoning, text, calls)
+@pytest.mark.parametrize(("format_name", "reply", "expected"), CASES.values(), ids=CASES)
+def test_a_reply_is_read_the_same_however_it_is_cut(format_name, reply, expected):
+    for pieces in ways_to_cut(reply, random.Random(0)):
+        assert parse(format_name, pieces) == expected
 
 
-@pytest.mark.parametrize("format_", FORMATS)
-def test_so_is_any_jumble_of_its_parts(format_):
-    chance = random.Random(format_)
-    parts = [
+@pytest.mark.parametrize("format_name", CALL_FORMATS)
+def test_a_random_mix_of_markers_and_json_is_read_the_same_whole_or_by_character(format_name):
+    rng = random.Random(format_name)
+    punctuation = '{}[]",:; \n\\f'
+    fragments = [
         *MARKERS,
-        *'{}[]",:; \n\\f',
-        call(*G),
-        call(*G, "parameters"),
+        *punctuation,
+        as_json(EMPTY_CALL),
+        as_llama3(EMPTY_CALL),
         '{"name": "f", ',
         '"arguments": ',
         "g",
         "{}",
     ]
-    with_calls = 0
+    replies_with_calls = 0
     for _ in range(1500):
-        reply = "".join(chance.choices(parts, k=chance.randrange(12)))
-        options = {name: chance.random() < 0.3 for name in ("thinking", "bare", "is_json")}
-        whole = parse(format_, [reply], **options)
-        assert parse(format_, reply, **options) == whole, reply
-        with_calls += bool(whole[2])
-    assert with_calls > 10
+        reply = "".join(rng.choices(fragments, k=rng.randrange(12)))
+        options = {name: rng.random() < 0.3 for name in ("thinking", "bare", "is_json")}
+        parsed_whole = parse(format_name, [reply], **options)
+        assert parse(format_name, list(reply), **options) == parsed_whole, reply
+        if parsed_whole.calls:
+            replies_with_calls += 1
+    assert replies_with_calls > 10
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
@@ -103,13 +179,15 @@ def test_arguments_are_passed_on_before_the_call_ends():
     assert (deltas[0].name, deltas[1].text) == ("f", '{"a": "b')
 
 
-def test_without_parallel_calls_only_the_first_is_given():
-    assert parse("hermes", [tagged(*F), tagged(*G)], parallel=False) == ("", "", [F])
+def test_without_parallel_calls_only_the_first_call_is_given():
+    pieces = [as_hermes(TRICKY_CALL), as_hermes(EMPTY_CALL)]
+    assert parse("hermes", pieces, parallel=False) == Parsed(calls=(TRICKY_CALL,))
 
 
 def test_without_tools_a_call_is_text():
-    assert parse("hermes", [tagged(*F)], tools=()) == ("", tagged(*F), [])
+    reply = as_hermes(TRICKY_CALL)
+    assert parse("hermes", [reply], tools=()) == Parsed(text=reply)
 
 
-def test_a_prompt_can_have_opened_the_reasoning():
-    assert parse("hermes", ["Hm.\n</think>\n\nYes."], thinking=True) == ("Hm.", "Yes.", [])
+def test_a_reply_starts_in_its_reasoning_if_the_prompt_opened_that():
+    assert parse("hermes", ["Hm.\n</think>\n\nYes."], thinking=True) == Parsed(reasoning="Hm.", text="Yes.")

@@ -1,16 +1,15 @@
-"""Turns a reply's tokens into text as they come."""
+"""The detokenizer turns a reply's tokens into text as they are generated, and ends the text at a stop string."""
 
 from collections.abc import Sequence
 
-from preheat.text.overlap import start_of
+from preheat.text.overlap import partial_match_start
 from preheat.text.tokenizer import ChatTokenizer
 
-_CHARACTER_TOKENS = 4  # a character takes at most so many
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_MAX_TOKENS_PER_CHARACTER = 4  # UTF-8 takes up to four bytes, and each may be a token
 
 
 class StopScanner:
-    """Passes text on up to the first stop string, holding back what may be the start of one."""
+    """A stop scanner passes text on up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -18,70 +17,94 @@ class StopScanner:
         self._held = ""
 
     def push(self, text: str) -> str:
+        """Takes the next piece of text, and returns what is now certain to come before any stop string."""
         text = self._held + text
-        # The stop that is complete first wins, so that the result does not depend on how the text is cut.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min((start_of(stop, text) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches:
+            # The stop string that is complete first wins, so that the result does not depend on how the text is cut.
+            _, start = min(matches)
+            self.stopped = True
+            self._held = ""
+            return text[:start]
+        certain_end = min((partial_match_start(stop, text) for stop in self._stops), default=len(text))
+        self._held = text[certain_end:]
+        return text[:certain_end]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        """Returns the text that was held back, once the reply has ended without completing a stop string."""
+        held = self._held
+        self._held = ""
         return held
 
 
 class Detokenizer:
+    """A detokenizer decodes one reply incrementally. It never gives part of a character, or of a stop string."""
+
     def __init__(
         self, tokenizer: ChatTokenizer, stops: Sequence[str], markers: Sequence[str] = (), after: Sequence[int] = ()
     ) -> None:
-        """Special tokens are no text, but for those that `markers` spell. It continues the text of `after`."""
+        """Special tokens give no text, except those whose spellings are in `markers`.
+
+        `after` holds the tokens whose text the reply continues, such as a completion's prompt.
+        """
         self._tokenizer = tokenizer
-        self._markers = {tokenizer.token_id(marker): marker for marker in markers}
-        self._scanner = StopScanner(stops)
+        self._markers_by_token = {tokenizer.token_id(marker): marker for marker in markers}
+        self._stop_scanner = StopScanner(stops)
         self._stream = tokenizer.decode_stream()
         self._undecoded: list[int] = []
-        for token in self._last_characters(after):  # some decoders drop the space before a text's first word
+        # Some decoders drop the space before a text's first word, so the stream starts with the end of the prompt.
+        for token in self._last_whole_characters(after):
             self._decode(token)
         self._undecoded.clear()
 
     @property
     def stopped(self) -> bool:
-        return self._scanner.stopped
+        """Returns whether the text has reached a stop string."""
+        return self._stop_scanner.stopped
 
     def push(self, token: int) -> str:
-        """The text that this token makes certain. A character can span tokens."""
+        """Returns the text that this token makes certain. That may be none, since a character can span tokens."""
         text = self._decode(token)
-        return self._scanner.push(text or self._markers.get(token, ""))
+        return self._stop_scanner.push(text or self._markers_by_token.get(token, ""))
 
     def flush(self) -> str:
-        """What was still held back at the end. An unfinished character becomes U+FFFD."""
+        """Returns the text that is still held back at the reply's end. An unfinished character becomes U+FFFD."""
         if self.stopped:
             return ""
-        return self._scanner.push(self._tokenizer.decode(self._undecoded)) + self._scanner.flush()
+        unfinished = self._tokenizer.decode(self._undecoded)
+        return self._stop_scanner.push(unfinished) + self._stop_scanner.flush()
 
     def _decode(self, token: int) -> str:
         self._undecoded.append(token)
         try:
             text = self._stream.step(token)
         except Exception:  # the library has no narrower type
-            # With byte fallback, one bad byte spoils its whole run, and so text that the stream has already given.
+            # With byte fallback, one bad byte spoils its whole run of bytes, including text that the stream has
+            # already given. The stream fails on that, so a new one takes over from this token.
             text = self._tokenizer.decode(self._undecoded)
             self._stream = self._tokenizer.decode_stream()
             self._stream.step(token)
-        if text is not None:
-            self._undecoded.clear()
-        return text or ""
+        if text is None:
+            return ""
+        self._undecoded.clear()
+        return text
 
-    def _last_characters(self, tokens: Sequence[int]) -> Sequence[int]:
+    def _last_whole_characters(self, tokens: Sequence[int]) -> Sequence[int]:
         """Returns the last few tokens, from one that starts a character."""
         if not tokens:  # as for every chat
             return tokens
-        for count in range(_CHARACTER_TOKENS, 2 * _CHARACTER_TOKENS):
-            last = tokens[-count:]
-            starts = (self._tokenizer.decode(last[:length]) for length in range(1, _CHARACTER_TOKENS + 1))
-            if any(text and not text.startswith(_REPLACEMENT) for text in starts):
-                return last
+        for count in range(_MAX_TOKENS_PER_CHARACTER, 2 * _MAX_TOKENS_PER_CHARACTER):
+            if self._starts_with_whole_character(tokens[-count:]):
+                return tokens[-count:]
         return tokens[-1:]
+
+    def _starts_with_whole_character(self, tokens: Sequence[int]) -> bool:
+        for length in range(1, _MAX_TOKENS_PER_CHARACTER + 1):
+            text = self._tokenizer.decode(tokens[:length])
+            if text and not text.startswith("\N{REPLACEMENT CHARACTER}"):
+                return True
+        return False

@@ -1,8 +1,10 @@
-"""What a reply may be, as a grammar for llguidance, and the tokens that it allows at each step."""
+"""Constrained decoding keeps a reply to its JSON schema or its tools, by masking the tokens that would break them.
 
-import json
+This module states what a reply may be as a grammar, from which llguidance computes the mask at each step.
+"""
+
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -11,155 +13,138 @@ from numpy.typing import NDArray
 
 from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.errors import InvalidRequest
+from preheat.text.formats import CallFormat, ToolSignature
+from preheat.text.grammar_builder import ANY_TEXT, SHORT_GAP, GrammarBuilder, json_expression
 from preheat.text.schema_limits import exceeded_limit
 from preheat.text.tool_format import ToolFormat
 from preheat.text.vocabulary import Vocabulary
 
 ANY_OBJECT: Schema = {"type": "object"}
-# With no freedom in white space, a model cannot loop in it, and writes calls as templates will write them back.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_LIMITS = LLParserLimits(verbose_errors=False)
 
-
-def arguments_schema(tool: Tool) -> Schema:
-    """A function takes no argument that it does not list, unless it says so."""
-    schema = {"properties": {}} if tool.parameters is None else tool.parameters
-    is_closed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    return {"type": "object", **({"additionalProperties": False} if is_closed else {}), **schema}
+_COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
+_TEXT_THAT_OPENS_NO_OBJECT = r"/\s*[^{\s](?s:.*)/"
+_PARSER_LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_ERROR_CHARACTERS = 300
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
+    """A constraint follows one reply through its grammar, and says which tokens may come next."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary_size: int) -> None:
         self._matcher = matcher
-        self._size = size
+        self._vocabulary_size = vocabulary_size
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary, format_: OutputConstraint, tool_format: ToolFormat, *, thinking: bool) -> Self:
-        """`thinking`: the prompt has opened the reasoning."""
-        grammar = _Grammar(vocabulary.special, format_, tool_format).text(thinking=thinking)
-        constraint = cls(LLMatcher(vocabulary.guide, grammar, log_level=0, limits=_LIMITS), len(vocabulary.tokens))
-        constraint.allowed()
+    def of(cls, vocabulary: Vocabulary, output: OutputConstraint, tool_format: ToolFormat, *, thinking: bool) -> Self:
+        """Compiles the grammar of a reply. `thinking` says that the prompt has already opened the reasoning."""
+        grammar = _reply_grammar(vocabulary.special_tokens, output, tool_format, starts_in_reasoning=thinking)
+        matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
+        constraint = cls(matcher, len(vocabulary.tokens))
+        constraint.allowed()  # a grammar that cannot be enforced fails here, before any prefill
         return constraint
 
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._size)
+        """Returns a constraint in the same state, for another choice of the same request."""
+        return type(self)(self._matcher.deep_copy(), self._vocabulary_size)
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        """Returns a mask over the vocabulary, which is true for the tokens that may come next."""
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise InvalidRequest(f"The schema cannot be enforced: {_first_line(self._matcher.get_error())}.")
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+            raise InvalidRequest(f"The schema cannot be enforced: {_summarize_error(self._matcher.get_error())}.")
+        return np.unpackbits(bitmask, count=self._vocabulary_size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
+        """Moves past the token that was sampled."""
         self._matcher.consume_token(token)
 
 
-def needs_constraint(format_: OutputConstraint, offered: int) -> bool:
-    """A model that is free to call any of the tools is left alone, unless their schemas are strict."""
-    is_narrowed = 0 < len(format_.tools) < offered or any(tool.strict for tool in format_.tools)
-    return format_.is_forced or is_narrowed
+def needs_constraint(output: OutputConstraint, offered: int) -> bool:
+    """Returns whether a reply needs a grammar, given the number of tools that its prompt offers.
+
+    A model that is free to call any of the offered tools, or none, is left alone unless a tool is strict.
+    """
+    allows_only_some_tools = 0 < len(output.tools) < offered
+    return output.is_forced or allows_only_some_tools or any(tool.strict for tool in output.tools)
 
 
-def check_schemas(format_: OutputConstraint) -> None:
-    """Those that are promised to hold must be ones that can be enforced."""
-    promised = [(arguments_schema(tool), tool.source.json_path) for tool in format_.tools if tool.strict]
-    for schema, place in promised + ([] if format_.schema is None else [(format_.schema, format_.schema_path)]):
-        if problem := _problem(schema):
-            raise InvalidRequest(f"The schema in {place} is not usable: {problem}.", code="invalid_schema", param=place)
+def arguments_schema(tool: Tool) -> Schema:
+    """Returns the schema of a tool's arguments. It forbids arguments that it does not list, unless the tool says so."""
+    parameters = {"properties": {}} if tool.parameters is None else tool.parameters
+    lists_every_argument = "properties" in parameters and _COMBINING_KEYWORDS.isdisjoint(parameters)
+    if lists_every_argument:
+        return {"type": "object", "additionalProperties": False, **parameters}
+    return {"type": "object", **parameters}
+
+
+def check_schemas(output: OutputConstraint) -> None:
+    """Refuses a request if a schema that is promised to hold, a strict tool's or the answer's, cannot be enforced."""
+    promised = [(arguments_schema(tool), tool.source.json_path) for tool in output.tools if tool.strict]
+    if output.schema is not None:
+        promised.append((output.schema, output.schema_path))
+    for schema, json_path in promised:
+        if problem := _schema_problem(schema):
+            message = f"The schema in {json_path} is not usable: {problem}."
+            raise InvalidRequest(message, code="invalid_schema", param=json_path)
 
 
 def is_usable(schema: Schema) -> bool:
-    return not _problem(schema)
+    """Returns whether the schema is within our limits, and llguidance can compile it."""
+    return not _schema_problem(schema)
 
 
-def _problem(schema: Schema) -> str:
-    if limit := exceeded_limit(schema):
-        return limit
-    return _first_line(LLMatcher.validate_grammar(f"start: {_json(schema)}", limits=_LIMITS))
+def _schema_problem(schema: Schema) -> str:
+    """Returns why the schema cannot be enforced, or an empty string if it can."""
+    if problem := exceeded_limit(schema):
+        return problem
+    return _summarize_error(LLMatcher.validate_grammar(f"start: {json_expression(schema)}", limits=_PARSER_LIMITS))
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+def _summarize_error(error: str) -> str:
+    """Shortens an error of llguidance to one line for the client."""
+    # A pattern's error takes several lines, of which the last gives the cause.
+    error = re.sub(r"(?s)regex parse error:\n.*?\nerror: ", "in a pattern, ", error)
+    first_line = error.partition("\n")[0]
+    cause = first_line.removeprefix("at 1(8): ").removeprefix("failed to compile JSON schema: ")
+    return cause[:_MAX_ERROR_CHARACTERS]
 
 
-def _first_line(error: str) -> str:
-    """A pattern's error takes several lines, of which the last gives the cause."""
-    first = re.sub(r"(?s)regex parse error:\n.*?\nerror: ", "in a pattern, ", error).partition("\n")[0]
-    return first.removeprefix("at 1(8): ").removeprefix("failed to compile JSON schema: ")[:300]
+def _reply_grammar(
+    special_tokens: Mapping[str, int], output: OutputConstraint, tool_format: ToolFormat, *, starts_in_reasoning: bool
+) -> str:
+    """Returns the grammar of a whole reply: free reasoning, if the model reasons, and then the constrained answer."""
+    builder = GrammarBuilder(special_tokens)
+    answer = builder.rule(_answer_expression(builder, output, tool_format.calls))
+    if tool_format.thinking is None:
+        return builder.build(answer)
+    opener, closer = tool_format.thinking
+    reasoning = f"{builder.text_through(closer)} {SHORT_GAP}?"
+    if starts_in_reasoning:
+        return builder.build(f"{reasoning} {answer}")
+    return builder.build(f"({builder.marker(opener)} {reasoning})? {answer}")
 
 
-class _Grammar:
-    def __init__(self, special: Mapping[str, int], format_: OutputConstraint, tool_format: ToolFormat) -> None:
-        self._special = special
-        self._format = format_
-        self._tool_format = tool_format
-        self._rules = [r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/"]
+def _answer_expression(builder: GrammarBuilder, output: OutputConstraint, call_format: CallFormat) -> str:
+    """Returns an expression for what follows the reasoning: JSON, tool calls or free text, as the request allows."""
+    json_answer = "" if output.schema is None else builder.json_rule(output.schema)
+    if not output.tools:
+        return json_answer
 
-    def text(self, *, thinking: bool) -> str:
-        start = self._rule(self._answer())
-        if marks := self._tool_format.thinking:
-            reasoning = f"{self._text_until(marks[1])} GAP?"
-            start = f"{reasoning} {start}" if thinking else f"({self._marker(marks[0])} {reasoning})? {start}"
-        return "\n".join([f"start: {start}", *self._rules])
-
-    def _answer(self) -> str:
-        format_, opener = self._format, self._tool_format.opener
-        answer = "" if format_.schema is None else self._rule(_json(format_.schema))
-        if not format_.tools:
-            return answer
-        calls = self._rule(self._calls())
-        is_bare = self._tool_format.calls == "llama3"
-        opened = f"{self._marker(opener)}{'?' * is_bare} {calls}"
-        if format_.must_call or answer:
-            return opened if format_.must_call else f"{opened} | {answer}"
-        if is_bare:
-            return rf"{opened} | /\s*[^{{\s](?s:.*)/"
-        return f"TEXT | {self._text_until(opener)} {calls}"
-
-    def _calls(self) -> str:
-        """What follows the first opener."""
-        opener = self._marker(self._tool_format.opener)
-
-        def several(call: str, separator: str) -> str:
-            return f"{call} ({separator} {call})*" if self._format.parallel else call
-
-        def any_call(shape: Callable[[str, str], str]) -> str:
-            return self._rule(" | ".join(shape(tool.name, self._arguments(tool)) for tool in self._format.tools))
-
-        def json_call(key: str) -> str:
-            return any_call(lambda name, rest: f"""{_literal(f'{{"name": "{name}", "{key}": ')} {rest} "}}" """)
-
-        match self._tool_format.calls:
-            case "hermes":
-                call = self._rule(rf'"\n" {json_call("arguments")} "\n" {self._marker("</tool_call>")}')
-                return several(call, rf'"\n" {opener}')
-            case "llama3":
-                return json_call("parameters")
-            case "mistral":
-                return f'" "? "[" {several(json_call("arguments"), _literal(", "))} "]"'
-            case "mistral-args":
-                call = any_call(lambda name, rest: f"{_literal(name)} {self._marker('[ARGS]')} {rest}")
-                return several(call, opener)
-
-    def _arguments(self, tool: Tool) -> str:
-        """A schema fixes the order of the arguments, so it is imposed only where it must be."""
-        schema = arguments_schema(tool)
-        is_enforced = tool.strict or (self._format.must_call and is_usable(schema))
-        return self._rule(_json(schema if is_enforced else ANY_OBJECT))
-
-    def _marker(self, spelling: str) -> str:
-        """To llguidance, a special token is no text."""
-        return f"<[{self._special[spelling]}]>" if spelling in self._special else _literal(spelling)
-
-    def _text_until(self, spelling: str) -> str:
-        marker = self._marker(spelling)
-        return f"TEXT {marker}" if marker.startswith("<[") else self._rule(f"TEXT {marker}", "[lazy]")
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+    tools = [_signature(tool, must_call=output.must_call) for tool in output.tools]
+    calls = builder.rule(call_format.grammar(builder, tools, parallel=output.parallel))
+    opener = builder.marker(call_format.opener)
+    only_calls = f"{opener}? {calls}" if call_format.is_opener_optional else f"{opener} {calls}"
+    if output.must_call:
+        return only_calls
+    if json_answer:
+        return f"{only_calls} | {json_answer}"
+    if call_format.is_opener_optional:  # a reply that starts with a brace is then a call
+        return f"{only_calls} | {_TEXT_THAT_OPENS_NO_OBJECT}"
+    return f"{ANY_TEXT} | {builder.text_through(call_format.opener)} {calls}"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text)
+def _signature(tool: Tool, *, must_call: bool) -> ToolSignature:
+    """Returns what a call of the tool must fit. A schema fixes the arguments' order, so it applies only if it must."""
+    schema = arguments_schema(tool)
+    is_enforced = tool.strict or (must_call and is_usable(schema))
+    return ToolSignature(tool.name, schema if is_enforced else ANY_OBJECT)

@@ -1,16 +1,24 @@
-"""What two texts have in common."""
+"""These functions find where two texts overlap."""
 
 from bisect import bisect_left
 
 
-def shared_start(a: str, b: str) -> int:
-    """The length of the start that both have."""
-    return bisect_left(range(min(len(a), len(b))), True, key=lambda at: a[: at + 1] != b[: at + 1])
+def shared_start(first: str, second: str) -> int:
+    """Returns the length of the texts' longest common prefix.
+
+    It is a binary search, because comparing slices is far faster in Python than looping over characters.
+    """
+    indices = range(min(len(first), len(second)))
+    return bisect_left(indices, True, key=lambda index: first[: index + 1] != second[: index + 1])
 
 
-def start_of(stop: str, text: str) -> int:
-    """Where the longest end of `text` that `stop` starts with begins."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+def partial_match_start(marker: str, text: str) -> int:
+    """Returns where the longest suffix of `text` begins that more text could complete to `marker`.
+
+    If there is no such suffix, it returns the text's length. A stream can safely send what lies before the result.
+    """
+    earliest = max(len(text) - len(marker) + 1, 0)
+    start = text.find(marker[0], earliest)
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,20 +1,22 @@
-"""Tells a reply's reasoning, text and tool calls apart, as it comes."""
+"""The reply parser splits a model's text into reasoning, answer text and tool calls, while the text is streaming.
 
-import json
-import re
-from collections.abc import Collection
-from contextlib import suppress
+It reads like a recursive-descent parser, but it is one generator, which suspends whenever it needs more text. See
+`scanner.py` for how, and `formats/` for the syntax of a single call.
+"""
+
+from collections.abc import Callable, Collection
 
 from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
+from preheat.text.formats import CallFormat, CallSink
+from preheat.text.formats.json_calls import read_streamed_json_call
 from preheat.text.scanner import Reading, Scanner
 from preheat.text.tool_format import ToolFormat
-from preheat.utils.safe_json import parse_json
 
-_NAME = re.compile(r'[^\s"\\\[]{0,256}')
+_CallReader = Callable[[Scanner, CallSink], Reading[bool]]
 
 
 class ReplyParser:
-    """What looks like a call and is none, such as one of an unknown tool, stays text."""
+    """A parser reads one reply. What looks like a call and is none, such as a call of an unknown tool, stays text."""
 
     def __init__(
         self,
@@ -27,141 +29,149 @@ class ReplyParser:
         bare: bool = False,
         is_json: bool = False,
     ) -> None:
-        """`thinking`: the prompt has opened the reasoning. `bare`: calls may come as plain JSON, with no marker.
+        """`tools` holds the names that the reply may call. Unless `parallel` is true, only its first call is kept.
 
-        `is_json`: its text follows a schema, so a marker inside that is text.
+        `thinking` says that the prompt has already opened the reasoning. `bare` says that the answer may start with
+        calls in plain JSON, with no opener. `is_json` says that the answer's text follows a schema, so that an opener
+        inside that text opens no call.
         """
-        self.calls = 0
-        self.is_in_call = False
         self.is_thinking = thinking
-        self._tool_format = tool_format
-        self._choice = choice
-        self._tools = tools
-        self._parallel = parallel
+        """This is true while the parser is inside the reasoning."""
+        self._call_format = tool_format.calls
+        self._reasoning_markers = tool_format.thinking
+        self._allows_bare_calls = bare or self._call_format.is_opener_optional
         self._is_json = is_json
-        self._bare = bare or tool_format.calls == "llama3"
-        self._deltas: list[Delta] = []
+        self._collector = _DeltaCollector(choice, tools, self._call_format, parallel=parallel)
         self._scanner = Scanner()
-        self._reading = self._reply()
+        self._reading = self._read_reply()
+
+    @property
+    def is_in_call(self) -> bool:
+        """Returns whether the text so far ends inside a call's arguments."""
+        return self._collector.is_in_call
 
     def push(self, text: str, *, is_last: bool = False) -> list[Delta]:
+        """Takes the next piece of the reply, and returns the deltas that have become certain."""
         self._scanner.text += text
-        self._scanner.ended = is_last
+        self._scanner.is_complete = is_last
         next(self._reading, None)
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        return self._collector.take()
 
-    def _reply(self) -> Reading[None]:
-        scanner, thinking = self._scanner, self._tool_format.thinking
-        if thinking and (self.is_thinking or (yield from scanner.accept(thinking[0]))):
-            self.is_thinking = True
-            yield from scanner.peek()
-            if not (yield from scanner.until(thinking[1], self._reason)):
-                return
-            self.is_thinking = False
-            yield from scanner.peek()
-        if not self._tools:
-            return (yield from scanner.rest(self._say))
-        if self._bare:
-            yield from self._calls(is_marked=False)
-        while self._is_json and (yield from scanner.accept(self._tool_format.opener)):
-            yield from self._calls(is_marked=True)
+    def _read_reply(self) -> Reading[None]:
+        if self._reasoning_markers:
+            yield from self._read_reasoning(*self._reasoning_markers)
+        if not self._collector.tool_names:
+            yield from self._scanner.read_rest(self._collector.emit_text)
+            return
+        if self._allows_bare_calls:
+            yield from self._read_calls(read_streamed_json_call)
         if self._is_json:
-            return (yield from scanner.rest(self._say))
-        while True:
-            start = scanner.at
-            if not (yield from scanner.until(self._tool_format.opener, self._say)):
-                return
-            after = scanner.at
-            if not (yield from self._calls(is_marked=True)):
-                said = len(scanner.text[start : after - len(self._tool_format.opener)].rstrip())
-                self._say(scanner.text[start + said : after])
+            yield from self._read_calls_then_json()
+        else:
+            yield from self._read_text_and_calls()
 
-    def _calls(self, *, is_marked: bool) -> Reading[bool]:
-        """One call, several, or a list of them. If there is none, it passes nothing."""
-        scanner, start = self._scanner, self._scanner.at
+    def _read_reasoning(self, opener: str, closer: str) -> Reading[None]:
+        """Reads the reasoning, if the reply starts with it. If the closer never comes, that is the whole reply."""
+        scanner = self._scanner
+        if not self.is_thinking and not (yield from scanner.accept(opener)):
+            return
+        self.is_thinking = True
+        yield from scanner.skip_space()
+        if (yield from scanner.read_until(closer, self._collector.emit_reasoning)):
+            self.is_thinking = False
+            yield from scanner.skip_space()
+
+    def _read_calls_then_json(self) -> Reading[None]:
+        """Reads an answer in which calls can only come first, since a string in its JSON may spell the opener."""
+        while (yield from self._scanner.accept(self._call_format.opener)):
+            yield from self._read_calls(self._call_format.read_call)
+        yield from self._scanner.read_rest(self._collector.emit_text)
+
+    def _read_text_and_calls(self) -> Reading[None]:
+        """Reads an answer of free text, with calls anywhere in it."""
+        scanner = self._scanner
+        opener = self._call_format.opener
+        while True:
+            text_start = scanner.position
+            if not (yield from scanner.read_until(opener, self._collector.emit_text)):
+                return
+            opener_end = scanner.position
+            if not (yield from self._read_calls(self._call_format.read_call)):
+                # No call follows, so the opener is text after all, and so is the white space before it.
+                emitted = scanner.text[text_start : opener_end - len(opener)].rstrip()
+                self._collector.emit_text(scanner.text[text_start + len(emitted) : opener_end])
+
+    def _read_calls(self, read_call: _CallReader) -> Reading[bool]:
+        """Reads one call, several in a row, or a bracketed list of them, and then the format's closer.
+
+        If there is no call, it returns False and leaves the scanner where it was.
+        """
+        scanner = self._scanner
+        start = scanner.position
         is_list = yield from scanner.accept("[")
-        if not (yield from self._call(is_marked)):
-            scanner.at = start
+        if not (yield from read_call(scanner, self._collector)):
+            scanner.position = start
             return False
         while True:
-            _ = (yield from scanner.accept(",")) or (yield from scanner.accept(";"))
-            if not (yield from self._call(is_marked)):
+            if not (yield from scanner.accept(",")):
+                yield from scanner.accept(";")
+            if not (yield from read_call(scanner, self._collector)):
                 break
         if is_list:
             yield from scanner.accept("]")
-        if self._tool_format.calls == "hermes" and not (yield from scanner.accept("</tool_call>")):
-            yield from scanner.peek()
-            if scanner.ended and "</tool_call>".startswith(scanner.text[scanner.at :]):  # it was cut short
-                scanner.at = len(scanner.text)
-        yield from scanner.peek()
+        if self._call_format.closer:
+            yield from self._skip_closer(self._call_format.closer)
+        yield from scanner.skip_space()
         return True
 
-    def _call(self, is_marked: bool) -> Reading[bool]:
-        scanner, start = self._scanner, self._scanner.at
-        name, depth = (yield from self._json_head()), 1
-        if name is None and is_marked and self._tool_format.calls.startswith("mistral"):
-            scanner.at = start
-            name, depth = (yield from self._marked_head()), 0
-        if name is not None and name in self._tools and (yield from scanner.peek()) == "{":
-            self._begin(name)
-            self.is_in_call = not (yield from scanner.brackets(self._argue))
-            if depth:
-                yield from scanner.brackets(len, depth)
-            return True
-        scanner.at = start
-        if is_marked and (yield from scanner.peek()) == "{" and (yield from self._whole_call()):
-            return True
-        scanner.at = start
-        return False
-
-    def _json_head(self) -> Reading[str | None]:
-        """The usual start, up to the arguments, which can then be passed on as they come."""
+    def _skip_closer(self, closer: str) -> Reading[None]:
+        """Skips the closer if it comes next, or the start of it if the reply was cut off there."""
         scanner = self._scanner
-        if not (yield from scanner.accept("{")):
-            return None
-        yield from scanner.accept('"type"', ":", '"function"', ",")
-        if not (yield from scanner.accept('"name"', ":", '"')):
-            return None
-        name = yield from scanner.run_of(_NAME)
-        for key in ('"arguments"', '"parameters"'):
-            if (yield from scanner.accept('"', ",", key, ":")):
-                return name
-        return None
+        if (yield from scanner.accept(closer)):
+            return
+        yield from scanner.skip_space()
+        if scanner.is_complete and closer.startswith(scanner.text[scanner.position :]):
+            scanner.position = len(scanner.text)
 
-    def _marked_head(self) -> Reading[str | None]:
-        yield from self._scanner.peek()
-        name = yield from self._scanner.run_of(_NAME)
-        if (yield from self._scanner.accept("[CALL_ID]")):
-            yield from self._scanner.run_of(_NAME)
-        return name if (yield from self._scanner.accept("[ARGS]")) else None
 
-    def _whole_call(self) -> Reading[bool]:
-        """One with its keys in another order, with no arguments, or with them in a string."""
-        pieces: list[str] = []
-        yield from self._scanner.brackets(pieces.append)
-        with suppress(ValueError):
-            call = parse_json("".join(pieces))
-            arguments = call.get("arguments", call.get("parameters")) or {}
-            if isinstance(name := call.get("name"), str) and name in self._tools:
-                self._begin(name)
-                self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-                return True
-        return False
+class _DeltaCollector:
+    """A collector turns what the parser reads into the deltas of one choice. It is the formats' `CallSink`."""
 
-    def _begin(self, name: str) -> None:
-        self.calls += 1
-        if self._parallel or self.calls == 1:
-            self._deltas.append(ToolCallStarted(self._choice, self.calls - 1, self._tool_format.new_call_id(), name))
+    def __init__(self, choice: int, tool_names: Collection[str], call_format: CallFormat, *, parallel: bool) -> None:
+        self.tool_names = tool_names
+        self.is_in_call = False
+        self._choice = choice
+        self._call_format = call_format
+        self._parallel = parallel
+        self._call_index = -1
+        self._deltas: list[Delta] = []
 
-    def _argue(self, text: str) -> None:
-        if text and (self._parallel or self.calls == 1):
-            self._deltas.append(ArgumentsDelta(self._choice, self.calls - 1, text))
+    def take(self) -> list[Delta]:
+        """Returns the deltas that were collected since the last time."""
+        deltas = self._deltas
+        self._deltas = []
+        return deltas
 
-    def _say(self, text: str) -> None:
+    def emit_text(self, text: str) -> None:
         if text:
             self._deltas.append(TextDelta(self._choice, text))
 
-    def _reason(self, text: str) -> None:
+    def emit_reasoning(self, text: str) -> None:
         if text:
             self._deltas.append(ReasoningDelta(self._choice, text))
+
+    def start_call(self, name: str) -> None:
+        self.is_in_call = True
+        self._call_index += 1
+        if self._is_call_kept():
+            self._deltas.append(ToolCallStarted(self._choice, self._call_index, self._call_format.new_call_id(), name))
+
+    def emit_arguments(self, text: str) -> None:
+        if text and self._is_call_kept():
+            self._deltas.append(ArgumentsDelta(self._choice, self._call_index, text))
+
+    def end_call(self) -> None:
+        self.is_in_call = False
+
+    def _is_call_kept(self) -> bool:
+        return self._parallel or self._call_index == 0

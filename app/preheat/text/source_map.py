@@ -1,6 +1,7 @@
-"""Finds where each part of a request lands in its prompt.
+"""A source map says where each part of a request lands in its prompt, for cache breakpoints and miss reports.
 
-A template is a program, so this asks it: the conversation is rendered again, with a mark at the start of each part.
+A chat template is a program, so the only way to know is to run it. The conversation is rendered a second time, with a
+secret mark at the start of each part, and the marks' positions are carried over to the real prompt.
 """
 
 import re
@@ -9,72 +10,113 @@ from dataclasses import dataclass, replace
 
 from preheat.chat import Conversation, Message, Source
 from preheat.text.overlap import shared_start
-from preheat.text.scanner import Scanner
+from preheat.text.scanner import Scanner, discard
 
 _SECRET = secrets.token_hex(8)
 _MARK = re.compile(rf"{_SECRET}m(\d+)x")
-_RECOGNIZED_BY = 32  # characters
+_HEAD_CHARACTERS = 32
+"""A part is recognized in the prompt by this many of its first characters."""
 
 
 @dataclass(frozen=True)
 class PromptSpan:
+    """The prompt's characters from `start` to `end` came from one part of the request."""
+
     start: int
     end: int
     source: Source
     skipped: int | None
-    """For a text: its characters before `start`. Tools and calls are JSON of the template's own making."""
+    """A text has this many characters of white space before `start`.
+
+    It is None for a tool or a call, whose JSON the template writes in its own way.
+    """
 
     def character(self, offset: int) -> int | None:
-        is_inside = self.skipped is not None and self.start <= offset <= self.end
-        return (self.skipped or 0) + offset - self.start if is_inside else None
+        """Converts an offset in the prompt to one in the request's text. Returns None if it lies in no such text."""
+        if self.skipped is None or not self.start <= offset <= self.end:
+            return None
+        return self.skipped + offset - self.start
+
+
+@dataclass(frozen=True)
+class _MarkedPart:
+    source: Source
+    text: str
+    """This follows the mark: a message's text, or the name of a tool."""
+    skipped: int | None
+    """See `PromptSpan.skipped`."""
 
 
 class SourceMap:
+    """The caller renders `conversation`, which has the marks, and gives the result to `places`."""
+
     def __init__(self, conversation: Conversation) -> None:
-        self._parts: list[tuple[Source, str, int | None]] = []
-        tools = tuple(replace(tool, name=self._mark(tool.source, tool.name) + tool.name) for tool in conversation.tools)
-        self.conversation = replace(conversation, messages=tuple(map(self._marked, conversation.messages)), tools=tools)
+        self._parts: list[_MarkedPart] = []
+        tools = tuple(replace(tool, name=self._marked_name(tool.source, tool.name)) for tool in conversation.tools)
+        messages = tuple(self._marked_message(message) for message in conversation.messages)
+        self.conversation = replace(conversation, messages=messages, tools=tools)
 
     def places(self, marked: str, prompt: str) -> list[PromptSpan]:
-        """In the prompt's order. `marked` is what became of our conversation, as `prompt` is of the plain one."""
-        places: list[PromptSpan] = []
-        shift = 0
-        for mark in _MARK.finditer(marked):
-            source, text, skipped = self._parts[int(mark[1])]
-            start, head = mark.start() - shift, text[:_RECOGNIZED_BY].rstrip()
-            if not prompt.startswith(head, start):  # a mark has changed what the template does
-                found = prompt.find(head, places[-1].end if places else 0)
-                start = start if found < 0 else found
-            shift = mark.end() - start
-            end = start + shared_start(text, prompt[start : start + len(text)])
-            places.append(PromptSpan(start, end if skipped is not None else _end_of_json(prompt, end), source, skipped))
-        return places
+        """Returns each part's span in `prompt`, in the prompt's order.
 
-    def _marked(self, message: Message) -> Message:
-        pieces, done = [], 0
+        `marked` is the rendering of the marked conversation, and `prompt` is the rendering of the original one.
+        """
+        spans: list[PromptSpan] = []
+        shift = 0  # a position in `marked` is this far ahead of the same one in `prompt`
+        for mark in _MARK.finditer(marked):
+            part = self._parts[int(mark[1])]
+            previous_end = spans[-1].end if spans else 0
+            start = _find_start(prompt, part.text, mark.start() - shift, previous_end)
+            shift = mark.end() - start
+            end = start + shared_start(part.text, prompt[start : start + len(part.text)])
+            if part.skipped is None:
+                end = _end_of_json(prompt, name_end=end)
+            spans.append(PromptSpan(start, end, part.source, part.skipped))
+        return spans
+
+    def _marked_message(self, message: Message) -> Message:
+        pieces: list[str] = []
+        copied = 0
         for section in message.sections:
             text = message.content[section.start : section.end]
-            skipped = len(text) - len(text.lstrip())  # templates may trim it, but not after a mark
-            if text[skipped:] or section.source.ttl is not None:
-                pieces += [message.content[done : section.start + skipped]]
-                pieces += [self._mark(section.source, text[skipped:], skipped)]
-                done = section.start + skipped
-        calls = tuple(replace(call, name=self._mark(call.source, call.name) + call.name) for call in message.tool_calls)
-        return replace(message, content="".join(pieces) + message.content[done:], tool_calls=calls)
+            # The mark goes after any leading white space, which a template could not trim from behind a mark.
+            stripped = text.lstrip()
+            skipped = len(text) - len(stripped)
+            has_breakpoint = section.source.ttl is not None
+            if stripped or has_breakpoint:
+                mark_position = section.start + skipped
+                pieces.append(message.content[copied:mark_position])
+                pieces.append(self._new_mark(_MarkedPart(section.source, stripped, skipped)))
+                copied = mark_position
+        pieces.append(message.content[copied:])
+        calls = tuple(replace(call, name=self._marked_name(call.source, call.name)) for call in message.tool_calls)
+        return replace(message, content="".join(pieces), tool_calls=calls)
 
-    def _mark(self, source: Source, text: str, skipped: int | None = None) -> str:
-        self._parts.append((source, text, skipped))
+    def _marked_name(self, source: Source, name: str) -> str:
+        return self._new_mark(_MarkedPart(source, name, skipped=None)) + name
+
+    def _new_mark(self, part: _MarkedPart) -> str:
+        self._parts.append(part)
         return f"{_SECRET}m{len(self._parts) - 1}x"
 
 
+def _find_start(prompt: str, text: str, expected_start: int, previous_end: int) -> int:
+    """Returns where a part's text starts. That is where it is expected, unless a mark changed what the template did."""
+    head = text[:_HEAD_CHARACTERS].rstrip()
+    if prompt.startswith(head, expected_start):
+        return expected_start
+    found = prompt.find(head, previous_end)
+    return expected_start if found < 0 else found
+
+
 def _end_of_json(prompt: str, name_end: int) -> int:
-    """Of the object that a name is in, or else of the one that follows it."""
-    scanner = Scanner()
-    scanner.text, scanner.ended = prompt, True
-    is_inside = prompt.startswith('"', name_end)
-    scanner.at = name_end + 1 if is_inside else prompt.find("{", name_end)
-    if scanner.at < 0:
+    """Returns the end of the JSON object that holds a tool's name, or else of the object that follows the name."""
+    is_name_in_object = prompt.startswith('"', name_end)
+    scanner = Scanner(prompt, is_complete=True)
+    scanner.position = name_end + 1 if is_name_in_object else prompt.find("{", name_end)
+    if scanner.position < 0:
         return name_end
-    list(scanner.brackets(len, depth=int(is_inside)))
-    list(scanner.accept("}"))  # a tool's function is wrapped in one more
-    return scanner.at
+    # A scanner never waits on a complete text, so one `next` runs a step to its end.
+    next(scanner.read_json(discard, depth=1 if is_name_in_object else 0), None)
+    next(scanner.accept("}"), None)  # a tool's function is wrapped in one more object
+    return scanner.position

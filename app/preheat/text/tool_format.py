@@ -1,129 +1,95 @@
-"""How a model writes tool calls and reasoning, and a conversation in those terms."""
+"""This module finds out how a model writes tool calls and reasoning, by rendering a probe with its chat template."""
 
-import json
 import re
-import secrets
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Literal, Self
-
-from blake3 import blake3
+from typing import Self
 
 from preheat.chat import Conversation, Message, Tool, ToolCall
+from preheat.text.formats import CALL_FORMATS, CallFormat
+from preheat.text.tool_prompt import with_tools_as_text
 
-CallFormat = Literal["hermes", "llama3", "mistral", "mistral-args"]
+_CALLED_TOOL = "probe_called"
+_UNCALLED_TOOL = "probe_offered"
+_PROBE_CALL_ID = "a1b2c3d4e"  # every format's templates accept an id of this shape
 
 PROBE = Conversation(
-    (
+    messages=(
         Message("user", "?"),
-        Message("assistant", "", tool_calls=(ToolCall("a1b2c3d4e", "probe_called", {"a": 1}),)),
-        Message("tool", "!", tool_call_id="a1b2c3d4e"),
+        Message("assistant", "", tool_calls=(ToolCall(_PROBE_CALL_ID, _CALLED_TOOL, {"a": 1}),)),
+        Message("tool", "!", tool_call_id=_PROBE_CALL_ID),
     ),
-    tuple(Tool(name, "A tool.", {"type": "object", "properties": {}}) for name in ("probe_called", "probe_offered")),
+    tools=tuple(Tool(name, "A tool.", {"type": "object", "properties": {}}) for name in (_CALLED_TOOL, _UNCALLED_TOOL)),
 )
-"""What a template makes of this tells its dialect."""
+"""This conversation offers two tools and calls one, so its prompt shows whether and how a template writes both."""
 
-_SIGNS: dict[CallFormat, str] = {
-    "hermes": r'<tool_call>\s*\{\s*"name":\s*"probe_called"',
-    "llama3": r'\{"name": "probe_called", "parameters": \{"a"',
-    "mistral": r'\[TOOL_CALLS\]\s*\[\s*\{"name":\s*"probe_called"',
-    "mistral-args": r"\[TOOL_CALLS\]probe_called(\[CALL_ID\]\w+)?\[ARGS\]",
-}
-_MARKERS: dict[CallFormat, tuple[str, ...]] = {
-    "hermes": ("<tool_call>", "</tool_call>"),
-    "llama3": ("<|python_tag|>",),
-    "mistral": ("[TOOL_CALLS]",),
-    "mistral-args": ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-}
-_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")  # its templates refuse any other
-
-_INSTRUCTIONS = """You can call these tools:
-<tools>
-{}
-</tools>
-To call one, reply with this, and its result will follow in <tool_response> tags:
-<tool_call>
-{{"name": "<the tool's name>", "arguments": <a JSON object>}}
-</tool_call>"""
+_DEFAULT_CALL_FORMAT = CALL_FORMATS["hermes"]  # `tool_prompt.py` asks a model for this format
+_REASONING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    calls: CallFormat = "hermes"
+    """This value says how one model writes calls and reasoning. The defaults suit a model that knows neither."""
+
+    calls: CallFormat = _DEFAULT_CALL_FORMAT
     is_native: bool = False
-    """Whether the template writes tools and calls. If not, we write them into the messages' text."""
+    """This is true if the chat template writes tools and calls. Otherwise we write them into the messages' text."""
     thinking: tuple[str, str] | None = None
-    """What opens and closes reasoning."""
+    """These markers open and close the model's reasoning, if it reasons."""
 
     @classmethod
     def detect(cls, template: str, probe: str, *, engine_reads_calls: bool = False) -> Self:
-        """With `engine_reads_calls`, any template that writes tools and calls is left to write them its own way."""
-        thinking = next((pair for pair in _THINKING if pair[0] in template or pair[1] in template), None)
-        calls = next((name for name, sign in _SIGNS.items() if re.search(sign, probe)), None)
-        if engine_reads_calls and not calls and probe.count("probe_called") > 1:
-            calls = "hermes"
-        return cls(calls, True, thinking) if calls and "probe_offered" in probe else cls(thinking=thinking)
+        """Returns a model's format, given its chat template's source and the prompt that it made of `PROBE`.
+
+        `engine_reads_calls` says that the engine has a parser of its own. A template may then write tools and calls
+        in a format that is not in our table.
+        """
+        thinking = _find_reasoning_markers(template)
+        calls = _find_call_format(probe)
+        writes_calls = probe.count(_CALLED_TOOL) > 1  # the list of tools has the name once
+        if calls is None and engine_reads_calls and writes_calls:
+            calls = _DEFAULT_CALL_FORMAT
+        writes_tools = _UNCALLED_TOOL in probe
+        if calls is None or not writes_tools:
+            return cls(thinking=thinking)
+        return cls(calls, is_native=True, thinking=thinking)
 
     @property
     def opener(self) -> str:
-        return _MARKERS[self.calls][0]
+        """Returns the marker that comes before a call."""
+        return self.calls.opener
 
     @property
     def call_markers(self) -> tuple[str, ...]:
-        return _MARKERS[self.calls]
+        """Returns every marker that a call may hold."""
+        return self.calls.markers
 
     def new_call_id(self) -> str:
-        return secrets.token_hex(5)[:9] if self.calls.startswith("mistral") else f"call_{secrets.token_hex(12)}"
+        return self.calls.new_call_id()
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        messages = conversation.messages
-        if not (conversation.tools or any(message.tool_calls or message.role == "tool" for message in messages)):
+        """Returns the conversation with its tools, calls and results in a shape that the chat template accepts."""
+        if not _involves_tools(conversation):
             return conversation
         if not self.is_native:
-            return _written_out(conversation)
-        if self.calls == "llama3":  # its templates take one call a turn
-            messages = tuple(turn for message in messages for turn in _one_call_each(message))
-        elif self.calls != "hermes":
-            messages = tuple(map(_with_mistral_ids, messages))
-        return replace(conversation, messages=messages)
+            return with_tools_as_text(conversation)
+        return replace(conversation, messages=self.calls.adapt(conversation.messages))
 
 
-def _one_call_each(message: Message) -> list[Message]:
-    return [replace(message, tool_calls=(call,)) for call in message.tool_calls] or [message]
+def _find_reasoning_markers(template: str) -> tuple[str, str] | None:
+    for opener, closer in _REASONING_MARKERS:
+        if opener in template or closer in template:
+            return opener, closer
+    return None
 
 
-def _with_mistral_ids(message: Message) -> Message:
-    def fitting(id_: str) -> str:
-        return id_ if _MISTRAL_ID.fullmatch(id_) else blake3(id_.encode()).hexdigest(5)[:9]
-
-    calls = tuple(replace(call, id=fitting(call.id)) for call in message.tool_calls)
-    answered = fitting(message.tool_call_id or "") if message.role == "tool" else None
-    return replace(message, tool_calls=calls, tool_call_id=answered)
+def _find_call_format(probe: str) -> CallFormat | None:
+    for call_format in CALL_FORMATS.values():
+        if re.search(call_format.probe_pattern, probe):
+            return call_format
+    return None
 
 
-def _written_out(conversation: Conversation) -> Conversation:
-    messages: list[Message] = []
-    for is_result, group in groupby(conversation.messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in group)
-            messages.append(Message("user", "\n".join(results)))
-        else:
-            messages += map(_with_calls_as_text, group)
+def _involves_tools(conversation: Conversation) -> bool:
     if conversation.tools:
-        text = _INSTRUCTIONS.format("\n".join(_json(tool.definition) for tool in conversation.tools))
-        if messages[0].role in ("system", "developer") and not messages[0].parts:
-            messages[0] = replace(messages[0], content=f"{messages[0].content}\n\n{text}")
-        else:
-            messages.insert(0, Message("system", text))
-    return Conversation(tuple(messages), (), conversation.variables)
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    calls = [_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls]
-    texts = [message.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return replace(message, content="\n".join(filter(None, texts)), tool_calls=()) if calls else message
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        return True
+    return any(message.tool_calls or message.role == "tool" for message in conversation.messages)
