@@ -1,4 +1,4 @@
-"""A model's chat template, rendered as transformers renders it."""
+"""This module renders a model's Jinja chat template, to the same text as the transformers library does."""
 
 import json
 from collections.abc import Mapping
@@ -15,36 +15,41 @@ from preheat.errors import InvalidRequest, StartupError
 
 
 class ChatTemplate:
+    """A chat template turns a conversation into a prompt's text. It comes with the model, so it runs in a sandbox."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        """`special_tokens` holds the spellings of `bos_token` and the like."""
+        """`special_tokens` maps variables such as `bos_token` to their tokens' spellings."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _format_now, **special_tokens}
+        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now, **special_tokens}
         try:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}.") from error
         self.source = source
-        self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._knows_developer_role = "'developer'" in source or '"developer"' in source
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
-        """All that the template gets from a request, as plain JSON values."""
-        messages = [self._plain(message) for message in conversation.messages]
+        """Returns all that the template gets from a request, as plain JSON values."""
+        messages = [self._message_fields(message) for message in conversation.messages]
         tools = [tool.definition for tool in conversation.tools] or None
         return {"documents": None, **conversation.variables, "messages": messages, "tools": tools}
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        """Returns the prompt, which ends with the opening of the assistant's turn."""
         try:
             return self._template.render(variables, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and fails on odd messages in any way it likes
+        except Exception as error:  # a template is a program, so odd messages can make it raise anything
             raise InvalidRequest(
                 f"The model's chat template refused these messages: {error}", param="messages"
             ) from error
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        role = "system" if message.role == "developer" and not self._knows_developer else message.role
+    def _message_fields(self, message: Message) -> dict[str, Any]:
+        role = message.role
+        if role == "developer" and not self._knows_developer_role:
+            role = "system"
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in message.tool_calls
@@ -53,23 +58,23 @@ class ChatTemplate:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+    """The tag `{% generation %}` marks the assistant's text for training. Here it only renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
+        next(parser.stream)  # the tag's name
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Replaces Jinja's own `tojson`, which sorts keys and escapes HTML, as the models' training data did not."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _format_now(pattern: str) -> str:
+def _strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
