@@ -1,1 +1,1 @@
-"""These modules are plumbing, which knows nothing of caches, tenants' settings or engines."""
+"""These modules are general helpers, which know nothing of the cache, the settings or the engines."""

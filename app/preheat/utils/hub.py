@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, on the Hugging Face hub, or in the hub's offline cache."""
+"""These functions find a model's files: in a folder, on the Hugging Face hub, or in the hub's offline cache."""
 
 import json
 import re
@@ -12,11 +12,13 @@ import huggingface_hub  # it imports each of its parts at the first use, which a
 from preheat.errors import StartupError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LISTING_SECONDS = 10
+"""This matches the name of a repository on the hub, with or without its owner."""
+
+_LISTING_TIMEOUT_SECONDS = 10
 
 
 def find_model(source: str, files: Sequence[str]) -> Path:
-    """The folder that holds `source`. From the hub, only the files that match these patterns are fetched."""
+    """Returns the folder that holds a model. From the hub, it fetches only what matches the globs in `files`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
@@ -28,7 +30,7 @@ def find_model(source: str, files: Sequence[str]) -> Path:
         raise StartupError(
             f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
         )
-    with _hub_errors(source):
+    with _explaining_hub_errors(source):
         return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
 
 
@@ -36,20 +38,21 @@ def list_files(repository: str) -> list[str]:
     """Returns the paths of a repository's files; or, if the hub is out of reach, of those that were downloaded."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with _hub_errors(repository):
+    with _explaining_hub_errors(repository):
         try:
-            model = huggingface_hub.HfApi().model_info(repository, timeout=_LISTING_SECONDS)
+            model = huggingface_hub.HfApi().model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
             return [file.rfilename for file in model.siblings or ()]
-        except Exception as unreachable:
+        except Exception as hub_error:
             try:
                 folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
             except LocalEntryNotFoundError:
-                raise unreachable from None
+                raise hub_error from None
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
 
 
 @contextmanager
-def _hub_errors(source: str) -> Iterator[None]:
+def _explaining_hub_errors(source: str) -> Iterator[None]:
+    """Turns any failure of the hub's client into a `StartupError` that says what to do about it."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
@@ -66,6 +69,7 @@ def _hub_errors(source: str) -> Iterator[None]:
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """Returns the object in one of a model's JSON files. A missing file that is not `required` counts as empty."""
     if not required and not path.exists():
         return {}
     try:

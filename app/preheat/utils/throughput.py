@@ -1,4 +1,4 @@
-"""Speeds, measured while running."""
+"""These classes measure how fast work goes while the server runs, to predict how long more of it will take."""
 
 import threading
 import time
@@ -6,78 +6,92 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_HALF_LIFE = 60.0
-_MEDIAN_RECORDS = 16
+_HALF_LIFE_SECONDS = 60.0
+_NEGLIGIBLE_AMOUNT = 1e-9
+"""Measurements that have decayed to this amount no longer say anything."""
+_MEDIAN_WINDOW_RECORDS = 16
 
 
 class Throughput:
-    """An amount per second, in which recent work counts most. Safe to share between threads.
+    """This estimates an amount per second, such as bytes or tokens. It is safe to share between threads.
 
-    A prior is a measurement that never fades. With a hopeful one, work that was given up as slow is tried again.
+    Measurements decay exponentially, so recent work counts most. The prior is a measurement that never decays. With an
+    optimistic prior, the estimate recovers over time, so that work which was given up as too slow is tried again.
     """
 
     def __init__(self, prior_amount: float = 0, prior_seconds: float = 0) -> None:
-        self._prior = (prior_amount, prior_seconds)
-        self._amount = self._seconds = 0.0
-        self._active = 0
-        self._updated = time.monotonic()
+        self._prior_amount = prior_amount
+        self._prior_seconds = prior_seconds
+        self._amount = 0.0
+        self._seconds = 0.0
+        self._open_measurements = 0
+        self._updated_at = time.monotonic()
         self._lock = threading.Lock()
 
     def record(self, amount: float, seconds: float) -> None:
+        """Adds work that the caller has timed."""
         with self._lock:
-            self._advance()
+            self._advance_to_now()
             self._amount += amount
             self._seconds += seconds
 
     @contextmanager
     def measuring(self, amount: float) -> Iterator[None]:
-        """Time during which several threads are at work counts once."""
+        """Times the work in a `with` block. Time during which several threads are in such blocks counts once."""
         with self._lock:
-            self._advance()
-            self._active += 1
+            self._advance_to_now()
+            self._open_measurements += 1
         try:
             yield
         finally:
             with self._lock:
-                self._advance()
-                self._active -= 1
+                self._advance_to_now()
+                self._open_measurements -= 1
                 self._amount += amount
 
     def seconds_for(self, amount: float) -> float | None:
-        """None until anything is known."""
+        """Returns how long this amount is expected to take, or None if there is no measurement and no prior."""
         with self._lock:
-            self._advance()
-            done = self._amount + self._prior[0]
-            return amount * (self._seconds + self._prior[1]) / done if done > 1e-9 else None
+            self._advance_to_now()
+            known_amount = self._amount + self._prior_amount
+            known_seconds = self._seconds + self._prior_seconds
+        return amount * known_seconds / known_amount if known_amount > _NEGLIGIBLE_AMOUNT else None
 
-    def _advance(self) -> None:
-        elapsed = time.monotonic() - self._updated
-        self._updated += elapsed
-        fade = 0.5 ** (elapsed / _HALF_LIFE)
-        self._amount *= fade
-        self._seconds = self._seconds * fade + (elapsed if self._active else 0)
+    def _advance_to_now(self) -> None:
+        """Decays the totals by the time since the last update, and counts that time if work was being measured."""
+        now = time.monotonic()
+        elapsed = now - self._updated_at
+        self._updated_at = now
+        decay = 0.5 ** (elapsed / _HALF_LIFE_SECONDS)
+        self._amount *= decay
+        self._seconds *= decay
+        if self._open_measurements:
+            self._seconds += elapsed
 
 
 class MedianThroughput(Throughput):
-    """The rate of the middle unit of recent work, which a few stalled records do not move.
+    """This estimate is the median of the last few records, weighted by their amounts, so a few stalls do not move it.
 
-    An engine's own timings include the compiling of kernels, and work that it did for others meanwhile.
+    It suits an engine's own timings, which include compiling kernels and work done for other requests meanwhile.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._records: deque[tuple[float, float]] = deque(maxlen=_MEDIAN_RECORDS)
-        self._unit_seconds: float | None = None
+        self._records: deque[tuple[float, float]] = deque(maxlen=_MEDIAN_WINDOW_RECORDS)
+        """Each record has its seconds for one unit, and its amount."""
+        self._median_seconds_per_unit: float | None = None
 
     def record(self, amount: float, seconds: float) -> None:
         with self._lock:
             self._records.append((seconds / amount, amount))
-            remaining = sum(own for _, own in self._records) / 2
-            for unit_seconds, own in sorted(self._records):
-                remaining -= own
-                if remaining <= 0:
-                    self._unit_seconds = unit_seconds
+            amount_to_median = sum(recorded_amount for _, recorded_amount in self._records) / 2
+            for seconds_per_unit, recorded_amount in sorted(self._records):
+                amount_to_median -= recorded_amount
+                if amount_to_median <= 0:
+                    self._median_seconds_per_unit = seconds_per_unit
                     return
 
     def seconds_for(self, amount: float) -> float | None:
-        return None if self._unit_seconds is None else amount * self._unit_seconds
+        if self._median_seconds_per_unit is None:
+            return None
+        return amount * self._median_seconds_per_unit

@@ -17,5 +17,6 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     length = min(len(first), len(second))
     if first[:length] == second[:length]:
         return length
-    differing = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
-    return int(differing[0]) if len(differing) else length  # a list never equals an array
+    # The tokens may still be the same, since sequences of different types, such as a list and an array, are unequal.
+    differences = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differences[0]) if len(differences) else length
