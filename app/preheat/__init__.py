@@ -1,1 +1,1 @@
-"""An OpenAI-compatible gateway with a per-tenant prompt cache."""
+"""preheat is an OpenAI-compatible gateway with a per-tenant prompt cache."""

@@ -1,3 +1,5 @@
+"""This module makes `python -m preheat` run the `preheat` command."""
+
 from preheat.cli import main
 
 main()

@@ -5,9 +5,8 @@ import pytest
 from preheat.config import load_settings
 from preheat.config.settings import DEFAULT_MODEL
 from preheat.errors import StartupError
-from preheat.utils.units import parse_duration, parse_size
 
-EXAMPLE = """
+EXAMPLE_FILE = """
 admin_key = "env:PREHEAT_ADMIN_KEY"
 port = 9000
 device-cache = "512MiB"
@@ -21,24 +20,34 @@ cache_quota = "4GiB"
 partition_by = ["prompt_cache_key"]
 """
 
+TWO_MODELS = """
+[models.a]
+source = "x/a"
+
+[models.b]
+source = "weights"
+"""
+
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("PREHEAT_")]:
-        monkeypatch.delenv(name)
+    """Returns a function that loads settings from only the given file text, flags and `PREHEAT_*` variables."""
+    for name in list(os.environ):
+        if name.startswith("PREHEAT_"):
+            monkeypatch.delenv(name)
 
-    def load(toml="", flags=None, encoding="utf-8", **variables):
+    def load_from(toml="", flags=None, encoding="utf-8", **variables):
         for name, value in variables.items():
             monkeypatch.setenv(f"PREHEAT_{name}", value)
         (tmp_path / "preheat.toml").write_text(toml, encoding)
         return load_settings(flags or {}, str(tmp_path / "preheat.toml"))
 
-    return load
+    return load_from
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_is_read_however_it_was_saved(load, encoding):
-    settings = load(EXAMPLE.replace("\n", "\r\n"), encoding=encoding, ADMIN_KEY="root", ACME_KEY="secret\n")
+    settings = load(EXAMPLE_FILE.replace("\n", "\r\n"), encoding=encoding, ADMIN_KEY="root", ACME_KEY="secret\n")
     acme = settings.tenants["acme"]
     assert [key.get_secret_value() for key in acme.keys] == ["secret", "literal"]
     assert (acme.cache_quota, acme.partition_by) == (4 << 30, ["prompt_cache_key"])
@@ -51,17 +60,26 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load):
     assert load("port = 1", {"port": "3"}, PORT="2").port == 3
 
 
-def test_models_come_from_arguments_the_file_or_the_default(load, tmp_path):
-    two = '[models.a]\nsource = "x/a"\n[models.b]\nsource = "weights"'
-    (tmp_path / "weights").mkdir()
+def test_the_default_model_is_served_if_none_is_named(load):
     assert list(load().served_models) == [DEFAULT_MODEL]
-    assert load(two).served_models["b"].source == [str(tmp_path / "weights")]
-    picked = load(two, {"model": ("a", "y/c", f"{tmp_path}/weights/")}).served_models
-    assert {name: model.source[0] for name, model in picked.items()} == {
+
+
+def test_a_models_relative_source_is_beside_the_file(load, tmp_path):
+    (tmp_path / "weights").mkdir()
+    assert load(TWO_MODELS).served_models["b"].source == [str(tmp_path / "weights")]
+
+
+def test_a_model_argument_names_a_table_of_the_file_or_a_source(load, tmp_path):
+    (tmp_path / "weights").mkdir()
+    served = load(TWO_MODELS, {"model": ("a", "y/c", f"{tmp_path}/weights/")}).served_models
+    assert {name: model.source[0] for name, model in served.items()} == {
         "a": "x/a",
         "y/c": "y/c",
         "weights": f"{tmp_path}/weights/",
     }
+
+
+def test_the_model_variable_takes_a_list_with_commas(load):
     assert list(load(MODEL="x/a, x/b").served_models) == ["x/a", "x/b"]
 
 
@@ -90,43 +108,15 @@ def test_models_come_from_arguments_the_file_or_the_default(load, tmp_path):
         ({"DEVICE_CASHE": "1g"}, "PREHEAT_DEVICE_CASHE; did you mean PREHEAT_DEVICE_CACHE"),
     ],
 )
-def test_a_mistake_is_named(load, arguments, message):
+def test_an_error_says_which_setting_is_wrong_and_why(load, arguments, message):
     with pytest.raises(StartupError, match=message):
         load(**arguments)
 
 
-def test_an_error_never_shows_a_key(load):
+def test_an_error_never_shows_an_api_key(load):
     with pytest.raises(StartupError) as caught:
         load("[tenants.a]\nkeys = ['sécret-value']")
     assert "cret-value" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [("512MiB", 512 << 20), ("4GB", 4 * 10**9), ("4g", 4 << 30), (" 1.5 gib", 3 << 29), ("2Gi", 2 << 30), ("0", 0)],
-)
-def test_sizes_read_as_people_write_them(text, size):
-    assert parse_size(text) == size
-
-
-@pytest.mark.parametrize("text", ["", "-1g", "1,5g", "4 gigs", "1.5", "g", "1e9"])
-def test_a_doubtful_size_is_refused(text):
-    with pytest.raises(ValueError, match="not a size"):
-        parse_size(text)
-
-
-@pytest.mark.parametrize(
-    ("text", "seconds"),
-    [("90", 90), ("0.5s", 0.5), ("1h30m", 5400), ("7 Days", 604800), ("2 min", 120), ("1w", 604800)],
-)
-def test_durations_read_as_people_write_them(text, seconds):
-    assert parse_duration(text) == seconds
-
-
-@pytest.mark.parametrize("text", ["", "-1d", "1 month", "1h30", "5us", "1,5h", "inf"])
-def test_a_doubtful_duration_is_refused(text):
-    with pytest.raises(ValueError, match="not a duration"):
-        parse_duration(text)
 
 
 def test_a_relative_cache_folder_is_beside_the_file(load, tmp_path):

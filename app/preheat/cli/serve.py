@@ -1,46 +1,53 @@
-"""`preheat serve`"""
+"""`preheat serve` runs the server. Its options are generated from the fields of `Settings`."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import click
+from pydantic.fields import FieldInfo
 
 from preheat.cli.logs import set_up_log
 from preheat.config import Settings, load_settings
 from preheat.config.settings import DEFAULT_MODEL
+from preheat.config.values import ValueHelp
 from preheat.utils.memory import garbage_collection_paused
-from preheat.utils.units import format_duration, format_size
 
-_METAVARS = {
-    "host": "HOST",
-    "device": "auto|gpu|cpu",
-    "cache_dir": "DIR",
-    "llama_server": "PATH",
-    "llama_args": "FLAGS",
-    "shared_cache": "URL",
-    "cors_origins": "ORIGINS",
-    "log_format": "plain|json",
-    **dict.fromkeys(("device_cache", "ram_cache", "disk_cache", "max_body", "response_store"), "SIZE"),
-    **dict.fromkeys(("cache_max_age", "drain_time", "upstream_timeout", "shared_timeout"), "TIME"),
-}
-_FORMATS: dict[str, Callable[[Any], str]] = {"SIZE": format_size, "TIME": format_duration}
+_Command = Callable[..., None]
 
 
-def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Values stay text here, so that flags, variables and the file are all checked in one place."""
-    for key, field in reversed(Settings.model_fields.items()):
-        if (text := field.description) is None:
-            continue
-        name, metavar = key.replace("_", "-"), _METAVARS.get(key, "N")
-        if field.annotation is bool:
-            option = click.option(f"--{name}/--no-{name}", default=None, help=text)
-        else:
-            if isinstance(field.default, str | int | float):
-                text += f" [default: {_FORMATS.get(metavar, str)(field.default)}]"
-            option = click.option(f"--{name}", metavar=metavar, help=text)
-        command = option(command)
+def _with_settings_options(command: _Command) -> _Command:
+    """Gives the command an option for each setting that has a description."""
+    for key, field in reversed(Settings.model_fields.items()):  # click lists the last option that was added first
+        if field.description is not None:
+            command = _option_for(key, field, field.description)(command)
     return command
+
+
+def _option_for(key: str, field: FieldInfo, help_text: str) -> Callable[[_Command], _Command]:
+    """Returns a setting's option. Its value stays text, so that `Settings` checks flags, variables and files alike.
+
+    The option has no default of its own, which would override the environment and the file.
+    """
+    flag = key.replace("_", "-")
+    if field.annotation is bool:
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=help_text)
+    value_help = _find_value_help(field.rebuild_annotation()) or ValueHelp("N")
+    if isinstance(field.default, str | int | float):
+        help_text += f" [default: {value_help.format_default(field.default)}]"
+    return click.option(f"--{flag}", metavar=value_help.metavar, help=help_text)
+
+
+def _find_value_help(annotation: Any) -> ValueHelp | None:
+    """Searches a setting's type for its `ValueHelp`. A `Literal` needs none, since its choices are listed."""
+    if isinstance(annotation, ValueHelp):
+        return annotation
+    if get_origin(annotation) is Literal:
+        return ValueHelp("|".join(get_args(annotation)))
+    for argument in get_args(annotation):
+        if value_help := _find_value_help(argument):
+            return value_help
+    return None
 
 
 @click.command(
@@ -49,12 +56,14 @@ def _settings_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.argument("model", nargs=-1)
 @click.option("--config", metavar="FILE", help="A TOML file of settings, models and tenants.")
-@_settings_options
+@_with_settings_options
 def serve(config: str | None, **flags: Any) -> None:
     """Serve each MODEL: a Hugging Face id, a folder, a GGUF, an ONNX export, or an OpenAI-compatible server's URL."""
-    load = partial(load_settings, {key: value for key, value in flags.items() if value not in (None, ())}, config)
-    set_up_log((settings := load()).log_format)
+    given_flags = {key: value for key, value in flags.items() if value not in (None, ())}
+    read_settings = partial(load_settings, given_flags, config)  # the server calls it again for each reload
+    settings = read_settings()
+    set_up_log(settings.log_format)
     with garbage_collection_paused():
-        from preheat.api import server  # slow to import, and --help needs none of it
+        from preheat.api import server  # it is slow to import, and --help needs none of it
 
-    server.serve(settings, load)
+    server.serve(settings, read_settings)

@@ -1,37 +1,35 @@
-"""Every setting, with its default and its meaning. The command line's options are made from these."""
+"""This module declares every setting, with its default and its meaning. The types of the values are in `values.py`."""
 
 import os
-import shlex
-from collections.abc import Iterable
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    StringConstraints,
-    model_validator,
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from preheat.config.values import (
+    ONE_OR_MANY,
+    Duration,
+    Folder,
+    Origins,
+    ProgramFlags,
+    Secret,
+    Size,
+    Text,
+    ValkeyUrl,
+    ValueHelp,
+    closest_match,
+    one_of,
 )
-
-from preheat.utils.units import DAY, GIB, MIB, parse_duration, parse_size
+from preheat.utils.units import DAY, GIB, MIB
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNNAMED_POOL = "upstream"
+"""The URLs among the MODEL arguments form one pool of upstreams, which has this name."""
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
 LogFormat = Literal["plain", "json"]
 UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
 PartitionField = Literal["prompt_cache_key", "user", "safety_identifier"]
-
-
-def nearest(word: str, valid: Iterable[str]) -> str:
-    return get_close_matches(word.lower(), list(valid), n=1, cutoff=0)[0]
 
 
 def default_cache_dir() -> Path:
@@ -42,122 +40,81 @@ def is_url(source: str) -> bool:
     return "://" in source
 
 
-def _one_of(choices: Any) -> BeforeValidator:
-    def check(value: object) -> str:
-        word, valid = str(value).strip().lower(), get_args(choices)
-        if word not in valid:
-            raise ValueError(f"{value!r} is not one of {', '.join(valid)}; did you mean {nearest(word, valid)}?")
-        return word
+class _SettingsTable(BaseModel):
+    """This is one table of the TOML file. It takes `-` for `_` in a key, and refuses a key that it does not know."""
 
-    return BeforeValidator(check)
-
-
-def _resolve_secret(secret: SecretStr) -> SecretStr:
-    value = secret.get_secret_value().strip()
-    if value.startswith("env:"):
-        name = value.removeprefix("env:").strip()
-        if not (value := os.environ.get(name, "").strip()):
-            raise ValueError(f"the environment variable {name} is not set")
-    elif value.startswith("file:"):
-        path = os.path.expanduser(value.removeprefix("file:").strip())
-        try:
-            value = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if not (value and value.isascii() and value.isprintable()):
-        raise ValueError("a key must be printable ASCII, as it travels in an HTTP header, and not empty")
-    return SecretStr(value)
-
-
-def _shared_url(secret: SecretStr) -> SecretStr | None:
-    """It may hold a password, so no message quotes it."""
-    if (url := secret.get_secret_value()) == "0":
-        return None
-    from valkey.connection import parse_url  # slow to import
-
-    try:
-        parts = urlsplit(url)
-        if parts.port != 0 and (parts.path if parts.scheme == "unix" else parts.hostname):
-            parse_url(url)
-            return secret
-    except ValueError:
-        pass
-    raise ValueError("write it like valkey://host:6379, or with valkeys (TLS), redis, rediss or unix")
-
-
-def _origin(text: str) -> str:
-    parts = urlsplit(text.strip().lower())
-    if text.strip() != "*" and not (parts.scheme and parts.netloc and parts.path in ("", "/")):
-        raise ValueError(f"{text!r} is not an origin; write it like https://chat.example.com")
-    return f"{parts.scheme}://{parts.netloc}" if parts.scheme else "*"
-
-
-Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
-Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
-Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
-Secret = Annotated[SecretStr, AfterValidator(_resolve_secret)]
-SharedUrl = Annotated[Secret, BeforeValidator(str), AfterValidator(_shared_url)]
-Origins = Annotated[
-    list[Annotated[str, AfterValidator(_origin)]],
-    BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
-]
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Words = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
-
-
-class Section(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _keys_are_known(cls, values: Any) -> Any:
+    def _check_keys(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             raise ValueError("it must be a table of keys and values")
         values = {key.replace("-", "_"): value for key, value in values.items()}
-        for key in values.keys() - cls.model_fields.keys():
+        for key in values:
+            if key in cls.model_fields:
+                continue
             if key in Settings.model_fields:
                 raise ValueError(f"the key {key!r} belongs at the top of the file, above the first [table]")
-            raise ValueError(f"unknown key {key!r}; did you mean {nearest(key, cls.model_fields)!r}?")
+            raise ValueError(f"unknown key {key!r}; did you mean {closest_match(key, cls.model_fields)!r}?")
         return values
 
 
-class ModelSettings(Section):
-    source: Annotated[list[Text], _one_or_many, Field(min_length=1)]
+class ModelSettings(_SettingsTable):
+    """These are the settings of one model, from its table `[models.NAME]`."""
+
+    source: Annotated[list[Text], ONE_OR_MANY, Field(min_length=1)]
+    """This is a Hugging Face id, a path, or the URLs of a pool of upstreams."""
     api_key: Secret | None = None
+    """This key is sent to the upstreams."""
     tenant_keys: dict[Text, Secret] = {}
+    """A tenant that is named here has its own key for the upstreams, in place of `api_key`."""
     upstream_model: Text | None = None
-    upstream_kind: Annotated[UpstreamKind, _one_of(UpstreamKind)] | None = None
+    """The upstreams know the model by this name."""
+    upstream_kind: Annotated[UpstreamKind, one_of(UpstreamKind)] | None = None
+    """This says which server the upstreams run. Without it, that is detected."""
     tokenizer: Text | None = None
-    llama_args: Words = []
+    """With the upstream model's tokenizer, from a folder or the hub, the router compares prompts by their tokens."""
+    llama_args: ProgramFlags = []
+    """These flags go to this model's llama-server, after those for all models."""
     sort_tools: bool = False
+    """This puts a request's tools in a fixed order, so that a client that shuffles them still hits the cache."""
 
     @model_validator(mode="after")
-    def _only_urls_pool(self) -> Self:
+    def _check_that_only_urls_are_pooled(self) -> Self:
         if len(self.source) > 1 and not all(map(is_url, self.source)):
             raise ValueError("several sources must all be URLs")
         return self
 
 
-class TenantSettings(Section):
-    keys: Annotated[list[Secret], _one_or_many, Field(min_length=1)]
+class TenantSettings(_SettingsTable):
+    """These are the settings of one tenant, from its table `[tenants.NAME]`. A limit that is None does not apply."""
+
+    keys: Annotated[list[Secret], ONE_OR_MANY, Field(min_length=1)]
+    """A request with any of these API keys belongs to the tenant."""
     cache_quota: Size | None = None
-    partition_by: Annotated[list[Annotated[PartitionField, _one_of(PartitionField)]], _one_or_many] = []
+    """The tenant may take this many bytes in each tier."""
+    partition_by: Annotated[list[Annotated[PartitionField, one_of(PartitionField)]], ONE_OR_MANY] = []
+    """Requests that differ in one of these fields get separate namespaces, and so share no cached prefix."""
     explain_cached_text: bool = False
+    """This lets `/cache/explain` quote the cached prompt, which another of the tenant's users may have sent."""
     max_concurrent: int | None = Field(None, gt=0)
     tokens_per_minute: int | None = Field(None, gt=0)
-    models: Annotated[list[Text], _one_or_many] | None = None
+    models: Annotated[list[Text], ONE_OR_MANY] | None = None
+    """The tenant may use only these models."""
 
 
-class Settings(Section):
-    """A field with a description is also a command-line option."""
+class Settings(_SettingsTable):
+    """These are all of a server's settings. A field with a description is also an option, and that is its help text."""
 
-    host: Text = Field("127.0.0.1", description="The address to listen on.")
+    host: Annotated[Text, ValueHelp("HOST")] = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
-    device: Annotated[DeviceChoice, _one_of(DeviceChoice)] = Field(
+    device: Annotated[DeviceChoice, one_of(DeviceChoice)] = Field(
         "auto", description="Where to compute: auto takes a hardware GPU if there is one."
     )
-    device_cache: Size = Field(4 * GIB, gt=0, description="The device's pool of pages. It shrinks if it does not fit.")
+    device_cache: Size = Field(
+        4 * GIB, gt=0, description="The device's pool of KV pages. It shrinks if it does not fit."
+    )
     ram_cache: Size | None = Field(
         None, description="The RAM tier; 0 turns it off. [default: a quarter of the memory that the models leave]"
     )
@@ -168,16 +125,22 @@ class Settings(Section):
         default_factory=default_cache_dir, description="The disk tier's folder. [default: ~/.cache/preheat]"
     )
     cache_max_age: Duration = Field(7 * DAY, gt=0, description="How long an unused prompt stays cached, in any tier.")
-    shared_cache: SharedUrl | None = Field(None, description="A tier that replicas share, such as valkey://host:6379.")
-    shared_timeout: Duration = Field(0.25, gt=0, description="How long a request waits for a look-up in it.")
-    llama_server: Text = Field("llama-server", description="The program that runs GGUF models.")
-    llama_args: Words = Field([], description='More flags for it, such as "-np 8 -c 65536".')
+    shared_cache: ValkeyUrl | None = Field(None, description="A tier that replicas share, such as valkey://host:6379.")
+    shared_timeout: Duration = Field(
+        0.25, gt=0, description="How long a request waits for a look-up in the shared tier."
+    )
+    llama_server: Annotated[Text, ValueHelp("PATH")] = Field(
+        "llama-server", description="The program that runs GGUF models."
+    )
+    llama_args: ProgramFlags = Field([], description='More flags for llama-server, such as "-np 8 -c 65536".')
     upstream_timeout: Duration = Field(600, gt=0, description="How long an upstream may stay silent.")
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
     )
-    cors_origins: Origins = Field([], description="The web pages that may call it, separated by commas, or *.")
-    log_format: Annotated[LogFormat, _one_of(LogFormat)] = Field("plain", description="Of the log, on standard error.")
+    cors_origins: Origins = Field([], description="The web pages that may call the server, separated by commas, or *.")
+    log_format: Annotated[LogFormat, one_of(LogFormat)] = Field(
+        "plain", description="The format of the log, on standard error."
+    )
     log_requests: bool = Field(True, description="Log a line for each request, with no text or key.")
     response_store: Size = Field(256 * MIB, description="The memory for responses that later ones can continue.")
     max_body: Size = Field(16 * MIB, gt=0, description="The largest request body.")
@@ -185,56 +148,80 @@ class Settings(Section):
     max_queue: int = Field(1024, gt=0, description="The most requests that a model runs or keeps waiting.")
     drain_time: Duration = Field(30, description="How long requests get to finish after SIGTERM.")
     admin_key: Secret | None = None
+    """This key may see and purge every tenant's cache."""
     salt_key: Secret | None = None
+    """The cache salts that upstreams are sent are derived from this secret."""
     upstream_key: Secret | None = None
-    model: Annotated[list[Text], _one_or_many] = []
+    """This API key is sent to the upstreams whose URLs are in `model`."""
+    model: Annotated[list[Text], ONE_OR_MANY] = []
+    """This holds the command's MODEL arguments. See `served_models`."""
     models: dict[Text, ModelSettings] = {}
     tenants: dict[Text, TenantSettings] = {}
 
     @model_validator(mode="after")
-    def _names_are_known(self) -> Self:
+    def _check_models_of_tenants(self) -> Self:
         served = self.served_models
-        for name, tenant in self.tenants.items():
-            for model in set(tenant.models or ()) - served.keys():
-                if UNNAMED_POOL not in served:  # which offers its upstreams' own names
-                    raise ValueError(f"tenants.{name}.models has {model!r}; did you mean {nearest(model, served)!r}?")
-        for name, own in self.models.items():
-            for tenant_name in own.tenant_keys.keys() - self.tenants.keys():
-                raise ValueError(f"models.{name}.tenant_keys has {tenant_name!r}, and there is no such tenant")
+        if UNNAMED_POOL in served:  # that pool offers its upstreams' own models, whose names are not known yet
+            return self
+        for tenant_name, tenant in self.tenants.items():
+            for model_name in tenant.models or ():
+                if model_name not in served:
+                    suggestion = closest_match(model_name, served)
+                    raise ValueError(f"tenants.{tenant_name}.models has {model_name!r}; did you mean {suggestion!r}?")
         return self
 
     @model_validator(mode="after")
-    def _keys_are_distinct(self) -> Self:
-        owners = {self.admin_key: "admin_key"}
-        for name, tenant in self.tenants.items():
+    def _check_tenants_of_models(self) -> Self:
+        for model_name, model in self.models.items():
+            for tenant_name in model.tenant_keys:
+                if tenant_name not in self.tenants:
+                    raise ValueError(
+                        f"models.{model_name}.tenant_keys has {tenant_name!r}, and there is no such tenant"
+                    )
+        return self
+
+    @model_validator(mode="after")
+    def _check_that_no_key_is_shared(self) -> Self:
+        owners_by_key = {self.admin_key: "admin_key"}
+        for tenant_name, tenant in self.tenants.items():
+            owner = f"tenants.{tenant_name}"
             for key in tenant.keys:
-                if (owner := owners.setdefault(key, f"tenants.{name}")) != f"tenants.{name}":
-                    raise ValueError(f"{owner} and tenants.{name} have the same key; give each its own")
+                first_owner = owners_by_key.setdefault(key, owner)
+                if first_owner != owner:
+                    raise ValueError(f"{first_owner} and {owner} have the same key; give each its own")
         return self
 
     @property
     def cache_quotas(self) -> dict[str, int]:
-        """These are the bytes that each tenant with a quota may take in a tier."""
+        """Returns the bytes that each tenant with a quota may take in a tier."""
         return {name: tenant.cache_quota for name, tenant in self.tenants.items() if tenant.cache_quota is not None}
 
     @property
     def served_models(self) -> dict[str, ModelSettings]:
-        """By the name that clients send. `model` picks from `models`, or names sources of its own."""
+        """Returns the models to serve, by the names that clients send.
+
+        Each entry of `model` is the name of a table in `models`, or else a source. With no entries, every table is
+        served; with no tables either, the default model is.
+        """
         if self.models and not self.model:
             return self.models
         served: dict[str, ModelSettings] = {}
         sources = list(dict.fromkeys(self.model or [DEFAULT_MODEL]))
         urls = [source for source in sources if is_url(source)]
         for source in sources:
-            if source in urls:  # together they are one pool
+            if is_url(source):
                 served[UNNAMED_POOL] = ModelSettings(source=urls, api_key=self.upstream_key)
-                continue
-            is_local = os.path.exists(source)
-            short = (
-                os.path.basename(os.path.abspath(source)).removesuffix(".gguf").removesuffix(".onnx")
-                if is_local
-                else source
-            )
-            name = source if source in self.models or short in served else short
-            served[name] = self.models.get(source) or ModelSettings(source=[source])
+            elif source in self.models:
+                served[source] = self.models[source]
+            else:
+                short_name = _short_name(source)
+                name = source if short_name in served else short_name
+                served[name] = ModelSettings(source=[source])
         return served
+
+
+def _short_name(source: str) -> str:
+    """Returns a local model's file or folder name, without its extension. A Hugging Face id stays whole."""
+    if not os.path.exists(source):
+        return source
+    return os.path.basename(os.path.abspath(source)).removesuffix(".gguf").removesuffix(".onnx")
