@@ -22,7 +22,7 @@ from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import Holdings, PrefixCache
 from preheat.cache.purge_token import PurgeToken
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder
-from preheat.cache.tiers.reading import CostModel
+from preheat.cache.tiers.read_ahead import CostModel
 from preheat.cache.tiers.registry import TIER_NAMES
 from preheat.cache.write_options import Pin, Retention, WriteOptions
 

@@ -18,7 +18,7 @@ from preheat.cache.index.lookup import LookupResult, continuation
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.purge_token import PurgeToken
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.tiers.reading import ReadAhead
+from preheat.cache.tiers.read_ahead import ReadAhead
 from preheat.cache.tiers.registry import TIER_NAMES
 from preheat.cache.write_options import WriteOptions
 from preheat.identity import Namespace

@@ -10,7 +10,7 @@ from preheat.cache.connectors.paged import PagedConnector, TierWriter, WriteCont
 from preheat.cache.index.checkpoints import DIGEST_BYTES, Checkpoint, PartLabel, checkpoints_along, pin, renew
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
-from preheat.cache.tiers.reading import CostModel, plan_reads
+from preheat.cache.tiers.read_ahead import CostModel, plan_reads
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, Chunks, Rows

@@ -10,7 +10,7 @@ import numpy as np
 from preheat.cache.index.checkpoints import PartLabel
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import Read
-from preheat.cache.tiers.reading import CostModel, ReadAhead
+from preheat.cache.tiers.read_ahead import CostModel, ReadAhead
 from preheat.kv_layout import PAGE_SIZE, Chunks, Rows
 
 TakeRows = Callable[[int, Sequence[Rows]], None]

@@ -16,7 +16,7 @@ from preheat.cache.index.tree import PAGE_BYTES, Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeToken
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.tiers.reading import CostModel, plan_reads
+from preheat.cache.tiers.read_ahead import CostModel, plan_reads
 from preheat.cache.write_options import WriteOptions
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows

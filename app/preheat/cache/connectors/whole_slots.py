@@ -12,7 +12,7 @@ from blake3 import blake3
 from preheat.cache.connectors.paged import LoadedPages, PagedConnector
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.tiers.reading import CostModel
+from preheat.cache.tiers.read_ahead import CostModel
 from preheat.identity import Namespace
 from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
 from preheat.utils.tokens import TOKEN_BYTES, pack_tokens

@@ -11,7 +11,7 @@ from preheat.cache.device.state_pool import StatePool
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.tiers.reading import CostModel
+from preheat.cache.tiers.read_ahead import CostModel
 from preheat.kv_layout import RowLayout, Rows
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.index.tree import Node
-from preheat.cache.tiers.reading import ReadAhead
+from preheat.cache.tiers.read_ahead import ReadAhead
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE
 

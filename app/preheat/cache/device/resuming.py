@@ -9,7 +9,7 @@ from preheat.cache.device.state_pool import StatePool
 from preheat.cache.index.checkpoints import Checkpoint
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import Read
-from preheat.cache.tiers.reading import plan_reads
+from preheat.cache.tiers.read_ahead import plan_reads
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.tokens import pack_tokens

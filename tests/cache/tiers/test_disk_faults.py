@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from preheat.cache.context import CacheContext
 from preheat.cache.snapshot.folder import inspect
-from preheat.cache.tiers import disk, reading
+from preheat.cache.tiers import disk, read_ahead
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
 from tests.support.pages import Bench, pages
@@ -218,7 +218,7 @@ def test_a_read_that_hangs_or_fails_is_a_miss_and_the_file_stays(tmp_path, files
 
     monkeypatch.setattr(disk, "load", load)
     if fault == "slow_reads":
-        monkeypatch.setattr(reading, "_PATIENCE", (0.01, 0.01))
+        monkeypatch.setattr(read_ahead, "_PATIENCE", (0.01, 0.01))
     with opened(tmp_path) as bench:
         assert bench.serve("a", PROMPT) == 0
         assert bench.faults().keys() == {fault}
