@@ -13,7 +13,7 @@ from pathlib import Path
 
 from preheat.cache import PrefixCache
 from preheat.cache.context import CacheContext
-from preheat.cache.eviction.policy import Policy
+from preheat.cache.eviction.policy import EvictionPolicy
 from preheat.cache.index.tree import Node
 from preheat.identity import Key, Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout
@@ -29,7 +29,7 @@ class Request:
     blocks: list[int]
 
 
-class LeastRecentlyUsed(Policy):
+class LeastRecentlyUsed(EvictionPolicy):
     def observe(self, path: Sequence[Node], now: float) -> None:
         """With nothing measured, the real policy is LRU, tail first."""
 
@@ -44,7 +44,7 @@ def read_trace(path: Path) -> list[Request]:
     ]
 
 
-def replay(trace: Sequence[Request], capacity: int, block: int, policy: Policy) -> float:
+def replay(trace: Sequence[Request], capacity: int, block: int, policy: EvictionPolicy) -> float:
     """The share of prompt tokens that hit."""
     now = hits = 0.0
     cache = PrefixCache(CacheContext(clock=lambda: now, policy=policy))
@@ -95,7 +95,7 @@ def main() -> None:
     for path in arguments.traces:
         trace = read_trace(path)
         for capacity in arguments.blocks:
-            lru, ours = (replay(trace, capacity, block, policy) for policy in (LeastRecentlyUsed(), Policy()))
+            lru, ours = (replay(trace, capacity, block, policy) for policy in (LeastRecentlyUsed(), EvictionPolicy()))
             best = optimum(trace, capacity, block)
             ratio = f"{ours / lru:.2f}x" if lru else "-"
             print(f"| {path.stem} | {capacity:,} | {lru:.1%} | {ours:.1%} | {ratio} | {best:.1%} |", flush=True)

@@ -11,9 +11,9 @@ import numpy as np
 
 from preheat.cache import PrefixCache, SnapshotFolder
 from preheat.cache.context import CacheContext
-from preheat.cache.index.tree import PAGE_BYTES
-from preheat.cache.snapshot.codec import Encoder, Snapshot
-from preheat.cache.snapshot.header import Run
+from preheat.cache.index.tree import PACKED_PAGE_BYTES
+from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder
+from preheat.cache.snapshot.header import PageRun
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
 from preheat.identity import Key, Namespace, page_key
@@ -27,17 +27,17 @@ _LONG, _SHORT = 32768, 4096
 
 def fill(folder: SnapshotFolder, pages: int, file_pages: int) -> list[int]:
     """One prompt of 32,768 tokens, which it returns, and then shorter ones: all siblings, the worst case."""
-    random, encoder = np.random.default_rng(0), Encoder()
+    random, encoder = np.random.default_rng(0), SnapshotEncoder()
     lengths = [_LONG] + [_SHORT] * -(-(pages * PAGE_SIZE - _LONG) // _SHORT)
     prompts = [random.integers(50_000, size=length) for length in lengths]
     for prompt in prompts:
         key = _NAMESPACE.key
         for start in range(0, len(prompt), file_pages * PAGE_SIZE):
-            run = Run(_NAMESPACE, key, start, pack_tokens(prompt[start : start + file_pages * PAGE_SIZE]))
+            run = PageRun(_NAMESPACE, key, start, pack_tokens(prompt[start : start + file_pages * PAGE_SIZE]))
             snapshot = Snapshot(run, _LAYOUT, [np.zeros((run.length, 2), np.uint8)], {})
             folder.write(folder.new_path(_NAMESPACE.tenant), encoder.encode(snapshot))
-            for at in range(0, len(run.tokens), PAGE_BYTES):
-                key = page_key(key, run.tokens[at : at + PAGE_BYTES])
+            for at in range(0, len(run.tokens), PACKED_PAGE_BYTES):
+                key = page_key(key, run.tokens[at : at + PACKED_PAGE_BYTES])
     return prompts[0].tolist()
 
 

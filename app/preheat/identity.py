@@ -1,4 +1,8 @@
-"""Names for cached state, the same in every process and on every machine."""
+"""These types and hashes name cached state. A name is the same in every process, on every machine and in every release.
+
+A namespace's key hashes all that decides the state apart from the tokens. Each page's key then hashes its parent's
+key and its own tokens, so it stands for the whole prefix that ends with that page.
+"""
 
 from dataclasses import dataclass
 from typing import NewType
@@ -8,60 +12,69 @@ from blake3 import blake3
 from preheat.utils.tokens import TOKEN_BYTES
 
 Key = NewType("Key", bytes)
+"""A key is the 32-byte BLAKE3 hash that names a namespace or a page."""
 
 STATE_MARK = b"\xff" * TOKEN_BYTES
-"""No model has this token. It starts the label of a state's snapshot."""
+"""No model has this token id, so it starts the label that a checkpoint has in place of tokens."""
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Everything but the tokens that decides a model's state."""
+    """A model's identity holds everything but the tokens that decides the bytes of its state."""
 
     fingerprint: bytes
+    """This is a hash of the weights' content."""
     layout_version: int
     dtype: str
     layers: range
     settings: str
+    """This text spells out the settings that change KV, such as the RoPE parameters."""
 
     @property
     def tag(self) -> int:
-        """64 bits of the fingerprint, which tell an operator whose snapshot it is. Matching never relies on it."""
+        """Returns 64 bits of the fingerprint, which show an operator whose snapshot a file is. No match uses them."""
         return int.from_bytes(self.fingerprint[:8], "little")
 
 
 @dataclass(frozen=True)
 class CacheScope:
-    """Who may share a request's state. The salt and the partition can only narrow the tenant."""
+    """A scope says who may share a request's state. The salt and the partition can only narrow the tenant."""
 
     tenant: str
     salt: str = ""
     partition: tuple[tuple[str, str], ...] = ()
+    """These are the names and values of the request fields that `partition_by` lists."""
 
 
 @dataclass(frozen=True)
 class Namespace:
+    """A namespace is one model within one scope. Only prompts of the same namespace share pages."""
+
     key: Key
     tenant: str
     model: int
-    """`ModelIdentity.tag`"""
+    """This is the model's `ModelIdentity.tag`."""
 
 
 def derive_namespace(model: ModelIdentity, scope: CacheScope) -> Namespace:
-    fields = [
+    """Hashes a model and a scope into a namespace. The fields and their order are a stored format."""
+    text_fields = [
         str(model.layout_version),
         model.dtype,
         f"{model.layers.start}:{model.layers.stop}",
         model.settings,
         scope.tenant,
         scope.salt,
-        *(text for pair in sorted(scope.partition) for text in pair),
     ]
+    for name, value in sorted(scope.partition):
+        text_fields += [name, value]
     hasher = blake3()
-    for field in (b"preheat namespace v1", model.fingerprint, *(text.encode() for text in fields)):
+    for field in (b"preheat namespace v1", model.fingerprint, *(text.encode() for text in text_fields)):
+        # Without the length, the same bytes cut into other fields would give the same key.
         hasher.update(len(field).to_bytes(8, "little") + field)
     return Namespace(Key(hasher.digest()), scope.tenant, model.tag)
 
 
 def page_key(parent: Key, tokens: bytes) -> Key:
-    """A namespace's key is the parent of its first pages."""
+    """Returns the key of the page with these packed tokens. The parent of a first page is its namespace's key."""
     return Key(blake3(parent + tokens).digest())

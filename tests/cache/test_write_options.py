@@ -3,7 +3,7 @@
 import pytest
 
 from preheat.cache import Pin, Retention, WriteOptions
-from preheat.cache.prefix_cache import PinCounts
+from preheat.cache.figures import PinCounts
 from preheat.utils.units import DAY
 from tests.support.pages import Bench, namespace, pages
 

@@ -16,34 +16,35 @@ from preheat.identity import ModelIdentity, Namespace
 
 
 class Cache:
-    """The event loop owns it. It joins this process's prefixes to those of the other replicas."""
+    """The cache joins this process's prefixes to those of the other replicas. Only the event loop calls it."""
 
     def __init__(self, prefixes: PrefixCache, shared: AsyncSharedTier | None, purger: Purger) -> None:
         self.prefixes = prefixes
         self.purger = purger
         self._shared = shared
-        self._watcher = asyncio.create_task(purger.watch()) if shared else None
+        self._purge_watcher = asyncio.create_task(purger.watch()) if shared else None
 
     @property
     def is_shared(self) -> bool:
-        """It is True if there is a shared tier, whether or not that is up."""
+        """Says whether a shared tier is configured, even if that tier is down."""
         return self._shared is not None
 
     @property
     def is_shared_tier_up(self) -> bool:
-        return self._shared is not None and not self._shared.tier.fault
+        return self._shared is not None and not self._shared.tier.outage
 
     async def discover(self, namespace: Namespace, tokens: Sequence[int], labels: bytes | None = None) -> None:
         """Adds to the index what other replicas have stored of this prompt. Call it before a look-up.
 
-        `labels` is what the labels of the engine's checkpoints start with, if it keeps any.
+        `labels` is what the labels of the engine's checkpoints start with, or None if the engine keeps none.
         """
         if self._shared:
-            await self._shared.look_up(namespace, tokens, labels)
+            await self._shared.discover(namespace, tokens, labels)
 
     def stop_following_purges(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        """Stops polling the shared tier for the purges that other replicas make."""
+        if self._purge_watcher:
+            self._purge_watcher.cancel()
 
     async def close(self) -> None:
         """Finishes the writes that are queued, and closes the tiers."""
@@ -56,12 +57,14 @@ def open_cache(
 ) -> Cache:
     """Opens the cache for these models. Call it on the event loop, once their weights have taken their memory.
 
-    Upstreams' salts follow the marks of purges, so with upstreams those are kept even where there is no disk tier.
+    The salts that go to upstreams are derived from the purge marks. So with upstreams, the marks are kept in a file
+    even where there is no disk tier.
     """
     context = CacheContext(settings.cache_quotas, settings.cache_max_age)
     keeps_marks = settings.disk_cache != 0 or has_upstreams
     marks = PurgeMarks(SnapshotFolder(settings.cache_dir) if keeps_marks else None)
-    prefixes = PrefixCache(context, open_tiers(settings, context, {model.tag for model in models}, marks))
+    model_tags = {model.tag for model in models}
+    prefixes = PrefixCache(context, open_tiers(settings, context, model_tags, marks))
     if models or prefixes.tiers:
         prefixes.start_upkeep()
     shared = None

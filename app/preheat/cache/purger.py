@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-import secrets
 from typing import Protocol
 
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.purge_marks import PurgeMarks
+from preheat.cache.purge_marks import EVERYONE, PurgeMarks, new_mark
 from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
-from preheat.cache.tiers.shared.valkey_store import EVERYONE
 from preheat.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -17,7 +15,7 @@ _POLL_SECONDS = 1.0
 
 
 class PurgeListener(Protocol):
-    """It stands for whatever holds something of tenants' prompts outside the cache. None means every tenant."""
+    """A listener stands for whatever holds parts of tenants' prompts outside the cache. None means every tenant."""
 
     async def forget(self, tenant: str | None) -> None:
         """Drops what this process holds of the tenant."""
@@ -27,7 +25,7 @@ class PurgeListener(Protocol):
 
 
 class Purger:
-    """The event loop owns it. One purge runs at a time."""
+    """Only the event loop calls the purger, and one purge runs at a time."""
 
     def __init__(
         self,
@@ -44,28 +42,36 @@ class Purger:
         self._marks = marks
         self._listener = listener
         self._marks_every_purge = marks_every_purge
-        self._purging = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     def marks_of(self, tenant: str) -> list[str | None]:
         """Returns the marks of the last purge of all tenants and of this one. They change with each purge."""
-        return [self._marks.marks.get(name) for name in (EVERYONE, tenant)]
+        return [self._marks.current.get(name) for name in (EVERYONE, tenant)]
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
-        """Purges a tenant, or all, here and on every other replica. Returns the bytes that each tier held."""
-        async with self._purging:
+        """Purges a tenant, or all, here and on every other replica. Returns the bytes that each tier held.
+
+        Every part is tried even if another fails, and then a failure is raised.
+        """
+        async with self._lock:
             try:
-                freed = await self._purge_here(tenant)
+                bytes_by_tier = await self._purge_here(tenant)
             finally:
-                others = (self._announce(tenant), self._listener.purge_elsewhere(tenant))
-                for error in filter(None, await asyncio.gather(*others, return_exceptions=True)):
-                    raise error
-        return freed
+                errors = await asyncio.gather(
+                    self._announce(tenant), self._listener.purge_elsewhere(tenant), return_exceptions=True
+                )
+                for error in errors:
+                    if error:
+                        raise error
+        return bytes_by_tier
 
     async def apply_remote_purges(self, *tenants: str) -> None:
-        """Carries out the purges of these tenants, or of all, that other replicas have made."""
+        """Carries out the purges that other replicas have made of these tenants, or of any if none is named."""
         if self._shared:
-            for name, mark in (await self._shared.new_purges(*tenants)).items():
-                await asyncio.shield(self._follow(name, mark))
+            new_marks = await self._shared.new_purges(*tenants)
+            for name, mark in new_marks.items():
+                # A client that disconnects must not leave the purge half done.
+                await asyncio.shield(self._apply_remote_purge(name, mark))
 
     async def watch(self) -> None:
         """Follows the other replicas' purges until it is cancelled."""
@@ -74,7 +80,10 @@ class Purger:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _purge_here(self, tenant: str | None) -> dict[str, int]:
-        """A running request can store something until the cache counts the purge, so the listener forgets twice."""
+        """Purges this process.
+
+        A running request can store something until the cache counts the purge, so the listener forgets twice.
+        """
         await self._listener.forget(tenant)
         try:
             return await asyncio.to_thread(self._prefixes.purge, tenant)
@@ -85,20 +94,22 @@ class Purger:
             await self._listener.forget(tenant)
 
     async def _announce(self, tenant: str | None) -> None:
+        """Gives the purge a new mark, from which the other replicas and the upstreams' salts learn of it."""
         try:
             if self._shared:
                 await self._shared.announce_purge(tenant)
             elif self._marks_every_purge:
-                await asyncio.to_thread(self._marks.record, tenant or EVERYONE, secrets.token_hex(8))
+                await asyncio.to_thread(self._marks.record, tenant or EVERYONE, new_mark())
         except OSError as error:
             reason = str(error) or "it is too slow"
             raise Unavailable(f"This replica is purged, but the shared cache is not: {reason}.") from error
 
-    async def _follow(self, name: str, mark: str) -> None:
-        async with self._purging:
-            if self._marks.marks.get(name) != mark:
-                try:
-                    await self._purge_here(name or None)
-                except Unavailable as error:
-                    logger.error("Another replica's purge: %s", error)
-                await asyncio.to_thread(self._marks.record, name, mark)
+    async def _apply_remote_purge(self, name: str, mark: str) -> None:
+        async with self._lock:
+            if self._marks.current.get(name) == mark:  # Another caller has carried it out meanwhile.
+                return
+            try:
+                await self._purge_here(None if name == EVERYONE else name)
+            except Unavailable as error:
+                logger.error("Another replica's purge: %s", error)
+            await asyncio.to_thread(self._marks.record, name, mark)

@@ -43,8 +43,8 @@ class Simulation:
         table = self.bench.pool.table
         choose = table.victim
 
-        def victim(tenant, may_go=None):
-            if node := choose(tenant, may_go):
+        def victim(tenant, may_evict_pinned=None):
+            if node := choose(tenant, may_evict_pinned):
                 self.forget(node)
             return node
 

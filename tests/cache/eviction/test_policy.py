@@ -3,7 +3,7 @@ import random
 import pytest
 
 from benchmarks.eviction import LeastRecentlyUsed, Request, optimum, replay
-from preheat.cache.eviction.policy import Policy
+from preheat.cache.eviction.policy import EvictionPolicy
 
 
 def conversations(chance):
@@ -30,5 +30,5 @@ def bursts(chance):
 @pytest.mark.parametrize(("traffic", "capacity", "gain"), [(conversations, 150, 1.1), (bursts, 60, 1.0)])
 def test_the_policy_learns_the_traffic(traffic, capacity, gain):
     trace = traffic(random.Random(0))
-    lru, ours = (replay(trace, capacity, 1, policy) for policy in (LeastRecentlyUsed(), Policy()))
+    lru, ours = (replay(trace, capacity, 1, policy) for policy in (LeastRecentlyUsed(), EvictionPolicy()))
     assert 0 < lru * gain <= ours <= optimum(trace, capacity, 1)

@@ -3,22 +3,26 @@ import random
 import numpy as np
 import pytest
 
-from preheat.cache.snapshot.codec import Encoder, Snapshot, decode
-from preheat.cache.snapshot.header import DamagedSnapshot, Run, encode_header
+from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder, decode
+from preheat.cache.snapshot.header import DamagedSnapshot, PageRun, encode_header
 from preheat.cache.snapshot.snapshot_generated import KvCacheEntry
 from preheat.kv_layout import RowLayout
 from preheat.utils.tokens import pack_tokens
 from tests.support.pages import namespace
 
 ROWS = np.random.default_rng(0).integers(256, size=(21, 13), dtype=np.uint8)
-RUN = Run(namespace("Müller & Co"), bytes(range(32)), 48, pack_tokens(range(70_000, 70_021)))
+RUN = PageRun(namespace("Müller & Co"), bytes(range(32)), 48, pack_tokens(range(70_000, 70_021)))
 SNAPSHOT = Snapshot(RUN, RowLayout("f16", ((4, 6), (2, 1))), [ROWS[:16], ROWS[16:]], {3: b"abc", 21: b"defg"})
-HEADER, BODY = map(bytes, Encoder().encode(SNAPSHOT))
+HEADER, BODY = map(bytes, SnapshotEncoder().encode(SNAPSHOT))
 
 
 def test_a_snapshot_comes_back_as_it_was():
     decoded = decode(HEADER + BODY)
-    assert (decoded.run, decoded.layout, decoded.activations) == (RUN, SNAPSHOT.layout, SNAPSHOT.activations)
+    assert (decoded.run, decoded.layout, decoded.last_hidden_states) == (
+        RUN,
+        SNAPSHOT.layout,
+        SNAPSHOT.last_hidden_states,
+    )
     np.testing.assert_array_equal(decoded.rows[0], ROWS)
     assert len(HEADER + BODY) <= SNAPSHOT.size_bound
 

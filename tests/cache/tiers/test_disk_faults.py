@@ -218,7 +218,7 @@ def test_a_read_that_hangs_or_fails_is_a_miss_and_the_file_stays(tmp_path, files
 
     monkeypatch.setattr(disk, "load", load)
     if fault == "slow_reads":
-        monkeypatch.setattr(read_ahead, "_PATIENCE", (0.01, 0.01))
+        monkeypatch.setattr(read_ahead, "_MAX_TIMEOUT_SECONDS", 0.01)
     with opened(tmp_path) as bench:
         assert bench.serve("a", PROMPT) == 0
         assert bench.faults().keys() == {fault}

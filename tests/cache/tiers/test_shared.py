@@ -6,9 +6,9 @@ import pytest
 
 from preheat.cache import Pin, Retention, WriteOptions
 from preheat.cache.purge_marks import PurgeMarks
-from preheat.cache.snapshot.header import Run
+from preheat.cache.snapshot.header import PageRun
 from preheat.cache.tiers.shared.tier import SharedTier
-from preheat.cache.tiers.shared.valkey_store import CatalogEntry, Refused, ValkeyStore
+from preheat.cache.tiers.shared.valkey_store import CatalogEntry, CommandRefused, ValkeyStore
 from preheat.identity import Namespace
 from preheat.utils.tokens import pack_tokens
 from preheat.utils.units import DAY
@@ -28,7 +28,7 @@ class Replica(Bench):
         return [*super().open_tiers(), self.shared]
 
     def cached(self, tenant, tokens, salt=""):
-        self.shared.look_up(namespace(tenant, salt), pack_tokens(tokens)).result()
+        self.shared.discover(namespace(tenant, salt), pack_tokens(tokens)).result()
         return super().cached(tenant, tokens, salt)
 
     def serve(self, tenant, tokens, **options):
@@ -134,17 +134,17 @@ def test_a_server_that_refuses_writes_still_gives_hits(replica, store):
     (a := replica()).serve("a", pages(4, 1))
     store.client.config_set("min-replicas-to-write", 1)
     a.serve("a", pages(4, 2))
-    assert (a.shared.fault, bool(a.shared.faults.counts["refusals"])) == (None, True)
+    assert (a.shared.outage, bool(a.shared.faults.counts["refusals"])) == (None, True)
     assert replica().serve("a", pages(4, 1)) == 64
 
 
 def test_a_snapshot_over_the_largest_value_is_refused_and_is_no_outage(valkey_server):
     namespace = Namespace(bytes(32), "t", 0)
-    listing = CatalogEntry(Run(namespace, namespace.key, 0, bytes(64), 60), 0)
+    listing = CatalogEntry(PageRun(namespace, namespace.key, 0, bytes(64), 60), 0)
     with Valkey(valkey_server, "--proto-max-bulk-len", "1mb") as small:
         remote = ValkeyStore(small.url)
         remote.connect()
-        with pytest.raises(Refused, match="proto-max-bulk-len"):
+        with pytest.raises(CommandRefused, match="proto-max-bulk-len"):
             remote.add(listing, bytes(2**20 + 1), 0, 0)
         remote.add(listing, bytes(2**20), 0, 0)
         assert len(remote.get(listing)) == 2**20

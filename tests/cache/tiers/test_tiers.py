@@ -74,8 +74,8 @@ def test_a_growing_conversation_writes_only_what_is_new(bench, tmp_path):
     own, conversation = bench(ram=500, disk=500), pages(60, 1)
     for length in (500, 505, 510, 700, 900):
         own.serve("a", conversation[:length])
-    assert own.ram.table.used == 900 * LAYOUT.token_bytes
-    assert own.disk.table.used == stored(tmp_path) < 1.1 * 900 * LAYOUT.token_bytes
+    assert own.ram.table.used_bytes == 900 * LAYOUT.token_bytes
+    assert own.disk.table.used_bytes == stored(tmp_path) < 1.1 * 900 * LAYOUT.token_bytes
     assert bench(disk=500).serve("a", conversation) == 900
 
 
@@ -84,7 +84,7 @@ def test_a_shared_prefix_is_stored_once(bench, tmp_path):
     for seed in range(2, 22):
         own.serve("a", system + pages(7, seed)[:110])
     distinct = (1500 + 20 * 110) * LAYOUT.token_bytes
-    assert distinct <= own.ram.table.used <= stored(tmp_path) <= 1.1 * distinct
+    assert distinct <= own.ram.table.used_bytes <= stored(tmp_path) <= 1.1 * distinct
 
 
 @TIERS
@@ -92,7 +92,7 @@ def test_a_prompt_larger_than_a_tier_keeps_its_start_there(bench, tier):
     own = bench(**{tier: 20})
     own.serve("a", pages(60, 1))
     table = getattr(own, tier).table
-    assert table.used <= table.capacity
+    assert table.used_bytes <= table.capacity
     assert sorted(node.depth for node in table.locations)[:19] == list(range(19))
 
 
@@ -246,8 +246,8 @@ def test_random_traffic_stays_right_and_within_budgets(bench, tmp_path, seed):
             assert min(longest, len(tokens) - 1) * roomy <= cached <= longest
             sent[tenant].append(tokens)
         assert own.disk.flush()
-        assert stored(tmp_path) == own.disk.table.used <= own.disk.table.capacity
-        assert all(tier.table.used <= tier.table.capacity for tier in own.cache.tiers)
+        assert stored(tmp_path) == own.disk.table.used_bytes <= own.disk.table.capacity
+        assert all(tier.table.used_bytes <= tier.table.capacity for tier in own.cache.tiers)
         assert not any(tier.table.over_quota("b") for tier in own.cache.tiers)
         assert all(node.holders or node.children for node in own.context.index)
         assert own.faults() == {}
@@ -257,7 +257,7 @@ def test_random_traffic_stays_right_and_within_budgets(bench, tmp_path, seed):
 
 def test_room_is_made_with_saved_pages_before_a_long_prompt_that_waits_to_be_saved(bench):
     own, popular, long = bench(64, ram=500), pages(4, 1), pages(60, 2)
-    own.context.policy.worth = lambda node, now: node.kind  # as it learns where reuse foretells reuse
+    own.context.policy.hit_density = lambda node, now: node.reuse_class  # as it learns where reuse foretells reuse
     for _ in range(4):
         own.serve("a", popular)
     own.serve("a", long, save=False)

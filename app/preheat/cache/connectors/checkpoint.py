@@ -1,111 +1,130 @@
-"""The cache for an engine whose state is attention pages and a checkpoint, as a hybrid or sliding-window model's is."""
+"""The `CheckpointConnector` caches attention pages and checkpoints, which hybrid and sliding-window models need."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
-from blake3 import blake3
 
 from preheat.cache.connectors.loading import Load
-from preheat.cache.connectors.paged import PagedConnector, TierWriter, WriteContext
-from preheat.cache.index.checkpoints import DIGEST_BYTES, Checkpoint, PartLabel, checkpoints_along, pin, renew
+from preheat.cache.connectors.paged import ExportRows, PagedConnector
+from preheat.cache.connectors.writing import TierWriter, WriteContext
+from preheat.cache.index.checkpoints import (
+    Checkpoint,
+    checkpoints_along,
+    label_parts,
+    pin_checkpoint,
+    renew_checkpoint,
+)
+from preheat.cache.index.labels import PartLabel
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
-from preheat.cache.tiers.read_ahead import CostModel, plan_reads
+from preheat.cache.tiers.cost_model import reads_from_fastest_tiers
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
-from preheat.kv_layout import PAGE_SIZE, Chunks, Rows
+from preheat.kv_layout import PAGE_SIZE, Chunks
 from preheat.utils.tokens import pack_tokens
 
 
 class CheckpointConnector(PagedConnector):
+    """With this connector, a prompt can resume only at a checkpoint.
+
+    A checkpoint's content is the KV of its tail, which is the tokens after the last whole page, and then the engine's
+    state. So it needs only whole pages, and outlives any partial one.
+    """
+
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
-        """The engine must compute a prompt's last token, so a checkpoint after it is of no use."""
+        """Reports what could hit. The engine must compute a prompt's last token, so a checkpoint after it cannot."""
         with self._context.lock:
             match = self._cache.match(namespace, tokens)
-            deepest = next(self._along(namespace, tokens[:-1], match), None)
             lookup = self._cache.find(namespace, tokens, match=match)
-            return self._cache.back_to_checkpoint(lookup, match, deepest.position if deepest else 0)
+            return self._cache.limit_to_checkpoint(lookup, match, self._deepest_position(namespace, tokens[:-1], match))
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], position: int) -> int:
         with self._context.lock:
             prefix = tokens[:position]
-            deepest = next(self._along(namespace, prefix, self._cache.match(namespace, prefix)), None)
-            return deepest.position if deepest else 0
+            return self._deepest_position(namespace, prefix, self._cache.match(namespace, prefix))
 
     def plan(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Load | None:
+        """Plans to load the deepest checkpoint that is worth it, with the pages before it."""
         with self._context.lock:
             match = self._cache.match(namespace, tokens)
-            for checkpoint in self._along(namespace, tokens, match):
+            for checkpoint in self._checkpoints_along(namespace, tokens, match):
                 if checkpoint.position <= (held or 0):
                     return None
                 pages = match.nodes[: checkpoint.position // PAGE_SIZE]
                 load = self._load_of(pages, checkpoint)
-                reading = sum(read.seconds for read in load.reads)
-                if held is None or self._cost_model.favour_loading(load.size, load.length - held, reading):
+                reading_seconds = sum(read.seconds for read in load.reads)
+                if held is None or self._cost_model.favour_loading(load.size, load.length - held, reading_seconds):
                     self._touch(pages)
                     retention = checkpoint.parts[0].retention or Retention()
-                    renew(self._context, self._cache.tiers, checkpoint.parts, retention)
+                    renew_checkpoint(self._context, self._cache.tiers, checkpoint.parts, retention)
                     return load
         return None
 
     def store_with_checkpoints(
         self,
-        deposit: WriteContext,
+        write_context: WriteContext,
         tokens: Sequence[int],
-        rows: Callable[[slice], Rows],
+        rows: ExportRows,
         states: Mapping[int, Chunks],
         shared: Collection[int] = (),
     ) -> None:
-        """Keeps the pages, and a checkpoint for each of `states`, which are by position.
+        """Stores the pages, and a checkpoint for each of `states`, which are keyed by position.
 
-        Other conversations are likely to start from the checkpoints at the `shared` positions.
+        Other conversations are likely to start at the `shared` positions, so the checkpoints that serve those are kept.
         """
-        tokens = tokens[: deposit.write_options.max_cached_tokens]
-        with self._entered(deposit, tokens) as path:
-            writer = TierWriter(self._context, self._cache.tiers, deposit)
+        tokens = tokens[: write_context.write_options.max_cached_tokens]
+        with self._indexed_path(write_context, tokens) as path:
+            if not path:
+                return
+            writer = TierWriter(self._cache, write_context)
             self._write_pages(writer, path, rows)
             for position in sorted(states):
-                if path and position <= len(tokens):
+                if position <= len(tokens):
                     tail_rows = rows(slice(position - position % PAGE_SIZE, position))
                     content = Chunks([tail_rows.reshape(-1), *states[position].arrays])
-                    self._write_checkpoint(writer, deposit, tokens[:position], path, content)
+                    self._write_checkpoint(writer, write_context, tokens[:position], path, content)
             with self._context.lock:
-                if path and deposit.purge_token.is_current:
-                    self._rank_checkpoints(deposit, tokens, path, {*states, *shared})
+                if write_context.purge_token.is_current:
+                    self._rank_checkpoints(write_context, tokens, path, {*states, *shared})
 
-    def _along(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Iterator[Checkpoint]:
-        """A checkpoint holds the rows of its last few tokens itself, so it needs only the whole pages."""
-        limit = min(len(tokens), match.length - match.length % PAGE_SIZE + PAGE_SIZE - 1)
-        return checkpoints_along(
-            self._context, namespace, pack_tokens(tokens), match.nodes, limit, self._context.fresh()
-        )
+    def _checkpoints_along(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> Iterator[Checkpoint]:
+        """Yields the checkpoints that the match's whole pages lead to, the deepest first."""
+        whole_pages_end = match.length - match.length % PAGE_SIZE
+        limit = min(len(tokens), whole_pages_end + PAGE_SIZE - 1)
+        is_usable = self._context.usable_filter()
+        return checkpoints_along(self._context, namespace, pack_tokens(tokens), match.nodes, limit, is_usable)
+
+    def _deepest_position(self, namespace: Namespace, tokens: Sequence[int], match: Match) -> int:
+        deepest = next(self._checkpoints_along(namespace, tokens, match), None)
+        return deepest.position if deepest else 0
 
     def _load_of(self, pages: Sequence[Node], checkpoint: Checkpoint) -> Load:
-        tiers, token_bytes = self._cache.tiers, self._layout.token_bytes
-        reads = plan_reads(tiers, pages, checkpoint.position, self._layout, CostModel())
+        """Returns the load that reads these whole pages, and then every part of the checkpoint."""
+        tiers = self._cache.tiers
+        reads = reads_from_fastest_tiers(tiers, pages, self._layout)
         for part in checkpoint.parts:
-            reads += plan_reads(tiers, [part], 0, PartLabel.of(part).layout, CostModel())
-        label = PartLabel.of(checkpoint.parts[0])
+            reads += reads_from_fastest_tiers(tiers, [part], PartLabel.unpack(part.tokens).layout)
+        label = PartLabel.unpack(checkpoint.parts[0].tokens)
+        token_bytes = self._layout.token_bytes
         state_bytes = label.total_bytes - label.tail_length * token_bytes
         return Load(checkpoint.position, token_bytes, reads, self._cost_model, state_bytes)
 
     def _write_checkpoint(
-        self, writer: TierWriter, deposit: WriteContext, tokens: Sequence[int], path: list[Node], content: Chunks
+        self, writer: TierWriter, write_context: WriteContext, tokens: Sequence[int], path: list[Node], content: Chunks
     ) -> None:
-        context, tiers, position = self._context, self._cache.tiers, len(tokens)
-        hasher = blake3()
-        for array in content.arrays:
-            hasher.update(array.data)
-        labels = PartLabel.all_for(pack_tokens(tokens), position, hasher.digest(DIGEST_BYTES), content.size)
+        """Writes the checkpoint at the end of `tokens`, part by part. Its bytes are never copied under the lock."""
+        context = self._context
+        whole_pages = len(tokens) // PAGE_SIZE
+        labels = label_parts(pack_tokens(tokens), len(tokens), content)
         with context.lock:
-            if not deposit.purge_token.is_current:
+            if not write_context.purge_token.is_current:
                 return
-            parent = path[position // PAGE_SIZE - 1] if position >= PAGE_SIZE else path[0].parent
+            parent = path[whole_pages - 1] if whole_pages else path[0].parent
             assert parent
-            parts = [context.index.add(parent, label.packed) for label in labels]
-            renew(context, tiers, parts, deposit.write_options.retention)
+            parts = [context.index.add(parent, label.pack()) for label in labels]
+            renew_checkpoint(context, self._cache.tiers, parts, write_context.write_options.retention)
             for part in parts:
-                part.holders += 1  # which keeps it in the index while the lock is free
+                context.index.retain(part)
         try:
             for part, label in zip(parts, labels, strict=True):
                 if writer.wants([part]):
@@ -115,32 +134,33 @@ class CheckpointConnector(PagedConnector):
         finally:
             with context.lock:
                 for part in parts:
-                    part.holders -= 1
-                    context.index.prune(part)
+                    context.index.release(part)
 
     def _rank_checkpoints(
-        self, deposit: WriteContext, tokens: Sequence[int], path: list[Node], needed: set[int]
+        self, write_context: WriteContext, tokens: Sequence[int], path: list[Node], needed_positions: set[int]
     ) -> None:
-        """Renews the checkpoints that are needed, and marks those that save too few tokens for their bytes.
+        """Renews the checkpoint that serves each needed position, and marks those that save too few tokens.
 
-        A conversation leaves a checkpoint behind at each turn. One that is larger than the pages since the one
-        before it saves fewer tokens for each byte than they do, so it is the first to go when room is needed.
+        A conversation leaves a checkpoint behind at each turn. If one is larger than the pages since the checkpoint
+        before it, it saves fewer tokens for each byte than they do, so it is the first to go when room is needed.
         """
-        context, tiers = self._context, self._cache.tiers
-        shallowest_first = list(self._along(deposit.namespace, tokens, Match(path, len(tokens))))[::-1]
-        serving = {
-            max((each.position for each in shallowest_first if each.position <= position), default=0)
-            for position in needed
-        }
-        kept_position = 0
-        for checkpoint in shallowest_first:
-            first = checkpoint.parts[0]
-            pages_bytes = (checkpoint.position - kept_position) * self._layout.token_bytes
-            if checkpoint.position in serving:
-                renew(context, tiers, checkpoint.parts, deposit.write_options.retention)
-                pin(context, checkpoint, (first.parent or first).pinned_until)
-            elif PartLabel.of(first).total_bytes > pages_bytes:
+        context = self._context
+        tiers = self._cache.tiers
+        checkpoints = list(self._checkpoints_along(write_context.namespace, tokens, Match(path, len(tokens))))
+        positions = [checkpoint.position for checkpoint in checkpoints]
+        serving_positions = set()
+        for needed in needed_positions:
+            serving_positions.add(max((position for position in positions if position <= needed), default=0))
+
+        last_kept_position = 0
+        for checkpoint in reversed(checkpoints):
+            first_part = checkpoint.parts[0]
+            page_bytes_since_kept = (checkpoint.position - last_kept_position) * self._layout.token_bytes
+            if checkpoint.position in serving_positions:
+                renew_checkpoint(context, tiers, checkpoint.parts, write_context.write_options.retention)
+                pin_checkpoint(context, checkpoint, (first_part.parent or first_part).pinned_until)
+            elif PartLabel.unpack(first_part.tokens).total_bytes > page_bytes_since_kept:
                 for tier in tiers:
-                    tier.table.condemn(checkpoint.parts)
+                    tier.table.mark_expendable(checkpoint.parts)
                 continue
-            kept_position = checkpoint.position
+            last_kept_position = checkpoint.position

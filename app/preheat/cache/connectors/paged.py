@@ -1,87 +1,44 @@
-"""The cache for an engine that keeps its own state, and can import and export it. There is no device tier."""
+"""The `PagedConnector` caches attention KV for an engine that keeps its own memory, and can import and export KV."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from preheat.cache.connectors.loading import Load, LoadFailed
-from preheat.cache.context import CacheContext
+from preheat.cache.connectors.writing import TierWriter, WriteContext
 from preheat.cache.index.lookup import LookupResult
-from preheat.cache.index.tree import PAGE_BYTES, Node
+from preheat.cache.index.tree import Node, split_into_pages
 from preheat.cache.prefix_cache import PrefixCache
-from preheat.cache.purge_token import PurgeToken
-from preheat.cache.tiers.base import AnyTier
-from preheat.cache.tiers.read_ahead import CostModel, plan_reads
-from preheat.cache.write_options import WriteOptions
+from preheat.cache.tiers.cost_model import CostModel, plan_reads
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
 from preheat.utils.tokens import pack_tokens
-from preheat.utils.units import GIB
 
-_LARGEST_WHOLE = 1 * GIB  # a FlatBuffer ends at 2 GiB
-_STALLED_SECONDS = 10.0
-_POLL_SECONDS = 0.005
+ExportRows = Callable[[slice], Rows]
+"""It returns the KV of a range of token positions, from the engine's memory."""
 
 
 @dataclass(frozen=True)
 class LoadedPages:
+    """This is the state of a prefix, in one array."""
+
     rows: Rows
     hits: Counter[str]
-    """Tokens by tier, in the order of the prompt."""
+    """This counts the tokens by tier, in the order of the prompt."""
 
     @property
     def length(self) -> int:
         return self.hits.total()
 
 
-class WriteContext(NamedTuple):
-    """Whose state is being stored."""
-
-    namespace: Namespace
-    write_options: WriteOptions
-    purge_token: PurgeToken
-    """Nothing may be stored once it is out of date."""
-    may_wait: bool = False
-    """It is set if no request waits for the store, which can then go at the pace of the slowest tier."""
-
-
-class TierWriter:
-    """Writes one deposit to every tier. A long prompt is larger than their queues, so it waits for those to drain."""
-
-    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], deposit: WriteContext) -> None:
-        self._context = context
-        self._tiers = tiers
-        self._deposit = deposit
-        self._waited_for = list(tiers) if deposit.may_wait else []
-
-    def wants(self, nodes: Sequence[Node]) -> bool:
-        with self._context.lock:
-            return self._deposit.purge_token.is_current and any(
-                tier.wants(node) for tier in self._tiers for node in nodes
-            )
-
-    def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
-        deadline = time.monotonic() + _STALLED_SECONDS
-        while True:
-            with self._context.lock:
-                if not self._deposit.purge_token.is_current:
-                    return
-                if time.monotonic() > deadline:  # a stalled tier drops the rest, and reports that
-                    self._waited_for = [tier for tier in self._waited_for if not tier.is_queue_full]
-                if not any(tier.is_queue_full for tier in self._waited_for):
-                    for tier in self._tiers:
-                        tier.write(nodes, rows, layout)
-                    return
-            time.sleep(_POLL_SECONDS)
-
-
 class PagedConnector:
-    """For state that can be cut at any token. Its methods wait, and copy much: call them from a thread."""
+    """This connector is for state that can be cut at any token. It uses only the tiers under the device.
+
+    Its methods wait and copy large arrays, so call them from a worker thread.
+    """
 
     def __init__(self, cache: PrefixCache, layout: RowLayout, cost_model: CostModel) -> None:
         self._cache = cache
@@ -90,39 +47,44 @@ class PagedConnector:
         self._cost_model = cost_model
 
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
+        """Reports what the cache has of a prompt, and changes nothing."""
         return self._cache.find(namespace, tokens)
 
     def resumable(self, namespace: Namespace, tokens: Sequence[int], position: int) -> int:
-        """Returns the length of the longest prefix, up to `position`, that the engine could go on from."""
+        """Returns the length of the longest cached prefix, up to `position`, from which the engine could resume."""
         return self._cache.match(namespace, tokens[:position]).length
 
     def plan(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> Load | None:
-        """Plans to load the longest prefix, if that beats computing all but the `held` tokens, or if that is None."""
+        """Plans to load the longest prefix, if that is faster than computing it.
+
+        The engine already has the first `held` tokens. If `held` is None, the prefix is loaded whatever that costs.
+        """
+        cost_model = CostModel() if held is None else self._cost_model  # One that has measured nothing always loads.
+        held = held or 0
         with self._context.lock:
             match = self._cache.match(namespace, tokens)
-            if match.length <= (held or 0):
+            if match.length <= held:
                 return None
-            cost_model = CostModel() if held is None else self._cost_model
-            reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, cost_model, held or 0)
+            reads = plan_reads(self._cache.tiers, match.nodes, match.length, self._layout, cost_model, held)
             pages = [node for read in reads for node in read.nodes]
             length = min(len(pages) * PAGE_SIZE, match.length)
-            if length <= (held or 0):
+            if length <= held:
                 return None
             self._touch(pages)
             return Load(length, self._layout.token_bytes, reads, cost_model)
 
     def fetch(self, namespace: Namespace, tokens: Sequence[int], held: int | None) -> LoadedPages | None:
-        """Loads what `plan` chooses into one array."""
+        """Loads what `plan` chooses into one array. If pages turn out to be lost, it tries the next longest prefix."""
         pages: list[Rows] = []
         while load := self.plan(namespace, tokens, held):
             pages.clear()
             try:
-                loaded = load.run(lambda _, arrived: pages.extend(arrived))
+                result = load.run(lambda _position, arrived: pages.extend(arrived))
             except LoadFailed as failure:
                 if not failure.may_retry:
                     return None
             else:
-                return LoadedPages(np.concatenate(pages), loaded.hits)
+                return LoadedPages(np.concatenate(pages), result.hits)
         return None
 
     def is_missing_from_a_tier(self, load: Load) -> bool:
@@ -130,95 +92,50 @@ class PagedConnector:
         with self._context.lock:
             return any(tier.wants(node) for tier in self._cache.tiers for node in load.nodes)
 
-    def store(self, deposit: WriteContext, tokens: Sequence[int], rows: Callable[[slice], Rows]) -> None:
-        """Keep the pages that a tier lacks. `rows` gives some tokens' state."""
-        with self._entered(deposit, tokens[: deposit.write_options.max_cached_tokens]) as path:
-            self._write_pages(TierWriter(self._context, self._cache.tiers, deposit), path, rows)
+    def store(self, write_context: WriteContext, tokens: Sequence[int], rows: ExportRows) -> None:
+        """Records a use of these tokens, and writes those of their pages that some tier lacks."""
+        with self._indexed_path(write_context, tokens[: write_context.write_options.max_cached_tokens]) as path:
+            self._write_pages(TierWriter(self._cache, write_context), path, rows)
 
     @contextmanager
-    def _entered(self, deposit: WriteContext, tokens: Sequence[int]) -> Iterator[list[Node]]:
-        """Puts the tokens' pages in the index, as used, and holds them there. After a purge it yields none."""
-        context, packed = self._context, pack_tokens(tokens)
+    def _indexed_path(self, write_context: WriteContext, tokens: Sequence[int]) -> Iterator[list[Node]]:
+        """Adds the tokens' pages to the index as used, and keeps them there while the caller writes them.
+
+        It yields their nodes, or none if the tenant has been purged.
+        """
+        context = self._context
+        packed = pack_tokens(tokens)
         path: list[Node] = []
         anchor = None
         with context.lock:
-            if tokens and deposit.purge_token.is_current:
-                node = context.index.root(deposit.namespace)
-                for at in range(0, len(packed), PAGE_BYTES):
-                    node = context.index.add(node, packed[at : at + PAGE_BYTES])
+            if tokens and write_context.purge_token.is_current:
+                node = context.index.root(write_context.namespace)
+                for page in split_into_pages(packed):
+                    node = context.index.add(node, page)
                     path.append(node)
-                # An anchor keeps the path in the index while the lock is free. It makes no page match.
+                # Retaining the last page itself would let it match before any tier has it. An empty child does not.
                 anchor = context.index.add(node, b"")
-                anchor.holders += 1
-                context.record_use(path)
-                context.claim(path, deposit.write_options)
-                context.pin(deposit.namespace.tenant, path, deposit.write_options)
+                context.index.retain(anchor)
+                context.record_request(path)
+                context.apply_retention(path, write_context.write_options)
+                context.apply_pins(write_context.namespace.tenant, path, write_context.write_options)
                 self._touch(path)
         try:
             yield path
         finally:
             if anchor:
                 with context.lock:
-                    anchor.holders -= 1
-                    context.index.prune(anchor)
+                    context.index.release(anchor)
 
-    def _write_pages(self, writer: TierWriter, path: Sequence[Node], rows: Callable[[slice], Rows]) -> None:
-        for at in range(0, len(path), self._layout.run_pages):
-            nodes = path[at : at + self._layout.run_pages]
-            if writer.wants(nodes):
-                pages = [rows(slice(node.depth * PAGE_SIZE, node.depth * PAGE_SIZE + node.width)) for node in nodes]
-                writer.write(nodes, pages, self._layout)
+    def _write_pages(self, writer: TierWriter, path: Sequence[Node], rows: ExportRows) -> None:
+        """Exports and writes a path one run at a time, and skips the runs that no tier wants."""
+        for start in range(0, len(path), self._layout.run_pages):
+            run = path[start : start + self._layout.run_pages]
+            if writer.wants(run):
+                writer.write(run, [rows(slice(node.token_start, node.token_end)) for node in run], self._layout)
 
     def _touch(self, pages: Sequence[Node]) -> None:
-        now = self._context.clock()
-        for page in pages:
-            page.used = now
+        """Marks pages as used, in the index and in every tier."""
+        self._context.mark_used(pages)
         for tier in self._cache.tiers:
             tier.touch(pages)
-
-
-class LoadedEncoderKV(NamedTuple):
-    size: int
-    planes: list[Rows]
-    """Each layer's keys and then its values, flat, and padded at their ends."""
-    tier: str
-
-
-class EncoderConnector:
-    """For state that depends on the whole of some input, and never changes. It is one page, whose 16 "tokens" are a
-    label: the input's hash, the state's size in its owner's terms, and zeros.
-    """
-
-    def __init__(self, cache: PrefixCache, layout_for: Callable[[int], RowLayout]) -> None:
-        self._cache = cache
-        self._layout_for = layout_for
-
-    @staticmethod
-    def label_start(digest: bytes) -> list[int]:
-        return list(np.frombuffer(digest, "<u4").tolist())
-
-    def fetch(self, namespace: Namespace, digest: bytes) -> LoadedEncoderKV | None:
-        start = self.label_start(digest)
-        if (match := self._cache.match(namespace, start)).length < len(start):
-            return None
-        label = np.frombuffer(match.nodes[0].tokens, "<u4").tolist()
-        layout = self._layout_for(size := label[len(start)])
-        if not (found := PagedConnector(self._cache, layout, CostModel()).fetch(namespace, label, None)):
-            return None
-        return LoadedEncoderKV(
-            size, [found.rows[:, columns].ravel() for columns in layout.columns], next(iter(found.hits))
-        )
-
-    def store(self, deposit: WriteContext, digest: bytes, size: int, planes: Sequence[Rows]) -> None:
-        """It counts as a use, and copies nothing that the tiers have."""
-        layout = self._layout_for(size)
-
-        def rows(_: slice) -> Rows:
-            sized = zip(planes, layout.columns, strict=True)
-            padded = (np.pad(plane, (0, (own.stop - own.start) * PAGE_SIZE - plane.size)) for plane, own in sized)
-            return np.concatenate([plane.reshape(PAGE_SIZE, -1) for plane in padded], axis=1)
-
-        if layout.token_bytes * PAGE_SIZE <= _LARGEST_WHOLE:
-            PagedConnector(self._cache, layout, CostModel()).store(
-                deposit, [*self.label_start(digest), size, *[0] * 7], rows
-            )

@@ -1,1 +1,1 @@
-"""The device tier holds the pages and states that the embedded engine computes on in place."""
+"""The device tier holds the pages and checkpoints that the embedded engine computes on in place."""

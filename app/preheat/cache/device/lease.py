@@ -1,12 +1,13 @@
-"""A running sequence's hold on device pages."""
+"""A `Lease` gives a running sequence its page table, and publishes the sequence's KV as it is computed."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 
 from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
+from preheat.cache.device.resuming import ResumePoint
 from preheat.cache.device.state_pool import StatePool
-from preheat.cache.index.checkpoints import pin, renew, single_label
+from preheat.cache.index.checkpoints import pin_checkpoint, renew_checkpoint
+from preheat.cache.index.labels import SmallCheckpointLabel
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.write_options import WriteOptions
@@ -16,100 +17,117 @@ from preheat.utils.tokens import pack_tokens
 
 
 class Lease(PageHold):
-    """It holds the longest usable prefix and room for the rest, which its sequence computes and commits."""
+    """A lease holds the longest usable prefix and room for the rest, which its sequence computes and commits."""
 
     def __init__(
         self,
         pool: PagePool,
         namespace: Namespace,
-        match: Match,
-        length: int,
+        resume_point: ResumePoint,
         write_options: WriteOptions,
         lookup: LookupResult,
-        matched: int,
     ) -> None:
-        """`match` is the part of the prompt's `length` tokens that the model can go on from."""
-        super().__init__(pool, namespace, match.tokens_to_skip(length))
-        self.matched = matched
+        """Takes the pages, or raises `PoolFull`. The caller holds the cache's lock."""
+        match = resume_point.match
+        super().__init__(pool, namespace, match.tokens_to_skip(resume_point.prompt_length))
+        self.matched = resume_point.tokens_on_device
         """The device had pages for this many tokens. A hybrid model may be able to use fewer."""
         self.lookup = lookup
         self.last_hidden_state = match.last_hidden_state
-        """If set, every token is cached, and this gives the next one's logits."""
+        """If it is set, every token is cached, and the next token's logits follow from it."""
         self.state: bytes | None = None
-        """A hybrid model's rolling buffers after the `cached` tokens, if there are any."""
+        """This is a hybrid model's recurrent state after the `cached` tokens, or None if there are none."""
         self._write_options = write_options
-        self._states: list[Node] = []
-        self._prompt_end = (match.length, match.last_hidden_state)
+        self._checkpoints: list[Node] = []
+        # The page in which the prompt ends gets this hidden state when it is published.
+        self._prompt_end = match.length
+        self._prompt_hidden_state = match.last_hidden_state
 
-    def resume_from(self, state: Node) -> None:
-        """Called by the cache, with a checkpoint on the shelf."""
-        assert self._pool.state_pool
-        self.state, state.used = self._pool.state_pool.buffers(state), self._context.clock()
-        self._states.append(state)
+        self._reserve(match, resume_point.prompt_length)
+        if checkpoint := resume_point.checkpoint:
+            assert pool.state_pool
+            self.state = pool.state_pool.read(checkpoint)
+            checkpoint.last_used = self._context.clock()
+            self._checkpoints.append(checkpoint)
 
     def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
-        """Take a checkpoint of the state after `length` tokens, which are committed."""
-        state_pool, index = self._pool.state_pool, self._context.index
-        if not state_pool or self.purged or not self.cached < length <= self._write_options.max_cached_tokens:
+        """Takes a checkpoint after the first `length` tokens, which must be committed.
+
+        `read` fetches the recurrent state from the device. It is called without the lock, and only if need be.
+        """
+        state_pool = self._pool.state_pool
+        if not state_pool or self.is_purged or not self.cached < length <= self._write_options.max_cached_tokens:
             return
-        rows, pages = state_pool.rows_of(read()), length // PAGE_SIZE
+        rows = state_pool.rows_of(read())
+        whole_pages = length // PAGE_SIZE
+        index = self._context.index
         with self._context.lock:
-            if not self.purged:
-                parent = self._whole[pages - 1] if pages else index.root(self.namespace)
-                if state_pool.put(node := index.add(parent, single_label(pack_tokens(tokens), length)), rows):
-                    self._states.append(node)
+            if self.is_purged:
+                return
+            parent = self._whole_pages[whole_pages - 1] if whole_pages else index.root(self.namespace)
+            checkpoint = index.add(parent, SmallCheckpointLabel.for_position(pack_tokens(tokens), length).pack())
+            if state_pool.put(checkpoint, rows):
+                self._checkpoints.append(checkpoint)
 
     def commit(self, tokens: Sequence[int], length: int, last_hidden_state: bytes | None = None) -> None:
-        """Publish the first `length` tokens, which are computed. Pass a prompt's last activation with it.
+        """Publishes the first `length` tokens, whose KV is computed. At a prompt's end, pass its last hidden state.
 
-        A page that turns out to be cached already is swapped for that one, so `pages` may change.
+        A page that turns out to be cached already is swapped for the cached one, so `pages` may change.
         """
         if last_hidden_state is not None and length <= self._write_options.max_cached_tokens:
-            self._prompt_end = (length, last_hidden_state)
+            self._prompt_end = length
+            self._prompt_hidden_state = last_hidden_state
         length = min(length, self._write_options.max_cached_tokens)
         with self._context.lock:
-            if self.purged:
+            if self.is_purged:
                 return
-            for start in range(len(self._whole) * PAGE_SIZE, length, PAGE_SIZE):
+            for start in range(len(self._whole_pages) * PAGE_SIZE, length, PAGE_SIZE):
                 page = pack_tokens(tokens[start : min(start + PAGE_SIZE, length)])
                 node = self._extend_tail(self._tail, page) if self._tail else self._publish(page)
-                end, last = self._prompt_end
-                if last is not None and start < end <= start + node.width:
-                    node.keep_activations({end - start: last})
-
-    def _hand_over(self, path: list[Node], *, used: bool) -> None:
-        pool, context = self._pool, self._context
-        context.claim(path, self._write_options)
-        if used:
-            cover = [self._cover] if self._cover and self._cover in pool.table.locations else []
-            context.pin(self.namespace.tenant, path + cover, self._write_options)
-        pool.offload.add(path)
-        if pool.state_pool:
-            self._release_states(pool.state_pool, path, used=used)
-
-    def _release_states(self, state_pool: StatePool, path: list[Node], *, used: bool) -> None:
-        """The checkpoints follow the terms of their pages. A pin covers the one that its prefix resumes from."""
-        states = [node for node in self._states if node in state_pool.table.locations]
-        state_pool.offload.update(dict.fromkeys(states))
-        pages = [*path, *([self._cover] if self._cover else [])]
-        for length, _ in self._write_options.pins if used else ():
-            if pages_for(length) <= len(pages):
-                tokens = b"".join(page.tokens for page in pages)
-                for checkpoint in islice(
-                    state_pool.along(self.namespace, tokens, Match(pages, length), anywhere=True), 1
-                ):
-                    pin(self._context, checkpoint, pages[pages_for(length) - 1].pinned_until)
-        renew(self._context, state_pool.below, states, self._write_options.retention)
+                if self._prompt_hidden_state is not None and start < self._prompt_end <= start + node.num_tokens:
+                    node.add_last_hidden_states({self._prompt_end - start: self._prompt_hidden_state})
 
     def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
+        """Publishes the tail's page again with more tokens. A node's tokens never change, so the node is replaced."""
         if tokens == tail.tokens:
             return tail
         assert tail.parent
-        heir = self._context.index.add(tail.parent, tokens)  # first, so that it takes over any pin
+        # The longer node must be in the index before the tail leaves it, to take over any pin.
+        successor = self._context.index.add(tail.parent, tokens)
         self._tail = None
-        self._guard()
+        self._protect_published()
         self._pool.withdraw(tail)
         node = self._publish(tokens)
-        node.keep_activations(tail.activations)
-        self._context.index.prune(heir)
+        node.add_last_hidden_states(tail.last_hidden_states)
+        self._context.index.prune(successor)  # It is unused if another prompt's page covers these tokens.
         return node
+
+    def _hand_over(self, path: list[Node], *, used: bool) -> None:
+        """Applies the request's retention and pins to its pages and checkpoints, and queues both for offloading."""
+        pool = self._pool
+        self._context.apply_retention(path, self._write_options)
+        if used:
+            pinnable = path
+            if self._covering_page and self._covering_page in pool.table.locations:
+                pinnable = [*path, self._covering_page]
+            self._context.apply_pins(self.namespace.tenant, pinnable, self._write_options)
+        pool.offload.add(path)
+        if state_pool := pool.state_pool:
+            checkpoints = [node for node in self._checkpoints if node in state_pool.table.locations]
+            state_pool.queue_for_offload(checkpoints)
+            if used and self._write_options.pins:
+                self._pin_checkpoints(state_pool, path)
+            renew_checkpoint(self._context, pool.tiers, checkpoints, self._write_options.retention)
+
+    def _pin_checkpoints(self, state_pool: StatePool, path: list[Node]) -> None:
+        """Extends each of the request's pins to the checkpoint from which its prefix would resume."""
+        if self._covering_page:
+            path = [*path, self._covering_page]
+        tokens = b"".join(page.tokens for page in path)
+        for pin in self._write_options.pins:
+            pinned_pages = pages_for(pin.length)
+            if pinned_pages > len(path):
+                continue
+            checkpoints = state_pool.along(self.namespace, tokens, Match(path, pin.length), in_any_tier=True)
+            if deepest := next(checkpoints, None):
+                pin_checkpoint(self._context, deepest, path[pinned_pages - 1].pinned_until)

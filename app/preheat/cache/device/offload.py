@@ -1,10 +1,10 @@
-"""Writes a pool's pages to the lower tiers, off the requests' path."""
+"""The `OffloadQueue` copies a pool's pages to the lower tiers in the background, so that no request waits for it."""
 
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import filterfalse, islice
+from itertools import filterfalse, islice, takewhile
 from typing import NamedTuple
 
 from preheat.cache.context import CacheContext
@@ -13,99 +13,121 @@ from preheat.cache.tiers.base import AnyTier
 from preheat.kv_layout import RowLayout, Rows
 from preheat.utils.executor import DaemonExecutor
 
-COPIES_AHEAD = 4  # runs being copied at once
-_WAIT_FOR_TIER = 5.0  # seconds that pages wait on the device for a tier that is behind
-_copier = DaemonExecutor("page-copy", 1)
+COPIES_AHEAD = 4
+"""At most this many runs of pages are being copied off the device at once."""
+_MAX_TIER_WAIT_SECONDS = 5.0
+"""Pages wait on the device for this long for a tier that is behind."""
 
-StartRead = Callable[[Sequence[Node]], Callable[[], list[Rows]]]
+_copy_thread = DaemonExecutor("page-copy", 1)
+
+StartCopy = Callable[[Sequence[Node]], Callable[[], list[Rows]]]
+"""It starts to copy these pages off the device, and returns a function that waits for their rows."""
 
 
 class _Copy(NamedTuple):
-    run: list[Node]
+    """This is a run of consecutive pages on its way from the device to the host."""
+
+    nodes: list[Node]
     rows: Future[list[Rows]]
 
 
 class OffloadQueue:
-    """A page is waiting, then being copied, then saved. Until then it must stay in the pool, or be forgotten."""
+    """A page first waits, is then copied to the host, and is then written to the tiers.
+
+    While a page is in the queue, its pool must keep it or `discard` it.
+    """
 
     def __init__(
-        self, context: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_read: StartRead
+        self, context: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_copy: StartCopy
     ) -> None:
         self._context = context
         self._tiers = tiers
         self._layout = layout
-        self._start_read = start_read
-        self._waiting: OrderedDict[Node, float] = OrderedDict()  # parents first, with the time since when
+        self._start_copy = start_copy
+        self._waiting_since: OrderedDict[Node, float] = OrderedDict()  # Parents come before their children.
         self._copying: set[Node] = set()
         self._copies: deque[_Copy] = deque()
 
     def __contains__(self, node: object) -> bool:
-        return node in self._waiting or node in self._copying
+        return node in self._waiting_since or node in self._copying
 
     def __bool__(self) -> bool:
-        return bool(self._waiting or self._copies)
+        return bool(self._waiting_since or self._copies)
 
     @property
     def lag(self) -> float:
-        """How long the oldest page has waited."""
+        """Returns how many seconds the oldest page has waited."""
         with self._context.lock:
-            return time.monotonic() - next(iter(self._waiting.values())) if self._waiting else 0.0
+            if not self._waiting_since:
+                return 0.0
+            return time.monotonic() - next(iter(self._waiting_since.values()))
 
     def add(self, path: Sequence[Node]) -> None:
+        """Queues the pages of a path that some lower tier lacks."""
         now = time.monotonic()
-        lacking = {
-            node
-            for tier in self._tiers
-            for node in filterfalse(tier.table.locations.__contains__, path)
-            if tier.lacks(node)
-        }
+        lacking: set[Node] = set()
+        for tier in self._tiers:
+            # After a hit the tier holds nearly every page, and this filter is much faster than `lacks`.
+            absent = filterfalse(tier.table.locations.__contains__, path)
+            lacking.update(filter(tier.lacks, absent))
         for node in path:
             if node in lacking and node not in self:
-                self._waiting[node] = now
+                self._waiting_since[node] = now
 
-    def forget(self, node: Node) -> None:
-        self._waiting.pop(node, None)
+    def discard(self, node: Node) -> None:
+        """Takes a page out of the queue. If it is being copied, it and the rest of its run will not be written."""
+        self._waiting_since.pop(node, None)
         self._copying.discard(node)
 
     def clear(self) -> None:
+        """Gives up on every queued page, as is needed when the device is lost."""
         with self._context.lock:
-            self._waiting.clear()
+            self._waiting_since.clear()
             self._copying.clear()
             self._copies.clear()
 
     def advance(self, *, wait: bool = False, force: bool = False) -> bool:
-        """Hand finished copies to the tiers, and start one more. Returns whether anything moved.
+        """Starts one more copy, and writes the finished ones to the tiers. Returns whether anything moved.
 
-        With `wait`, it waits for a copy. With `force`, it does not hold back for a tier that is behind, which then
-        drops the pages.
+        With `wait`, it waits for the oldest copy. With `force`, it does not hold pages back for a tier that is behind,
+        and that tier then drops them.
         """
+        started = False
         with self._context.lock:
-            held_up = not force and any(tier.is_behind for tier in self._tiers) and self.lag < _WAIT_FOR_TIER
-            started = not held_up and len(self._copies) < COPIES_AHEAD and self._start_copy()
+            if len(self._copies) < COPIES_AHEAD and (force or not self._should_wait_for_a_tier()):
+                started = self._start_next_run()
         finished = False
         while self._copies and (self._copies[0].rows.done() or (wait and not finished)):
-            self._finish(self._copies.popleft())
+            self._write_to_tiers(self._copies.popleft())
             finished = True
         return started or finished
 
-    def _start_copy(self) -> bool:
+    def _should_wait_for_a_tier(self) -> bool:
+        return any(tier.is_behind for tier in self._tiers) and self.lag < _MAX_TIER_WAIT_SECONDS
+
+    def _start_next_run(self) -> bool:
+        """Starts to copy the oldest run of consecutive pages. Returns whether any page was waiting."""
         run: list[Node] = []
-        for node in islice(self._waiting, self._layout.run_pages):
+        for node in islice(self._waiting_since, self._layout.run_pages):
             if run and node.parent is not run[-1]:
                 break
             run.append(node)
-        # The rest of a prompt that no tier had room for need not be read.
-        if run and (run[0].parent in self._copying or any(tier.wants(node) for tier in self._tiers for node in run)):
-            self._copies.append(_Copy(run, _copier.submit(self._start_read(run))))
+        if not run:
+            return False
+        # If no tier had room for the start of a prompt, none wants the rest, and that is not copied.
+        if run[0].parent in self._copying or any(tier.wants(node) for tier in self._tiers for node in run):
+            self._copies.append(_Copy(run, _copy_thread.submit(self._start_copy(run))))
             self._copying.update(run)
         for node in run:
-            del self._waiting[node]
-        return bool(run)
+            del self._waiting_since[node]
+        return True
 
-    def _finish(self, copy: _Copy) -> None:
+    def _write_to_tiers(self, copy: _Copy) -> None:
+        """Waits for a copy, and writes its pages up to the first that was discarded meanwhile."""
         rows = copy.rows.result()
         with self._context.lock:
-            kept = next((at for at, node in enumerate(copy.run) if node not in self._copying), len(copy.run))
-            self._copying.difference_update(copy.run)
-            for tier in self._tiers if kept else ():
-                tier.write(copy.run[:kept], rows[:kept], self._layout)
+            nodes = list(takewhile(self._copying.__contains__, copy.nodes))
+            self._copying.difference_update(copy.nodes)
+            if nodes:
+                for tier in self._tiers:
+                    tier.write(nodes, rows[: len(nodes)], self._layout)

@@ -9,13 +9,18 @@ from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
 
+class PoolFull(Exception):
+    """Other sequences hold so many of the pool's pages that this one does not fit."""
+
+
 class PageHold(ABC):
     """This is what a `Lease` and a `PendingLoad` have in common.
 
         pages:  [ shared, whole ][ shared, whole ][ tail ][ private ][ private ]
 
-    Whole pages are never written again. The tail may be published while the sequence still appends to it:
-    others read only the rows that its node names, and from a copy (copy-on-write).
+    To *publish* a page is to give it a node in the index, through which other sequences can share it. Whole pages are
+    never written again. The partial tail may be published while the sequence still appends to it: others read only
+    the tokens that its node names, and from a copy (copy-on-write).
     """
 
     def __init__(self, pool: PagePool, namespace: Namespace, cached: int) -> None:
@@ -28,63 +33,50 @@ class PageHold(ABC):
         self._purge_token = pool.context.purges.token(namespace.tenant)
         self._pool = pool
         self._context = pool.context
-        self._whole: list[Node] = []
+        self._whole_pages: list[Node] = []
         self._tail: Node | None = None
-        self._cover: Node | None = None  # another prompt's longer page, which stands in for a tail
-        self._guarded: Node | None = None
+        # If another prompt's page starts with all of the tail's tokens, it stands in, and the tail stays private.
+        self._covering_page: Node | None = None
+        self._last_protected: Node | None = None
 
     @property
-    def purged(self) -> bool:
-        """After its tenant's purge it keeps its pages, but publishes and leaves nothing."""
+    def is_purged(self) -> bool:
+        """Says whether the tenant was purged meanwhile. The hold then keeps its pages, but publishes nothing."""
         return not self._purge_token.is_current
 
-    def take(self, match: Match, length: int) -> bool:
-        """Hold the match, and room for `length` tokens in all. Called once, by the cache."""
-        self._whole = match.nodes[: self.cached // PAGE_SIZE]
-        locations = self._pool.table.locations
-        self.pages = array("I", map(locations.__getitem__, self._whole))
-        self._guard()
-        # Even if making room evicts this page, nothing can overwrite it before the copy.
-        partial = locations[match.nodes[len(self._whole)]] if self.cached % PAGE_SIZE else None
-        taken = False
-        try:
-            if self.grow(length):
-                if partial is not None and partial != self.pages[len(self._whole)]:
-                    self._pool.store.copy_page(partial, self.pages[len(self._whole)])
-                taken = True
-        finally:
-            if not taken:
-                self.release(used=False)
-        return taken
-
     def grow(self, length: int) -> bool:
-        """Have room for so many tokens. False if leases hold the whole pool."""
+        """Extends the page table to `length` tokens. Returns False if running sequences hold too much of the pool."""
         missing = pages_for(length) - len(self.pages)
         if missing <= 0:
             return True
         with self._context.lock:
-            pages = self._pool.allocate(self.namespace.tenant, missing)
-        self.pages.extend(pages or ())
-        return pages is not None
+            new_pages = self._pool.allocate(self.namespace.tenant, missing)
+        if new_pages is None:
+            return False
+        self.pages.extend(new_pages)
+        return True
 
     def release(self, *, used: bool = True) -> None:
-        """Its pages will go down the tiers. `used` means that its request has ended, and will not lease again."""
-        pool, context = self._pool, self._context
-        with context.lock:
+        """Frees the private pages, and leaves the published ones cached.
+
+        `used` means that the request has ended and will not acquire again, so this counts as its one use of the pages.
+        """
+        pool = self._pool
+        with self._context.lock:
             if self.released:
                 raise RuntimeError("a lease was released twice")
             self.released = True
-            path = [*self._whole, self._tail] if self._tail else self._whole
+            path = [*self._whole_pages, self._tail] if self._tail else self._whole_pages
             pool.give_back(self.namespace.tenant, self.pages[len(path) :])
-            pool.move_guard(self._guarded, None)
-            if self.purged:
+            pool.move_protection(self._last_protected, None)
+            if self.is_purged:
                 for node in reversed(path):
-                    if node not in pool.table.guarded:
+                    if node not in pool.table.ref_counts:
                         pool.drop(node)
                 return
             self._hand_over(path, used=used)
             if used and path:
-                context.record_use(path)
+                self._context.record_request(path)
                 for tier in pool.tiers:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)
@@ -93,33 +85,57 @@ class PageHold(ABC):
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
         """Leaves the published pages to the cache, under its lock, when the hold is released."""
 
-    def _publish(self, tokens: bytes) -> Node:
-        pool, index, at = self._pool, self._context.index, len(self._whole)
-        locations = pool.table.locations
-        parent = self._whole[-1] if self._whole else index.root(self.namespace)
-        node = next((node for node in parent.extensions(tokens) if node in locations), None)
-        is_new = node is None
-        node = node or index.add(parent, tokens)
-        node.used = self._context.clock()
-        if is_new:
-            pool.publish(node, self.pages[at])
-            for shorter in node.shorter_siblings():
-                node.keep_activations(shorter.activations)
-                if shorter in locations and shorter not in pool.table.guarded and shorter not in pool.offload:
-                    pool.drop(shorter)
+    def _reserve(self, match: Match, length: int) -> None:
+        """Shares the match's pages, and allocates room for `length` tokens in all, or raises `PoolFull`.
 
-        if node.width == PAGE_SIZE and node.tokens == tokens:
-            if not is_new:
-                pool.give_back(self.namespace.tenant, [self.pages[at]])
-                self.pages[at] = locations[node]
-            self._whole.append(node)
-        elif is_new:
+        A subclass calls it once, from its constructor.
+        """
+        locations = self._pool.table.locations
+        whole_pages = self.cached // PAGE_SIZE
+        self._whole_pages = match.nodes[:whole_pages]
+        self.pages = array("I", map(locations.__getitem__, self._whole_pages))
+        self._protect_published()
+        # Even if making room evicts the partly matched page, nothing can overwrite it before it is copied.
+        partial_page = locations[match.nodes[whole_pages]] if self.cached % PAGE_SIZE else None
+        try:
+            if not self.grow(length):
+                raise PoolFull
+            if partial_page is not None and partial_page != self.pages[whole_pages]:
+                self._pool.store.copy_page(partial_page, self.pages[whole_pages])
+        except BaseException:
+            PageHold.release(self, used=False)  # An override could need what its constructor has yet to set.
+            raise
+
+    def _publish(self, tokens: bytes) -> Node:
+        """Publishes the page after the whole ones, which has the KV of these packed tokens. Returns their node.
+
+        If the pool already has a page that starts with these tokens, that page's node is returned instead.
+        """
+        pool = self._pool
+        locations = pool.table.locations
+        depth = len(self._whole_pages)
+        parent = self._whole_pages[-1] if self._whole_pages else self._context.index.root(self.namespace)
+        existing = next((child for child in parent.extensions(tokens) if child in locations), None)
+        node = existing or self._context.index.add(parent, tokens)
+        node.last_used = self._context.clock()
+        if not existing:
+            pool.publish(node, self.pages[depth])
+
+        self._covering_page = None
+        if node.num_tokens == PAGE_SIZE and node.tokens == tokens:
+            if existing:
+                pool.give_back(self.namespace.tenant, [self.pages[depth]])
+                self.pages[depth] = locations[existing]
+            self._whole_pages.append(node)
+        elif existing:
+            self._covering_page = existing
+        else:
             self._tail = node
-        self._cover = None if node is self._tail or node in self._whole[-1:] else node
-        self._guard()
+        self._protect_published()
         return node
 
-    def _guard(self) -> None:
-        tip = self._tail or (self._whole[-1] if self._whole else None)
-        self._pool.move_guard(self._guarded, tip)
-        self._guarded = tip
+    def _protect_published(self) -> None:
+        """Moves this hold's protection to its last published page, which protects all the pages before it too."""
+        last_page = self._tail or (self._whole_pages[-1] if self._whole_pages else None)
+        self._pool.move_protection(self._last_protected, last_page)
+        self._last_protected = last_page

@@ -1,4 +1,4 @@
-"""The device tier. Each page is free, private to one lease, or held for a node of the index."""
+"""A `PagePool` manages one model's KV pages on the device. Each is free, private to one sequence, or published."""
 
 import heapq
 from collections import Counter
@@ -11,23 +11,29 @@ from preheat.cache.device.state_pool import StatePool
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
-from preheat.cache.tiers.read_ahead import CostModel
+from preheat.cache.tiers.cost_model import CostModel
 from preheat.kv_layout import RowLayout, Rows
 
 
 class PageStore(Protocol):
-    """The memory behind a pool. Only the thread that owns the device calls it."""
+    """A store is the memory behind a pool. Only the thread that owns the device calls it."""
 
     pages: int
+    """The store has room for this many pages, which are numbered from 0."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_page(self, source: int, target: int) -> None:
+        """Copies one page's KV over another's, on the device."""
 
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Rows]]: ...
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int], /) -> Callable[[], list[Rows]]:
+        """Starts to copy so many tokens of each page to the host. Any thread may call the result, to wait for them."""
 
-    def write_pages(self, pages: Sequence[int], rows: Sequence[Rows]) -> None: ...
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Rows]) -> None:
+        """Uploads rows to the start of each page."""
 
 
 class PagePool:
+    """The pool hands out pages, and evicts cached ones to do so. Its callers hold the cache's lock."""
+
     COPIES_AHEAD = COPIES_AHEAD
     """At most this many calls of `PageStore.read_pages` are under way at once."""
 
@@ -48,16 +54,20 @@ class PagePool:
         self.cost_model = CostModel()
         self.table: TierTable[int] = TierTable(context, store.pages * page_bytes)
         self.in_use: Counter[str] = Counter()
-        """For each tenant, the pages that its leases hold, shared or private."""
-        # A heap: handing out the lowest first keeps a sequence's pages in runs, which the CPU reads in place.
+        """This counts, for each tenant, the pages that its running sequences hold, shared or private."""
         self.free = list(range(store.pages))
+        """This is a heap. Handing out the lowest first keeps a sequence's pages adjacent, to be read in place."""
         self.state_pool = state_pool
-        """A hybrid model can resume only where it has a snapshot of its other state."""
-        self.offload = OffloadQueue(context, tiers, layout, self._start_read)
-        self.table.slow_to_evict = self.offload  # all that waits before such a page must be saved first
+        """A hybrid model has one, and can resume only where it has a checkpoint of its recurrent state."""
+        self.offload = OffloadQueue(context, tiers, layout, self._start_copy)
+        # To evict a queued page, all that is queued before it must be offloaded first.
+        self.table.slow_to_evict = self.offload
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:
-        """Private pages, evicting cached ones for them. None, with nothing evicted, if leases hold too many."""
+        """Returns `count` private pages, and evicts cached ones for them.
+
+        Returns None, and evicts nothing, if running sequences hold too many.
+        """
         if count > self.store.pages - self.in_use.total():
             return None
         self._charge_private(tenant, count)
@@ -65,47 +75,65 @@ class PagePool:
             victims = self.table.victims(tenant, must_fit=True)
             while len(self.free) < count:
                 self._evict(next(victims))
-        except BaseException:  # saving a victim reads the device, which may be lost
+        except BaseException:  # Offloading a victim reads the device, which may be lost.
             self._charge_private(tenant, -count)
             raise
         return [heapq.heappop(self.free) for _ in range(count)]
 
     def give_back(self, tenant: str, pages: Sequence[int]) -> None:
+        """Frees private pages."""
         self._charge_private(tenant, -len(pages))
         for page in pages:
             heapq.heappush(self.free, page)
 
     def publish(self, node: Node, page: int) -> None:
-        """Turn a private page into the node's."""
+        """Makes a private page the node's, and drops the idle partial pages that it extends."""
         self.in_use[node.namespace.tenant] -= 1
         self.table.add(node, page)
+        for shorter in node.shorter_siblings():
+            node.add_last_hidden_states(shorter.last_hidden_states)
+            if shorter in self.table.locations and shorter not in self.table.ref_counts and shorter not in self.offload:
+                self.drop(shorter)
 
     def withdraw(self, node: Node) -> int:
-        """Make a node's page private again."""
+        """Makes a node's page private again, and returns its number."""
         self.in_use[node.namespace.tenant] += 1
-        self.offload.forget(node)
+        self.offload.discard(node)
         return self.table.remove(node)
 
     def drop(self, node: Node) -> None:
+        """Frees a node's page without offloading it."""
         self.give_back(node.namespace.tenant, [self.withdraw(node)])
 
-    def move_guard(self, old: Node | None, new: Node | None) -> None:
+    def move_protection(self, old: Node | None, new: Node | None) -> None:
+        """Protects the prefix that ends with `new` in place of the one that ends with `old`."""
         if new:
-            self.in_use[new.namespace.tenant] += self.table.guard(new)
+            self.in_use[new.namespace.tenant] += self.table.protect(new)
         if old:
-            self.in_use[old.namespace.tenant] -= self.table.unguard(old)
+            self.in_use[old.namespace.tenant] -= self.table.unprotect(old)
 
     def enforce_quota(self, tenant: str) -> None:
+        """Evicts a tenant's pages until it is within its quota, or only protected ones are left."""
         while self.table.over_quota(tenant) and (node := self.table.victim(tenant)):
             self._evict(node)
 
+    def offload_checkpoints(self) -> None:
+        """Writes the new checkpoints whose pages have been offloaded to the lower tiers. It takes the lock itself.
+
+        The engine calls it between steps. It costs next to nothing if no checkpoint waits, or the model has none.
+        """
+        if self.state_pool:
+            self.state_pool.save(self.offload)
+
     def _evict(self, node: Node) -> None:
+        """Frees a page, after offloading it if it is still queued."""
         while node in self.offload:
             self.offload.advance(wait=True, force=True)
         self.drop(node)
 
-    def _start_read(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
-        return self.store.read_pages([self.table.locations[node] for node in nodes], [node.width for node in nodes])
+    def _start_copy(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
+        pages = [self.table.locations[node] for node in nodes]
+        return self.store.read_pages(pages, [node.num_tokens for node in nodes])
 
     def _charge_private(self, tenant: str, pages: int) -> None:
         self.in_use[tenant] += pages

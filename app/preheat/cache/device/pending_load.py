@@ -1,62 +1,74 @@
 """A `PendingLoad` brings a prefix up from the lower tiers to the device, before its sequence can be computed."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
+from preheat.cache.device.resuming import LoadPlan
 from preheat.cache.index.tree import Node
+from preheat.cache.tiers.base import TierRead
 from preheat.cache.tiers.read_ahead import ReadAhead
 from preheat.identity import Namespace
-from preheat.kv_layout import PAGE_SIZE
+from preheat.kv_layout import Rows
 
 
 class PendingLoad(PageHold):
-    """It holds room for the whole prompt. Once it has ended, release it and acquire again, to get a `Lease`."""
+    """A pending load holds room for the whole prompt. Once it has ended, release it and acquire again for a `Lease`."""
 
-    def __init__(self, pool: PagePool, namespace: Namespace, cached: int) -> None:
-        super().__init__(pool, namespace, cached)
+    def __init__(self, pool: PagePool, namespace: Namespace, plan: LoadPlan, prompt_length: int) -> None:
+        """Takes the room and starts the reads, or raises `PoolFull`. The caller holds the cache's lock."""
+        super().__init__(pool, namespace, plan.on_device.tokens_to_skip(prompt_length))
         self.loaded: Counter[str] = Counter()
         """This counts the tokens that have arrived, by tier."""
-        self._reads: ReadAhead | None = None
-
-    def begin(self, reads: ReadAhead) -> None:
-        """The cache calls this once the room is held."""
-        self._reads = reads
+        self._length = plan.length
+        self._reserve(plan.on_device, prompt_length)
+        self._reads = ReadAhead(plan.reads, pool.cost_model)
 
     @property
     def has_ended(self) -> bool:
-        return self._reads is not None and self._reads.state != "loading"
+        """Says whether all the pages have arrived, or a read has failed or timed out."""
+        return self._reads.status != "loading"
 
     @property
     def may_retry(self) -> bool:
-        """It is True if a tier has disowned what it could not read, so that the next longest match may be loaded."""
-        return self._reads is not None and self._reads.state == "failed"
+        """Says whether a tier has dropped pages that it could not read, so that the next longest match may load."""
+        return self._reads.status == "pages lost"
 
     def advance(self) -> bool:
         """Puts the next pages on the device, if they have arrived. Returns whether it did."""
-        if self._reads is None or (arrived := self._reads.take()) is None:
+        arrived = self._reads.take()
+        if arrived is None:
             return False
         read, rows = arrived
-        if (state_pool := self._pool.state_pool) and (state := read.nodes[0]).is_state:
+        if self._pool.state_pool and read.nodes[0].is_checkpoint:
+            checkpoint = read.nodes[0]
             with self._context.lock:
-                if state.holders and not self.purged:
-                    state_pool.put(state, rows[0])
-            return True
-        first = len(self._whole)
-        with self._pool.cost_model.upload.measuring(sum(page.nbytes for page in rows)):
-            self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
-        with self._context.lock:
-            if not self.purged:
-                for node in read.nodes:
-                    self._publish(node.tokens).keep_activations(node.activations)
-                    self.loaded[read.tier.name] += min(node.width, self._reads.length - node.depth * PAGE_SIZE)
+                if checkpoint.holders and not self.is_purged:  # Without a holder, it has left the index meanwhile.
+                    self._pool.state_pool.put(checkpoint, rows[0])
+        else:
+            self._upload_pages(read, rows)
         return True
 
     def release(self, *, used: bool = True) -> None:
-        if self._reads:
-            self._reads.stop(self._reads.state)
+        self._reads.cancel()
         super().release(used=used)
 
+    def _upload_pages(self, read: TierRead, rows: Sequence[Rows]) -> None:
+        """Writes the rows of one read to the next private pages, and publishes those."""
+        first = len(self._whole_pages)
+        with self._pool.cost_model.upload.measuring(sum(page.nbytes for page in rows)):
+            self._pool.store.write_pages(self.pages[first : first + len(rows)], rows)
+        with self._context.lock:
+            if self.is_purged:
+                return
+            for node in read.nodes:
+                self._publish(node.tokens).add_last_hidden_states(node.last_hidden_states)
+                self.loaded[read.tier.name] += min(node.num_tokens, self._length - node.token_start)
+
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
-        """The pages are not claimed, since the last one may go on with another request's tokens."""
+        """Queues the pages for the tiers that lack them.
+
+        The request's retention is not applied, since the last page may go on with another request's tokens.
+        """
         self._pool.offload.add(path)

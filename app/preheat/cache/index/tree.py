@@ -1,9 +1,10 @@
-"""The prefix index: for each namespace, a tree with a node for each page.
+"""The prefix index is a tree for each namespace, with a node for each page.
 
     namespace ── 16 tokens ── 16 tokens ─┬─ 16 tokens ── 5 tokens      only a leaf can be a partial page
                                          └─ 9 tokens                   siblings may start alike
 
-A node's tokens never change. It stays while a tier holds it, or one of its descendants.
+A node's tokens never change. A node stays in the index while a tier holds it or one of its descendants. Tokens are
+packed into bytes here, as `pack_tokens` gives them, because bytes are fast to compare and to hash.
 """
 
 from bisect import bisect_left
@@ -11,203 +12,274 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+import numpy as np
+
 from preheat.cache.write_options import Retention
 from preheat.identity import STATE_MARK, Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE, pages_for
 from preheat.utils.tokens import TOKEN_BYTES
 
-PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
-_TOKENS = attrgetter("tokens")
+PACKED_PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
+"""A whole page's tokens take this many bytes when they are packed."""
+
+_tokens_of = attrgetter("tokens")
+
+
+def split_into_pages(tokens: bytes) -> list[bytes]:
+    """Cuts packed tokens into pages, of which the last may be partial."""
+    return [tokens[start : start + PACKED_PAGE_BYTES] for start in range(0, len(tokens), PACKED_PAGE_BYTES)]
+
+
+def unpack_tokens(tokens: bytes) -> list[int]:
+    """Returns the token ids that `pack_tokens` packed."""
+    return list(np.frombuffer(tokens, "<u4").tolist())
 
 
 @dataclass(eq=False, slots=True)
-class Use:
-    """One request's use of a run of pages, as the eviction policy records it."""
+class ReuseRecord:
+    """The eviction policy records that one request used a run of pages, and when later requests came back to them."""
 
     tenant: str
     time: float
-    kind: int
-    reuses: int
-    pages: int
-    was_last: bool
-    """Whether the request's whole pages ended here."""
+    reuse_class: int
+    reuse_count: int
+    """The pages, or the conversation that they continue, had been reused this many times by then."""
+    num_pages: int
+    ended_request: bool
+    """This is True if the request's last whole page is in the run."""
     returns: list[tuple[float, int]] = field(default_factory=list)
-    """Each later request that took some of the pages over: after how long, and how many."""
+    """Each later request that reused some of the pages adds a pair: after how many seconds, and how many pages."""
 
     @property
-    def waiting(self) -> int:
-        return self.pages - sum(pages for _, pages in self.returns)
+    def pages_waiting(self) -> int:
+        """Returns how many of the pages no request has come back to."""
+        return self.num_pages - sum(pages for _, pages in self.returns)
 
 
 class Node:
+    """A node stands for one page of one prefix. It holds no KV: each tier's table says where that tier has the KV."""
+
     __slots__ = (
-        "activations", "children", "depth", "holders", "key", "namespace", "parent", "pinned_until", "retention",
-        "tokens", "use", "used",
+        "children", "depth", "holders", "key", "last_hidden_states", "last_used", "namespace", "parent",
+        "pinned_until", "retention", "reuse", "tokens",
     )  # fmt: skip
 
     def __init__(self, namespace: Namespace, parent: "Node | None", tokens: bytes) -> None:
         self.namespace = namespace
         self.parent = parent
-        self.depth: int = parent.depth + 1 if parent else -1  # its place in a page table
+        self.depth: int = parent.depth + 1 if parent else -1
+        """This is the page's position in a page table. A namespace's root is no page, and has -1."""
         self.tokens = tokens
         self.key: Key = page_key(parent.key, tokens) if parent else namespace.key
-        # Sorted by tokens, so that the closest to any tokens is next to where they would go.
         self.children: list[Node] = []
+        """They are sorted by tokens, so the child closest to any tokens is next to where those would be inserted."""
         self.holders = 0
-        self.used = 0.0
-        self.use: Use | None = None
+        """This counts the tiers that hold the page, and the callers of `PrefixIndex.retain`."""
+        self.last_used = 0.0
+        self.reuse: ReuseRecord | None = None
         self.retention: Retention | None = None
+        """It is None until a request has finished with the page."""
         self.pinned_until = 0.0
-        # The last activation of each prompt that ended in this page, by how many of its tokens it took.
-        self.activations: dict[int, bytes] | None = None
+        self.last_hidden_states: dict[int, bytes] | None = None
+        """Each prompt that ended in this page left its last hidden state, under its number of tokens in the page."""
 
     @property
-    def width(self) -> int:
+    def num_tokens(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
 
     @property
-    def is_state(self) -> bool:
+    def token_start(self) -> int:
+        """Returns the position of the page's first token in its prompt."""
+        return self.depth * PAGE_SIZE
+
+    @property
+    def token_end(self) -> int:
+        """Returns the length of the prefix that ends with this page."""
+        return self.token_start + self.num_tokens
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Says whether the node is a checkpoint or a part of one, and so has a label in place of tokens."""
         return self.tokens.startswith(STATE_MARK)
 
     @property
-    def kind(self) -> int:
-        """Its class, for the eviction policy."""
-        return self.use.kind if self.use else 0
+    def reuse_class(self) -> int:
+        """Returns the class in which the eviction policy has put the page."""
+        return self.reuse.reuse_class if self.reuse else 0
 
-    def keep_activations(self, activations: dict[int, bytes] | None) -> None:
-        if activations:
-            self.activations = activations | (self.activations or {})
+    def add_last_hidden_states(self, states: dict[int, bytes] | None) -> None:
+        """Adds these last hidden states, except where the page already has one."""
+        if states:
+            self.last_hidden_states = states | (self.last_hidden_states or {})
 
     def extensions(self, tokens: bytes) -> Iterator["Node"]:
-        """The children that start with these tokens, the shortest first."""
-        for at in range(bisect_left(self.children, tokens, key=_TOKENS), len(self.children)):
-            if not self.children[at].tokens.startswith(tokens):
+        """Yields the children that start with these tokens. One that has exactly these tokens comes first."""
+        for position in range(bisect_left(self.children, tokens, key=_tokens_of), len(self.children)):
+            child = self.children[position]
+            if not child.tokens.startswith(tokens):
                 return
-            yield self.children[at]
+            yield child
 
     def child(self, tokens: bytes) -> "Node | None":
+        """Returns the child that has exactly these tokens, if there is one."""
         children = self.children
-        at = bisect_left(children, tokens, key=_TOKENS) if len(children) > 1 else 0
-        return children[at] if at < len(children) and children[at].tokens == tokens else None
+        position = bisect_left(children, tokens, key=_tokens_of) if len(children) > 1 else 0
+        if position < len(children) and children[position].tokens == tokens:
+            return children[position]
+        return None
 
     def shorter_siblings(self) -> list["Node"]:
-        """The partial pages that this one extends."""
+        """Returns the partial pages that this page extends, and so makes redundant."""
         if self.parent is None or len(self.parent.children) == 1:
             return []
-        found = (self.parent.child(self.tokens[: width * TOKEN_BYTES]) for width in range(1, self.width))
-        return [node for node in found if node]
+        siblings = (self.parent.child(self.tokens[: count * TOKEN_BYTES]) for count in range(1, self.num_tokens))
+        return [sibling for sibling in siblings if sibling]
 
 
-Usable = Callable[[Node], bool]
+NodeFilter = Callable[[Node], bool]
 
 
 @dataclass(frozen=True)
 class Match:
+    """A match is a cached prefix of a prompt."""
+
     nodes: list[Node]
-    """Whole pages. Of the last, only the tokens up to `length` may match."""
+    """These are the prefix's pages. The last may go on with other tokens after `length`."""
     length: int
     last_hidden_state: bytes | None = None
-    """The last token's, if all the tokens matched and a prompt has ended there."""
+    """It is set if the whole prompt matched, and an earlier prompt ended at the same token. It gives the logits."""
 
     def tokens_to_skip(self, prompt_length: int) -> int:
-        """Returns how many tokens need no computing. The last one must run, unless its activation is cached."""
+        """Returns how many tokens need no computing. The last one must run, unless its hidden state is cached."""
         return self.length if self.last_hidden_state is not None else min(self.length, prompt_length - 1)
 
     def up_to(self, length: int) -> "Match":
+        """Returns the match cut to `length` tokens."""
         return self if length == self.length else Match(self.nodes[: pages_for(length)], length)
 
 
 class PrefixIndex:
-    def __init__(self, on_forget: Callable[[Node, int], None]) -> None:
-        """`on_forget` hears of each page that leaves, and of how many are left."""
+    """The index holds every namespace's tree. All the tiers share one."""
+
+    def __init__(self, on_removed: Callable[[Node, int], None]) -> None:
+        """`on_removed` is called with each page that leaves the index, and the number of pages that are left."""
         self.size = 0
-        self._on_forget = on_forget
+        self._on_removed = on_removed
         self._roots: dict[Key, Node] = {}
 
-    def match(self, namespace: Namespace, tokens: bytes, usable: Usable, known: Sequence[Node] = ()) -> Match:
-        """The longest prefix of `tokens` whose pages are all usable. It has `known`, and goes on after them."""
+    def match(self, namespace: Namespace, tokens: bytes, is_usable: NodeFilter, known: Sequence[Node] = ()) -> Match:
+        """Returns the longest prefix of `tokens` whose pages are all usable.
+
+        `known` are whole pages that the caller has matched already. The search goes on after them.
+        """
         parent = known[-1] if known else self._roots.get(namespace.key)
         if parent is None or not tokens:
             return Match([], 0)
         nodes = list(known)
-        last_page = (len(tokens) - 1) // PAGE_BYTES * PAGE_BYTES
-        for at in range(len(nodes) * PAGE_BYTES, last_page, PAGE_BYTES):
-            page, children = tokens[at : at + PAGE_BYTES], parent.children
-            node = children[0] if children and children[0].tokens == page else parent.child(page)  # most have one
-            if node is None or not usable(node):
+        last_page_start = (len(tokens) - 1) // PACKED_PAGE_BYTES * PACKED_PAGE_BYTES
+        for start in range(len(nodes) * PACKED_PAGE_BYTES, last_page_start, PACKED_PAGE_BYTES):
+            page = tokens[start : start + PACKED_PAGE_BYTES]
+            children = parent.children
+            # Most nodes have one child, so trying the first saves a call for nearly every page.
+            node = children[0] if children and children[0].tokens == page else parent.child(page)
+            if node is None or not is_usable(node):
                 break
-            nodes.append(parent := node)
+            nodes.append(node)
+            parent = node
 
-        at = len(nodes) * PAGE_BYTES
-        rest = tokens[at : at + PAGE_BYTES]
-        if at == last_page:
-            for node in parent.extensions(rest):
-                if usable(node) and (found := (node.activations or {}).get(len(rest) // TOKEN_BYTES)):
-                    return Match([*nodes, node], len(tokens) // TOKEN_BYTES, found)
-        node, shared = _closest_child(parent, rest, usable)
-        return Match([*nodes, node] if node else nodes, len(nodes) * PAGE_SIZE + shared)
+        start = len(nodes) * PACKED_PAGE_BYTES
+        page = tokens[start : start + PACKED_PAGE_BYTES]
+        if start == last_page_start:
+            # Of the pages that complete the prompt, prefer one where the same prompt has ended before.
+            for node in parent.extensions(page):
+                last_hidden_state = (node.last_hidden_states or {}).get(len(page) // TOKEN_BYTES)
+                if last_hidden_state and is_usable(node):
+                    return Match([*nodes, node], len(tokens) // TOKEN_BYTES, last_hidden_state)
+        closest, shared_tokens = _closest_child(parent, page, is_usable)
+        return Match([*nodes, closest] if closest else nodes, len(nodes) * PAGE_SIZE + shared_tokens)
 
     def root(self, namespace: Namespace) -> Node:
+        """Returns the parent of a namespace's first pages, and creates it if the namespace is new."""
         if namespace.key not in self._roots:
             self._roots[namespace.key] = Node(namespace, None, b"")
         return self._roots[namespace.key]
 
     def first_pages(self, namespace: Namespace) -> list[Node]:
+        """Returns the children of a namespace's root, without creating the root."""
         return self._roots[namespace.key].children if namespace.key in self._roots else []
 
     def add(self, parent: Node, tokens: bytes) -> Node:
-        """The child with these tokens, made if need be. The caller has a tier hold it."""
+        """Returns the child with these tokens, which may be new. The caller must have a tier hold it, or prune it."""
         node = parent.child(tokens)
         if node is None:
             node = Node(parent.namespace, parent, tokens)
-            parent.children.insert(bisect_left(parent.children, tokens, key=_TOKENS), node)
+            parent.children.insert(bisect_left(parent.children, tokens, key=_tokens_of), node)
             self.size += 1
         return node
 
+    def retain(self, node: Node) -> None:
+        """Keeps a node and its ancestors in the index until `release`, even if no tier holds them."""
+        node.holders += 1
+
+    def release(self, node: Node) -> None:
+        """Undoes `retain`, and prunes the node if no tier has taken it meanwhile."""
+        node.holders -= 1
+        self.prune(node)
+
     def prune(self, node: Node) -> None:
-        """Forget a node, and then its ancestors, while no tier holds them and nothing hangs below."""
+        """Removes a node, and then its ancestors in turn, as long as they have no holder and no child."""
         while not node.holders and not node.children:
             if node.parent is None:
-                if self._roots.get(node.key) is node:
+                if self._roots.get(node.key) is node:  # After a purge, the namespace may have a new root.
                     del self._roots[node.key]
                 return
             siblings = node.parent.children
-            del siblings[bisect_left(siblings, node.tokens, key=_TOKENS)]
+            del siblings[bisect_left(siblings, node.tokens, key=_tokens_of)]
             self.size -= 1
-            self._on_forget(node, self.size)
+            self._on_removed(node, self.size)
             node = node.parent
 
     def detach(self, tenant: str | None) -> list[Node]:
-        """Put a tenant's nodes, or all, beyond any match. Returns them, parents first."""
+        """Takes a tenant's trees, or all, out of reach of any match. Returns their nodes, parents first."""
         roots = [root for root in self._roots.values() if tenant in (None, root.namespace.tenant)]
         for root in roots:
             del self._roots[root.key]
-        return list(_descend(roots))
+        return list(_walk(roots))
 
     def __iter__(self) -> Iterator[Node]:
-        return _descend(list(self._roots.values()))
+        return _walk(list(self._roots.values()))
 
 
-def _descend(stack: list[Node]) -> Iterator[Node]:
+def _walk(stack: list[Node]) -> Iterator[Node]:
+    """Yields these nodes and their descendants, parents first. It empties the list."""
     while stack:
-        yield (node := stack.pop())
+        node = stack.pop()
+        yield node
         stack += node.children
 
 
-def _closest_child(parent: Node, tokens: bytes, usable: Usable) -> tuple[Node | None, int]:
+def _closest_child(parent: Node, tokens: bytes, is_usable: NodeFilter) -> tuple[Node | None, int]:
+    """Returns the usable child that shares the most leading tokens with `tokens`, and how many it shares.
+
+    The children are sorted, so that number only falls with the distance from where `tokens` would be inserted.
+    """
     children = parent.children
-    middle = bisect_left(children, tokens, key=_TOKENS)
-    best: tuple[Node | None, int] = (None, 0)
+    middle = bisect_left(children, tokens, key=_tokens_of)
+    closest = None
+    most_shared = 0
     for outwards in (range(middle, len(children)), range(middle - 1, -1, -1)):
-        for at in outwards:
-            shared = _shared_tokens(children[at].tokens, tokens)
-            if shared <= best[1]:
+        for position in outwards:
+            shared = _count_shared_tokens(children[position].tokens, tokens)
+            if shared <= most_shared:
                 break
-            if usable(children[at]):
-                best = (children[at], shared)
-    return best
+            if is_usable(children[position]):
+                closest = children[position]
+                most_shared = shared
+    return closest, most_shared
 
 
-def _shared_tokens(a: bytes, b: bytes) -> int:
-    differs = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differs, min(len(a), len(b))) // TOKEN_BYTES
+def _count_shared_tokens(first: bytes, second: bytes) -> int:
+    for offset, (first_byte, second_byte) in enumerate(zip(first, second, strict=False)):
+        if first_byte != second_byte:
+            return offset // TOKEN_BYTES
+    return min(len(first), len(second)) // TOKEN_BYTES

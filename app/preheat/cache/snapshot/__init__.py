@@ -1,1 +1,1 @@
-"""The stored form of a run of pages. docs/snapshot-format.md is its specification."""
+"""A snapshot is the stored form of a run of pages, in a file or in Valkey. docs/snapshot-format.md specifies it."""

@@ -1,4 +1,8 @@
-"""A whole snapshot: the header, then a FlatBuffer with the state."""
+"""This module encodes and decodes a whole snapshot: the header, and then a FlatBuffer with the state.
+
+A *plane* is the keys, or the values, of one layer for all the tokens. In memory the state is a row for each token,
+and in the FlatBuffer it is a vector for each plane.
+"""
 
 import io
 import struct
@@ -14,10 +18,11 @@ from blake3 import blake3
 from preheat.cache.index.tree import Node
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.header import (
+    ALIGNMENT_BYTES,
     FORMAT_VERSION,
-    MAX_HEADER,
+    MAX_HEADER_BYTES,
     DamagedSnapshot,
-    Run,
+    PageRun,
     encode_header,
     header_size,
     read_header,
@@ -27,78 +32,85 @@ from preheat.kv_layout import CONVOLUTION, CROSS_ATTENTION, OPAQUE, PAGE_SIZE, R
 
 schema: Any = snapshot_generated
 
-_ATTENTION = 0
+_ATTENTION_TYPE_TAG = 0
 _TYPE_TAGS = {CONVOLUTION: 1, CROSS_ATTENTION: 2, OPAQUE: 3}
+# These bound what the FlatBuffer adds to the data: for each layer or hidden state, and once for the root table.
+_TABLE_OVERHEAD_BYTES = 64
+_ROOT_OVERHEAD_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    run: Run
+    """This is a snapshot's content in memory."""
+
+    run: PageRun
     layout: RowLayout
     rows: Sequence[Rows]
-    """In pieces of any length."""
-    activations: Mapping[int, bytes]
-    """By how many of the run's tokens the prompt took."""
+    """The rows may come in pieces of any length. A decoded snapshot has one piece."""
+    last_hidden_states: Mapping[int, bytes]
+    """Each prompt that ended in the run left its last hidden state, under its number of tokens in the run."""
 
     @classmethod
     def of(cls, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> Self:
-        """Of consecutive pages of the index, with one retention."""
+        """Returns the snapshot of consecutive pages of the index, which all have the same retention."""
         first = nodes[0]
         assert first.parent
         max_age = int(first.retention.max_age) if first.retention and first.retention.max_age < inf else 0
         tokens = b"".join(node.tokens for node in nodes)
-        run = Run(first.namespace, first.parent.key, first.depth * PAGE_SIZE, tokens, max_age)
-        activations = {
-            at * PAGE_SIZE + width: data
-            for at, node in enumerate(nodes)
-            for width, data in (node.activations or {}).items()
-        }
-        return cls(run, layout, rows, activations)
+        run = PageRun(first.namespace, first.parent.key, first.token_start, tokens, max_age)
+        last_hidden_states = {}
+        for page_number, node in enumerate(nodes):
+            for tokens_in_page, hidden_state in (node.last_hidden_states or {}).items():
+                last_hidden_states[page_number * PAGE_SIZE + tokens_in_page] = hidden_state
+        return cls(run, layout, rows, last_hidden_states)
 
     def pages(self) -> list[Rows]:
-        """Of one that was decoded, whose rows are in one piece."""
+        """Cuts the rows of a decoded snapshot into pages, without copying them."""
         return np.split(self.rows[0], range(PAGE_SIZE, self.run.length, PAGE_SIZE))
 
-    def restore_activations(self, nodes: Sequence[Node]) -> None:
-        """Give those of its pages that are in the index their activations back."""
-        for node in nodes if self.activations else ():
-            start = node.depth * PAGE_SIZE - self.run.token_start
-            node.keep_activations(
-                {n - start: data for n, data in self.activations.items() if 0 < n - start <= node.width}
-            )
+    def restore_last_hidden_states(self, nodes: Sequence[Node]) -> None:
+        """Gives each of these pages of the run the last hidden states of the prompts that ended in it."""
+        for tokens_in_run, hidden_state in self.last_hidden_states.items():
+            prompt_length = self.run.token_start + tokens_in_run
+            for node in nodes:
+                if node.token_start < prompt_length <= node.token_end:
+                    node.add_last_hidden_states({prompt_length - node.token_start: hidden_state})
 
     @property
     def size_bound(self) -> int:
-        """At most so many bytes, encoded."""
-        run = self.run
-        tables = 64 * (len(self.layout.layers) + len(self.activations)) + 256
-        described = header_size(run) * 2 + len(self.layout.dtype)
-        return run.length * self.layout.token_bytes + sum(map(len, self.activations.values())) + tables + described
+        """Returns an upper bound on the size of the encoded snapshot, in bytes."""
+        data_bytes = self.run.length * self.layout.token_bytes + sum(map(len, self.last_hidden_states.values()))
+        table_count = len(self.layout.layers) + len(self.last_hidden_states)
+        overhead_bytes = _TABLE_OVERHEAD_BYTES * table_count + _ROOT_OVERHEAD_BYTES
+        description_bytes = 2 * header_size(self.run) + len(self.layout.dtype)  # The body repeats the header's fields.
+        return data_bytes + overhead_bytes + description_bytes
 
 
-class Encoder:
-    """Reuses its memory, so a result is valid until the next call. Large copies leave the GIL free."""
+class SnapshotEncoder:
+    """An encoder reuses its buffer, so a result is valid only until the next call. Large copies release the GIL."""
 
     def __init__(self) -> None:
         self._builder = flatbuffers.Builder(0)
 
     def encode(self, snapshot: Snapshot) -> tuple[bytes, memoryview]:
-        """The header and the body."""
+        """Returns the header and the body."""
         if len(self._builder.Bytes) < snapshot.size_bound:
+            # The spare eighth lets the buffer serve a slightly larger snapshot too.
             self._builder = flatbuffers.Builder(snapshot.size_bound * 9 // 8)
-        builder, run = self._builder, snapshot.run
+        builder = self._builder
         builder.Clear()
+        run = snapshot.run
         rows = np.concatenate(snapshot.rows)
-        planes = [self._vector(rows[:, columns]) for columns in snapshot.layout.columns]
+        planes = [self._add_plane(rows[:, columns]) for columns in snapshot.layout.columns]
         layers = [
-            self._table("LayerData", TypeTag=_type_tag(snapshot.layout.dtype), KData=keys, VData=values)
+            self._add_table("LayerData", TypeTag=_type_tag(snapshot.layout.dtype), KData=keys, VData=values)
             for keys, values in zip(planes[::2], planes[1::2], strict=True)
         ]
-        activations = [
-            self._table("Activation", Length=length, Data=builder.CreateByteVector(data))
-            for length, data in sorted(snapshot.activations.items())
+        hidden_states = [
+            self._add_table("Activation", Length=length, Data=builder.CreateByteVector(hidden_state))
+            for length, hidden_state in sorted(snapshot.last_hidden_states.items())
         ]
-        entry = self._table(
+        entry = self._add_table(
             "KvCacheEntry",
             ModelFingerprint=run.namespace.model,
             SeqLen=run.length,
@@ -110,65 +122,71 @@ class Encoder:
             ParentKey=builder.CreateByteVector(run.parent_key),
             TokenStart=run.token_start,
             Dtype=builder.CreateString(snapshot.layout.dtype),
-            LastActivations=builder.CreateVectorOfTables(activations),
+            LastActivations=builder.CreateVectorOfTables(hidden_states),
             MaxAge=run.max_age,
         )
         builder.Finish(entry)
         body = memoryview(builder.Bytes)[builder.Head() :]
         return encode_header(run, body), body
 
-    def _table(self, name: str, **fields: int) -> int:
+    def _add_table(self, name: str, **fields: int) -> int:
+        """Adds a table of `snapshot.fbs` through its generated functions, and returns its offset."""
         getattr(schema, f"{name}Start")(self._builder)
         for field, value in fields.items():
             getattr(schema, f"{name}Add{field}")(self._builder, value)
         return int(getattr(schema, f"{name}End")(self._builder))
 
-    def _vector(self, plane: Rows) -> int:
+    def _add_plane(self, plane: Rows) -> int:
+        """Adds a vector of bytes, and returns its offset. NumPy copies the plane straight into the builder's buffer."""
         builder = self._builder
-        builder.StartVector(1, plane.size, 16)
+        builder.StartVector(1, plane.size, ALIGNMENT_BYTES)
         builder.head -= plane.size
         np.frombuffer(builder.Bytes, np.uint8, plane.size, builder.head).reshape(plane.shape)[:] = plane
         return int(builder.EndVector())
 
 
 def decode(data: bytes | memoryview) -> Snapshot:
-    """Raises `DamagedSnapshot` or `NewerSnapshot`. Nothing is parsed before its checksum has held."""
+    """Decodes a snapshot, or raises `DamagedSnapshot` or `NewerSnapshot`. It parses nothing before its checksum."""
     view = memoryview(data)
-    header = read_header(io.BytesIO(view[:MAX_HEADER]).read)
+    header = read_header(io.BytesIO(view[:MAX_HEADER_BYTES]).read)
     body = view[header.size :]
     if len(body) != header.body_size:
         raise DamagedSnapshot(f"its body has {len(body)} bytes, not {header.body_size}")
     if blake3(body).digest() != header.body_checksum:
         raise DamagedSnapshot("its body fails its checksum")
     try:
-        return _parse(schema.KvCacheEntry.GetRootAs(body), header.run, len(body))
+        return _parse_body(body, header.run)
     except (struct.error, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+        # Python's FlatBuffers has no verifier, so a malformed body shows as any of these.
         raise DamagedSnapshot(f"its body is malformed ({error})") from None
 
 
-def _parse(entry: Any, expected: Run, size: int) -> Snapshot:
+def _parse_body(body: memoryview, header_run: PageRun) -> Snapshot:
+    """Reads the FlatBuffer, and checks that it describes the same run as the header."""
+    entry = schema.KvCacheEntry.GetRootAs(body)
     namespace = Namespace(entry.NamespaceHashAsNumpy().tobytes(), entry.TenantId().decode(), entry.ModelFingerprint())
-    parent, tokens = entry.ParentKeyAsNumpy().tobytes(), entry.TokensAsNumpy().tobytes()
-    run = Run(namespace, parent, entry.TokenStart(), tokens, entry.MaxAge())
-    if run != expected or entry.SeqLen() != run.length:
+    parent_key = entry.ParentKeyAsNumpy().tobytes()
+    run = PageRun(namespace, parent_key, entry.TokenStart(), entry.TokensAsNumpy().tobytes(), entry.MaxAge())
+    if run != header_run or entry.SeqLen() != run.length:
         raise ValueError("it disagrees with the header")
-    layers = [entry.Layers(at) for at in range(entry.LayersLength())]
-    planes = [
-        data.reshape(run.length, data.size // run.length)
-        for layer in layers
-        for data in (layer.KDataAsNumpy(), layer.VDataAsNumpy())
-    ]
-    if (
-        any(layer.TypeTag() != _type_tag(entry.Dtype().decode()) for layer in layers)
-        or sum(plane.size for plane in planes) > size
-    ):
+
+    dtype = entry.Dtype().decode()
+    layers = [entry.Layers(number) for number in range(entry.LayersLength())]
+    planes = []
+    for layer in layers:
+        for vector in (layer.KDataAsNumpy(), layer.VDataAsNumpy()):
+            planes.append(vector.reshape(run.length, vector.size // run.length))
+    # Vectors that overlap could make a small file expand into any amount of memory.
+    do_planes_overlap = sum(plane.size for plane in planes) > len(body)
+    if do_planes_overlap or any(layer.TypeTag() != _type_tag(dtype) for layer in layers):
         raise ValueError("its layers are of an unknown kind")
-    widths = [plane.shape[1] for plane in planes]
-    layout = RowLayout(entry.Dtype().decode(), tuple(zip(widths[::2], widths[1::2], strict=True)))
-    ends = (entry.LastActivations(at) for at in range(entry.LastActivationsLength()))
-    activations = {end.Length(): end.DataAsNumpy().tobytes() for end in ends}
-    return Snapshot(run, layout, [np.concatenate(planes, axis=1)], activations)
+    row_bytes = [plane.shape[1] for plane in planes]
+    layout = RowLayout(dtype, tuple(zip(row_bytes[::2], row_bytes[1::2], strict=True)))
+
+    tables = (entry.LastActivations(number) for number in range(entry.LastActivationsLength()))
+    last_hidden_states = {table.Length(): table.DataAsNumpy().tobytes() for table in tables}
+    return Snapshot(run, layout, [np.concatenate(planes, axis=1)], last_hidden_states)
 
 
 def _type_tag(dtype: str) -> int:
-    return _TYPE_TAGS.get(dtype, _ATTENTION)
+    return _TYPE_TAGS.get(dtype, _ATTENTION_TYPE_TAG)

@@ -1,9 +1,17 @@
-"""A folder of snapshots: `<hash of the tenant>/<random name>.snapshot`. No other file is ever touched."""
+"""A `SnapshotFolder` is the cache's folder on disk. It never touches a file that is not one of these:
 
+preheat.lock                                   is held by the one process that may write
+preheat.key                                    holds the secret from which upstreams' salts are derived
+purges.json                                    holds the purge marks
+tenant-<hash of its name>/pins.json            holds one tenant's pins
+tenant-<hash of its name>/<random>.snapshot    holds one run of pages
+"""
+
+import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,22 +23,31 @@ from filelock import FileLock, Timeout
 from preheat.cache.snapshot.codec import Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, Header, NewerSnapshot, read_header
 
-_LOCK = "preheat.lock"
-_SECRET_FILE = "preheat.key"
 PURGES_FILE = "purges.json"
-_TENANT_FOLDER = re.compile(r"tenant-[0-9a-f]{32}")
-_SNAPSHOT = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
-PARTIAL = ".partial"
-_PINS = "pins.json"
-_UNREADABLE = (DamagedSnapshot, NewerSnapshot, OSError)
+PARTIAL_SUFFIX = ".partial"
+"""A file's name ends with this while the file is being written."""
+
+_LOCK_FILE = "preheat.lock"
+_SECRET_FILE = "preheat.key"
+_PINS_FILE = "pins.json"
+_TENANT_FOLDER_NAME = re.compile(r"tenant-[0-9a-f]{32}")
+_SNAPSHOT_NAME = re.compile(r"[0-9a-f]{32}\.snapshot(\.partial)?")
+_READ_ERRORS = (DamagedSnapshot, NewerSnapshot, OSError)
 
 
 class FolderInUse(OSError):
-    pass
+    """Another process is the folder's writer."""
 
 
-class Problem(NamedTuple):
-    """It says why a snapshot cannot be read."""
+class FolderListing(NamedTuple):
+    """A listing sorts the paths in a folder into snapshots, finished or not, and whatever preheat did not put there."""
+
+    snapshots: list[str]
+    foreign: list[str]
+
+
+class SnapshotProblem(NamedTuple):
+    """A problem says why a snapshot cannot be read."""
 
     path: str
     reason: str
@@ -39,17 +56,19 @@ class Problem(NamedTuple):
 
 
 class SnapshotFolder:
+    """Only the user who runs preheat can read what it creates here, since snapshots hold the tokens of prompts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / _LOCK, blocking=False, mode=0o600, thread_local=False)
+        self._lock = FileLock(path / _LOCK_FILE, blocking=False, mode=0o600, thread_local=False)
 
     @property
     def secret_path(self) -> Path:
-        """This file holds the key from which upstreams' salts are derived."""
+        """Returns the path of the secret from which upstreams' salts are derived."""
         return self.path / _SECRET_FILE
 
     def acquire(self) -> None:
-        """Become the folder's one writer, or raise `OSError`. The system lets go when the process ends."""
+        """Makes this process the folder's one writer until `release` or its exit, or raises `OSError`."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -59,103 +78,137 @@ class SnapshotFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def scan(self, tenant: str | None = None) -> tuple[list[str], list[str]]:
-        """The paths of our files, unfinished ones included, and of anything else. Links are never ours."""
-        ours: list[str] = []
-        foreign = []
-        for top in _entries(self.path):
-            if not (_TENANT_FOLDER.fullmatch(top.name) and top.is_dir(follow_symlinks=False)):
-                foreign += [top.path] if top.name not in (_LOCK, _SECRET_FILE, PURGES_FILE) else []
-            elif tenant is None or top.name == _tenant_folder(tenant):
-                for entry in _entries(top.path):
-                    if entry.name in (_PINS, _PINS + PARTIAL):
-                        continue
-                    is_ours = _SNAPSHOT.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
-                    (ours if is_ours else foreign).append(entry.path)
-        return ours, foreign
+    def scan(self, tenant: str | None = None) -> FolderListing:
+        """Lists the snapshots of one tenant, or of all. A symbolic link always counts as foreign."""
+        listing = FolderListing([], [])
+        for top_entry in _entries(self.path):
+            if not _is_tenant_folder(top_entry):
+                if top_entry.name not in (_LOCK_FILE, _SECRET_FILE, PURGES_FILE):
+                    listing.foreign.append(top_entry.path)
+            elif tenant is None or top_entry.name == _tenant_folder_name(tenant):
+                for entry in _entries(top_entry.path):
+                    if _SNAPSHOT_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                        listing.snapshots.append(entry.path)
+                    elif entry.name not in (_PINS_FILE, _PINS_FILE + PARTIAL_SUFFIX):
+                        listing.foreign.append(entry.path)
+        return listing
 
     def headers(self) -> Iterator[tuple[Header, os.stat_result] | None]:
-        """Yields each snapshot's header and status, or None for a file that cannot be read."""
+        """Yields each snapshot's header and file status, or None for a file that cannot be read."""
         for path in self._finished_paths():
             try:
                 yield inspect(path)
-            except _UNREADABLE:
+            except _READ_ERRORS:
                 yield None
 
-    def verify(self) -> Iterator[Problem | None]:
+    def verify(self) -> Iterator[SnapshotProblem | None]:
         """Reads each snapshot whole, and yields its problem, or None if it is intact."""
         for path in self._finished_paths():
             try:
                 load(path)
             except FileNotFoundError:
-                pass  # a running server has evicted it
-            except _UNREADABLE as error:
-                yield Problem(path, str(error), isinstance(error, NewerSnapshot))
+                pass  # A running server has evicted it.
+            except _READ_ERRORS as error:
+                yield SnapshotProblem(path, str(error), isinstance(error, NewerSnapshot))
             else:
                 yield None
 
     def new_path(self, tenant: str) -> str:
-        return os.path.join(self.path, _tenant_folder(tenant), f"{secrets.token_hex(16)}.snapshot")
+        """Returns a random path for a new snapshot of this tenant's."""
+        return os.path.join(self.path, _tenant_folder_name(tenant), f"{secrets.token_hex(16)}.snapshot")
 
     def write(self, path: str, parts: Iterable[bytes | memoryview]) -> None:
-        """The file appears whole or not at all. If a power cut leaves it hollow, its checksums tell."""
+        """Writes a file so that it appears whole or not at all.
+
+        It is not synced to the disk. If a power cut leaves a snapshot hollow, its checksums tell.
+        """
         for folder in (self.path, Path(path).parent):
             folder.mkdir(0o700, exist_ok=True)
+        partial_path = path + PARTIAL_SUFFIX
         try:
-            with open(path + PARTIAL, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with open(partial_path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.writelines(parts)
-            os.replace(path + PARTIAL, path)
+            os.replace(partial_path, path)
         except OSError:
             with suppress(OSError):
-                os.unlink(path + PARTIAL)
+                os.unlink(partial_path)
             raise
 
+    def write_json(self, path: Path, content: Mapping[str, object]) -> None:
+        """Replaces a JSON file, after clearing away what an interrupted write of it may have left."""
+        _partial_path(path).unlink(missing_ok=True)
+        self.write(str(path), [json.dumps(content).encode()])
+
+    def delete_json(self, path: Path) -> None:
+        """Deletes a JSON file if it exists, and what an interrupted write of it may have left."""
+        _partial_path(path).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+
     def purge(self, tenant: str | None) -> tuple[int, int]:
-        """Delete one tenant's snapshots, or all, of any version. Returns how many, and their bytes."""
-        paths, size = self.scan(tenant)[0], 0
+        """Deletes the snapshots and pins of one tenant, or of all, of any version. Returns their number and bytes."""
+        paths = self.scan(tenant).snapshots
+        deleted_bytes = 0
         for path in paths:
             with suppress(FileNotFoundError):
-                size += os.stat(path).st_size
+                deleted_bytes += os.stat(path).st_size
                 os.unlink(path)
-        for folder in self._tenant_folders(tenant):
-            for name in (_PINS, _PINS + PARTIAL):
-                Path(folder, name).unlink(missing_ok=True)
-        return len(paths), size
+        for folder in self._tenant_folders():
+            if tenant is None or folder.name == _tenant_folder_name(tenant):
+                self.delete_json(folder / _PINS_FILE)
+        return len(paths), deleted_bytes
 
     def pin_files(self) -> list[Path]:
-        return [path for folder in self._tenant_folders(None) if (path := Path(folder, _PINS)).is_file()]
+        """Returns the pin files that exist."""
+        paths = (folder / _PINS_FILE for folder in self._tenant_folders())
+        return [path for path in paths if path.is_file()]
 
     def pin_file(self, tenant: str) -> Path:
-        return self.path / _tenant_folder(tenant) / _PINS
+        return self.path / _tenant_folder_name(tenant) / _PINS_FILE
 
     def _finished_paths(self) -> list[str]:
-        return sorted(path for path in self.scan()[0] if not path.endswith(PARTIAL))
+        return sorted(path for path in self.scan().snapshots if not path.endswith(PARTIAL_SUFFIX))
 
-    def _tenant_folders(self, tenant: str | None) -> list[str]:
-        wanted = _TENANT_FOLDER if tenant is None else re.compile(_tenant_folder(tenant))
-        tops = _entries(self.path)
-        return [top.path for top in tops if wanted.fullmatch(top.name) and top.is_dir(follow_symlinks=False)]
+    def _tenant_folders(self) -> list[Path]:
+        return [Path(entry.path) for entry in _entries(self.path) if _is_tenant_folder(entry)]
 
 
 def inspect(path: str) -> tuple[Header, os.stat_result]:
-    """Check a file as far as its header and length tell."""
+    """Returns a snapshot file's header and status. It checks the header and the file's length, but not the body."""
     with open(path, "rb") as file:
-        header, status = read_header(file.read), os.fstat(file.fileno())
+        header = read_header(file.read)
+        status = os.fstat(file.fileno())
     if status.st_size != header.size + header.body_size:
         raise DamagedSnapshot(f"it has {status.st_size} bytes, not {header.size + header.body_size}")
     return header, status
 
 
 def load(path: str) -> Snapshot:
+    """Reads, checks and decodes a whole snapshot file."""
     with open(path, "rb", buffering=0) as file:
-        data = np.empty(os.fstat(file.fileno()).st_size, np.uint8)  # NumPy asks for huge pages, which fill faster
-        return decode(data.data[: file.readinto(data.data)])
+        # NumPy asks the system for huge pages, which fill faster than the memory of a `bytes`.
+        buffer = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+        bytes_read = file.readinto(buffer)
+        return decode(buffer[:bytes_read])
+
+
+def tenant_digest(tenant: str) -> str:
+    """Returns what stands for a tenant in paths and in Valkey's keys, where its name might not be safe."""
+    return blake3(tenant.encode()).hexdigest(16)
+
+
+def _tenant_folder_name(tenant: str) -> str:
+    return f"tenant-{tenant_digest(tenant)}"
+
+
+def _is_tenant_folder(entry: os.DirEntry[str]) -> bool:
+    return bool(_TENANT_FOLDER_NAME.fullmatch(entry.name)) and entry.is_dir(follow_symlinks=False)
+
+
+def _partial_path(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL_SUFFIX)
 
 
 def _entries(folder: Path | str) -> Iterator[os.DirEntry[str]]:
+    """Yields a folder's entries, or nothing if there is no such folder."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         yield from entries
-
-
-def _tenant_folder(tenant: str) -> str:
-    return f"tenant-{blake3(tenant.encode()).hexdigest(16)}"

@@ -1,154 +1,168 @@
-"""What the cache asks of a tier. Methods run under the cache's lock, and never wait, unless they say so."""
+"""`Tier` is what the cache asks of a tier under the device. To add one, subclass it and list it in `registry.py`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, Generic
 
 from preheat.cache.context import CacheContext
 from preheat.cache.eviction.tier_table import Location, TierTable
-from preheat.cache.index.tree import PAGE_BYTES, Node
-from preheat.cache.tiers.faults import Faults
-from preheat.cache.write_options import Retention
+from preheat.cache.index.tree import Node
+from preheat.cache.tiers.faults import FaultCounter
 from preheat.kv_layout import RowLayout, Rows
+
+DEVICE_TIER = "device"
+"""This is the name of the top tier, which is the engine's own memory."""
+
+ReadFuture = Future[Sequence[Rows] | None]
+"""It gives each page's rows, or None if the tier has lost and dropped the pages. It fails if they may be intact."""
 
 
 @dataclass(frozen=True)
-class Read:
-    """Consecutive pages that a tier fetches in one go."""
+class TierRead:
+    """A read fetches consecutive pages from one tier in one go. It does nothing until it is started."""
 
     tier: "AnyTier"
     nodes: Sequence[Node]
     seconds: float
-    """How long it should take."""
-    start: Callable[[], Future[Sequence[Rows] | None]]
-    """Gives each page's rows; or None, once the tier no longer claims them; or fails, if they may yet be there."""
+    """The read is expected to take this long."""
+    start: Callable[[], ReadFuture]
 
 
 class Tier(ABC, Generic[Location]):
+    """A tier holds copies of pages within a budget of bytes, and takes a page only if it has the page before.
+
+    Its methods run under the cache's lock and never wait, unless their docstrings say otherwise.
+    """
+
     name: str
 
     def __init__(self, context: CacheContext, capacity: int) -> None:
         self.context = context
         self.table: TierTable[Location] = TierTable(context, capacity)
-        self.faults = Faults()
-        self.below: Sequence[AnyTier] = ()
+        self.faults = FaultCounter()
+        self.lower_tiers: Sequence[AnyTier] = ()
 
     @property
     def details(self) -> Mapping[str, object]:
-        """What the operator's figures show besides bytes and hits."""
+        """Returns what `/cache/stats` shows the operator of this tier, besides its bytes and hits."""
         return {}
-
-    @property
-    def is_behind(self) -> bool:
-        """Says whether pages should wait on the device for its queue to drain."""
-        return False
 
     @property
     def is_queue_full(self) -> bool:
         """Says whether a write would be dropped now, and might not be in a moment."""
-        return self.is_behind
+        return False
+
+    @property
+    def is_behind(self) -> bool:
+        """Says whether pages should wait on the device until this tier's write queue has drained."""
+        return False
 
     def lacks(self, node: Node) -> bool:
-        """Whether it has neither this page nor a longer one that starts like it."""
+        """Says whether the tier has neither this page nor a longer one that starts with the same tokens."""
         locations = self.table.locations
         if node in locations or node.parent is None:
             return False
         return not any(longer in locations for longer in node.parent.extensions(node.tokens))
 
     def wants(self, node: Node) -> bool:
-        """Whether it lacks this page, and has the one before."""
+        """Says whether the tier lacks this page, and has the one before it."""
         return self.lacks(node) and node.parent is not None and not self.lacks(node.parent)
 
     def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
-        """Keep as many of these consecutive pages as follow on from what it holds, and fit."""
-        while (first := next((at for at, node in enumerate(nodes) if self.wants(node)), None)) is not None:
-            alike = takewhile(lambda node: self.lacks(node) and node.retention == nodes[first].retention, nodes[first:])
-            last = first + len(list(alike))
-            if not self._write_run(nodes[first:last], rows[first:last], layout):
+        """Keeps as many of these consecutive pages as follow on from what the tier holds, and fit."""
+        while run := self._next_wanted_run(nodes):
+            if not self._write_run(nodes[run], rows[run], layout):
                 return
 
-    def _write_run(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> bool:
-        """Returns whether all of it fitted."""
-        parent, count = nodes[0].parent or nodes[0], len(nodes)
-        self.table.guard(parent)
-        while count and not self.make_room(parent.namespace.tenant, self._size(nodes[:count], rows[:count], layout)):
-            count -= 1
-        if count:
-            self._keep(nodes[:count], rows[:count], layout)
-        self.table.unguard(parent)
-        for shorter in (shorter for node in nodes[:count] for shorter in node.shorter_siblings()):
-            if shorter in self.table.locations:
-                self.drop(shorter)
-        return count == len(nodes)
-
-    def _enter_pages(
-        self, parent: Node, tokens: bytes, place: Location, held: list[Node], used: float, retention: Retention
-    ) -> list[Node]:
-        """Put a snapshot's pages in the index, and return them. Those that are new to this tier also go into `held`."""
-        nodes, node = [], parent
-        for at in range(0, len(tokens), PAGE_BYTES):
-            nodes.append(node := self.context.index.add(node, tokens[at : at + PAGE_BYTES]))
-            node.used, node.retention = max(node.used, used), retention.widened(node.retention)
-            if node not in self.table.locations:
-                self.table.add(node, place)
-                held.append(node)
-        return nodes
-
     def make_room(self, tenant: str, size: int) -> bool:
-        """Evict until `size` more bytes fit, but never from a tenant that is less over its share than this one.
+        """Evicts until `size` more bytes of this tenant's fit, and returns whether they do.
 
-        Nor does it break this one's pins, unless the budget is exceeded as it is.
+        It never evicts from a tenant that is less far over its share than this one. It evicts one of this tenant's
+        pinned pages only if a lower tier has that page too, or if `size` is 0, which only enforces the budgets.
         """
         table = self.table
 
-        def may_go(pinned: Node) -> bool:
-            return not size or any(pinned in tier.table.locations for tier in self.below)
+        def may_evict_pinned(node: Node) -> bool:
+            return not size or any(node in tier.table.locations for tier in self.lower_tiers)
 
-        table.charge(tenant, size)
-        while table.over_quota(tenant) and (node := table.victim(tenant, may_go)):
-            self.drop(node)
-        victims = table.victims(tenant, must_fit=False, may_go=may_go)
-        while not table.over_quota(tenant) and table.used > table.capacity and (node := next(victims, None)):
-            self.drop(node)
-        fits = table.used <= table.capacity and not table.over_quota(tenant)
+        table.charge(tenant, size)  # The shares are compared as if the new bytes were there already.
+        while table.over_quota(tenant) and (victim := table.victim(tenant, may_evict_pinned)):
+            self.drop(victim)
+        if not table.over_quota(tenant):
+            victims = table.victims(tenant, must_fit=False, may_evict_pinned=may_evict_pinned)
+            while table.used_bytes > table.capacity and (victim := next(victims, None)):
+                self.drop(victim)
+        fits = table.used_bytes <= table.capacity and not table.over_quota(tenant)
         table.charge(tenant, -size)
         return fits
 
     @abstractmethod
-    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
-        """How to fetch these consecutive pages, which it holds."""
+    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[TierRead]:
+        """Returns the reads that would fetch these consecutive pages, all of which the tier holds."""
 
     @abstractmethod
-    def drop(self, node: Node) -> None: ...
+    def drop(self, node: Node) -> None:
+        """Removes a page from the table, and frees its room."""
 
     @abstractmethod
-    def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
-        """The most bytes that keeping these pages can take."""
+    def _store(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        """Keeps these consecutive pages, and adds them to the table. Room has been made for them."""
 
-    @abstractmethod
-    def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
-        """Enter the pages in the ledger. There is room."""
+    def _size_bound(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
+        """Returns how many bytes of room must be made before these pages are stored."""
+        return sum(page.nbytes for page in rows)
 
     def touch(self, nodes: Sequence[Node]) -> None:
-        """A request has used these pages, wherever it found them."""
+        """Notes that a request has used these pages, whichever tier they came from."""
 
     def purge(self, tenant: str | None) -> Future[Any] | None:
-        """The tenant's pages, or all, have been dropped. Drop whatever else is left of them."""
+        """Deletes what is left of a tenant, or of all, once their pages are dropped. The cache waits for the future."""
 
     def maintain(self) -> None:
-        """Called every few seconds, without the lock. It may wait."""
+        """Does the tier's upkeep. It is called every few seconds without the lock, and may wait."""
 
     def close(self) -> None:
-        """Called without the lock. It waits for writes."""
+        """Waits for the queued writes, and stops the tier's threads. It is called without the lock."""
+
+    def _next_wanted_run(self, nodes: Sequence[Node]) -> slice | None:
+        """Finds the first page that the tier wants, and the lacking pages after it that have the same retention."""
+        start = next((position for position, node in enumerate(nodes) if self.wants(node)), None)
+        if start is None:
+            return None
+        end = start + 1
+        while end < len(nodes) and self.lacks(nodes[end]) and nodes[end].retention == nodes[start].retention:
+            end += 1
+        return slice(start, end)
+
+    def _write_run(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> bool:
+        """Stores as long a start of a run as fits, and drops the partial pages that it extends.
+
+        Returns whether the whole run fitted.
+        """
+        parent = nodes[0].parent
+        assert parent
+        tenant = parent.namespace.tenant
+        self.table.protect(parent)  # Making room must not evict the pages that the run follows.
+        count = len(nodes)
+        while count and not self.make_room(tenant, self._size_bound(nodes[:count], rows[:count], layout)):
+            count -= 1
+        if count:
+            self._store(nodes[:count], rows[:count], layout)
+        self.table.unprotect(parent)
+        for node in nodes[:count]:
+            for shorter in node.shorter_siblings():
+                if shorter in self.table.locations:
+                    self.drop(shorter)
+        return count == len(nodes)
 
 
 AnyTier = Tier[Any]
 
 
-def ready(rows: Sequence[Rows] | None) -> Future[Sequence[Rows] | None]:
-    future: Future[Sequence[Rows] | None] = Future()
+def completed_read(rows: Sequence[Rows]) -> ReadFuture:
+    """Returns the future of a read whose rows are in memory already."""
+    future: ReadFuture = Future()
     future.set_result(rows)
     return future

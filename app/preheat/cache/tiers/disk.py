@@ -1,8 +1,7 @@
-"""Pages in snapshot files.
+"""The disk tier keeps pages in snapshot files, which outlive the process.
 
-A file's pages enter the ledger when its write is queued, and are read from memory until that is done. They leave
-one by one, and the file goes with the last. One thread writes and deletes, in the order of the ledger's changes,
-so the folder is never larger than the ledger says.
+A file is deleted when its last page leaves the table. One thread writes and deletes, in the order of the table's
+changes, so the folder is never larger than the table says.
 """
 
 import logging
@@ -12,68 +11,66 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from math import inf
 from typing import Any
 
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
-from preheat.cache.snapshot.codec import Encoder, Snapshot
+from preheat.cache.snapshot.codec import Snapshot
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
-from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
-from preheat.cache.tiers.base import Read, Tier, ready
+from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
 from preheat.cache.tiers.pin_files import PinFiles
 from preheat.cache.tiers.scan import scan_folder
+from preheat.cache.tiers.snapshot_tier import SnapshotTier, StoredSnapshot
 from preheat.cache.write_options import Retention
 from preheat.identity import Key
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
-from preheat.utils.executor import DaemonExecutor
-from preheat.utils.throughput import Throughput
-from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
-_READERS = min(os.cpu_count() or 1, 8)
-_TOUCH_SECONDS = 60  # a file's time is its pages' age after a restart; it may lag by this much
-_CLOSE_SECONDS = 30
+_READER_THREADS = min(os.cpu_count() or 1, 8)
+# After a restart, a file's modification time is its pages' last use. It may lag by the smaller of these two.
+_MAX_MTIME_LAG_SECONDS = 60
+_MAX_MTIME_LAG_OF_MAX_AGE = 1 / 100
 
 
-@dataclass(eq=False)
-class _File:
+@dataclass(eq=False, kw_only=True)
+class _SnapshotFile(StoredSnapshot):
+    """This is the record of one file. Until the file is written, its `size` is an upper bound."""
+
     path: str
-    run: Run
-    size: int
-    used: float
-    nodes: list[Node]
-    """Those of its pages that the ledger finds here."""
-    unwritten: Snapshot | None = None
-    deleted: bool = False
+    last_used: float
+    is_deleted: bool = False
 
 
-class DiskTier(Tier[_File]):
+class DiskTier(SnapshotTier[_SnapshotFile]):
+    """One process at a time writes to a folder. Any other only reads it, and keeps trying to become the writer."""
+
     name = "disk"
+    description = "The disk"
+    flush_timeout_seconds = 30
 
     def __init__(
-        self, context: CacheContext, capacity: int, folder: SnapshotFolder, queue_bytes: int, models: Collection[int]
+        self,
+        context: CacheContext,
+        capacity: int,
+        folder: SnapshotFolder,
+        max_queued_bytes: int,
+        model_tags: Collection[int],
     ) -> None:
-        """Indexes the folder, which takes a moment. `models` are the fingerprints that are being served."""
-        super().__init__(context, capacity)
+        """Indexes the folder, which takes a moment. `model_tags` are those of the models that are being served."""
+        super().__init__(context, capacity, max_queued_bytes, _READER_THREADS)
         self.folder = folder
-        self.writable = False
-        self.read_rate = Throughput(16 * MIB, 0.016)
-        self._queue_bytes = queue_bytes
-        self._queued = 0
-        self._models = models
-        self._files: dict[str, _File] = {}
-        # Files whose earlier pages are gone, by the key of the last of those. They return when it does.
-        self._orphans: dict[Key, list[_File]] = {}
+        self._owns_folder = False
+        self._model_tags = model_tags
+        self._files: dict[str, _SnapshotFile] = {}
+        # An orphan is a file whose earlier pages are gone. It waits under its parent's key until that page is back.
+        self._orphans: dict[Key, list[_SnapshotFile]] = {}
         self._pin_files = PinFiles(context, folder, self.faults)
-        self._pins_written: object = None
-        self._encoder = Encoder()
-        self._writer, self._readers = DaemonExecutor("disk-write", 1), DaemonExecutor("disk-read", _READERS)
+        self._pins_written_at: tuple[int, int] | None = None
         try:
             folder.acquire()
-            self.writable = True
+            self._owns_folder = True
         except OSError as error:
             self.faults.report(
                 "folder_in_use" if isinstance(error, FolderInUse) else "write_errors",
@@ -84,190 +81,174 @@ class DiskTier(Tier[_File]):
 
     @property
     def details(self) -> Mapping[str, object]:
-        state = {"files": len(self._files), "queued_bytes": self._queued, "writable": self.writable}
-        return state | {"faults": dict(self.faults.counts)}
+        return {
+            "files": len(self._files),
+            "queued_bytes": self._queued_bytes,
+            "writable": self.is_writable,
+            "faults": dict(self.faults.counts),
+        }
+
+    @property
+    def is_writable(self) -> bool:
+        return self._owns_folder
 
     @property
     def is_behind(self) -> bool:
-        return self._queued >= self._queue_bytes
-
-    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[Read]:
-        reads = []
-        for file, group in groupby(nodes, self.table.locations.__getitem__):
-            own = list(group)
-            first = own[0].depth - file.run.token_start // PAGE_SIZE
-            pages = slice(first, first + len(own))
-            if file.unwritten:
-                reads.append(Read(self, own, 0.0, partial(ready, file.unwritten.rows[pages])))
-            else:
-                start = partial(self._readers.submit, partial(self._load, file, pages, layout))
-                reads.append(Read(self, own, self.read_rate.seconds_for(file.size) or 0.0, start))
-        return reads
-
-    def write(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
-        if self.is_behind:
-            self.faults.report("dropped_writes", "The disk cannot keep up, so some pages are not written to it")
-        else:
-            super().write(nodes, rows, layout)
-
-    def lacks(self, node: Node) -> bool:
-        return self.writable and node.retention is not None and node.retention.durable and super().lacks(node)
+        return self.is_queue_full
 
     def make_room(self, tenant: str, size: int) -> bool:
+        """Deletes orphans, the oldest first, before it evicts any page that could hit."""
         table = self.table
-        if self._orphans and (table.used + size > table.capacity or table.over_quota(tenant, size)):
-            for file in sorted(self._orphaned(), key=lambda file: file.used):
-                is_own_excess = file.run.namespace.tenant == tenant and table.over_quota(tenant, size)
-                if is_own_excess or table.used + size > table.capacity:
-                    self._delete(file)
+        if self._orphans and (table.used_bytes + size > table.capacity or table.over_quota(tenant, size)):
+            for file in sorted(self._all_orphans(), key=lambda file: file.last_used):
+                frees_quota = file.run.namespace.tenant == tenant and table.over_quota(tenant, size)
+                if frees_quota or table.used_bytes + size > table.capacity:
+                    self._remove_snapshot(file)
         return super().make_room(tenant, size)
 
-    def drop(self, node: Node) -> None:
-        file = self.table.remove(node)
-        file.nodes.remove(node)
-        if not file.nodes:
-            self._delete(file)
-
     def touch(self, nodes: Sequence[Node]) -> None:
+        """Renews the modification times of the pages' files, so that their age survives a restart."""
         now = self.context.clock()
+        max_lag = min(_MAX_MTIME_LAG_SECONDS, self.context.max_age * _MAX_MTIME_LAG_OF_MAX_AGE)
         for file in dict.fromkeys(map(self.table.locations.get, nodes)):
-            if file and self.writable and now - file.used > min(_TOUCH_SECONDS, self.context.max_age / 100):
-                file.used = now
+            if file and self._owns_folder and now - file.last_used > max_lag:
+                file.last_used = now
                 self._writer.submit(partial(os.utime, file.path, (now, now)))
 
     def purge(self, tenant: str | None) -> Future[Any]:
-        for file in self._orphaned():
+        for file in self._all_orphans():
             if tenant in (None, file.run.namespace.tenant):
-                self._delete(file)
+                self._remove_snapshot(file)
         self._write_pins()
-        # Files that the ledger never knew must go too: a newer release's, or another process's.
+        # Files that the table never knew must go too: a newer release's, or another process's.
         return self._writer.submit(partial(self.folder.purge, tenant))
 
     def maintain(self) -> None:
-        if not self.writable:
+        """Tries to become the folder's writer, deletes expired orphans, and saves the pins."""
+        if not self._owns_folder:
             with suppress(OSError):
                 self.folder.acquire()
                 logger.info("%s can now be written to", self.folder.path)
-                self.writable = True
+                self._owns_folder = True
                 self._index_folder()
         with self.context.lock:
-            for file in self._orphaned():
+            for file in self._all_orphans():
                 if self._is_expired(file):
-                    self._delete(file)
+                    self._remove_snapshot(file)
             self._write_pins()
-
-    def flush(self) -> bool:
-        """Wait, without the lock, for the writes so far. Returns whether they ended in time."""
-        return self._writer.drain(_CLOSE_SECONDS)
 
     def close(self) -> None:
         with self.context.lock:
             self._write_pins()
-        if not self.flush():
-            logger.warning("The disk did not finish its writes in %d s", _CLOSE_SECONDS)
-        self._writer.stop()
-        self._readers.stop()
+        self._flush_or_warn()
+        self._stop_threads()
         self.folder.release()
 
-    def _write_pins(self) -> None:
-        if self.writable and (state := (self.context.pins.changes, self.table.used)) != self._pins_written:
-            self._pins_written = state
-            self._writer.submit(partial(self._pin_files.write, self._pin_files.changes(self.table.locations)))
-
-    def _is_expired(self, file: _File) -> bool:
-        return self.context.clock() - file.used > min(self.context.max_age, file.run.max_age or inf)
-
-    def _size(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
+    def _size_bound(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
         return Snapshot.of(nodes, rows, layout).size_bound
 
-    def _keep(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+    def _store(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
+        assert nodes[0].parent
         snapshot = Snapshot.of(nodes, rows, layout)
-        run = snapshot.run
-        file = _File(self.folder.new_path(run.namespace.tenant), run, snapshot.size_bound, self.context.clock(), [])
-        file.unwritten = snapshot
-        self._queued += file.size
-        self._enter(file)
-        self._writer.submit(partial(self._save, file, snapshot))
-        self._attach(file, nodes[0].parent or nodes[0])
+        path = self.folder.new_path(snapshot.run.namespace.tenant)
+        file = _SnapshotFile(run=snapshot.run, size=snapshot.size_bound, path=path, last_used=self.context.clock())
+        self._add_file(file)
+        self._queue_write(file, snapshot, partial(self._write_file, file, snapshot))
+        self._attach(file, nodes[0].parent)
 
-    def _enter(self, file: _File) -> None:
+    def _add_file(self, file: _SnapshotFile) -> None:
         self._files[file.path] = file
         self.table.charge(file.run.namespace.tenant, file.size)
 
-    def _attach(self, first: _File, its_parent: Node) -> None:
-        """Put a file's pages in the index, and then those of the orphans that follow on from them."""
-        pending = [(first, its_parent)]
+    def _remove_snapshot(self, file: _SnapshotFile) -> None:
+        """Forgets a file, and queues its deletion if this process owns the folder."""
+        file.is_deleted = True
+        del self._files[file.path]
+        self.table.charge(file.run.namespace.tenant, -file.size)
+        orphans = self._orphans.get(file.run.parent_key, [])
+        if file in orphans:
+            orphans.remove(file)
+            if not orphans:
+                del self._orphans[file.run.parent_key]
+        if self._owns_folder:
+            self._writer.submit(partial(self._unlink, file.path))
+
+    def _attach(self, file: _SnapshotFile, parent: Node) -> None:
+        """Puts a file's pages in the index under `parent`, and then those of the orphans that follow on from them."""
+        pending = [(file, parent)]
         while pending:
             file, parent = pending.pop()
             retention = Retention(max_age=file.run.max_age or inf)
-            for node in self._enter_pages(parent, file.run.tokens, file, file.nodes, file.used, retention):
+            for node in self._index_pages(file, parent, file.last_used, retention):
                 if node.key in self._orphans:
                     pending += [(orphan, node) for orphan in self._orphans.pop(node.key)]
-            if not file.nodes:  # a duplicate
-                self._delete(file)
+            if not file.nodes:  # Other files hold all of its pages.
+                self._remove_snapshot(file)
 
-    def _orphaned(self) -> list[_File]:
+    def _all_orphans(self) -> list[_SnapshotFile]:
         return [file for files in self._orphans.values() for file in files]
 
-    def _delete(self, file: _File) -> None:
-        file.deleted = True
-        del self._files[file.path]
-        self.table.charge(file.run.namespace.tenant, -file.size)
-        if file in (waiting := self._orphans.get(file.run.parent_key, [])):
-            waiting.remove(file)
-            if not waiting:
-                del self._orphans[file.run.parent_key]
-        if self.writable:
-            self._writer.submit(partial(self._unlink, file.path))
+    def _is_expired(self, file: _SnapshotFile) -> bool:
+        return self.context.clock() - file.last_used > min(self.context.max_age, file.run.max_age or inf)
 
-    def _discard(self, file: _File) -> None:
-        with self.context.lock:
-            for node in file.nodes[::-1]:
-                self.drop(node)
+    def _write_pins(self) -> None:
+        """Queues a write of the pin files, if the pins or the pages on disk have changed since the last one."""
+        version = (self.context.pins.version, self.table.used_bytes)
+        if self._owns_folder and version != self._pins_written_at:
+            self._pins_written_at = version
+            self._writer.submit(partial(self._pin_files.write, self._pin_files.take_changes(self.table.locations)))
 
     def _index_folder(self) -> None:
-        found = scan_folder(self.folder, self._files, self._models, self.faults, tidy=self.writable)
+        """Adds the folder's files that are not known yet to the index. It reads their headers without the lock."""
+        scanned = scan_folder(self.folder, self._files, self._model_tags, self.faults, may_delete=self._owns_folder)
         deadlines = self._pin_files.read()
+        files = [
+            _SnapshotFile(run=run, size=size, path=path, last_used=last_used) for path, run, size, last_used in scanned
+        ]
         with self.context.lock:
-            files = [_File(path, run, size, used, []) for path, run, size, used in found]
+            # The files come in any order, so each starts as an orphan, and is attached once its parent page is.
             for file in files:
-                self._enter(file)
+                self._add_file(file)
                 self._orphans.setdefault(file.run.parent_key, []).append(file)
                 if self._is_expired(file):
-                    self._delete(file)
-            roots = [self.context.index.root(f.run.namespace) for f in self._orphaned() if not f.run.token_start]
+                    self._remove_snapshot(file)
+            first_files = [file for file in self._all_orphans() if file.run.token_start == 0]
+            roots = [self.context.index.root(file.run.namespace) for file in first_files]
             for parent in [*roots, *self.table.locations]:
                 for file in self._orphans.pop(parent.key, ()):
                     self._attach(file, parent)
             self._pin_files.apply(deadlines, self.table.locations)
-            self._drop_superseded(files)
-            for tenant in list(self.table.usage):  # budgets may be smaller than they were
+            self._drop_superseded_tails(files)
+            for tenant in list(self.table.bytes_by_tenant):  # The budgets may be smaller than they were.
                 self.make_room(tenant, 0)
 
-    def _drop_superseded(self, files: list[_File]) -> None:
-        for tail in [file.nodes[-1] for file in files if file.nodes and file.run.length % PAGE_SIZE]:
-            if tail.parent and sum(n in self.table.locations for n in tail.parent.extensions(tail.tokens)) > 1:
+    def _drop_superseded_tails(self, files: list[_SnapshotFile]) -> None:
+        """Drops each file's partial last page if the tier also has a longer page that starts with the same tokens."""
+        tails = [file.nodes[-1] for file in files if file.nodes and file.run.length % PAGE_SIZE]
+        for tail in tails:
+            assert tail.parent
+            held = [page for page in tail.parent.extensions(tail.tokens) if page in self.table.locations]
+            if len(held) > 1:  # One of them is the tail itself.
                 self.drop(tail)
 
-    # What follows runs on the tier's threads, without the lock.
+    # The methods below run on the tier's threads, without the lock.
 
-    def _save(self, file: _File, snapshot: Snapshot) -> None:
-        size = None
+    def _write_file(self, file: _SnapshotFile, snapshot: Snapshot) -> None:
+        """Writes a file unless it was evicted while it waited, and corrects its size from the bound to the truth."""
+        if file.is_deleted:
+            return
         try:
-            if not file.deleted:
-                header, body = self._encoder.encode(snapshot)
-                self.folder.write(file.path, (header, body))
-                size = len(header) + len(body)
+            header, body = self._encoder.encode(snapshot)
+            self.folder.write(file.path, (header, body))
         except (OSError, MemoryError) as error:
             self.faults.report("write_errors", f"Cannot write {file.path}: {error}. Its pages stay off the disk")
-            self._discard(file)
-        finally:
-            with self.context.lock:
-                self._queued -= file.size
-                file.unwritten = None
-                if size is not None and not file.deleted:
-                    self.table.charge(file.run.namespace.tenant, size - file.size)
-                    file.size = size
+            self._drop_pages_of(file)
+            return
+        size = len(header) + len(body)
+        with self.context.lock:
+            if not file.is_deleted:
+                self.table.charge(file.run.namespace.tenant, size - file.size)
+                file.size = size
 
     def _unlink(self, path: str) -> None:
         try:
@@ -277,33 +258,34 @@ class DiskTier(Tier[_File]):
         except OSError as error:
             self.faults.report("write_errors", f"Cannot delete {path}: {error.strerror}")
 
-    def _discard_missing(self) -> None:
-        """Files seldom go alone. Those that the ledger still claimed would not be written again."""
-        with self.context.lock:
-            written = [file for file in self._files.values() if not file.unwritten]
-        present = set(self.folder.scan()[0])
-        for file in written:
-            if file.path not in present:
-                self._discard(file)
-
-    def _load(self, file: _File, pages: slice, layout: RowLayout) -> Sequence[Rows] | None:
+    def _fetch(self, file: _SnapshotFile, layout: RowLayout) -> Snapshot | None:
         try:
             with self.read_rate.measuring(file.size):
                 snapshot = load(file.path)
-            if (snapshot.run, snapshot.layout) != (file.run, layout):
+            if snapshot.run != file.run or snapshot.layout != layout:
                 raise DamagedSnapshot("it holds other tokens or rows than it did")
         except FileNotFoundError:
-            if not file.deleted:
+            if not file.is_deleted:  # An eviction between the look-up and the read is no fault.
                 self.faults.report("missing", f"{file.path} has disappeared, so its tokens are computed again")
-                self._discard_missing()
+                self._drop_missing_files()
         except (DamagedSnapshot, NewerSnapshot) as error:
             self.faults.report("damaged", f"{file.path} is damaged, so its tokens are computed again: {error}")
         except (OSError, MemoryError) as error:
             self.faults.report("read_errors", f"Cannot read {file.path}, so its tokens are computed again: {error}")
-            raise  # the file may be intact, so it stays
+            raise  # The file may be intact, so it stays.
         else:
-            with self.context.lock:
-                snapshot.restore_activations(file.nodes)
-            return snapshot.pages()[pages]
-        self._discard(file)
+            return snapshot
+        self._drop_pages_of(file)
         return None
+
+    def _drop_missing_files(self) -> None:
+        """Drops the pages of every file that has disappeared.
+
+        Files seldom disappear alone, and pages that the table still listed would not be written again.
+        """
+        with self.context.lock:
+            written = [file for file in self._files.values() if not file.unwritten]
+        present = set(self.folder.scan().snapshots)
+        for file in written:
+            if file.path not in present:
+                self._drop_pages_of(file)

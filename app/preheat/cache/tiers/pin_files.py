@@ -1,4 +1,4 @@
-"""Keeps pins over a restart. Snapshots never change, so each tenant's deadlines are in a small file beside them."""
+"""Pins survive a restart in a small file for each tenant. They cannot be in its snapshots, which never change."""
 
 import json
 from collections.abc import Container, Iterable
@@ -6,62 +6,78 @@ from pathlib import Path
 
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
-from preheat.cache.snapshot.folder import PARTIAL, SnapshotFolder
-from preheat.cache.tiers.faults import Faults
+from preheat.cache.snapshot.folder import SnapshotFolder
+from preheat.cache.tiers.faults import FaultCounter
 
 Deadlines = dict[str, float]
-"""By the key of a pin's last page, in hexadecimal."""
+"""It maps the key of each pin's last page on disk, in hexadecimal, to the time when the pin ends."""
 
 
 class PinFiles:
-    def __init__(self, context: CacheContext, folder: SnapshotFolder, faults: Faults) -> None:
+    """This class remembers what each pin file holds, so that only those that have changed are written."""
+
+    def __init__(self, context: CacheContext, folder: SnapshotFolder, faults: FaultCounter) -> None:
         self._context = context
         self._folder = folder
         self._faults = faults
-        self._written: dict[Path, Deadlines] = {}
+        self._contents: dict[Path, Deadlines] = {}
 
     def read(self) -> Deadlines:
-        """Without the lock."""
+        """Returns the deadlines of all tenants. It waits for the disk, so call it without the lock."""
         try:
             paths = self._folder.pin_files()
         except OSError:
             return {}
         for path in paths:
             try:
-                self._written[path] = {key: float(until) for key, until in json.loads(path.read_bytes()).items()}
+                self._contents[path] = {key: float(until) for key, until in json.loads(path.read_bytes()).items()}
             except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 self._faults.report("damaged", f"{path} cannot be read, so its prefixes are no longer pinned: {error}")
-                self._written[path] = {"": 0}  # so that it is replaced
-        return {key: until for own in self._written.values() for key, until in own.items()}
+                self._contents[path] = {"": 0}  # No page has this key, so the file will count as out of date.
+        return {key: until for deadlines in self._contents.values() for key, until in deadlines.items()}
 
     def apply(self, deadlines: Deadlines, nodes: Iterable[Node]) -> None:
+        """Pins those of `nodes` that have a deadline, but for no longer than the maximum age."""
+        if not deadlines:
+            return
         latest = self._context.clock() + self._context.max_age
-        for node in nodes if deadlines else ():
+        for node in nodes:
             if until := deadlines.get(node.key.hex()):
                 self._context.pins.add(node, min(until, latest))
 
-    def changes(self, on_disk: Container[Node]) -> dict[Path, Deadlines]:
-        """The files that are out of date, and what they should hold. It takes them to be written."""
-        tenants: dict[str, Deadlines] = {}
-        for end in self._context.pins.ends(self._context.clock()):
-            node = end
+    def take_changes(self, on_disk: Container[Node]) -> dict[Path, Deadlines]:
+        """Returns the new contents of the files that are out of date, which the caller must pass to `write`."""
+        old_contents = self._contents
+        self._contents = {
+            self._folder.pin_file(tenant): deadlines for tenant, deadlines in self._current_pins(on_disk).items()
+        }
+        changes = {}
+        for path in old_contents | self._contents:
+            deadlines = self._contents.get(path, {})
+            if deadlines != old_contents.get(path):
+                changes[path] = deadlines
+        return changes
+
+    def write(self, changes: dict[Path, Deadlines]) -> None:
+        """Writes these files, and deletes the empty ones. It waits for the disk, so call it without the lock."""
+        for path, deadlines in changes.items():
+            try:
+                if deadlines:
+                    self._folder.write_json(path, deadlines)
+                else:
+                    self._folder.delete_json(path)
+            except OSError as error:
+                self._faults.report("write_errors", f"Cannot write {path}: {error.strerror}")
+
+    def _current_pins(self, on_disk: Container[Node]) -> dict[str, Deadlines]:
+        """Returns each tenant's deadlines, with every pin cut back to its last page that is on disk."""
+        by_tenant: dict[str, Deadlines] = {}
+        for last_page in self._context.pins.last_pages(self._context.clock()):
+            node = last_page
             while node.parent and node not in on_disk:
                 node = node.parent
             if node.parent:
-                own, key = tenants.setdefault(node.namespace.tenant, {}), node.key.hex()
-                own[key] = max(own.get(key, 0), end.pinned_until)
-        before, self._written = self._written, {self._folder.pin_file(name): own for name, own in tenants.items()}
-        wanted = {path: self._written.get(path, {}) for path in before | self._written}
-        return {path: own for path, own in wanted.items() if own != before.get(path)}
-
-    def write(self, files: dict[Path, Deadlines]) -> None:
-        """Without the lock."""
-        for path, deadlines in files.items():
-            try:
-                path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
-                if deadlines:
-                    self._folder.write(str(path), [json.dumps(deadlines).encode()])
-                else:
-                    path.unlink(missing_ok=True)
-            except OSError as error:
-                self._faults.report("write_errors", f"Cannot write {path}: {error.strerror}")
+                deadlines = by_tenant.setdefault(node.namespace.tenant, {})
+                key = node.key.hex()
+                deadlines[key] = max(deadlines.get(key, 0), last_page.pinned_until)
+        return by_tenant

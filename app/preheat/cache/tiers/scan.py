@@ -1,57 +1,67 @@
-"""Looks through a snapshot folder at start-up."""
+"""`scan_folder` reads the headers in a snapshot folder for the disk tier, and reports the files that are of no use."""
 
 import os
 from collections.abc import Collection, Container
 from contextlib import suppress
 from typing import NamedTuple
 
-from preheat.cache.snapshot.folder import PARTIAL, SnapshotFolder, inspect
-from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, Run
-from preheat.cache.tiers.faults import Faults
+from preheat.cache.snapshot.folder import PARTIAL_SUFFIX, SnapshotFolder, inspect
+from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot, PageRun
+from preheat.cache.tiers.faults import FaultCounter
 
 
-class Found(NamedTuple):
+class ScannedSnapshot(NamedTuple):
+    """This is a file whose header and length are sound. Its body is checked when it is loaded."""
+
     path: str
-    run: Run
+    run: PageRun
     size: int
-    used: float
+    last_used: float
 
 
 def scan_folder(
-    folder: SnapshotFolder, known: Container[str], models: Collection[int], faults: Faults, *, tidy: bool
-) -> list[Found]:
-    """The usable snapshots that are not known yet. With `tidy`, damaged and unfinished ones are deleted."""
+    folder: SnapshotFolder,
+    known_paths: Container[str],
+    model_tags: Collection[int],
+    faults: FaultCounter,
+    *,
+    may_delete: bool,
+) -> list[ScannedSnapshot]:
+    """Returns the usable snapshots that are not known yet. With `may_delete`, damaged and unfinished files go."""
     try:
         paths, foreign = folder.scan()
     except OSError as error:
         faults.report("read_errors", f"Cannot list {folder.path}: {error}")
         return []
-    found, useless = [], []
+    snapshots = []
+    useless_paths = []
     for path in paths:
-        if path in known:
+        if path in known_paths:
             continue
-        if path.endswith(PARTIAL):
-            if tidy:  # otherwise its writer may still be at work
+        if path.endswith(PARTIAL_SUFFIX):
+            if may_delete:  # Otherwise another process owns the folder, and may still be writing the file.
                 faults.report("unfinished_writes", f"{path} was cut short, and is deleted")
-                useless.append(path)
+                useless_paths.append(path)
             continue
         try:
             header, status = inspect(path)
-            found.append(Found(path, header.run, status.st_size, status.st_mtime))
+            snapshots.append(ScannedSnapshot(path, header.run, status.st_size, status.st_mtime))
         except DamagedSnapshot as error:
             faults.report("damaged", f"{path} is damaged, so its tokens will be computed again: {error}")
-            useless.append(path)
+            useless_paths.append(path)
         except NewerSnapshot as error:
             faults.report("newer_format", f"{path} is left alone: {error}")
         except OSError as error:
             faults.report("read_errors", f"Cannot read {path}: {error.strerror}")
-    for path in useless if tidy else ():
-        with suppress(OSError):
-            os.unlink(path)
+    if may_delete:
+        for path in useless_paths:
+            with suppress(OSError):
+                os.unlink(path)
 
     if foreign:
         faults.report("foreign_files", f"{foreign[0]!r} is not a snapshot, and is left alone", len(foreign))
-    if others := sum(own.run.namespace.model not in models for own in found):
+    unserved_count = sum(snapshot.run.namespace.model not in model_tags for snapshot in snapshots)
+    if unserved_count:
         message = "Some snapshots are of weights that are not being served. They stay until they are evicted or expire"
-        faults.report("other_weights", message, others)
-    return found
+        faults.report("other_weights", message, unserved_count)
+    return snapshots

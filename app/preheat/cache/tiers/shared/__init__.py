@@ -1,1 +1,1 @@
-"""The tier that replicas share, in Valkey."""
+"""The shared tier keeps snapshots in a Valkey server, where every replica can find them."""

@@ -1,4 +1,4 @@
-"""The shared tier as the event loop sees it: no request waits for it longer than a set time."""
+"""The event loop calls the shared tier through `AsyncSharedTier`, so that no request waits for it past a timeout."""
 
 import asyncio
 from collections.abc import Sequence
@@ -11,31 +11,36 @@ from preheat.utils.tokens import pack_tokens
 
 Result = TypeVar("Result")
 
-_PURGE_SECONDS = 60
+_PURGE_TIMEOUT_SECONDS = 60
 
 
 class AsyncSharedTier:
-    def __init__(self, tier: SharedTier, patience: float) -> None:
-        self.tier = tier
-        self._patience = patience
+    """Each method awaits the `SharedTier` method of the same name. A query that times out starts an outage."""
 
-    async def look_up(self, namespace: Namespace, tokens: Sequence[int], labels: bytes | None) -> None:
-        if not self.tier.fault:
-            await self._within_patience(self.tier.look_up(namespace, pack_tokens(tokens), labels))
+    def __init__(self, tier: SharedTier, timeout_seconds: float) -> None:
+        self.tier = tier
+        self._timeout_seconds = timeout_seconds
+
+    async def discover(self, namespace: Namespace, tokens: Sequence[int], label_prefix: bytes | None) -> None:
+        if not self.tier.outage:
+            await self._result_in_time(self.tier.discover(namespace, pack_tokens(tokens), label_prefix))
 
     async def new_purges(self, *tenants: str) -> dict[str, str]:
-        found = None if self.tier.fault else await self._within_patience(self.tier.new_purges(*tenants))
-        return found or {}
+        if self.tier.outage:
+            return {}
+        return await self._result_in_time(self.tier.new_purges(*tenants)) or {}
 
     async def announce_purge(self, tenant: str | None) -> None:
-        """Raises `OSError` if the other replicas may not have heard."""
-        await asyncio.wait_for(asyncio.wrap_future(self.tier.announce_purge(tenant)), _PURGE_SECONDS)
+        """Raises `OSError` if the other replicas may not learn of the purge."""
+        await asyncio.wait_for(asyncio.wrap_future(self.tier.announce_purge(tenant)), _PURGE_TIMEOUT_SECONDS)
 
-    async def _within_patience(self, future: Future[Result]) -> Result | None:
+    async def _result_in_time(self, future: Future[Result]) -> Result | None:
+        """Returns a query's result, or starts an outage and returns None if the server is too slow."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), self._patience)
+            return await asyncio.wait_for(asyncio.wrap_future(future), self._timeout_seconds)
         except TimeoutError:
-            if future.done() and not future.cancelled():  # it was the event loop that was slow
+            if future.done() and not future.cancelled():  # The event loop was slow, and the server was not.
                 return future.result()
-            await asyncio.to_thread(self.tier.set_fault, f"it took over {self._patience:g} s (--shared-timeout)")
+            reason = f"it took over {self._timeout_seconds:g} s (--shared-timeout)"
+            await asyncio.to_thread(self.tier.begin_outage, reason)
             return None

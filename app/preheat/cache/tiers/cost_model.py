@@ -1,0 +1,78 @@
+"""The cost model decides how much of a cached prefix to load, since computing it again can be faster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from preheat.cache.index.tree import Node
+from preheat.cache.tiers.base import AnyTier, TierRead
+from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.utils.throughput import Throughput
+from preheat.utils.units import MIB
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """A cost model holds the measured speeds of one model on its engine. Until prefill is measured, loading wins."""
+
+    compute: Throughput = field(default_factory=Throughput)
+    """This measures prefill, in prompt tokens per second."""
+    upload: Throughput = field(default_factory=lambda: Throughput(16 * MIB, 0.004))
+    """This measures the bytes per second from the host's memory into the engine, from a guess of about 4 GB/s."""
+    noise: float = 0.01
+    """Estimates within this many seconds count as equal. Loading then wins, since it spares the device."""
+
+    def upload_seconds(self, size: int) -> float:
+        return self.upload.seconds_for(size) or 0.0
+
+    def favour_loading(self, size: int, tokens: int, reading_seconds: float = 0) -> bool:
+        """Says whether reading and uploading `size` bytes is at least as fast as computing so many tokens."""
+        computing_seconds = self.compute.seconds_for(tokens)
+        if computing_seconds is None:
+            return True
+        return reading_seconds + self.upload_seconds(size) <= computing_seconds + self.noise
+
+
+def reads_from_fastest_tiers(tiers: Sequence[AnyTier], nodes: Sequence[Node], layout: RowLayout) -> list[TierRead]:
+    """Returns the reads that fetch each of these consecutive pages from the first tier that has it."""
+
+    def fastest_tier(node: Node) -> AnyTier:
+        return next(tier for tier in tiers if node in tier.table.locations)
+
+    reads = []
+    for tier, run in groupby(nodes, fastest_tier):
+        reads += tier.reads(list(run), layout)
+    return reads
+
+
+def plan_reads(
+    tiers: Sequence[AnyTier],
+    nodes: Sequence[Node],
+    num_tokens: int,
+    layout: RowLayout,
+    cost_model: CostModel,
+    held_tokens: int = 0,
+) -> list[TierRead]:
+    """Returns the reads for these pages, up to the point where loading saves the most time over computing.
+
+    The prompt can use the pages' first `num_tokens` tokens, of which the engine has the first `held_tokens` already.
+    """
+    reads = reads_from_fastest_tiers(tiers, nodes, layout)
+    seconds_per_token = cost_model.compute.seconds_for(1)
+    if seconds_per_token is None:
+        return reads
+
+    seconds_saved = [0.0]  # It is indexed by the number of reads that are made.
+    tokens_read = 0
+    loading_seconds = 0.0
+    for read in reads:
+        read_tokens = len(read.nodes) * PAGE_SIZE
+        tokens_read += read_tokens
+        loading_seconds += read.seconds + cost_model.upload_seconds(read_tokens * layout.token_bytes)
+        computing_seconds = (min(tokens_read, num_tokens) - held_tokens) * seconds_per_token
+        seconds_saved.append(computing_seconds - loading_seconds)
+    most_saved = max(seconds_saved)
+    if most_saved <= 0 and loading_seconds > cost_model.noise:
+        return []
+    read_count = max(count for count, saved in enumerate(seconds_saved) if saved >= most_saved - cost_model.noise)
+    return reads[:read_count]
