@@ -1,9 +1,11 @@
-"""Start-up and look-up times with many pages on disk. The files are real, with tiny rows."""
+"""Measures the start-up and look-up times with many pages on disk. The files are real, but their rows are tiny."""
 
 import argparse
 import gc
 import tempfile
 import time
+from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 from statistics import median
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from preheat.cache import PrefixCache, SnapshotFolder
 from preheat.cache.context import CacheContext
-from preheat.cache.index.tree import PACKED_PAGE_BYTES
+from preheat.cache.index.tree import split_into_pages
 from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder
 from preheat.cache.snapshot.header import PageRun
 from preheat.cache.tiers.registry import open_tiers
@@ -22,23 +24,56 @@ from preheat.utils.tokens import pack_tokens
 
 _NAMESPACE = Namespace(Key(bytes(32)), "benchmark", 0)
 _LAYOUT = RowLayout("none", ((1, 1),))
-_LONG, _SHORT = 32768, 4096
+_LONG_PROMPT_TOKENS = 32768
+_SHORT_PROMPT_TOKENS = 4096
+_LOOK_UPS = 200
 
 
-def fill(folder: SnapshotFolder, pages: int, file_pages: int) -> list[int]:
-    """One prompt of 32,768 tokens, which it returns, and then shorter ones: all siblings, the worst case."""
-    random, encoder = np.random.default_rng(0), SnapshotEncoder()
-    lengths = [_LONG] + [_SHORT] * -(-(pages * PAGE_SIZE - _LONG) // _SHORT)
-    prompts = [random.integers(50_000, size=length) for length in lengths]
+def fill_folder(folder: SnapshotFolder, num_pages: int, pages_per_file: int) -> list[int]:
+    """Writes one long prompt, which it returns, and then short ones until there are so many pages.
+
+    The prompts share no prefix, so their first pages are all siblings, which is the index's worst case.
+    """
+    rng = np.random.default_rng(0)
+    encoder = SnapshotEncoder()
+    short_prompts = ceil((num_pages * PAGE_SIZE - _LONG_PROMPT_TOKENS) / _SHORT_PROMPT_TOKENS)
+    lengths = [_LONG_PROMPT_TOKENS] + [_SHORT_PROMPT_TOKENS] * short_prompts
+    prompts = [rng.integers(50_000, size=length) for length in lengths]
+    tokens_per_file = pages_per_file * PAGE_SIZE
     for prompt in prompts:
-        key = _NAMESPACE.key
-        for start in range(0, len(prompt), file_pages * PAGE_SIZE):
-            run = PageRun(_NAMESPACE, key, start, pack_tokens(prompt[start : start + file_pages * PAGE_SIZE]))
-            snapshot = Snapshot(run, _LAYOUT, [np.zeros((run.length, 2), np.uint8)], {})
+        parent_key = _NAMESPACE.key
+        for start in range(0, len(prompt), tokens_per_file):
+            run = PageRun(_NAMESPACE, parent_key, start, pack_tokens(prompt[start : start + tokens_per_file]))
+            snapshot = Snapshot(run, _LAYOUT, [np.zeros((run.length, _LAYOUT.token_bytes), np.uint8)], {})
             folder.write(folder.new_path(_NAMESPACE.tenant), encoder.encode(snapshot))
-            for at in range(0, len(run.tokens), PACKED_PAGE_BYTES):
-                key = page_key(key, run.tokens[at : at + PACKED_PAGE_BYTES])
+            for page in split_into_pages(run.tokens):
+                parent_key = page_key(parent_key, page)
     return prompts[0].tolist()
+
+
+def time_start_up(cache_dir: str) -> PrefixCache:
+    """Prints how long it takes to index a folder. Returns the cache, which is closed but can still match prompts."""
+    context = CacheContext()
+    start = time.perf_counter()
+    tiers = open_tiers(Settings(cache_dir=cache_dir, disk_cache="1t"), context, {_NAMESPACE.model})
+    cache = PrefixCache(context, tiers)
+    print(f"{context.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
+    cache.close()
+    return cache
+
+
+def time_look_ups(caches: Sequence[PrefixCache], prompt: Sequence[int]) -> None:
+    """Prints each cache's median time to match the prompt. The caches take turns, since a machine's speed drifts."""
+    seconds: dict[PrefixCache, list[float]] = {cache: [] for cache in caches}
+    for _ in range(_LOOK_UPS):
+        for cache in caches:
+            start = time.perf_counter()
+            cache.match(_NAMESPACE, prompt)
+            seconds[cache].append(time.perf_counter() - start)
+    for cache in caches:
+        length = cache.match(_NAMESPACE, prompt).length
+        milliseconds = median(seconds[cache]) * 1000
+        print(f"{cache.context.index.size:9,} pages: look-up of {length:,} tokens {milliseconds:.2f} ms")
 
 
 def main() -> None:
@@ -47,25 +82,12 @@ def main() -> None:
     parser.add_argument("--file-pages", type=int, default=32, help="pages in each snapshot")
     arguments = parser.parse_args()
     caches = []
-    for pages in arguments.pages:
-        with tempfile.TemporaryDirectory() as path:
-            prompt = fill(SnapshotFolder(Path(path)), pages, arguments.file_pages)
-            context = CacheContext()
-            start = time.perf_counter()
-            cache = PrefixCache(context, open_tiers(Settings(cache_dir=path, disk_cache="1t"), context, {0}))
-            print(f"{cache.context.index.size:9,} pages: start-up {time.perf_counter() - start:.2f} s")
-            cache.close()
-            gc.freeze()
-            caches.append(cache)
-
-    times: list[list[float]] = [[] for _ in caches]
-    for _ in range(200):  # in turns, since a machine's speed drifts
-        for cache, own in zip(caches, times, strict=True):
-            start = time.perf_counter()
-            length = cache.match(_NAMESPACE, prompt).length
-            own.append(time.perf_counter() - start)
-    for cache, own in zip(caches, times, strict=True):
-        print(f"{cache.context.index.size:9,} pages: look-up of {length:,} tokens {median(own) * 1000:.2f} ms")
+    for num_pages in arguments.pages:
+        with tempfile.TemporaryDirectory() as cache_dir:
+            long_prompt = fill_folder(SnapshotFolder(Path(cache_dir)), num_pages, arguments.file_pages)
+            caches.append(time_start_up(cache_dir))
+            gc.freeze()  # Otherwise collecting this index's nodes would count against the next measurement.
+    time_look_ups(caches, long_prompt)
 
 
 if __name__ == "__main__":

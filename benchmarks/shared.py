@@ -1,22 +1,27 @@
-"""A hit from the shared tier, and what it costs the Valkey node: its CPU time for each look-up and for each byte."""
+"""Measures a hit from the shared tier, and the Valkey node's CPU time for each look-up and for each byte."""
 
 import argparse
 import shutil
 import time
 from statistics import median
-from typing import Any
 
 import psutil
 
 from benchmarks.client import Prompts, timed
+from preheat.utils.units import MIB
 from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
+_SLOWLOG_ENTRIES = 10_000
+_OFFLOAD_SECONDS = 2
+"""After this long, a replica has queued all of a prompt's pages for the shared tier."""
 
-def slowlog(store: Valkey) -> list[Any]:
-    """As the server gives it: an id, a time, microseconds and the arguments of each command."""
-    store.client.set_response_callback("SLOWLOG GET", lambda raw, **_: raw)
-    return store.client.slowlog_get(10_000)
+
+def look_up_milliseconds(store: Valkey) -> list[float]:
+    """Returns how long each look-up took inside the server, from its slow log, which here has every command."""
+    store.client.set_response_callback("SLOWLOG GET", lambda raw_entries, **_: raw_entries)
+    entries = store.client.slowlog_get(_SLOWLOG_ENTRIES)
+    return [microseconds / 1000 for _id, _time, microseconds, command, *_ in entries if b"find" in command]
 
 
 def main() -> None:
@@ -29,26 +34,31 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    prompts, cold, warm, look_ups = Prompts(arguments.model), [], [], []
-    with Valkey(arguments.valkey, "--slowlog-log-slower-than", 0, "--slowlog-max-len", 10_000) as store:
+    prompts = Prompts(arguments.model)
+    cold_timings = []
+    shared_timings = []
+    look_up_times = []
+    with Valkey(arguments.valkey, "--slowlog-log-slower-than", 0, "--slowlog-max-len", _SLOWLOG_ENTRIES) as store:
         flags = [arguments.model, "--device", arguments.device, "--shared-cache", store.url]
-        with Server(*flags) as a, Server(*flags) as b:
-            for turn in range(arguments.rounds):
-                first, second = prompts.branches(arguments.cached, arguments.new, 2)
-                cold.append(timed(a.http, first, cache_salt=str(turn)))
-                time.sleep(2)
-                wait_until(lambda: not a.stats()["tiers"]["shared"]["queued_bytes"])
+        with Server(*flags) as writer, Server(*flags) as reader:
+            for round_number in range(arguments.rounds):
+                prompt, branch = prompts.branches(arguments.cached, arguments.new, 2)
+                cold_timings.append(timed(writer.http, prompt, cache_salt=str(round_number)))
+                time.sleep(_OFFLOAD_SECONDS)
+                wait_until(lambda: not writer.stats()["tiers"]["shared"]["queued_bytes"])
                 store.client.slowlog_reset()
-                warm.append(timed(b.http, second, cache_salt=str(turn)))
-                look_ups += [own[2] / 1000 for own in slowlog(store) if b"find" in own[3]]
-            held = a.stats()["tiers"]["shared"]["bytes"]
-        busy = sum(psutil.Process(store.process.pid).cpu_times()[:2])
+                shared_timings.append(timed(reader.http, branch, cache_salt=str(round_number)))
+                look_up_times += look_up_milliseconds(store)
+            stored_mib = writer.stats()["tiers"]["shared"]["bytes"] / MIB
+        cpu_times = psutil.Process(store.process.pid).cpu_times()
+        cpu_seconds = cpu_times.user + cpu_times.system
 
-    for name, timings in (("cold", cold), ("shared", warm)):
-        cached = median(own.cached_tokens for own in timings)
-        print(f"{name:8}{median(own.first_token for own in timings) * 1000:8.1f} ms, {cached} tokens cached")
-    print(f"a look-up takes {median(look_ups):.2f} ms of the node's time")
-    print(f"writing and reading {held / 2**20:.0f} MiB took {busy:.2f} s of it: {2 * held / 2**20 / busy:.0f} MiB/s")
+    for case, timings in (("cold", cold_timings), ("shared", shared_timings)):
+        milliseconds = median(timing.first_token for timing in timings) * 1000
+        print(f"{case:8}{milliseconds:8.1f} ms, {median(timing.cached_tokens for timing in timings)} tokens cached")
+    print(f"a look-up takes {median(look_up_times):.2f} ms of the node's time")
+    rate = 2 * stored_mib / cpu_seconds  # Each byte is written once and read once.
+    print(f"writing and reading {stored_mib:.0f} MiB took {cpu_seconds:.2f} s of it: {rate:.0f} MiB/s")
 
 
 if __name__ == "__main__":

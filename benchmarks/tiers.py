@@ -1,39 +1,67 @@
-"""First tokens from each tier, over HTTP, and the room that shared prefixes take. Medians of several rounds."""
+"""Measures the time to the first token for a hit from each tier, over HTTP, and the room that shared prefixes take."""
 
 import argparse
 import os
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.client import Prompts, Timing, timed
+from benchmarks.client import Prompts, timed
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.startup import row_layout
 from preheat.frontend.text_model import TEXT_FILES
 from preheat.utils.hub import find_model, read_json
 from tests.support.server import Server
 
+_QUIET_SECONDS = 0.5
+_SPARE_DEVICE_TOKENS = 64
+_CONVERSATIONS = 20
+
+Messages = list[dict[str, str]]
+
 
 def settle(server: Server) -> float:
-    """Wait until nothing more is written. Returns the seconds until the last write ended."""
-    start = changed = time.perf_counter()
-    before = None
-    while time.perf_counter() - changed < 0.5:
+    """Waits until the server has stopped writing to its tiers. Returns the seconds until the last write ended."""
+    start = time.perf_counter()
+    last_change = start
+    last_tiers = None
+    while time.perf_counter() - last_change < _QUIET_SECONDS:
         tiers = server.stats()["tiers"]
-        if tiers != before or tiers["disk"].get("queued_bytes"):
-            before, changed = tiers, time.perf_counter()
+        if tiers != last_tiers or tiers["disk"].get("queued_bytes"):
+            last_tiers = tiers
+            last_change = time.perf_counter()
         time.sleep(0.02)
-    return changed - start
+    return last_change - start
 
 
 def forget_files(folder: str) -> None:
-    """Have the operating system drop the snapshots from its page cache."""
+    """Has the operating system drop the snapshots from its page cache."""
     for path in Path(folder).rglob("*.snapshot"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def kv_bytes_per_token(model: str) -> int:
+    shape = describe_model(read_json(find_model(model, TEXT_FILES) / "config.json")).shape
+    return row_layout(shape).token_bytes
+
+
+def store_conversations(server: Server, prompts: Prompts, system_tokens: int) -> int:
+    """Empties the cache, and sends conversations that share a system prompt. Returns their distinct tokens' number."""
+    server.http.delete("/cache").raise_for_status()
+    system = {"role": "system", "content": prompts.words(system_tokens)}
+    prefix_hashes = set()
+    for number in range(_CONVERSATIONS):
+        conversation = [system, {"role": "user", "content": f"{number}{prompts.words(60)}"}]
+        timed(server.http, conversation)
+        tokens = prompts.tokens(conversation)
+        prefix_hashes.update(hash(tuple(tokens[:length])) for length in range(1, len(tokens) + 1))
+    settle(server)
+    return len(prefix_hashes)
 
 
 def main() -> None:
@@ -45,54 +73,51 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    prompts, rounds = Prompts(arguments.model), range(arguments.rounds)
-    shape = describe_model(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).shape
-    token_bytes = row_layout(shape).token_bytes
-    # Room for one prompt, so that each pushes the last one out.
-    pool = (arguments.cached + arguments.new + 64) * token_bytes * (2 if arguments.device == "cpu" else 1)
-    branches = [prompts.branches(arguments.cached, arguments.new, 4) for _ in rounds]
-    timings: dict[str, list[Timing]] = defaultdict(list)
+    prompts = Prompts(arguments.model)
+    token_bytes = kv_bytes_per_token(arguments.model)
+    # The device has room for one prompt, so that each evicts the one before.
+    device_bytes = (arguments.cached + arguments.new + _SPARE_DEVICE_TOKENS) * token_bytes
+    if arguments.device == "cpu":
+        device_bytes *= 2  # The CPU keeps KV as f32, and the tiers as f16.
+    # Each round has one prefix, with a branch off it for each of the four cases.
+    rounds = [prompts.branches(arguments.cached, arguments.new, 4) for _ in range(arguments.rounds)]
+    for_cold, for_ram, for_warm_disk, for_cold_disk = zip(*rounds, strict=True)
+    first_token_seconds: dict[str, list[float]] = defaultdict(list)
 
-    def measure(server: Server, name: str, tier: str | None, branch: int) -> list[float]:
-        lags = []
-        for turn in rounds:
-            before = server.stats()["tiers"][tier or "device"]["hit_tokens"]
-            timings[name].append(timed(server.http, branches[turn][branch], cache_salt=str(turn)))
-            lags.append(settle(server))
-            hits = server.stats()["tiers"][tier or "device"]["hit_tokens"] - before
-            print(f"  {name}: {timings[name][-1].first_token * 1000:.1f} ms, {hits} tokens from {tier or 'any tier'}")
-        return lags
+    def measure(server: Server, case: str, tier: str | None, conversations: Sequence[Messages]) -> list[float]:
+        """Times one case in every round. Returns how long the server went on writing after each answer."""
+        write_lags = []
+        for round_number, conversation in enumerate(conversations):
+            hits_before = server.stats()["tiers"][tier or "device"]["hit_tokens"]
+            seconds = timed(server.http, conversation, cache_salt=str(round_number)).first_token
+            first_token_seconds[case].append(seconds)
+            write_lags.append(settle(server))
+            hits = server.stats()["tiers"][tier or "device"]["hit_tokens"] - hits_before
+            print(f"  {case}: {seconds * 1000:.1f} ms, {hits} tokens from {tier or 'any tier'}")
+        return write_lags
 
     with tempfile.TemporaryDirectory() as folder:
-        flags = (arguments.model, "--device", arguments.device, "--device-cache", pool, "--cache-dir", folder)
+        flags = (arguments.model, "--device", arguments.device, "--device-cache", device_bytes, "--cache-dir", folder)
         with Server(*flags) as server:
             print(server.log)
-            lags = measure(server, "cold", None, 0)
-            measure(server, "RAM", "ram", 1)
+            write_lags = measure(server, "cold", None, for_cold)
+            measure(server, "RAM", "ram", for_ram)
         with Server(*flags) as server:
-            measure(server, "disk, in the page cache", "disk", 2)
+            measure(server, "disk, in the page cache", "disk", for_warm_disk)
         forget_files(folder)
         with Server(*flags) as server:
-            measure(server, "disk, not in it", "disk", 3)
-
-            server.http.delete("/cache").raise_for_status()
-            system = {"role": "system", "content": prompts.words(arguments.cached // 2)}
-            conversations = [[system, {"role": "user", "content": f"{n}{prompts.words(60)}"}] for n in range(20)]
-            for conversation in conversations:
-                timed(server.http, conversation)
-            settle(server)
-
+            measure(server, "disk, not in it", "disk", for_cold_disk)
+            distinct_bytes = store_conversations(server, prompts, arguments.cached // 2) * token_bytes
             tiers = server.stats()["tiers"]
 
-    cold = median(timing.first_token for timing in timings["cold"])
-    for name, own in timings.items():
-        seconds = median(timing.first_token for timing in own)
-        print(f"{name:24} first token {seconds * 1000:8.1f} ms {cold / seconds:6.1f}x")
-    print(f"A cold prompt is on disk at most {max(lags):.2f} s after its answer")
-    tokens = [prompts.tokens(conversation) for conversation in conversations]
-    distinct = len({hash(tuple(own[: at + 1])) for own in tokens for at in range(len(own))}) * token_bytes
-    for name in ("ram", "disk"):
-        print(f"20 conversations in {name}: {tiers[name]['bytes'] / distinct:.3f} times their distinct tokens' KV")
+    cold_seconds = median(first_token_seconds["cold"])
+    for case, measurements in first_token_seconds.items():
+        seconds = median(measurements)
+        print(f"{case:24} first token {seconds * 1000:8.1f} ms {cold_seconds / seconds:6.1f}x")
+    print(f"A cold prompt is on disk at most {max(write_lags):.2f} s after its answer")
+    for tier in ("ram", "disk"):
+        ratio = tiers[tier]["bytes"] / distinct_bytes
+        print(f"{_CONVERSATIONS} conversations in {tier}: {ratio:.3f} times their distinct tokens' KV")
 
 
 if __name__ == "__main__":

@@ -1,34 +1,48 @@
+"""These tests replay made-up traffic, and compare the eviction policy with LRU and with the offline optimum."""
+
 import random
 
 import pytest
 
-from benchmarks.eviction import LeastRecentlyUsed, Request, optimum, replay
+from benchmarks.eviction import LeastRecentlyUsed, TracedRequest, optimal_hit_rate, replay
 from preheat.cache.eviction.policy import EvictionPolicy
 
+FIRST_TURN_BLOCKS = 4
 
-def conversations(chance):
-    """Most stop after one turn. One that has gone on is likely to go on."""
+
+def new_blocks(rng, count):
+    return [rng.getrandbits(30) for _ in range(count)]
+
+
+def conversations(rng):
+    """Returns a trace in which most conversations stop after one turn, but one that has gone on is likely to go on."""
     requests = []
-    for number in range(900):
-        time, blocks = number * 1.0, []
-        while not blocks or chance.random() < (0.15 if len(blocks) == 4 else 0.8):
-            blocks = blocks + [chance.getrandbits(30) for _ in range(1 if blocks else 4)]
-            requests.append(Request(time, len(blocks), blocks))
-            time += chance.expovariate(1 / 60)
+    for start_time in range(900):
+        time = float(start_time)
+        blocks = new_blocks(rng, FIRST_TURN_BLOCKS)
+        chance_of_another_turn = 0.15
+        while True:
+            requests.append(TracedRequest(time, len(blocks), blocks))
+            time += rng.expovariate(1 / 60)
+            if rng.random() >= chance_of_another_turn:
+                break
+            blocks = blocks + new_blocks(rng, 1)
+            chance_of_another_turn = 0.8
     return sorted(requests, key=lambda request: request.time)
 
 
-def bursts(chance):
-    """Each prompt is used thrice in a row, and never again: counting reuses would keep the wrong ones."""
+def bursts(rng):
+    """Returns a trace that sends each prompt three times and never again, so counting reuses keeps the wrong ones."""
     requests = []
-    for number in range(500):
-        blocks = [chance.getrandbits(30) for _ in range(4)]
-        requests += [Request(number + turn * 3.1, 4, blocks) for turn in range(3)]
+    for start_time in range(500):
+        blocks = new_blocks(rng, FIRST_TURN_BLOCKS)
+        requests += [TracedRequest(start_time + repeat * 3.1, len(blocks), blocks) for repeat in range(3)]
     return sorted(requests, key=lambda request: request.time)
 
 
-@pytest.mark.parametrize(("traffic", "capacity", "gain"), [(conversations, 150, 1.1), (bursts, 60, 1.0)])
-def test_the_policy_learns_the_traffic(traffic, capacity, gain):
-    trace = traffic(random.Random(0))
-    lru, ours = (replay(trace, capacity, 1, policy) for policy in (LeastRecentlyUsed(), EvictionPolicy()))
-    assert 0 < lru * gain <= ours <= optimum(trace, capacity, 1)
+@pytest.mark.parametrize(("make_trace", "capacity", "min_gain"), [(conversations, 150, 1.1), (bursts, 60, 1.0)])
+def test_the_policy_beats_lru_where_reuse_foretells_reuse_and_is_no_worse_elsewhere(make_trace, capacity, min_gain):
+    trace = make_trace(random.Random(0))
+    lru_hit_rate = replay(trace, capacity, 1, LeastRecentlyUsed())
+    hit_rate = replay(trace, capacity, 1, EvictionPolicy())
+    assert 0 < lru_hit_rate * min_gain <= hit_rate <= optimal_hit_rate(trace, capacity, 1)

@@ -1,3 +1,5 @@
+"""These tests encode a snapshot, and decode it both as it was written and with damage."""
+
 import random
 
 import numpy as np
@@ -8,23 +10,24 @@ from preheat.cache.snapshot.header import DamagedSnapshot, PageRun, encode_heade
 from preheat.cache.snapshot.snapshot_generated import KvCacheEntry
 from preheat.kv_layout import RowLayout
 from preheat.utils.tokens import pack_tokens
-from tests.support.pages import namespace
+from tests.support.pages import namespace_of
 
-ROWS = np.random.default_rng(0).integers(256, size=(21, 13), dtype=np.uint8)
-RUN = PageRun(namespace("Müller & Co"), bytes(range(32)), 48, pack_tokens(range(70_000, 70_021)))
-SNAPSHOT = Snapshot(RUN, RowLayout("f16", ((4, 6), (2, 1))), [ROWS[:16], ROWS[16:]], {3: b"abc", 21: b"defg"})
+LAYOUT = RowLayout("f16", ((4, 6), (2, 1)))
+ROWS = np.random.default_rng(0).integers(256, size=(21, LAYOUT.token_bytes), dtype=np.uint8)
+RUN = PageRun(namespace_of("Müller & Co"), bytes(range(32)), token_start=48, tokens=pack_tokens(range(70_000, 70_021)))
+SNAPSHOT = Snapshot(RUN, LAYOUT, [ROWS[:16], ROWS[16:]], last_hidden_states={3: b"abc", 21: b"defg"})
 HEADER, BODY = map(bytes, SnapshotEncoder().encode(SNAPSHOT))
+ENCODED = HEADER + BODY
 
 
-def test_a_snapshot_comes_back_as_it_was():
-    decoded = decode(HEADER + BODY)
-    assert (decoded.run, decoded.layout, decoded.last_hidden_states) == (
-        RUN,
-        SNAPSHOT.layout,
-        SNAPSHOT.last_hidden_states,
-    )
+def test_a_snapshot_decodes_to_what_was_encoded():
+    decoded = decode(ENCODED)
+    assert (decoded.run, decoded.layout, decoded.last_hidden_states) == (RUN, LAYOUT, SNAPSHOT.last_hidden_states)
     np.testing.assert_array_equal(decoded.rows[0], ROWS)
-    assert len(HEADER + BODY) <= SNAPSHOT.size_bound
+
+
+def test_an_encoded_snapshot_is_within_its_size_bound():
+    assert len(ENCODED) <= SNAPSHOT.size_bound
 
 
 def test_the_body_is_a_plain_flatbuffer_with_rows_by_layer():
@@ -33,21 +36,23 @@ def test_the_body_is_a_plain_flatbuffer_with_rows_by_layer():
     np.testing.assert_array_equal(entry.Layers(0).VDataAsNumpy(), ROWS[:, 4:10].ravel())
 
 
-def test_any_changed_or_missing_byte_is_noticed():
-    data = HEADER + BODY
-    for at in range(len(data)):
-        for changed in (data[:at], data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]):
+def test_a_snapshot_that_is_cut_or_changed_at_any_byte_counts_as_damaged():
+    for offset in range(len(ENCODED)):
+        flipped = bytearray(ENCODED)
+        flipped[offset] ^= 1 << (offset % 8)
+        for damaged in (ENCODED[:offset], bytes(flipped)):
             with pytest.raises(DamagedSnapshot):
-                decode(changed)
+                decode(damaged)
 
 
-def test_the_reader_survives_a_malformed_body_under_a_right_checksum():
-    chance, refused = random.Random(0), 0
+def test_a_malformed_body_under_a_right_checksum_is_refused_or_has_the_right_shape():
+    rng = random.Random(0)
+    refused = 0
     for _ in range(4000):
         body = bytearray(BODY)
-        for _ in range(chance.randint(1, 4)):
-            at = chance.randrange(len(body) - 4)
-            body[at : at + 4] = chance.choice([b"\0\0\0\0", b"\xff\xff\xff\x7f", b"\xff" * 4, chance.randbytes(4)])
+        for _ in range(rng.randint(1, 4)):
+            offset = rng.randrange(len(body) - 4)
+            body[offset : offset + 4] = rng.choice([b"\0\0\0\0", b"\xff\xff\xff\x7f", b"\xff" * 4, rng.randbytes(4)])
         try:
             decoded = decode(encode_header(RUN, memoryview(body)) + body)
         except DamagedSnapshot:
