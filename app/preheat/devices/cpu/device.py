@@ -4,7 +4,7 @@ import numpy as np
 
 from preheat.devices.base import AttentionShape, Device, Floats, Norm, Weights
 from preheat.devices.cpu.cores import Cores
-from preheat.devices.cpu.layers import CpuMatrix, rms_norm
+from preheat.devices.cpu.linear import CpuMatrix, rms_norm
 from preheat.devices.cpu.store import CpuStore
 from preheat.errors import OutOfDeviceMemory
 from preheat.utils.memory import available_memory

@@ -23,7 +23,7 @@ from preheat.devices.base import (
     Step,
 )
 from preheat.devices.cpu.cores import Cores
-from preheat.devices.cpu.layers import CpuMatrix, rms_norm
+from preheat.devices.cpu.linear import CpuMatrix, rms_norm
 
 _QUERY_BLOCK = 64  # keeps a block's scores in the CPU's cache, and skips most of the masked triangle
 _SHORT_RUN = 8  # in pages; below it, gathering costs less than one more matrix product

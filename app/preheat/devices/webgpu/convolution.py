@@ -27,7 +27,7 @@ class Convolver:
                 context.constant(np.array([convolution.layer], np.uint32)),
             )
             self._kernels[convolution.layer] = (
-                context.kernel("convolve", constants, *common, convolution.taps, self._result.buffer),
+                context.kernel("short_conv", constants, *common, convolution.taps, self._result.buffer),
                 context.kernel("roll_buffers", constants, *common),
             )
         context.enqueue(*(own.over(-(-shape.width // 256), inputs.rows) for own in self._kernels[convolution.layer]))

@@ -76,7 +76,7 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
             return x._replace(is_pick=True)
         role = "picked" if x.buffer is self._hidden else "picked mixture"
         picked = self._store.scratch.tensor(role, self._picks, x.width, is_pick=True)
-        kernel = self._store.planned("pick_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
+        kernel = self._store.planned("select_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
         self._enqueue(kernel.over(self._picks))
         return picked
 

@@ -47,7 +47,7 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
             for heads in range(1, shape.kv_heads + 1)
             if shape.kv_heads % heads == 0 and heads * head_bytes * self.pages <= context.binding_limit
         )
-        # attention_wide.wgsl's lanes take up to 16 dimensions each, and its workgroups 32 queries.
+        # attention_prefill.wgsl's lanes take up to 16 dimensions each, and its workgroups 32 queries.
         team = next(lanes for lanes in (4, 8, 16) if shape.head_size <= 16 * lanes)
         self._wide_shape = {"TEAM": team, "OWN": -(-shape.head_size // (4 * team))}
         self.planner = Planner(shape, Tiling(32, 128, 8192 // team), max_rows, self.pages)
@@ -118,8 +118,8 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
         buffers = (self.plan, *paged, self._partial, self._softmax)
         return _ShardKernels(
             kernel("reshape_and_cache", normed, self.plan, qkv.buffer, norm.gain if norm else qkv.buffer, *paged),
-            kernel("attention_wide", windowed | self._wide_shape, *buffers),
-            kernel("attention_narrow", windowed, *buffers),
+            kernel("attention_prefill", windowed | self._wide_shape, *buffers),
+            kernel("attention_decode", windowed, *buffers),
         )
 
     def _layout(self, first_head: int) -> Constants:

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 
-from preheat.backends.embedded.models.rope import Rope
 from preheat.devices.base import AttentionShape
 from preheat.errors import StartupError
+from preheat.kv_spec import Rope
 
 
 class DecoderConfig(BaseModel, frozen=True):
