@@ -1,17 +1,18 @@
-"""Compares a full-size model's logits with those that `benchmarks.reference_logits` wrote. Fails beyond 1%."""
+"""Compares a full-size model's logits with those that `benchmarks.reference_logits` wrote. It fails beyond 1%."""
 
 import argparse
 
 import numpy as np
 
 from preheat.backends.embedded.models import describe_model
+from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices import open_device
-from preheat.devices.base import SequenceChunk
+from preheat.devices.batch import Batch, SequenceChunk
 from preheat.kv_layout import pages_for
 from preheat.utils.hub import find_model
 
-TOLERANCE = 0.01
+MAX_RELATIVE_ERROR = 0.01
 
 
 def main() -> None:
@@ -23,21 +24,25 @@ def main() -> None:
 
     reference = np.load(arguments.reference)
     tokens = reference["tokens"].tolist()
-    checkpoint = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
-    device, model = open_device(arguments.device), describe_model(checkpoint.config)
-    model.load(checkpoint, device)
-    store = device.store(model.shape, pages_for(len(tokens)))
-    pages = np.random.default_rng(0).permutation(store.pages).tolist()
+    weights = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
+    device = open_device(arguments.device)
+    model = describe_model(weights.config)
+    model.load(weights, device)
+    runner = Runner(model, device, device.store(model.cache_spec, pages_for(len(tokens))))
+    page_table = np.random.default_rng(0).permutation(runner.store.pages).tolist()
 
-    computed, errors = 0, []
+    computed = 0
+    errors = []
     for position, expected in zip(reference["positions"], reference["logits"], strict=True):
-        for start in range(computed, position + 1, device.max_rows):
-            computed = min(start + device.max_rows, position + 1)
-            output = model.forward([SequenceChunk(tokens[start:computed], start, pages, True)], store)
-        errors.append(np.linalg.norm(output.results[0] - expected) / np.linalg.norm(expected))
-        agrees = output.results[0].argmax() == expected.argmax()
+        for start in range(computed, position + 1, device.max_batch_tokens):
+            computed = min(start + device.max_batch_tokens, position + 1)
+            chunk = SequenceChunk(tokens[start:computed], start, page_table, wants_logits=True)
+            [logits] = runner.run(Batch([chunk])).results
+        errors.append(np.linalg.norm(logits - expected) / np.linalg.norm(expected))
+        agrees = logits.argmax() == expected.argmax()
         print(f"position {position:6}: relative error {errors[-1]:.1e}, same top token: {agrees}")
-    if not np.max(errors) < TOLERANCE:
+    # The test is written this way round so that NaN fails it.
+    if not np.max(errors) < MAX_RELATIVE_ERROR:
         raise SystemExit(f"The logits differ on {device.name}.")
 
 

@@ -5,6 +5,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,48 +16,86 @@ from preheat.frontend.text_model import TEXT_FILES, read_text_model
 from preheat.utils.hub import find_model
 from tests.support.gguf_files import convert
 
-SHAPES = {"tiny": (2, 256, 512), "1b": (16, 2048, 8192), "8b": (32, 4096, 14336)}  # layers, width, MLP
-HEADS, KV_HEADS, VOCABULARY = 32, 8, 49152
+
+class Shape(NamedTuple):
+    layers: int
+    width: int
+    mlp_width: int
 
 
-def write_model(folder: Path, shape: str, tokenizer: str) -> None:
-    layers, width, inner = SHAPES[shape]
+SHAPES = {"tiny": Shape(2, 256, 512), "1b": Shape(16, 2048, 8192), "8b": Shape(32, 4096, 14336)}
+HEADS = 32
+KV_HEADS = 8
+VOCABULARY = 49152
+
+
+def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of the checkpoint's tensors, by name. A tensor's place in this order is its seed."""
+    width = shape.width
     kv_width = width // HEADS * KV_HEADS
-    sizes: dict[str, tuple[int, ...]] = {"model.embed_tokens": (VOCABULARY, width), "model.norm": (width,)}
-    sizes["lm_head"] = (VOCABULARY, width)
-    for layer in range(layers):
-        own = {
-            "input_layernorm": (width,),
-            "post_attention_layernorm": (width,),
-            **{f"self_attn.{name}_proj": (width, width) for name in "qo"},
-            **{f"self_attn.{name}_proj": (kv_width, width) for name in "kv"},
-            **{f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")},
-            "mlp.down_proj": (width, inner),
-        }
-        sizes |= {f"model.layers.{layer}.{name}": size for name, size in own.items()}
+    layer_shapes = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.o_proj": (width, width),
+        "self_attn.k_proj": (kv_width, width),
+        "self_attn.v_proj": (kv_width, width),
+        "mlp.gate_proj": (shape.mlp_width, width),
+        "mlp.up_proj": (shape.mlp_width, width),
+        "mlp.down_proj": (width, shape.mlp_width),
+    }
+    shapes: dict[str, tuple[int, ...]] = {
+        "model.embed_tokens.weight": (VOCABULARY, width),
+        "model.norm.weight": (width,),
+        "lm_head.weight": (VOCABULARY, width),
+    }
+    for layer in range(shape.layers):
+        for name, tensor_shape in layer_shapes.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = tensor_shape
+    return shapes
 
-    def tensor(seed: int, size: tuple[int, ...]) -> Weights:
-        values = np.random.default_rng(seed).standard_normal(size, np.float32) * 0.02
-        return (values + (len(size) == 1)).astype(ml_dtypes.bfloat16)
 
+def random_tensor(seed: int, shape: tuple[int, ...]) -> Weights:
+    """Returns small random weights. Those of a vector, which is a norm's gain, lie around 1."""
+    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02
+    if len(shape) == 1:
+        values += 1
+    return values.astype(ml_dtypes.bfloat16)
+
+
+def unwanted_tokens(folder: Path) -> list[int]:
+    """Returns the special tokens, and those that are not printable ASCII.
+
+    Without them a greedy reply never ends, and is text. llama-server gives up on bytes that are not UTF-8.
+    """
+    vocabulary = read_text_model(folder, VOCABULARY).byte_vocabulary
+    unprintable = [
+        token
+        for token, spelling in enumerate(vocabulary.tokens)
+        if not spelling.isascii() or not spelling.decode().isprintable()
+    ]
+    return [*unprintable, *vocabulary.special_token_ids]
+
+
+def write_model(folder: Path, shape: Shape, tokenizer: str) -> None:
+    """Writes the checkpoint's files, with those of the tokenizer copied from a hub id or a folder."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
-    with ThreadPoolExecutor() as threads:
-        tensors = threads.map(tensor, range(len(sizes)), sizes.values())
-        named = {f"{name}.weight": values for name, values in zip(sizes, tensors, strict=True)}
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_model(tokenizer, TEXT_FILES) / name, folder / name)
-    # So that a greedy reply never ends, and is text: llama-server gives up on bytes that are not UTF-8.
-    vocabulary = read_text_model(folder, VOCABULARY).byte_vocabulary
-    odd = [token for token, own in enumerate(vocabulary.tokens) if not own.isascii() or not own.decode().isprintable()]
-    named["lm_head.weight"][[*odd, *vocabulary.special_token_ids]] = 0
-    save_file(named, folder / "model.safetensors", metadata={"format": "pt"})
+
+    shapes = tensor_shapes(shape)
+    with ThreadPoolExecutor() as threads:
+        values = threads.map(random_tensor, range(len(shapes)), shapes.values())
+        tensors = dict(zip(shapes, values, strict=True))
+    tensors["lm_head.weight"][unwanted_tokens(folder)] = 0
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "intermediate_size": inner,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_width,
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
         "vocab_size": VOCABULARY,
@@ -68,13 +107,17 @@ def write_model(folder: Path, shape: str, tokenizer: str) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--gguf", type=Path, help="also write it there, as float16")
     arguments = parser.parse_args()
-    write_model(arguments.folder, arguments.shape, arguments.tokenizer)
+    write_model(arguments.folder, SHAPES[arguments.shape], arguments.tokenizer)
     if arguments.gguf:
         convert(arguments.folder, arguments.gguf)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("output", help="a .npz file")
@@ -20,8 +21,12 @@ if __name__ == "__main__":
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
     count = arguments.tokens
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=count)
-    # Spans of every kind: short and long prefills, a warm request's 64 tokens, and decoding.
+    # The gaps between these make chunks of every kind: short and long prefills, a warm request's 64, and decodes.
     positions = [2, 9, 40, count // 2, count - 69, *range(count - 5, count)]
     with torch.no_grad():
         logits = model(torch.tensor(tokens[None], device=device)).logits[0, positions]
     np.savez(arguments.output, tokens=tokens, positions=positions, logits=logits.cpu().numpy())
+
+
+if __name__ == "__main__":
+    main()

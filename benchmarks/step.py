@@ -1,42 +1,86 @@
-"""Where a step's time goes: whole steps of each kind, with no server around them, and the share of each kernel."""
+"""Times whole steps of each kind, with no server around them, and on a GPU the share of each kernel."""
 
 import argparse
 import time
+import timeit
 from array import array
 from collections.abc import Sequence
-from functools import partial
 from statistics import median
-from timeit import repeat
 
 from preheat.backends.embedded.models import describe_model
+from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices import open_device
-from preheat.devices.base import MAX_SEQUENCES, SamplingStep, SequenceChunk
+from preheat.devices.base import AnyDevice
+from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.webgpu.context import Context
 from preheat.devices.webgpu.device import GpuDevice
 from preheat.devices.webgpu.native import Launch
 from preheat.kv_layout import pages_for
 from preheat.utils.hub import find_model
 
-REPLAYS = 4
-WARM_UP = 0.4  # seconds; an idle GPU has lowered its clocks
+KERNEL_REPEATS = 4
+WARM_UP_SECONDS = 0.4  # An idle GPU has lowered its clocks.
+TOKEN = 5  # Any token would do.
 
 
-def kernel_times(context: Context, launches: Sequence[Launch]) -> dict[str, float]:
-    """Milliseconds on the GPU: each kernel's launches, replayed by themselves."""
+def kernel_milliseconds(context: Context, launches: Sequence[Launch]) -> dict[str, float]:
+    """Returns each kernel's time on the GPU, measured by running its launches again by themselves."""
     by_kernel: dict[str, list[Launch]] = {}
     for launch in launches:
         by_kernel.setdefault(launch.pipeline.label, []).append(launch)
-    return {name: replay(context, own * REPLAYS) * 1000 / REPLAYS for name, own in by_kernel.items()}
+    return {
+        name: seconds_on_gpu(context, kernel_launches * KERNEL_REPEATS) * 1000 / KERNEL_REPEATS
+        for name, kernel_launches in by_kernel.items()
+    }
 
 
-def replay(context: Context, launches: list[Launch]) -> float:
-    commands = context.record(launches)
+def seconds_on_gpu(context: Context, launches: list[Launch]) -> float:
+    """Times these launches on an idle GPU, without the time that recording them takes."""
+    commands = context.finish(context.record(launches))
     context.read([])
     started = time.perf_counter()
-    context.replay(commands)
+    context.run(commands)
     context.read([])
     return time.perf_counter() - started
+
+
+def steps_to_time(device: AnyDevice, vocabulary: int, context: int) -> dict[str, list[SequenceChunk]]:
+    """Returns the chunks of each kind of step, by name. The heaviest come first, since they raise a GPU's clocks."""
+    prefix = array("I", range(pages_for(context)))
+    greedy = SamplingStep(vocabulary, uniform=0.5)
+
+    def decodes(count: int, sampling: SamplingStep) -> list[SequenceChunk]:
+        """Returns sequences that share the prefix, and have one page each after it."""
+        page_tables = [prefix + array("I", [len(prefix) + number]) for number in range(count)]
+        return [SequenceChunk([TOKEN], context, page_table, True, sampling) for page_table in page_tables]
+
+    steps = {}
+    for tokens in (min(device.max_batch_tokens, context), 64):
+        chunk = SequenceChunk([TOKEN] * tokens, context - tokens, prefix, True, greedy)
+        steps[f"the last {tokens} tokens of a prompt"] = [chunk]
+    steps["1 stream, top-k and top-p"] = decodes(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))
+    for count in (device.max_sequences, 8, 1):
+        steps[f"{count} streams"] = decodes(count, greedy)
+    return steps
+
+
+def report(name: str, chunks: list[SequenceChunk], runner: Runner, device: AnyDevice, rounds: int) -> None:
+    """Prints the median time of one kind of step, and on a GPU its kernels' times."""
+
+    def run_step() -> None:
+        runner.run(Batch(chunks))
+
+    run_step()  # This compiles the kernels.
+    warm_at = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < warm_at:
+        run_step()
+    seconds = median(timeit.repeat(run_step, number=1, repeat=rounds))
+    print(f"{name:36}{seconds * 1000:9.2f} ms")
+    if isinstance(device, GpuDevice):
+        launches = list(device.context.submitted)
+        kernels = kernel_milliseconds(device.context, launches)
+        print(f"    {len(launches)} launches: " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
 
 
 def main() -> None:
@@ -47,34 +91,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
 
-    checkpoint = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
-    device, model, context = open_device(arguments.device), describe_model(checkpoint.config), arguments.context
-    model.load(checkpoint, device)
-    prefix = array("I", range(pages_for(context)))
-    store = device.store(model.shape, len(prefix) + MAX_SEQUENCES)
-    greedy = SamplingStep(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.5)
-
-    def streams(count: int, draw: SamplingStep = greedy) -> list[SequenceChunk]:
-        return [SequenceChunk([5], context, prefix + array("I", [len(prefix) + at]), True, draw) for at in range(count)]
-
-    # The heaviest come first, since they raise a GPU's clocks.
-    steps = {
-        f"the last {rows} tokens of a prompt": [SequenceChunk([5] * rows, context - rows, prefix, True, greedy)]
-        for rows in (min(device.max_rows, context), 64)
-    }
-    steps["1 stream, top-k and top-p"] = streams(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))
-    steps |= {f"{count} streams": streams(count) for count in (MAX_SEQUENCES, 8, 1)}
-    for name, spans in steps.items():
-        model.forward(spans, store)
-        launches = list(device.context.submitted) if isinstance(device, GpuDevice) else []
-        warm = time.perf_counter() + WARM_UP
-        while time.perf_counter() < warm:
-            model.forward(spans, store)
-        times = repeat(partial(model.forward, spans, store), number=1, repeat=arguments.rounds)
-        print(f"{name:36}{median(times) * 1000:9.2f} ms")
-        if isinstance(device, GpuDevice):
-            kernels = kernel_times(device.context, launches)
-            print(f"    {len(launches)} launches: " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
+    weights = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
+    device = open_device(arguments.device)
+    model = describe_model(weights.config)
+    model.load(weights, device)
+    store = device.store(model.cache_spec, pages_for(arguments.context) + device.max_sequences)
+    runner = Runner(model, device, store)
+    for name, chunks in steps_to_time(device, model.vocabulary, arguments.context).items():
+        report(name, chunks, runner, device, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-// Joins the parts of each head's attention, and normalizes its softmax. Teams of lanes take every TEAMS-th part.
+// Joins the KV splits of one head of one row, and normalizes its softmax. A team of lanes takes every TEAMS-th split.
 //
 //   partial, softmax  as include/attention.wgsl leaves them
-//   attended          [rows, HEADS, HEAD_SIZE] f32
+//   result            [rows, HEADS, HEAD_SIZE] f32
 //   grid              (HEADS, rows)
 
 // include plan
@@ -13,33 +13,34 @@ const TEAMS = 128u / QUADS;
 
 @group(0) @binding(1) var<storage, read> partial: array<vec4<f32>>;
 @group(0) @binding(2) var<storage, read> softmax: array<vec2<f32>>;
-@group(0) @binding(3) var<storage, read_write> attended: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read_write> result: array<vec4<f32>>;
 
-struct Part { sums: vec4<f32>, peak: f32, total: f32 }
+// This is a softmax over some keys, for 4 dimensions: the weighted values, the highest score, and the summed weights.
+struct Split { sums: vec4<f32>, peak: f32, total: f32 }
 
-var<workgroup> by_lane: array<Part, TEAMS * QUADS>;
+var<workgroup> by_lane: array<Split, TEAMS * QUADS>;
 
-fn join(a: Part, b: Part) -> Part {
+fn join(a: Split, b: Split) -> Split {
     let peak = max(a.peak, b.peak);
-    let fade = exp2(vec2(a.peak, b.peak) - peak);
-    return Part(a.sums * fade.x + b.sums * fade.y, peak, a.total * fade.x + b.total * fade.y);
+    let rescale = exp2(vec2(a.peak, b.peak) - peak);
+    return Split(a.sums * rescale.x + b.sums * rescale.y, peak, a.total * rescale.x + b.total * rescale.y);
 }
 
 @compute @workgroup_size(TEAMS * QUADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
     let row = row_at(group.y);
-    var joined = Part(vec4(0.0), -1e30, 0.0);
-    for (var part = lane / QUADS; part < row.parts; part += TEAMS) {
-        let at = (row.first_part + part) * HEADS + group.x;
-        joined = join(joined, Part(partial[at * QUADS + lane % QUADS], softmax[at].x, softmax[at].y));
+    var joined = Split(vec4(0.0), -1e30, 0.0);
+    for (var split = lane / QUADS; split < row.kv_splits; split += TEAMS) {
+        let index = (row.first_split + split) * HEADS + group.x;
+        joined = join(joined, Split(partial[index * QUADS + lane % QUADS], softmax[index].x, softmax[index].y));
     }
     by_lane[lane] = joined;
     workgroupBarrier();
 
     if lane < QUADS {
-        for (var team = 1u; team < min(TEAMS, row.parts); team++) {
+        for (var team = 1u; team < min(TEAMS, row.kv_splits); team++) {
             joined = join(joined, by_lane[team * QUADS + lane]);
         }
-        attended[(group.y * HEADS + group.x) * QUADS + lane] = joined.sums / joined.total;
+        result[(group.y * HEADS + group.x) * QUADS + lane] = joined.sums / joined.total;
     }
 }

@@ -1,7 +1,8 @@
-// Duplicates one page in one pair of the store's buffers.
+// Copies one page to another within one shard of the store, for copy-on-write. Each lane moves 16 bytes of each buffer.
 //
-//   pages  (source, target)
-//   grid   (KV_HEADS * HEAD_SIZE * PAGE_SIZE / 8 / 64)
+//   pages         the numbers of the source and of its copy
+//   keys, values  as include/pages.wgsl lays them out
+//   grid          (KV_HEADS * HEAD_SIZE * PAGE_SIZE / 8 / 64)
 
 // include pages
 

@@ -1,7 +1,7 @@
 // Looks up each row's token in one slab of the embedding table.
 //
 //   table   [TOKENS, WIDTH] 16-bit, from FIRST_TOKEN on
-//   hidden  [rows, WIDTH] f32
+//   result  [rows, WIDTH] f32
 //   grid    (rows)
 
 // include plan, half
@@ -11,16 +11,16 @@ const TOKENS: u32 = 64u;
 const FIRST_TOKEN: u32 = 0u;
 
 @group(0) @binding(1) var<storage, read> table: array<vec2<u32>>;
-@group(0) @binding(2) var<storage, read_write> hidden: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> result: array<vec4<f32>>;
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
-    // A token of an earlier slab wraps around, and so is out of range too.
+    // For a token of an earlier slab the subtraction wraps around, so that token is out of range too.
     let token = row_at(group.x).token - FIRST_TOKEN;
     if token >= TOKENS {
         return;
     }
-    for (var i = lane; i < WIDTH / 4u; i += 256u) {
-        hidden[group.x * (WIDTH / 4u) + i] = widen(table[token * (WIDTH / 4u) + i]);
+    for (var quad = lane; quad < WIDTH / 4u; quad += 256u) {
+        result[group.x * (WIDTH / 4u) + quad] = widen(table[token * (WIDTH / 4u) + quad]);
     }
 }

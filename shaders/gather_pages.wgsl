@@ -1,5 +1,5 @@
-// Copies pages out of one pair of the store's buffers, as rows. A lane takes 8 dimensions of one token.
-// include/rows.wgsl has the bindings.
+// Copies pages out of one shard of the store, as rows. A lane takes 8 dimensions of one token.
+// include/rows.wgsl has the bindings and the grid.
 
 // include pages, rows
 
@@ -16,8 +16,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
 
     var value: vec4<u32>;
     for (var i = 0u; i < 4u; i++) {
-        let at = start + (octet * 8u + i * 2u) * 2u + token / 8u;
-        value[i] = pair(values[at], values[at + 2u], token % 8u);
+        let source = start + (octet * 8u + i * 2u) * 2u + token / 8u;
+        value[i] = pair(values[source], values[source + 2u], token % 8u);
     }
     rows[row_start(id.y, token, 1u, kv_head) + octet] = value;
 }

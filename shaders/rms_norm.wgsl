@@ -1,6 +1,6 @@
-// normed = x / rms(x) * gain, a row to a workgroup.
+// Computes an RMS norm, x / sqrt(mean(x * x) + EPSILON) * gain. Each workgroup takes one row.
 //
-//   x, normed  [rows, WIDTH] f32
+//   x, result  [rows, WIDTH] f32
 //   gain       [WIDTH] f32
 //   grid       (rows)
 
@@ -10,18 +10,18 @@ const LANES = 64u;
 
 @group(0) @binding(0) var<storage, read> x: array<vec4<f32>>;
 @group(0) @binding(1) var<storage, read> gain: array<vec4<f32>>;
-@group(0) @binding(2) var<storage, read_write> normed: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read_write> result: array<vec4<f32>>;
 
 var<workgroup> squares: array<f32, LANES>;
 
 @compute @workgroup_size(LANES)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
     let start = group.x * (WIDTH / 4u);
-    var own = 0.0;
+    var lane_squares = 0.0;
     for (var i = lane; i < WIDTH / 4u; i += LANES) {
-        own += dot(x[start + i], x[start + i]);
+        lane_squares += dot(x[start + i], x[start + i]);
     }
-    squares[lane] = own;
+    squares[lane] = lane_squares;
     workgroupBarrier();
 
     var total = 0.0;
@@ -30,6 +30,6 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     let scale = inverseSqrt(total / f32(WIDTH) + EPSILON);
     for (var i = lane; i < WIDTH / 4u; i += LANES) {
-        normed[start + i] = x[start + i] * scale * gain[i];
+        result[start + i] = x[start + i] * scale * gain[i];
     }
 }

@@ -1,15 +1,18 @@
-// Moves each sequence's rolling buffer on to its last row. include/convolution.wgsl has the bindings.
+// Advances each sequence's rolling buffer to its last row in this step.
+// include/convolution.wgsl has the bindings and the grid.
 
 // include plan, convolution
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let place = place_of(id.y);
-    if id.x >= QUADS || place.after > 0u {
+    let quad = id.x;
+    let row = id.y;
+    let conv_row = conv_row_at(row);
+    if quad >= QUADS || conv_row.rows_after > 0u {
         return;
     }
-    // The oldest first, so that each entry is read before it is overwritten.
-    for (var index = 0u; index < TAPS - 1u; index++) {
-        buffers[buffered(place, index, id.x)] = signal(id.y, place, TAPS - 2u - index, id.x);
+    // The oldest entry goes first, so that each is read before it is overwritten.
+    for (var entry = 0u; entry < TAPS - 1u; entry++) {
+        buffers[buffer_index(conv_row, entry, quad)] = gated_signal(row, conv_row, TAPS - 2u - entry, quad);
     }
 }

@@ -1,7 +1,8 @@
-// A convolution layer's result. It leaves the rolling buffers to roll_buffers, since other rows still read them.
+// Computes a convolution layer's result. It leaves the rolling buffers to roll_buffers, since other rows still read
+// them. include/convolution.wgsl has the other bindings and the grid.
 //
-//   taps    [TAPS + 1, WIDTH] f32: for the oldest token first, and then the bias
-//   result  [rows, WIDTH] f32; include/convolution.wgsl has the other bindings
+//   taps    [TAPS + 1, WIDTH] f32: the oldest token's weights first, and the bias last
+//   result  [rows, WIDTH] f32
 
 // include plan, convolution
 
@@ -10,13 +11,15 @@
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x >= QUADS {
+    let quad = id.x;
+    let row = id.y;
+    if quad >= QUADS {
         return;
     }
-    let place = place_of(id.y);
-    var sum = taps[TAPS * QUADS + id.x];
+    let conv_row = conv_row_at(row);
+    var sum = taps[TAPS * QUADS + quad];
     for (var tap = 0u; tap < TAPS; tap++) {
-        sum += taps[tap * QUADS + id.x] * signal(id.y, place, TAPS - 1u - tap, id.x);
+        sum += taps[tap * QUADS + quad] * gated_signal(row, conv_row, TAPS - 1u - tap, quad);
     }
-    result[id.y * QUADS + id.x] = sum * inputs[(id.y * 3u + 1u) * QUADS + id.x];
+    result[row * QUADS + quad] = sum * inputs[(row * 3u + 1u) * QUADS + quad];
 }

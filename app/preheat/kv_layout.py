@@ -1,4 +1,4 @@
-"""Model state as the lower tiers see it: opaque bytes, a row for each token."""
+"""Describes model state as the lower tiers see it: opaque bytes, with a row for each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,20 @@ from preheat.utils.units import MIB
 PAGE_SIZE = 16
 """A page holds the KV of this many tokens."""
 
+# State of these dtypes is cut into rows only to fit the snapshot format. Its rows do not stand for tokens.
 OPAQUE = "opaque"
-"""The dtype of a checkpoint's part, or of a whole slot, whose rows are not its tokens'."""
-CONVOLUTION, CROSS_ATTENTION = "convolution-f32", "cross-attention"
-"""Likewise: of rolling buffers, and of the KV of an encoder's whole output."""
+"""This is the dtype of a part of an engine's own checkpoint, or of a whole llama.cpp slot."""
+CONVOLUTION = "convolution-f32"
+"""This is the dtype of the rolling buffers of the embedded engine's convolution layers."""
+CROSS_ATTENTION = "cross-attention"
+"""This is the dtype of the KV of an encoder's whole output."""
 
 Rows = NDArray[np.uint8]
-"""[tokens, token_bytes]. A row is each layer's key and then its value, from the first layer to the last."""
+"""Rows have the shape [tokens, token_bytes]. A row holds each layer's key and then its value, in the layers' order."""
+
+_RUN_BYTES = 32 * MIB
+_MIN_RUN_PAGES = 4
+_MAX_RUN_PAGES = 32
 
 
 def pages_for(tokens: int) -> int:
@@ -29,9 +36,11 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class RowLayout:
+    """Says how a row's bytes divide into the keys and values of a model's layers."""
+
     dtype: str
     layers: tuple[tuple[int, int], ...]
-    """The bytes of one token's key and value, in each layer."""
+    """For each layer, these are the sizes in bytes of one token's key and of its value."""
 
     @cached_property
     def token_bytes(self) -> int:
@@ -39,13 +48,15 @@ class RowLayout:
 
     @cached_property
     def columns(self) -> list[slice]:
-        """Where each layer's key, and then its value, is in a row."""
-        return [slice(*ends) for ends in pairwise(accumulate(chain.from_iterable(self.layers), initial=0))]
+        """These slices of a row hold the first layer's key, its value, the second layer's key, and so on."""
+        offsets = accumulate(chain.from_iterable(self.layers), initial=0)
+        return [slice(start, stop) for start, stop in pairwise(offsets)]
 
     @property
     def run_pages(self) -> int:
-        """How many pages move between tiers at once, and so make a snapshot."""
-        return min(max(32 * MIB // (self.token_bytes * PAGE_SIZE), 4), 32)
+        """This many pages move between tiers at once, and so make up one snapshot."""
+        pages = _RUN_BYTES // (self.token_bytes * PAGE_SIZE)
+        return min(max(pages, _MIN_RUN_PAGES), _MAX_RUN_PAGES)
 
 
 @dataclass(frozen=True)
@@ -59,8 +70,9 @@ class Chunks:
         return sum(array.size for array in self.arrays)
 
     def between(self, start: int, stop: int) -> "Chunks":
-        """Returns views of these bytes."""
-        views, offset = [], 0
+        """Returns the bytes from `start` up to `stop`, as views that copy nothing."""
+        views = []
+        offset = 0
         for array in self.arrays:
             if start < offset + array.size and offset < stop:
                 views.append(array[max(start - offset, 0) : stop - offset])
@@ -68,6 +80,7 @@ class Chunks:
         return Chunks(views)
 
     def copy_to(self, target: Rows) -> None:
+        """Writes all the bytes, end to end, to the start of a flat array."""
         offset = 0
         for array in self.arrays:
             target[offset : offset + array.size] = array

@@ -1,36 +1,39 @@
-// What one step computes, uploaded in one write. devices/webgpu/plan.py builds it.
+// The plan of one step: all that kernels need to know about its batch, uploaded in one write.
+// devices/webgpu/plan.py builds it.
+//
+//   plan  a header of section starts, followed by words: a Row for each token, page tables, and then the sections
 
 struct Plan {
-    // Where each section starts in `words`. Rows start at 0.
-    rotations: u32,
-    wide_tiles: u32,
-    narrow_tiles: u32,
-    picks: u32,
-    draws: u32,
-    places: u32,
+    // Each field says where a section starts in `words`.
+    rotations: u32,  // [rows, 2, HEAD_SIZE / 2] f32: RoPE's cosines and sines
+    prefill_tiles: u32,  // a Tile for each tile of attention_prefill
+    decode_tiles: u32,  // a Tile for each tile of attention_decode
+    logit_rows: u32,  // the rows whose logits are wanted
+    sampling_steps: u32,  // a SamplingStep for each logit row; see sample.wgsl
+    conv_rows: u32,  // a ConvRow for each row; see include/convolution.wgsl
     words: array<u32>,
 }
 
-// One token. Its attention is computed in `parts` shares of the keys, kept from `first_part` on.
-struct Row { token: u32, slot: u32, position: u32, first_part: u32, parts: u32 }
+// One token. Its attention is computed in `kv_splits` partial results, which are kept from `first_split` on.
+struct Row { token: u32, slot: u32, position: u32, first_split: u32, kv_splits: u32 }
 
-// Some queries, and a range of keys that they all read through one page table.
+// Some queries of a segment, which is a list of rows that read one range of keys through one page table.
 struct Tile {
-    members: u32,  // where the list of its rows starts in `words`
-    rows: u32,
-    first_query: u32,  // queries are numbered member * GROUP + head
-    table: u32,  // where the page table starts in `words`
+    row_list: u32,  // where the segment's rows are listed in `words`
+    rows: u32,  // the length of that list
+    first_query: u32,  // A query's number is its row's place in the list * GROUP + its head's place in the group.
+    page_table: u32,  // where the page table starts in `words`
     first_key: u32,  // a multiple of 128
     last_key: u32,
-    earliest: u32,  // of its queries' positions
-    part: u32,  // it fills these of each of its rows' parts
-    parts: u32,
+    earliest_position: u32,  // among the tile's queries
+    first_split: u32,  // The tile fills `kv_splits` of each row's partial results, from this one on.
+    kv_splits: u32,
 }
 
 @group(0) @binding(0) var<storage, read> plan: Plan;
 
-fn four_words(at: u32) -> vec4<u32> {
-    return vec4(plan.words[at], plan.words[at + 1u], plan.words[at + 2u], plan.words[at + 3u]);
+fn four_words(start: u32) -> vec4<u32> {
+    return vec4(plan.words[start], plan.words[start + 1u], plan.words[start + 2u], plan.words[start + 3u]);
 }
 
 fn row_at(index: u32) -> Row {
@@ -39,8 +42,8 @@ fn row_at(index: u32) -> Row {
 }
 
 fn tile_at(section: u32, index: u32) -> Tile {
-    let at = section + index * 9u;
-    let a = four_words(at);
-    let b = four_words(at + 4u);
-    return Tile(a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w, plan.words[at + 8u]);
+    let start = section + index * 9u;
+    let low = four_words(start);
+    let high = four_words(start + 4u);
+    return Tile(low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w, plan.words[start + 8u]);
 }

@@ -1,4 +1,5 @@
-// sums + a * b, spelled as chains of fused multiply-adds: the operators cost a quarter more instructions.
+// Both functions return sums + a * b. They spell it as chains of fused multiply-adds, since the operators cost a
+// quarter more instructions.
 
 fn add_column(sums: vec4<f32>, a: mat4x4<f32>, b: vec4<f32>) -> vec4<f32> {
     return fma(a[3], b.wwww, fma(a[2], b.zzzz, fma(a[1], b.yyyy, fma(a[0], b.xxxx, sums))));

@@ -1,3 +1,5 @@
+"""Which device --device opens on a machine with no hardware GPU."""
+
 import logging
 
 import pytest
@@ -6,12 +8,14 @@ from preheat.devices import open_device
 from preheat.errors import StartupError
 
 
-class Adapter:
+class FakeAdapter:
+    """Stands in for a wgpu adapter of some type."""
+
     def __init__(self, kind):
         self.info = {"adapter_type": kind, "device": "llvmpipe"}
 
 
-@pytest.mark.parametrize(("adapters", "reason"), [([], "no Vulkan"), ([Adapter("CPU")], "llvmpipe, is software")])
+@pytest.mark.parametrize(("adapters", "reason"), [([], "no Vulkan"), ([FakeAdapter("CPU")], "llvmpipe, is software")])
 def test_auto_takes_the_cpu_and_says_why_in_one_line(monkeypatch, caplog, adapters, reason):
     monkeypatch.setattr("preheat.devices.webgpu.context._adapters", lambda: adapters)
     with caplog.at_level(logging.INFO):

@@ -1,21 +1,14 @@
-"""The kernels against the CPU device, at shapes and limits that the tiny checkpoints do not reach."""
+"""Compares the GPU's kernels with the CPU device, at shapes and limits that the tiny checkpoints do not reach."""
+
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from preheat.chat import Sampling
-from preheat.devices.base import (
-    NO_TOKEN,
-    Attention,
-    AttentionShape,
-    Batch,
-    Convolution,
-    ConvolutionShape,
-    Norm,
-    SamplingStep,
-    SequenceChunk,
-)
+from preheat.devices.base import NO_TOKEN, Norm
+from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.cpu.device import CpuDevice
 from preheat.devices.webgpu import shaders
 from preheat.devices.webgpu.context import Context
@@ -23,6 +16,7 @@ from preheat.devices.webgpu.device import GpuDevice
 from preheat.devices.webgpu.native import PublicCalls
 from preheat.errors import DeviceError
 from preheat.frontend.sampling import Sampler
+from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
 
 CPU = CpuDevice()
 WEBGPU_DEFAULTS = {
@@ -31,11 +25,13 @@ WEBGPU_DEFAULTS = {
     "max-compute-invocations-per-workgroup": 256,
     "max-storage-buffers-per-shader-stage": 8,
 }
+ONE_HEAD = AttentionSpec(heads=1, kv_heads=1, head_size=16)
+ATTENTION_TOLERANCE = 5e-3  # A key can round to neighbouring float16 values on the two devices.
 
 
 @pytest.fixture(scope="module")
 def gpu(adapter):
-    """With no more than WebGPU promises."""
+    """A GPU with no higher limits than WebGPU promises, and no subgroups."""
     return GpuDevice(Context(adapter, WEBGPU_DEFAULTS, subgroups=False))
 
 
@@ -43,69 +39,84 @@ def normal(seed, *shape, scale=1.0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
 
 
-def on(device, values):
-    """Activations for every token, where `upload` is for one row a sequence."""
-    if device is CPU:
-        return values.copy()
-    tensor = device.scratch.tensor("test", *values.shape)
-    device.context.write(tensor.buffer, values)
-    return tensor
+def assert_alike(actual_arrays, expected_arrays, tolerance=2e-4):
+    for actual, expected in zip(actual_arrays, expected_arrays, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-def projections(device, rows, inputs, outputs, dtype):
-    weights, bias = normal(0, outputs, inputs, scale=0.1).astype(dtype), normal(1, outputs)
+def store_of(device, *layers, pages=1):
+    return device.store(CacheSpec(layers), pages)
+
+
+def attend(device, store, batch, qkv, layer=0, head_norm=None):
+    """Runs one attention layer as a step of its own, and returns its result."""
+    [result] = device.download(store.begin_step(batch).attention(device.upload(qkv), layer, head_norm))
+    return result
+
+
+def qkv_width(spec):
+    return spec.query_width + 2 * spec.kv_width
+
+
+def run_linear_layers(device, rows, inputs, outputs, dtype):
+    """Returns the results of a normed layer with a second one added to it, and of a gated layer."""
+    weights = normal(0, outputs, inputs, scale=0.1).astype(dtype)
+    bias = normal(1, outputs)
     norm = Norm(device.vector(normal(2, inputs)), 1e-5)
-    x = on(device, normal(3, rows, inputs))
+    x = device.upload(normal(3, rows, inputs))
     plain = device.linear(x, device.matrix(weights, bias), norm)
-    device.add_linear(plain, x, device.matrix(weights))
-    return device.download(plain, device.linear(x, device.gated_matrix(weights, bias), norm))
-
-
-def assert_alike(ours, theirs, tolerance=2e-4):
-    for a, b in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)
+    summed = device.linear(x, device.matrix(weights), residual=plain)
+    gated = device.linear(x, device.matrix(weights, bias, gated=True), norm, "silu")
+    return device.download(summed, gated)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 13, 17, 130])
-def test_linear_layers_agree(gpu, rows):
+def test_linear_layers_agree_with_the_cpu(gpu, rows):
     case = (rows, 1104, 138, ml_dtypes.bfloat16)
-    assert_alike(projections(gpu, *case), projections(CPU, *case))
+    assert_alike(run_linear_layers(gpu, *case), run_linear_layers(CPU, *case))
 
 
 @pytest.mark.parametrize("rows", [2, 70])
 def test_a_matrix_over_the_binding_limit_is_cut_into_slabs(adapter, rows):
     gpu = GpuDevice(Context(adapter, calls=PublicCalls()))
-    case = (rows, 16, 600, np.float16)
-    for role, width in [("test", 16), ("normed", 16), ("linear", 600), ("gated", 300)]:
-        gpu.scratch.tensor(role, rows, width)
-    gpu.context.binding_limit = 16 * 2 * 300
-    table = normal(0, 600, 16).astype(np.float16)
-    assert len(gpu.matrix(table).slabs) == 2
-    assert_alike(projections(gpu, *case), projections(CPU, *case))
+    load_matrix = gpu.matrix
 
+    def load_in_slabs_of_300(*arguments, **options):
+        with patch.object(gpu.context, "binding_limit", 300 * 16 * 2):
+            return load_matrix(*arguments, **options)
+
+    gpu.matrix = load_in_slabs_of_300
+    table = normal(0, 600, 16).astype(np.float16)
     matrix = gpu.matrix(table)
-    gpu.context.binding_limit = 128 << 20
+    assert len(matrix.slabs) == 2
+    case = (rows, 16, 600, np.float16)
+    assert_alike(run_linear_layers(gpu, *case), run_linear_layers(CPU, *case))
+
     tokens = [0, 299, 300, 599]
-    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(Batch([SequenceChunk(tokens, 0, [0], False)], normal(0, 8)))
+    step = store_of(gpu, ONE_HEAD).begin_step(Batch([SequenceChunk(tokens, 0, [0], False)]))
     np.testing.assert_array_equal(gpu.download(step.embed(matrix))[0], table[tokens])
 
 
-def attention(device, shape, window=None, pages=40):
-    """A long sequence in scattered pages, and a branch of it from a copied page."""
-    store = device.store(shape, pages)
-    table = [int(page) for page in np.random.default_rng(0).permutation(40) + pages - 40]
-    branch = [*table[:17], *table[30:]]
-    layer = Attention(0, window, Norm(device.vector(normal(1, 2, shape.head_size)), 1e-6))
-    width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
-    steps = [[(0, 200, table)], [(200, 75, table)], [(275, 1, table), (275, 3, branch)], [(278, 1, branch)]]
+def rotating(heads, kv_heads, head_size, window=None):
+    """Describes an attention layer in which each pair of dimensions turns 0.9 times as fast as the one before."""
+    return AttentionSpec(heads, kv_heads, head_size, window=window, rope=Rope(rope_theta=0.9 ** (-head_size / 2)))
+
+
+def run_branching_attention(device, spec, pages=40):
+    """Returns the attention of a long sequence in scattered pages, and of a branch of it from a copied page."""
+    store = store_of(device, spec, pages=pages)
+    trunk = (np.random.default_rng(0).permutation(40) + pages - 40).tolist()
+    branch = [*trunk[:17], *trunk[30:]]
+    head_norm = Norm(device.vector(normal(1, 2, spec.head_size)), 1e-6)
+    # Each chunk is (start, tokens, page table).
+    steps = [[(0, 200, trunk)], [(200, 75, trunk)], [(275, 1, trunk), (275, 3, branch)], [(278, 1, branch)]]
     results = []
-    for seed, spans in enumerate(steps):
-        if seed == 2:
-            store.copy_page(table[17], branch[17])
-        frequencies = 0.9 ** np.arange(shape.head_size // 2, dtype=np.float32)
-        batch = Batch([SequenceChunk([0] * count, start, own, False) for start, count, own in spans], frequencies)
-        qkv = on(device, normal(seed, len(batch.tokens), width))
-        results += device.download(store.step(batch).attend(qkv, layer))
+    for number, chunks in enumerate(steps):
+        if number == 2:
+            store.copy_page(trunk[17], branch[17])
+        batch = Batch([SequenceChunk([0] * tokens, start, page_table, False) for start, tokens, page_table in chunks])
+        qkv = normal(number, len(batch.tokens), qkv_width(spec))
+        results.append(attend(device, store, batch, qkv, head_norm=head_norm))
     return results
 
 
@@ -119,157 +130,173 @@ def attention(device, shape, window=None, pages=40):
         (1, 1, 256, None, True),
     ],
 )
-def test_attention_agrees(adapter, heads, kv_heads, head_size, window, subgroups):
+def test_attention_agrees_with_the_cpu(adapter, heads, kv_heads, head_size, window, subgroups):
     gpu = GpuDevice(Context(adapter, WEBGPU_DEFAULTS, subgroups=subgroups))
-    shape = AttentionShape(1, heads, kv_heads, head_size)
-    # A key can round to the neighbouring float16 on the two devices.
-    assert_alike(attention(gpu, shape, window), attention(CPU, shape, window), 5e-3)
+    spec = rotating(heads, kv_heads, head_size, window)
+    assert_alike(run_branching_attention(gpu, spec), run_branching_attention(CPU, spec), ATTENTION_TOLERANCE)
 
 
-def streams(device, shape, window):
-    """Streams that share nested prefixes, out of order, beside one that shares nothing and a prompt."""
-    store, row_bytes = device.store(shape, 120), shape.page_elements // 16
-    store.write_pages(range(120), list(normal(0, 120, 16, row_bytes).astype("<f2").view(np.uint8)))
-    common, document = list(range(20)), list(range(20, 45))
-    tables = [[*common, *(document if n % 3 else []), 50 + n] for n in range(14)] + [list(range(70, 100))]
-    spans = [SequenceChunk([0], len(table) * 16 - 1 - n, table, False) for n, table in enumerate(tables)]
-    spans.insert(5, SequenceChunk([0] * 3, 320, [*common, 110], False))
-    batch = Batch(spans, np.zeros(shape.head_size // 2, np.float32))
-    qkv = on(device, normal(1, 18, (shape.heads + 2 * shape.kv_heads) * shape.head_size))
-    return store, batch, device.download(store.step(batch).attend(qkv, Attention(0, window)))
+def cascading_batch():
+    """Returns decodes that share nested prefixes, out of order, beside one that shares nothing and a prefill."""
+    system_prompt = list(range(20))
+    document = list(range(20, 45))
+    page_tables = [[*system_prompt, *(document if number % 3 else []), 50 + number] for number in range(14)]
+    page_tables.append(list(range(70, 100)))
+    chunks = [
+        SequenceChunk([0], len(pages) * 16 - 1 - number, pages, False) for number, pages in enumerate(page_tables)
+    ]
+    chunks.insert(5, SequenceChunk([0] * 3, 320, [*system_prompt, 110], False))
+    return Batch(chunks)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "window"), [(8, 2, None), (7, 1, 300)])
-def test_streams_read_the_prefixes_that_they_share_once(gpu, heads, kv_heads, window):
-    shape = AttentionShape(1, heads, kv_heads, 64)
-    store, batch, ours = streams(gpu, shape, window)
-    assert_alike(ours, streams(CPU, shape, window)[2], 5e-3)
-    alone = store.planner.plan(Batch(batch.spans[5:6], batch.frequencies))
-    assert store.planner.plan(batch).wide.tiles >= alone.wide.tiles + 2
+def test_decodes_read_the_prefixes_that_they_share_once(gpu, heads, kv_heads, window):
+    spec = AttentionSpec(heads, kv_heads, 64, window=window)
+    batch = cascading_batch()
+    stores = {device: store_of(device, spec, pages=120) for device in (gpu, CPU)}
+    results = {}
+    for device, store in stores.items():
+        store.write_pages(range(120), list(normal(0, 120, 16, 2 * spec.kv_width).astype("<f2").view(np.uint8)))
+        results[device] = attend(device, store, batch, normal(1, 18, qkv_width(spec)))
+    assert_alike([results[gpu]], [results[CPU]], ATTENTION_TOLERANCE)
+
+    planner = stores[gpu].planner
+    prefill_alone = planner.plan(Batch(batch.chunks[5:6]))
+    assert planner.plan(batch).prefill.tiles >= prefill_alone.prefill.tiles + 2
 
 
-def convolution(device, taps):
-    """Spans that are shorter and longer than the buffer, from states that were written."""
-    shape = ConvolutionShape(2, 260, taps)
-    store, layer = (
-        device.store(AttentionShape(1, 1, 1, 16, shape), 1),
-        Convolution(1, device.vector(normal(0, taps + 1, 260))),
-    )
-    slots, results = (63, 0, 5), []
-    for slot in slots:
-        store.write_state(slot, normal(slot, shape.state_bytes // 4).tobytes())
-    for seed, counts in enumerate([(1, 2, 9), (5, 1, 1)]):
-        batch = Batch(
-            [SequenceChunk([0] * n, 0, [0], False, slot=slot) for n, slot in zip(counts, slots, strict=True)],
-            normal(0, 8),
-        )
-        results += device.download(store.step(batch).convolve(on(device, normal(seed, sum(counts), 780)), layer))
-    return results + [np.frombuffer(store.read_state(slot), np.float32) for slot in slots]
+def run_convolutions(device, taps):
+    """Returns the results and final states of chunks shorter and longer than the buffer, from written states."""
+    state = StateSpec(((taps - 1, 260),))
+    store = store_of(device, ONE_HEAD, state, state)
+    weights = device.vector(normal(0, taps + 1, 260))
+    state_indices = (63, 0, 5)
+    for index in state_indices:
+        store.write_state(index, normal(index, 2, taps - 1, 260).tobytes())
+    results = []
+    for seed, lengths in enumerate([(1, 2, 9), (5, 1, 1)]):
+        chunks = [
+            SequenceChunk([0] * length, 0, [0], False, state_index=index)
+            for length, index in zip(lengths, state_indices, strict=True)
+        ]
+        step = store.begin_step(Batch(chunks))
+        results += device.download(step.short_conv(device.upload(normal(seed, sum(lengths), 780)), 2, weights))
+    return results + [np.frombuffer(store.read_state(index), np.float32) for index in state_indices]
 
 
 @pytest.mark.parametrize("taps", [2, 5])
-def test_convolutions_agree(gpu, taps):
-    assert_alike(convolution(gpu, taps), convolution(CPU, taps))
+def test_convolutions_agree_with_the_cpu(gpu, taps):
+    assert_alike(run_convolutions(gpu, taps), run_convolutions(CPU, taps))
 
 
-def chosen(gpu, logits, draws):
-    step = gpu.store(AttentionShape(1, 1, 1, 16), 1).step(
-        Batch([SequenceChunk([0], 0, [0], True, draw) for draw in draws], normal(0, 8))
-    )
-    tensor = on(gpu, logits)
-    return step.finish((tensor, tensor)).results
+def sample(gpu, logits, sampling_steps):
+    """Returns the token that the GPU samples from each row of logits."""
+    batch = Batch([SequenceChunk([0], 0, [0], True, sampling) for sampling in sampling_steps])
+    [tokens] = gpu.download(store_of(gpu, ONE_HEAD).begin_step(batch).sample(gpu.upload(logits)))
+    return tokens[:, 0].view(np.uint32).tolist()
 
 
 @pytest.mark.parametrize("vocabulary", [5, 3001])
-def test_it_draws_the_tokens_that_the_host_would(gpu, vocabulary):
+def test_the_gpu_samples_the_tokens_that_the_host_would(gpu, vocabulary):
     limits = [{}, {"top_k": 3}, {"top_k": 1}, {"top_p": 0.8}, {"top_p": 0}, {"min_p": 0.3}, {"min_p": 1}]
     limits += [{"top_k": 40, "top_p": 0.5, "logit_bias": {1: 4, 2: -100, 4: 3}}]
-    asked = [Sampling(temperature=t, seed=n, **limit) for n, t in enumerate([0, 0.3, 1, 1, 2, 2]) for limit in limits]
-    samplers = [Sampler(own, Sampling(), [], vocabulary) for own in asked]
-    logits = normal(0, len(asked), vocabulary + 3, scale=2)
-    logits[:, vocabulary:] = 50
-    logits[0, [2, 4]] = 40
+    samplers = [
+        Sampler(Sampling(temperature=temperature, seed=seed, **limit), Sampling(), [], vocabulary)
+        for seed, temperature in enumerate([0, 0.3, 1, 1, 2, 2])
+        for limit in limits
+    ]
+    logits = normal(0, len(samplers), vocabulary + 3, scale=2)
+    logits[:, vocabulary:] = 50  # padding, which must never be sampled
+    logits[0, [2, 4]] = 40  # a tie
     logits[1, 3] = np.nan
     expected = [sampler.choose(row) for sampler, row in zip(samplers, logits, strict=True)]
-    assert chosen(gpu, logits, [sampler.draw for sampler in samplers]) == expected
+    assert sample(gpu, logits, [sampler.draw for sampler in samplers]) == expected
     assert expected[:2] == [2, NO_TOKEN]
 
 
 def test_a_pool_over_the_binding_limit_is_spread_over_buffers(adapter):
     gpu = GpuDevice(Context(adapter, {"max-storage-buffer-binding-size": 8 << 20}))
-    shape = AttentionShape(1, 4, 4, 16)
-    assert gpu.store(shape, 8000).shard_heads == 2
-    assert_alike(attention(gpu, shape, pages=8000), attention(CPU, shape), 5e-3)
+    spec = rotating(4, 4, 16)
+    assert store_of(gpu, spec, pages=8000).kv.heads_per_shard == 2
+    sharded = run_branching_attention(gpu, spec, pages=8000)
+    assert_alike(sharded, run_branching_attention(CPU, spec), ATTENTION_TOLERANCE)
 
 
 @pytest.mark.parametrize("limit", [128 << 20, 8 << 20])
 def test_pages_move_between_the_devices_bit_for_bit(adapter, limit):
     gpu = GpuDevice(Context(adapter, {"max-storage-buffer-binding-size": limit}))
-    shape, pages = AttentionShape(2, 4, 4, 16), list(range(7999, 7999 - 3 * 40, -3))
+    spec = AttentionSpec(4, 4, 16)
+    pages = list(range(7999, 7999 - 3 * 40, -3))
     widths = [16] * 39 + [5]
     rows = [
-        normal(page, width, 2 * 2 * 4 * 16).astype("<f2").view(np.uint8)
+        normal(page, width, 2 * 2 * spec.kv_width).astype("<f2").view(np.uint8)
         for page, width in zip(pages, widths, strict=True)
     ]
-    batch = Batch([SequenceChunk([0], sum(widths), pages, False)], np.zeros(8, np.float32))
-    results = []
+    batch = Batch([SequenceChunk([0], sum(widths), pages, False)])
+    results = {}
     for device in (gpu, CPU):
-        store = device.store(shape, 8000)
+        store = store_of(device, spec, spec, pages=8000)
         store.write_pages(pages, rows)
         np.testing.assert_array_equal(np.concatenate(store.read_pages(pages, widths)()), np.concatenate(rows))
-        results.append(device.download(store.step(batch).attend(on(device, normal(0, 1, 192)), Attention(1))))
-    assert_alike(*results)
+        results[device] = attend(device, store, batch, normal(0, 1, qkv_width(spec)), layer=1)
+    assert_alike([results[gpu]], [results[CPU]])
 
 
 def test_a_skipped_slot_stores_nothing(gpu):
-    shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
-    store = gpu.store(shape, 1)
-    batch = Batch([SequenceChunk([0], 0, [0], False)], np.zeros(8, np.float32))
-    first = gpu.download(store.step(batch).attend(on(gpu, normal(0, 1, 48)), layer))
-    batch.slots[0] = 0xFFFFFFFF
-    second = gpu.download(store.step(batch).attend(on(gpu, normal(1, 1, 48)), layer))
+    store = store_of(gpu, ONE_HEAD)
+    batch = Batch([SequenceChunk([0], 0, [0], False)])
+    first = attend(gpu, store, batch, normal(0, 1, 48))
+    batch.slot_mapping[0] = 0xFFFFFFFF
+    second = attend(gpu, store, batch, normal(1, 1, 48))
     np.testing.assert_array_equal(second, first)
-    np.testing.assert_array_equal(first[0], normal(0, 1, 48)[:, 32:].astype(np.float16))
+    np.testing.assert_array_equal(first, normal(0, 1, 48)[:, 32:].astype(np.float16))
 
 
-def test_a_pages_earlier_owner_cannot_spoil_it(device):
-    shape, layer = AttentionShape(1, 1, 1, 16), Attention(0)
-    store, still = device.store(shape, 1), np.zeros(8, np.float32)
-    put = (lambda values: values) if device.name == "cpu" else (lambda values: on(device, values))
-    store.step(Batch([SequenceChunk([0] * 16, 0, [0], False)], still)).attend(
-        put(np.full((16, 48), 1e9, np.float32)), layer
-    )
-    result = store.step(Batch([SequenceChunk([0], 0, [0], False)], still)).attend(
-        put(np.ones((1, 48), np.float32)), layer
-    )
-    np.testing.assert_array_equal(device.download(result)[0], np.ones((1, 16)))
+def test_huge_values_from_a_pages_earlier_owner_cannot_spoil_attention(device):
+    store = store_of(device, ONE_HEAD)
+    attend(device, store, Batch([SequenceChunk([0] * 16, 0, [0], False)]), np.full((16, 48), 1e9, np.float32))
+    result = attend(device, store, Batch([SequenceChunk([0], 0, [0], False)]), np.ones((1, 48), np.float32))
+    np.testing.assert_array_equal(result, np.ones((1, 16)))
 
 
 def test_sizes_that_the_kernels_lack_are_refused(gpu):
     with pytest.raises(DeviceError, match="multiple of 16"):
         gpu.matrix(normal(0, 4, 24))
     with pytest.raises(DeviceError, match="head_dim is 20"):
-        gpu.store(AttentionShape(1, 1, 1, 20), 1)
+        store_of(gpu, AttentionSpec(1, 1, 20))
+
+
+def test_a_dropped_tensors_buffer_is_used_again(adapter):
+    gpu = GpuDevice(Context(adapter))
+    x = gpu.upload(normal(0, 2, 16))
+    one_buffer = gpu.scratch.allocated_bytes
+    for _ in range(10):
+        x = gpu.add(x, x)
+    assert gpu.scratch.allocated_bytes == 2 * one_buffer
 
 
 def test_every_shader_runs(adapter):
-    ran = set()
+    launched = set()
 
-    class Watching(PublicCalls):
+    class WatchedCalls(PublicCalls):
         def record(self, device, launches, copies):
-            ran.update(launch.pipeline.label for launch in launches)
+            launched.update(launch.pipeline.label for launch in launches)
             return super().record(device, launches, copies)
 
-    gpu = GpuDevice(Context(adapter, calls=Watching()))
-    shape = AttentionShape(1, 2, 1, 16)
-    assert_alike(attention(gpu, shape), attention(CPU, shape), 5e-3)
+    gpu = GpuDevice(Context(adapter, calls=WatchedCalls()))
+    spec = rotating(2, 1, 16)
+    assert_alike(run_branching_attention(gpu, spec), run_branching_attention(CPU, spec), ATTENTION_TOLERANCE)
     for rows in (1, 20):
-        assert_alike(projections(gpu, rows, 64, 8, np.float16), projections(CPU, rows, 64, 8, np.float16))
+        case = (rows, 64, 8, np.float16)
+        assert_alike(run_linear_layers(gpu, *case), run_linear_layers(CPU, *case))
+
     table = normal(0, 4, 16).astype(np.float16)
-    step = gpu.store(shape, 1).step(Batch([SequenceChunk([1, 3], 0, [0], True)], normal(0, 8)))
-    np.testing.assert_array_equal(gpu.download(step.pick(step.embed(gpu.matrix(table))))[0], table[[3]])
-    assert chosen(gpu, normal(0, 1, 8), [SamplingStep(8, 0.0, 0, 1.0, 0.0, {3: 100}, 0.0)]) == [3]
-    store = gpu.store(shape, 1)
+    store = store_of(gpu, spec)
+    step = store.begin_step(Batch([SequenceChunk([1, 3], 0, [0], True)]))
+    selected = step.select_rows(step.embed(gpu.matrix(table)))
+    np.testing.assert_array_equal(gpu.download(selected, gpu.add(selected, selected)), [table[[3]], 2 * table[[3]]])
+
+    assert sample(gpu, normal(0, 1, 8), [SamplingStep(8, bias={3: 100})]) == [3]
     store.write_pages([0], store.read_pages([0], [16])())
-    assert_alike(convolution(gpu, 3), convolution(CPU, 3))
-    assert ran == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}
+    assert_alike(run_convolutions(gpu, 3), run_convolutions(CPU, 3))
+    assert launched == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

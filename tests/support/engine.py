@@ -4,9 +4,10 @@ from functools import cache
 
 import numpy as np
 
-from preheat.backends.embedded.engine import Engine
+from preheat.backends.embedded.engine import Engine, Progress
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
+from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.startup import add_pool
@@ -21,21 +22,24 @@ IDENTITY = ModelIdentity(b"weights", 1, "f16", range(2), "")
 
 
 @cache
-def load(family, device):
-    checkpoint = ModelWeights(tiny(family))
-    model = describe_model(checkpoint.config)
-    model.load(checkpoint, device)
+def load_model(family, device):
+    """Returns a family's tiny model on a device. Each is loaded only once."""
+    weights = ModelWeights(tiny(family))
+    model = describe_model(weights.config)
+    model.load(weights, device)
     return model
 
 
 class ScriptedReply:
+    """Stands in for a `SequenceDecoder`. It gives the tokens of its script in turn, whatever the logits are."""
+
     draw = None
 
     def __init__(self, script):
         self.script = list(script)
         self.logits = []
         self.ending = None
-        self.sent = None
+        self.last_event = None
 
     def advance(self, logits, prefilled):
         self.logits.append(logits.copy())
@@ -44,52 +48,57 @@ class ScriptedReply:
         return self.script[len(self.logits) - 1]
 
     def emit(self, event):
-        self.sent = event
+        self.last_event = event
 
 
-class CountingModel:
-    """Counts the tokens that go through a real model's layers."""
+class CountingRunner(Runner):
+    """Counts the tokens that go through the model's layers."""
 
-    def __init__(self, model):
-        self.logits = model.logits
-        self.rows = 0
-        self._model = model
+    computed_tokens = 0
 
-    def forward(self, spans, *rest):
-        self.rows += sum(len(span.tokens) for span in spans)
-        return self._model.forward(spans, *rest)
+    def submit(self, batch):
+        self.computed_tokens += len(batch.tokens)
+        return super().submit(batch)
 
 
-class Rig:
-    def __init__(self, family, device, pages=64, max_rows=256, max_sequences=64, cache=None, states_bytes=1 << 20):
-        model = load(family, device)
-        self.store = store = device.store(model.shape, pages)
+class EngineRig:
+    """A real engine for a tiny model, with no thread or server around it."""
+
+    def __init__(
+        self, family, device, pages=64, max_batch_tokens=256, max_sequences=64, cache=None, checkpoint_bytes=1 << 20
+    ):
+        model = load_model(family, device)
+        spec = model.cache_spec
+        self.store = device.store(spec, pages)
         self.cache = cache or PrefixCache(CacheContext())
-        self.model = CountingModel(model)
-        pool = add_pool(self.cache, store, model.shape, model.shape.page_elements * 2, states_bytes)
-        self.scheduler = Scheduler(self.cache, pool, store, max_rows, max_sequences)
-        self.engine = Engine(self.model, store, self.scheduler, Outbox())
+        self.runner = CountingRunner(model, device, self.store)
+        pool = add_pool(self.cache, self.store, spec, spec.page_bytes(), checkpoint_bytes)
+        self.scheduler = Scheduler(self.cache, pool, self.store, max_batch_tokens, max_sequences)
+        self.engine = Engine(self.runner, self.scheduler, Outbox())
 
     def submit(self, prompt, script=(0,), tenant="a"):
+        """Queues a prompt whose reply will be the tokens of `script`."""
         sequence = EngineSequence(prompt, derive_namespace(IDENTITY, CacheScope(tenant)), ScriptedReply(script))
         self.scheduler.add(sequence)
         return sequence
 
     def run(self):
+        """Steps until the engine is idle, and checks that no page is still leased."""
         for _ in range(1_000_000):
-            if not self.engine.step():
+            if self.engine.step() == Progress.IDLE:
                 assert self.cache.pages().in_use == 0
                 return
         raise AssertionError("the engine makes no progress")
 
     def answer(self, prompt, script=(0,), tenant="a"):
+        """Submits a prompt, and returns its sequence once the engine is idle."""
         sequence = self.submit(prompt, script, tenant)
         self.run()
         return sequence
 
 
 class Reference:
-    """transformers' logits, float32 throughout, with a spread of about 1. We round KV to float16."""
+    """The logits that transformers computed in float32 for one sequence of tokens. Their spread is about 1."""
 
     def __init__(self, family):
         data = np.load(tiny(family) / "reference.npz")
@@ -97,10 +106,11 @@ class Reference:
         self.logits = dict(zip(data["positions"].tolist(), data["logits"], strict=True))
 
     def submit(self, rig, prompt, reply=1, tenant="a"):
-        """A prompt of so many of the reference's tokens, and a reply of the next ones."""
+        """Queues the reference's first `prompt` tokens, with the next `reply` tokens as the script."""
         return rig.submit(self.tokens[:prompt], [*self.tokens, 0][prompt : prompt + reply], tenant)
 
     def check(self, *sequences):
+        """Asserts that the sequences are complete and saw these logits. The tolerance is for our float16 KV."""
         for sequence in sequences:
             assert len(sequence.reply.logits) == len(sequence.reply.script)
             for position, logits in enumerate(sequence.reply.logits, sequence.prompt_length - 1):

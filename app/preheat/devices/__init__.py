@@ -1,4 +1,4 @@
-"""Where the embedded engine computes: a GPU through wgpu, or the CPU through NumPy."""
+"""The devices on which the embedded engine computes: a GPU through wgpu, or the CPU through NumPy."""
 
 import logging
 
@@ -11,7 +11,10 @@ logger = logging.getLogger(__name__)
 
 
 def open_device(choice: DeviceChoice) -> AnyDevice:
-    """`auto` takes a hardware GPU if there is one. Only `gpu` accepts a software adapter."""
+    """Opens the device that --device names.
+
+    `auto` takes a hardware GPU if there is one, and the CPU otherwise. Only `gpu` accepts a software adapter.
+    """
     if choice == "cpu":
         return CpuDevice()
     # Importing wgpu loads graphics drivers, which `cpu` must be able to do without.

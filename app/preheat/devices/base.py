@@ -1,274 +1,235 @@
-"""The few operations that a model needs. A family is written once against them, and runs on any device."""
+"""The operations from which a model is written once, to run on any device.
+
+A `Device` holds weights, and has the operations that treat every row alike. Its `KVStore` holds one model's pages and
+recurrent state. A `Step` is one batch's pass over that store, and has the operations that depend on the batch.
+
+Every result is a value: no operation changes its inputs, and a tensor keeps its contents for as long as anything
+refers to it. A tensor may have no rows. tests/devices/test_contract.py holds each device to this.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-PAGE_SIZE = 16
-MAX_SEQUENCES = 64
-"""The most sequences in one step."""
+from preheat.devices.batch import Batch, SamplingStep
+from preheat.kv_spec import CacheSpec
+
+__all__ = [
+    "MAX_BIASES",
+    "NO_TOKEN",
+    "Activation",
+    "AnyDevice",
+    "AnyStep",
+    "AnyStore",
+    "Bytes",
+    "Device",
+    "Floats",
+    "KVStore",
+    "Norm",
+    "PendingRead",
+    "Recording",
+    "SamplingStep",
+    "Step",
+    "Weights",
+]
+
 MAX_BIASES = 1024
-"""In a `SamplingStep`."""
+"""A device takes a `SamplingStep` that biases at most this many tokens."""
 NO_TOKEN = 0xFFFFFFFF
-"""What is chosen from logits that are not finite."""
+"""Sampling gives this in place of a token when the logits are not finite."""
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Weights = NDArray[Any]
-"""As a checkpoint stores them: bfloat16, float16 or float32."""
+"""Weights come as their file stores them: in bfloat16, float16 or float32."""
 
-# A device's own handles, opaque to the model: activations [rows, width], a linear layer, and small weights.
-Tensor = TypeVar("Tensor")
-Matrix = TypeVar("Matrix")
-Vector = TypeVar("Vector")
+Activation = Literal["silu"]
+PendingRead = Callable[[], list[Floats]]
+"""Calling it, once, waits for the device and returns the tensors that were asked for."""
 
-
-@dataclass(frozen=True)
-class ConvolutionShape:
-    layers: int
-    width: int
-    taps: int
-
-    @property
-    def state_bytes(self) -> int:
-        """Of one sequence's rolling buffers: [layers, taps - 1, width] float32."""
-        return self.layers * (self.taps - 1) * self.width * 4
+# These are a device's own handles, which a model passes around but never looks into.
+Tensor = TypeVar("Tensor")  # activations of the shape [rows, width]
+Matrix = TypeVar("Matrix")  # a linear layer's weights and bias, or an embedding table
+Vector = TypeVar("Vector")  # small float32 weights, such as a norm's gain
 
 
-@dataclass(frozen=True)
-class AttentionShape:
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    convolutions: ConvolutionShape | None = None
-    """The layers between, in a hybrid model."""
-
-    @property
-    def group(self) -> int:
-        return self.heads // self.kv_heads
-
-    @property
-    def page_elements(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * PAGE_SIZE
-
-
-@dataclass(frozen=True)
-class Norm(Generic[Vector]):
-    """An RMS norm."""
+class Norm(NamedTuple, Generic[Vector]):
+    """The weights of an RMS norm: `x / sqrt(mean(x * x) + epsilon) * gain`."""
 
     gain: Vector
     epsilon: float
 
 
-@dataclass(frozen=True)
-class Attention(Generic[Vector]):
-    layer: int
-    window: int | None = None
-    """How many keys a query sees, its own included."""
-    head_norm: Norm[Vector] | None = None
-    """Applied to each head before RoPE. Its gain is [2, head_size]: for queries, for keys."""
+class Recording(ABC):
+    """The kernel launches of one step, with which later steps can run without a pass through the model's code."""
 
+    @abstractmethod
+    def finish(self) -> None:
+        """Does the slow part of preparing a replay, during which other threads can run. Call it once before each."""
 
-@dataclass(frozen=True)
-class Convolution(Generic[Vector]):
-    layer: int
-    """Among the convolutions."""
-    taps: Vector
-    """[taps + 1, width]: for the oldest token first, and then the bias."""
+    @abstractmethod
+    def fits(self, step: "AnyStep") -> bool:
+        """Returns whether the launches would compute this step, of the same store and model."""
 
-
-class SamplingStep(NamedTuple):
-    """How one token is chosen."""
-
-    vocabulary: int
-    temperature: float
-    """0 takes the likeliest."""
-    top_k: int
-    """0 for all."""
-    top_p: float
-    min_p: float
-    bias: Mapping[int, float]
-    uniform: float
-    """From 0 to below 1: how far through the tokens' summed weights the chosen one is."""
-
-
-class ModelOutput(NamedTuple):
-    """A row for each span that wanted logits."""
-
-    activations: Sequence[Floats] = ()
-    results: Sequence[Floats | int] = ()
-    """Its logits; or its token, if the device has made its draw."""
-
-
-class SequenceChunk(NamedTuple):
-    """One sequence's new tokens. The KV of its first `start` tokens is in `pages` already."""
-
-    tokens: Sequence[int]
-    start: int
-    pages: Sequence[int]
-    wants_logits: bool
-    draw: SamplingStep | None = None
-    slot: int = 0
-    """Of its rolling buffers, which are at `start`."""
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The spans of one step. Their tokens, laid end to end, are its rows."""
-
-    spans: Sequence[SequenceChunk]
-    frequencies: Floats
-    """RoPE's angle per position, for each pair of dimensions."""
-    meanwhile: Callable[[], None] = lambda: None
-    """Called once, when the caller's thread is about to be of no use to it for a while."""
-
-    @cached_property
-    def tokens(self) -> list[int]:
-        return [token for span in self.spans for token in span.tokens]
-
-    @cached_property
-    def positions(self) -> list[int]:
-        return [position for span in self.spans for position in range(span.start, span.end)]
-
-    @cached_property
-    def slots(self) -> list[int]:
-        return [
-            span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            for span in self.spans
-            for position in range(span.start, span.end)
-        ]
-
-    @cached_property
-    def rotations(self) -> Floats:
-        """[rows, 2, head_size / 2]: cosines and sines. A GPU's own are too coarse at large angles."""
-        angles = np.array(self.positions, np.float32)[:, None, None] * self.frequencies
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-
-    @cached_property
-    def picks(self) -> list[int]:
-        """The last row of each span that wants logits."""
-        ends = accumulate(len(span.tokens) for span in self.spans)
-        return [end - 1 for end, span in zip(ends, self.spans, strict=True) if span.wants_logits]
-
-    @cached_property
-    def draws(self) -> list[SamplingStep]:
-        """One for each pick, or none."""
-        draws = [span.draw for span in self.spans if span.wants_logits and span.draw]
-        return draws if len(draws) == len(self.picks) else []
+    @abstractmethod
+    def replay(self) -> PendingRead:
+        """Launches the kernels for the step that has just begun, and starts to download the same results."""
 
 
 class Step(ABC, Generic[Tensor, Matrix, Vector]):
-    """One batch on its way through a model. A result is valid until the same operation runs again."""
+    """One batch's pass through a model. It ends when the store begins its next step.
 
-    def repeat(self) -> ModelOutput | None:
-        """The whole step, if the store knows its operations from the last one. Else the model must run them."""
+    `layer` is always an index into the store's `CacheSpec.layers`.
+    """
+
+    @abstractmethod
+    def embed(self, table: Matrix) -> Tensor:
+        """Returns the table's row for each of the batch's tokens."""
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, layer: int, head_norm: Norm[Vector] | None = None) -> Tensor:
+        """Applies RoPE, stores the new keys and values, and returns causal attention over each sequence's pages.
+
+        Each row of `qkv` holds a token's query heads, then its key heads, then its value heads. `head_norm` is applied
+        to each query and key head before RoPE; its gain has the shape [2, head_size], for queries and for keys.
+        """
+
+    @abstractmethod
+    def short_conv(self, inputs: Tensor, layer: int, taps: Vector) -> Tensor:
+        """Returns a gated causal convolution over each channel, and advances each sequence's rolling buffer.
+
+        Each row of `inputs` holds `before`, `after` and `signal`, and the result is `after * conv(before * signal)`.
+        `taps` has the shape [taps + 1, width]: the oldest token's weights come first, and the bias last.
+        """
+
+    @abstractmethod
+    def select_rows(self, x: Tensor) -> Tensor:
+        """Returns the batch's `logit_rows` of a tensor that has a row for each token."""
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """Samples a token from each row with the batch's `sampling_steps`, on a device that `can_sample`.
+
+        The result has one column, whose bits are uint32 tokens. Alone among the operations, it overwrites its input.
+        """
+        raise NotImplementedError
+
+    def record(self, results: Sequence[Tensor]) -> Recording | None:
+        """Starts to record what this step has launched to compute `results`, if the device gains by that."""
         return None
-
-    @abstractmethod
-    def embed(self, table: Matrix) -> Tensor: ...
-
-    @abstractmethod
-    def attend(self, qkv: Tensor, attention: Attention[Vector]) -> Tensor:
-        """Rotate queries and keys, store keys and values, and attend over each sequence's pages."""
-
-    @abstractmethod
-    def convolve(self, inputs: Tensor, convolution: Convolution[Vector]) -> Tensor:
-        """`after * convolution(before * signal)`, of those three side by side. It moves the rolling buffers on."""
-
-    @abstractmethod
-    def pick(self, x: Tensor) -> Tensor:
-        """The rows that want logits."""
-
-    @abstractmethod
-    def finish(self, picked: tuple[Tensor, Tensor] | None) -> ModelOutput:
-        """Wait for the step. It takes the picks' last activations and their logits, if there are any."""
 
 
 class KVStore(ABC, Generic[Tensor, Matrix, Vector]):
-    """A fixed pool of KV pages. Values are float16, however the device holds them."""
+    """One model's fixed pool of KV pages, and the recurrent state of its running sequences.
+
+    Keys and values are rounded to float16, however the device holds them.
+    """
 
     pages: int
 
     @abstractmethod
-    def step(self, batch: Batch) -> Step[Tensor, Matrix, Vector]: ...
+    def begin_step(self, batch: Batch) -> Step[Tensor, Matrix, Vector]: ...
 
     @abstractmethod
     def copy_page(self, source: int, target: int) -> None: ...
 
     @abstractmethod
     def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
-        """Capture the first so many tokens of each page. Any thread may then call the result, once, for the slow
-        part. Each page is [tokens, layers, 2, kv_heads, head_size] float16, a row a token.
+        """Captures the first `widths[i]` tokens of each page, as rows in the spec's `row_layout`.
+
+        It returns a function that does the slow part of the copy. Any thread may call that function, once.
         """
 
     @abstractmethod
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
-        """The reverse of `read_pages`, from any device."""
+        """Fills pages with rows that `read_pages` gave, on this device or on any other."""
 
     @abstractmethod
-    def read_state(self, slot: int) -> bytes:
-        """A running sequence's rolling buffers. There are `MAX_SEQUENCES` slots."""
+    def read_state(self, state_index: int) -> bytes:
+        """Returns a sequence's recurrent state, layer by layer. The index is below the device's `max_sequences`."""
 
     @abstractmethod
-    def write_state(self, slot: int, state: bytes) -> None: ...
+    def write_state(self, state_index: int, state: bytes) -> None:
+        """Sets a sequence's recurrent state to bytes that `read_state` gave, on this device or on any other."""
 
 
 class Device(ABC, Generic[Tensor, Matrix, Vector]):
-    """Owned by one thread. Any operation raises `DeviceError` once the device is lost."""
+    """A processor and its memory. One thread owns it. Any operation raises `DeviceError` once the device is lost."""
 
     name: str
-    max_rows: int
-    """The most tokens in one step."""
+    max_batch_tokens: int
+    max_sequences: int
+    """A batch has at most this many chunks, and a store has recurrent state for this many sequences."""
     kv_element_bytes: int
+    """One element of a key or value takes this many bytes in a store."""
+    is_asynchronous: bool
+    """This is true if operations only queue work, so that the host is free while the device computes."""
+    can_sample: bool
     warm_up_batches: Sequence[tuple[int, int]] = ((1, 2),)
-    """(sequences, tokens in each) of batches after which no other is slow to start."""
+    """Once batches of these sizes have run, no batch is slow to start. Each is (sequences, tokens in each)."""
 
     @abstractmethod
     def room_for_pages(self, parameters: int) -> int | None:
-        """The bytes left for pages beside so many more weights, where the device can tell."""
+        """Returns the bytes that are left for pages beside so many more weights, or None if the device cannot tell."""
 
     @abstractmethod
-    def matrix(self, weights: Weights, bias: Weights | None = None) -> Matrix:
-        """Load a linear layer, or an embedding table, of [outputs, inputs]."""
+    def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> Matrix:
+        """Loads a linear layer or an embedding table of the shape [outputs, inputs].
 
-    @abstractmethod
-    def gated_matrix(self, weights: Weights, bias: Weights | None = None) -> Matrix:
-        """Load a layer that computes `silu(gate) * up`, from gate's outputs followed by up's."""
+        The outputs of a `gated` layer are those of a gate followed by as many of an up projection.
+        """
 
     @abstractmethod
     def vector(self, weights: Weights) -> Vector: ...
 
     @abstractmethod
-    def store(self, shape: AttentionShape, pages: int) -> KVStore[Tensor, Matrix, Vector]:
-        """Allocate at most so many pages, or raise `OutOfDeviceMemory`."""
+    def store(self, spec: CacheSpec, pages: int) -> KVStore[Tensor, Matrix, Vector]:
+        """Allocates a store of at most so many pages.
+
+        It raises `OutOfDeviceMemory` if they do not fit, and `UnsupportedSpec` if the device cannot run such layers.
+        """
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, norm: Norm[Vector]) -> Tensor:
-        """`matrix(norm(x))`"""
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        norm: Norm[Vector] | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Returns `residual + activation(matrix(norm(x)))`, leaving out whichever of the three is not given.
+
+        For a gated matrix, the activation's place is taken by `activation(gate) * up`, which is half as wide.
+        A device may fuse all of this into one kernel, so the options are faster than separate operations.
+        """
 
     @abstractmethod
-    def add_linear(self, residual: Tensor, x: Tensor, matrix: Matrix) -> None:
-        """`residual += matrix(x)`"""
+    def rms_norm(self, x: Tensor, norm: Norm[Vector]) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        """Adds two tensors of one shape, element by element."""
+
+    @abstractmethod
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        """Multiplies two tensors of one shape, element by element."""
 
     @abstractmethod
     def upload(self, rows: Floats) -> Tensor:
-        """Bring back rows that `Step.pick` once gave."""
+        """Copies at most `max_batch_tokens` rows from the host."""
 
     @abstractmethod
+    def start_download(self, *tensors: Tensor) -> PendingRead:
+        """Starts all the work that is queued, and after it a copy of these tensors to the host."""
+
     def download(self, *tensors: Tensor) -> list[Floats]:
-        """Wait for all work so far, and read these results."""
+        """Waits for all the work that is queued, and returns these tensors."""
+        return self.start_download(*tensors)()
 
 
 AnyDevice = Device[Any, Any, Any]
 AnyStore = KVStore[Any, Any, Any]
+AnyStep = Step[Any, Any, Any]

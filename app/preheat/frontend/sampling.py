@@ -1,4 +1,4 @@
-"""Chooses a sequence's next token from its logits. shaders/sample.wgsl does the same for a `SamplingStep`."""
+"""Chooses a sequence's next token from its logits, on the host. shaders/sample.wgsl does the same on the GPU."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,88 +10,118 @@ from preheat.chat import Sampling
 from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats, SamplingStep
 from preheat.errors import Unavailable
 
-_GREEDY_BELOW = 1e-5
-_STRETCH = 256  # weights that are summed together, to find the drawn one without a running sum of all
+_MIN_TEMPERATURE = 1e-5  # Sampling is greedy below this.
+_BLOCK_TOKENS = 256  # Weights are summed in blocks of this many, which is faster than a running sum of them all.
 
 
 class Sampler:
-    """Applies bias and penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+    """Samples one sequence's tokens, and keeps the history that its penalties need.
+
+    It applies penalties and bias, and then temperature, top-k, top-p and min-p, in transformers' order.
+    """
 
     def __init__(self, asked: Sampling, defaults: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
-        temperature = _first(asked.temperature, defaults.temperature, 1.0)
-        top_k = int(_first(asked.top_k, defaults.top_k, 0))
+        """`asked` is what the request sets, and `defaults` are the model's values for what it leaves out."""
+        temperature = _first_given(asked.temperature, defaults.temperature, 1.0)
+        top_k = int(_first_given(asked.top_k, defaults.top_k, 0))
         self._asked = asked
-        self._draw = SamplingStep(
+        self._next_step = SamplingStep(
             vocabulary,
-            temperature if temperature >= _GREEDY_BELOW else 0.0,
-            top_k if 0 < top_k < vocabulary else 0,
-            _first(asked.top_p, defaults.top_p, 1.0),
-            _first(asked.min_p, defaults.min_p, 0.0),
-            asked.logit_bias,
-            0.0,
+            temperature=temperature if temperature >= _MIN_TEMPERATURE else 0.0,
+            top_k=top_k if 0 < top_k < vocabulary else 0,
+            top_p=_first_given(asked.top_p, defaults.top_p, 1.0),
+            min_p=_first_given(asked.min_p, defaults.min_p, 0.0),
+            bias=asked.logit_bias,
         )
-        self._random: np.random.Generator | None = None
         self._generated: Counter[int] = Counter()
-        self._repetition = _first(asked.repetition_penalty, defaults.repetition_penalty, 1.0)
-        self._seen = np.zeros(vocabulary if self._repetition != 1 else 0, bool)
-        if self._repetition != 1:
-            self._seen[np.asarray(prompt)] = True
-        if self._draw.temperature:
+
+        self._repetition_penalty = _first_given(asked.repetition_penalty, defaults.repetition_penalty, 1.0)
+        self._is_seen: NDArray[np.bool_] | None = None  # for each token, and only with a repetition penalty
+        if self._repetition_penalty != 1:
+            self._is_seen = np.zeros(vocabulary, bool)
+            self._is_seen[np.asarray(prompt)] = True
+
+        self._random: np.random.Generator | None = None
+        if self._next_step.temperature:
             self._random = np.random.default_rng(None if asked.seed is None else asked.seed % 2**64)
-            self._draw = self._draw._replace(uniform=self._random.random())
+            self._next_step = self._next_step._replace(uniform=self._random.random())
 
     @property
     def draw(self) -> SamplingStep | None:
-        """The next choice, if a device can make it."""
-        return self._draw if self._repetition == 1 and len(self._draw.bias) <= MAX_BIASES else None
+        """With this a device can sample the next token. It is None if only `choose` can."""
+        if self._is_seen is not None or len(self._next_step.bias) > MAX_BIASES:
+            return None
+        return self._next_step
 
     def choose(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
-        draw = self._draw
-        scores = logits[: draw.vocabulary].copy()  # a model's rows may be padded beyond its tokenizer's
-        if self._repetition != 1:
-            seen = scores[self._seen]
-            scores[self._seen] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
-        if draw.bias:
-            scores[np.fromiter(draw.bias, np.intp)] += np.fromiter(draw.bias.values(), np.float32)
+        """Returns the next token, from among the `allowed` ones, or `NO_TOKEN` if the logits are not finite."""
+        step = self._next_step
+        scores = logits[: step.vocabulary].copy()
+        if self._is_seen is not None:
+            seen = scores[self._is_seen]
+            scores[self._is_seen] = np.where(seen > 0, seen / self._repetition_penalty, seen * self._repetition_penalty)
+        if step.bias:
+            scores[np.fromiter(step.bias, np.intp)] += np.fromiter(step.bias.values(), np.float32)
         if allowed is not None:
             scores[~allowed[: len(scores)]] = -np.inf
-        token = int(scores.argmax())
-        if not np.isfinite(scores[token]):
+        likeliest = int(scores.argmax())
+        if not np.isfinite(scores[likeliest]):
             return NO_TOKEN
-        return _drawn(np.exp((scores - scores[token]) / draw.temperature), draw) if draw.temperature else token
+        if not step.temperature:
+            return likeliest
+        # The weights are the probabilities, scaled so that the largest is 1.
+        weights = np.exp((scores - scores[likeliest]) / step.temperature)
+        floor = _least_kept_weight(weights, step)
+        if floor:
+            weights[weights < floor] = 0
+        return _token_at_fraction(weights, step.uniform)
 
     def accept(self, token: int) -> None:
-        """Whoever chose it."""
+        """Notes the next token, whether `choose` or a device sampled it, and prepares for the one after."""
         if token == NO_TOKEN:
             raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
         asked = self._asked
-        if self._repetition != 1:
-            self._seen[token] = True
+        if self._is_seen is not None:
+            self._is_seen[token] = True
         if asked.presence_penalty or asked.frequency_penalty:
+            # These two penalties are applied as a bias, which a device can add.
             self._generated[token] += 1
             penalty = asked.presence_penalty + asked.frequency_penalty * self._generated[token]
-            self._draw = self._draw._replace(bias={**self._draw.bias, token: asked.logit_bias.get(token, 0) - penalty})
+            bias = {**self._next_step.bias, token: asked.logit_bias.get(token, 0) - penalty}
+            self._next_step = self._next_step._replace(bias=bias)
         if self._random:
-            self._draw = self._draw._replace(uniform=self._random.random())
+            self._next_step = self._next_step._replace(uniform=self._random.random())
 
 
-def _drawn(weights: Floats, draw: SamplingStep) -> int:
-    """`weights` are probabilities up to a factor, and the largest is 1."""
-    floor = float(np.partition(weights, -draw.top_k)[-draw.top_k]) if draw.top_k else 0.0
-    if draw.top_p < 1:
-        total = (weights[weights >= floor] if floor else weights).sum(dtype=np.float64)
+def _least_kept_weight(weights: Floats, step: SamplingStep) -> float:
+    """Returns the floor that top-k, top-p and min-p together put on weights of which the largest is 1."""
+    floor = float(np.partition(weights, -step.top_k)[-step.top_k]) if step.top_k else 0.0
+    if step.top_p < 1:
+        kept = weights[weights >= floor] if floor else weights
+        total = kept.sum(dtype=np.float64)
         # Tokens this light cannot together fill what top-p leaves out, so they need no sorting.
-        heavy = np.sort(weights[weights >= min(max((1 - draw.top_p) * total / len(weights), floor), 1)])[::-1]
-        last = np.searchsorted(np.cumsum(heavy, dtype=np.float64), draw.top_p * total)
-        floor = float(heavy[min(last, len(heavy) - 1)])
-    if floor := max(floor, draw.min_p):
-        weights[weights < floor] = 0
-    totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _STRETCH)), dtype=np.float64)
-    stretch = int(np.searchsorted(totals, left := draw.uniform * totals[-1], side="right"))
-    within = np.cumsum(weights[stretch * _STRETCH :][:_STRETCH], dtype=np.float64)
-    left = min(left - (totals[stretch - 1] if stretch else 0), np.nextafter(within[-1], 0))
-    return stretch * _STRETCH + int(np.searchsorted(within, left, side="right"))
+        negligible = (1 - step.top_p) * total / len(weights)
+        descending = np.sort(weights[weights >= min(max(negligible, floor), 1)])[::-1]
+        last = np.searchsorted(np.cumsum(descending, dtype=np.float64), step.top_p * total)
+        floor = float(descending[min(last, len(descending) - 1)])
+    return max(floor, step.min_p)
 
 
-def _first(asked: float | None, default: float | None, neutral: float) -> float:
+def _token_at_fraction(weights: Floats, fraction: float) -> int:
+    """Returns the token at which the running sum of the weights passes this fraction of their total."""
+    block_sums = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK_TOKENS))
+    block_ends = np.cumsum(block_sums, dtype=np.float64)
+    target = fraction * block_ends[-1]
+    block = int(np.searchsorted(block_ends, target, side="right"))
+    if block:
+        target -= block_ends[block - 1]
+    first_token = block * _BLOCK_TOKENS
+    token_ends = np.cumsum(weights[first_token : first_token + _BLOCK_TOKENS], dtype=np.float64)
+    # The two sums round differently, which must not carry the target past the block's last weight.
+    target = min(target, np.nextafter(token_ends[-1], 0))
+    return first_token + int(np.searchsorted(token_ends, target, side="right"))
+
+
+def _first_given(asked: float | None, default: float | None, neutral: float) -> float:
+    """Returns the request's value, or else the model's default, or else the value that has no effect."""
     return next(value for value in (asked, default, neutral) if value is not None)

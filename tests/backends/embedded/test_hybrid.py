@@ -1,4 +1,4 @@
-"""LFM2's snapshots. test_logits.py has what it shares with the other families."""
+"""The checkpoints of LFM2's recurrent state. test_logits.py has what it shares with the other families."""
 
 import random
 import time
@@ -15,27 +15,29 @@ from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
-from tests.support.engine import IDENTITY, Reference, Rig
+from tests.support.engine import IDENTITY, EngineRig, Reference
 from tests.support.models import HYBRID, tiny
 from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
 REFERENCE = Reference(HYBRID)
-STATE_BYTES = 2 * 2 * 64 * 4
+STATE_BYTES = 2 * 2 * 64 * 4  # layers, past tokens, channels, and the bytes of a float32
 SYSTEM = {"role": "system", "content": words(300, "system")}
 
 
 @contextmanager
-def on_disk(device, folder, ram=0, **options):
+def rig_with_disk(device, folder, ram=0, **options):
+    """Yields an engine with a disk tier in `folder`, and with a RAM tier if `ram` gives it any bytes."""
     context = CacheContext()
     tiers = [RamTier(context, ram)] if ram else []
     tiers.append(DiskTier(context, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
     cache = PrefixCache(context, tiers)
-    yield Rig(HYBRID, device, cache=cache, **options)
+    yield EngineRig(HYBRID, device, cache=cache, **options)
     cache.close()
 
 
-def hit(rig, prompt, reply=1, cuts=()):
+def cached_tokens(rig, prompt, reply=1, cuts=()):
+    """Runs a prefix of the reference, checks its logits, and returns how many of its tokens were cached."""
     sequence = REFERENCE.submit(rig, prompt, reply)
     sequence.cuts = set(cuts)
     rig.run()
@@ -44,97 +46,112 @@ def hit(rig, prompt, reply=1, cuts=()):
 
 
 def test_a_repeat_runs_no_layer_and_does_not_advance_the_state_twice(device):
-    rig = Rig(HYBRID, device)
-    hit(rig, 127)
-    rows = rig.model.rows
-    assert (hit(rig, 127), rig.model.rows) == (127, rows)
-    assert hit(rig, 127, reply=9) == 127
+    rig = EngineRig(HYBRID, device)
+    cached_tokens(rig, 127)
+    rows = rig.runner.computed_tokens
+    assert (cached_tokens(rig, 127), rig.runner.computed_tokens) == (127, rows)
+    assert cached_tokens(rig, 127, reply=9) == 127
 
 
 def test_a_miss_starts_from_zeroed_buffers(device):
-    rig = Rig(HYBRID, device)
+    rig = EngineRig(HYBRID, device)
     rig.answer([7] * 20, tenant="other")
-    assert hit(rig, 1) == 0
+    assert cached_tokens(rig, 1) == 0
 
 
-def test_a_long_match_with_no_snapshot_does_not_hide_a_short_one_with_one(device):
-    rig = Rig(HYBRID, device)
+def test_a_long_match_with_no_checkpoint_does_not_hide_a_short_one_with_one(device):
+    rig = EngineRig(HYBRID, device)
     other = rig.submit([*REFERENCE.tokens[:120], 7, 7])
     other.cuts = {5, 32}
     rig.run()
-    assert [hit(rig, 127), hit(rig, 128), hit(rig, 37), hit(rig, 15)] == [32, 127, 32, 5]
-    assert rig.answer([*REFERENCE.tokens[:120], 8]).prefilled.usage.cached == 120  # where two were seen to branch
+    assert [cached_tokens(rig, 127), cached_tokens(rig, 128), cached_tokens(rig, 37), cached_tokens(rig, 15)] == [
+        32,
+        127,
+        32,
+        5,
+    ]
+    # Two prompts were seen to branch at 120, so there is a checkpoint there now.
+    assert rig.answer([*REFERENCE.tokens[:120], 8]).prefilled.usage.cached == 120
 
 
-def test_a_snapshot_at_the_prompts_end_needs_its_activation(device):
-    rig = Rig(HYBRID, device)
-    hit(rig, 127, cuts=[20, 64])
-    assert [hit(rig, 64), hit(rig, 64)] == [20, 64]
+def test_a_checkpoint_at_the_prompts_end_needs_its_last_hidden_state(device):
+    rig = EngineRig(HYBRID, device)
+    cached_tokens(rig, 127, cuts=[20, 64])
+    assert [cached_tokens(rig, 64), cached_tokens(rig, 64)] == [20, 64]
 
 
-def test_a_burst_shares_its_prefix_through_a_snapshot(device):
-    rig = Rig(HYBRID, device)
+def test_a_burst_shares_its_prefix_through_a_checkpoint(device):
+    rig = EngineRig(HYBRID, device)
     rig.submit([*REFERENCE.tokens[:90], 7])
     followers = [REFERENCE.submit(rig, length) for length in (127, 140)]
     rig.run()
     REFERENCE.check(*followers)
-    assert [own.prefilled.usage.cached for own in followers] == [90, 127]
+    assert [follower.prefilled.usage.cached for follower in followers] == [90, 127]
 
 
-def test_snapshots_outlive_a_restart_on_another_device(device, tmp_path):
-    with on_disk(open_device("cpu"), tmp_path) as rig:
-        hit(rig, 127, reply=5, cuts=[41, 64])
+def test_checkpoints_outlive_a_restart_on_another_device(device, tmp_path):
+    with rig_with_disk(open_device("cpu"), tmp_path) as rig:
+        cached_tokens(rig, 127, reply=5, cuts=[41, 64])
     for prompt, expected in [(127, 127), (140, 131), (64, 41), (100, 64)]:
-        with on_disk(device, tmp_path) as rig:
-            assert hit(rig, prompt) == expected
+        with rig_with_disk(device, tmp_path) as rig:
+            assert cached_tokens(rig, prompt) == expected
 
 
 def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_one_before(tmp_path):
-    with on_disk(device := open_device("cpu"), tmp_path) as rig:
-        hit(rig, 127, cuts=[41])
-        buffers = rig.engine._store.read_state(0)
+    device = open_device("cpu")
+    with rig_with_disk(device, tmp_path) as rig:
+        cached_tokens(rig, 127, cuts=[41])
+        buffers = rig.store.read_state(0)
     states = [path for path in tmp_path.glob("*/*.snapshot") if load(path).layout.dtype != "f16"]
     last = max(states, key=lambda path: load(path).run.token_start)
     entry = snapshot_generated.KvCacheEntry.GetRootAs(last.read_bytes()[inspect(last)[0].size :])
-    layers = [entry.Layers(at) for at in range(entry.LayersLength())]
-    assert ([own.TypeTag() for own in layers], b"".join(own.KDataAsNumpy() for own in layers)) == ([1, 1], buffers)
+    layers = [entry.Layers(index) for index in range(entry.LayersLength())]
+    assert [layer.TypeTag() for layer in layers] == [1, 1]
+    assert b"".join(layer.KDataAsNumpy() for layer in layers) == buffers
     last.write_bytes(last.read_bytes()[:-1] + b"!")
-    with on_disk(device, tmp_path) as rig:
-        assert hit(rig, 127) == 41
+    with rig_with_disk(device, tmp_path) as rig:
+        assert cached_tokens(rig, 127) == 41
 
 
-def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_to_them(tmp_path):
-    chance, device = random.Random(0), open_device("cpu")
-    with on_disk(device, tmp_path, ram=30_000, pages=20, max_rows=32, states_bytes=5 * STATE_BYTES) as rig:
+def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_budgets(tmp_path):
+    rng = random.Random(0)
+    device = open_device("cpu")
+    with rig_with_disk(
+        device, tmp_path, ram=30_000, pages=20, max_batch_tokens=32, checkpoint_bytes=5 * STATE_BYTES
+    ) as rig:
         sequences = []
         for _ in range(150):
-            prompt = [token for _ in range(chance.randint(1, 5)) for token in [chance.randrange(3)] * 13]
-            sequences.append(
-                own := rig.submit(prompt, [chance.randrange(3)] * chance.randint(1, 20), chance.choice("ab"))
-            )
-            own.cuts = set(range(13, len(prompt), 26))
-            for _ in range(chance.randrange(12)):
+            prompt = []
+            for _ in range(rng.randint(1, 5)):
+                prompt += [rng.randrange(3)] * 13
+            sequence = rig.submit(prompt, [rng.randrange(3)] * rng.randint(1, 20), rng.choice("ab"))
+            sequences.append(sequence)
+            sequence.cuts = set(range(13, len(prompt), 26))
+            for _ in range(rng.randrange(12)):
                 rig.engine.step()
                 time.sleep(0)
-            if chance.random() < 0.03:
+            if rng.random() < 0.03:
                 rig.cache.purge("a")
-            assert all(own.bytes <= own.capacity_bytes for own in rig.cache.usage().values())
+            assert all(tier.bytes <= tier.capacity_bytes for tier in rig.cache.usage().values())
         rig.run()
-        assert sum(bool(own.prefilled.usage.cached) for own in sequences) > 50
+        assert sum(bool(sequence.prefilled.usage.cached) for sequence in sequences) > 50
         rig.cache.purge(None)
-        assert ([own.bytes for own in rig.cache.usage().values()], rig.cache.context.index.size) == ([0, 0, 0], 0)
-    cold = Rig(HYBRID, device, pages=2000)
-    for at, own in enumerate(sequences):
-        expected = cold.answer(own.tokens[: own.prompt_length], own.reply.script, tenant=str(at)).reply.logits
-        np.testing.assert_allclose(own.reply.logits, expected, atol=0.02)
+        assert [tier.bytes for tier in rig.cache.usage().values()] == [0, 0, 0]
+        assert rig.cache.context.index.size == 0
+    cold = EngineRig(HYBRID, device, pages=2000)
+    for number, sequence in enumerate(sequences):
+        prompt = sequence.tokens[: sequence.prompt_length]
+        expected = cold.answer(prompt, sequence.reply.script, tenant=str(number)).reply.logits
+        np.testing.assert_allclose(sequence.reply.logits, expected, atol=0.02)
 
 
-def serve(*more):
-    return Server(tiny(HYBRID), "--device", "cpu", *more)
+def serve(*flags):
+    """Returns a server for the tiny hybrid model."""
+    return Server(tiny(HYBRID), "--device", "cpu", *flags)
 
 
-def history(server, messages):
-    """The tokens up to the generation prompt."""
+def history_tokens(server, messages):
+    """Returns how many tokens the messages have before the generation prompt, which has 7."""
     return explain(server, fresh_key(), messages=messages)["prompt_tokens"] - 7
 
 
@@ -145,15 +162,16 @@ def test_over_http_each_warm_case_hits_to_a_message_boundary_and_explain_says_wh
         turn = [SYSTEM, *user(f"{question} one"), {"role": "assistant", "content": "Rewritten."}, *user("More")]
         branch = [SYSTEM, *user(f"{question} two")]
         found = explain(server, messages=branch)
-        assert (found["reason"], found["cached_tokens"]) == ("no_snapshot", history(server, [SYSTEM]))
-        for messages, least in [(turn, prompt_tokens(first)), (branch, found["cached_tokens"])]:
-            warm, cold = ask(server, messages=messages), ask(server, fresh_key(), messages=messages)
-            assert (cached(warm), text(warm)) == (least, text(cold))
+        assert (found["reason"], found["cached_tokens"]) == ("no_snapshot", history_tokens(server, [SYSTEM]))
+        for messages, expected in [(turn, prompt_tokens(first)), (branch, found["cached_tokens"])]:
+            warm = ask(server, messages=messages)
+            cold = ask(server, fresh_key(), messages=messages)
+            assert (cached(warm), text(warm)) == (expected, text(cold))
         assert server.stats()["lost_tokens"]["no_snapshot"] == found["lost_tokens"]["no_snapshot"]
         assert explain(server, messages=[SYSTEM, *user(f"{question} six")])["reason"] == "diverged"
 
 
-def test_a_breakpoint_gets_a_snapshot_and_its_pin_keeps_it():
+def test_a_breakpoint_gets_a_checkpoint_and_its_pin_keeps_it():
     def marked(ending):
         return user([{"type": "text", "text": words(100, 0), "cache_control": {}}, {"type": "text", "text": ending}])
 
@@ -161,21 +179,21 @@ def test_a_breakpoint_gets_a_snapshot_and_its_pin_keeps_it():
         first = ask(server, messages=marked("one"), prompt_cache_options={"mode": "explicit"})
         for seed in range(30):
             ask(server, messages=user(words(200, seed + 1)))
-        assert (
-            cached(ask(server, messages=marked("two"))) == first["usage"]["prompt_tokens_details"]["cache_write_tokens"]
-        )
+        written = first["usage"]["prompt_tokens_details"]["cache_write_tokens"]
+        assert cached(ask(server, messages=marked("two"))) == written
         assert server.stats()["pins"] == {"active": 1, "broken": 0}
 
 
 @pytest.mark.parametrize("ending", ["Hello", "Goodbye"])
-def test_snapshots_reach_another_replica(valkey_server, ending):
+def test_checkpoints_reach_another_replica(valkey_server, ending):
     with Valkey(valkey_server) as store:
-        flags, messages = ("--shared-cache", store.url, "--shared-timeout", "5s"), [SYSTEM, *user(ending)]
+        flags = ("--shared-cache", store.url, "--shared-timeout", "5s")
+        messages = [SYSTEM, *user(ending)]
         with serve(*flags) as server:
             ask(server, messages=[SYSTEM, *user("Hello")])
             cold = ask(server, fresh_key(), messages=messages)
         with serve(*flags) as server:
             warm = ask(server, messages=messages)
-            assert cached(warm) == (prompt_tokens(warm) if ending == "Hello" else history(server, [SYSTEM]))
+            assert cached(warm) == (prompt_tokens(warm) if ending == "Hello" else history_tokens(server, [SYSTEM]))
             assert text(warm) == text(cold)
             wait_until(lambda: server.stats()["tiers"]["shared"]["hit_tokens"] == cached(warm))

@@ -1,12 +1,16 @@
+"""Starting an embedded model: what is refused and how, and what decides its identity."""
+
 import asyncio
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.embedded.startup import allocate_store
+from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.startup import start_runner
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.config import Settings
 from preheat.devices.webgpu.context import Context
@@ -14,11 +18,13 @@ from preheat.devices.webgpu.device import GpuDevice
 from preheat.errors import OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import read_text_model
 from preheat.gateway import Gateway
-from tests.support.engine import load
+from preheat.kv_spec import Rope
+from tests.support.engine import load_model
 from tests.support.models import altered, tiny
 
 
 def start(source, **settings):
+    """Starts a gateway for one model, and closes it again."""
     asyncio.run(Gateway(Settings(**{"model": str(source), "device": "cpu"} | settings)).close())
 
 
@@ -56,7 +62,10 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, changes, named):
 @pytest.mark.parametrize("damage", ["missing", "truncated"])
 def test_a_damaged_folder_is_refused_with_the_files_name(tmp_path, file, named, damage):
     path = altered("mistral", tmp_path) / file
-    path.unlink() if damage == "missing" else path.write_bytes(path.read_bytes()[:100])
+    if damage == "missing":
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(StartupError, match=named):
         start(tmp_path)
 
@@ -92,6 +101,15 @@ def test_a_model_larger_than_the_gpu_is_refused(adapter, monkeypatch):
         start(tiny("llama3"), device="gpu")
 
 
+def test_layers_that_the_device_cannot_run_are_refused(monkeypatch):
+    def layer_spec(config, layer):
+        return replace(config.attention_spec(), rope=Rope(rope_theta=10.0 + layer))
+
+    monkeypatch.setattr(LlamaConfig, "layer_spec", layer_spec)
+    with pytest.raises(StartupError, match="cannot run on this device: its attention layers differ in their RoPE"):
+        start(tiny("llama3"))
+
+
 def test_a_pool_too_small_for_a_prompt_is_refused():
     with pytest.raises(StartupError, match="512 B is too small"):
         start(tiny("llama3"), device_cache="512")
@@ -99,33 +117,35 @@ def test_a_pool_too_small_for_a_prompt_is_refused():
 
 def test_the_pool_shrinks_until_it_fits(adapter):
     device = GpuDevice(Context(adapter))
-    model, real = load("qwen3", device), device.store
+    model = load_model("qwen3", device)
+    real_store = device.store
 
-    def store(shape, pages):
+    def store(spec, pages):
         if pages > 100:
             raise OutOfDeviceMemory("Not enough memory left")
-        return real(shape, pages)
+        return real_store(spec, pages)
 
     device.store = store
-    assert 66 <= allocate_store(model, device, 1000).pages <= 100
+    assert 66 <= start_runner(model, device, 1000).store.pages <= 100
 
 
 def test_transformers_4_spells_rope_differently_and_means_the_same():
     config = json.loads((tiny("llama3") / "config.json").read_text())
     old = config | {"rope_scaling": dict(config["rope_parameters"]), "rope_parameters": None}
     old["rope_theta"] = old["rope_scaling"].pop("rope_theta")
-    assert describe_model(old).kv_settings == describe_model(config).kv_settings
+    assert describe_model(old).cache_spec.identity == describe_model(config).cache_spec.identity
 
 
 def test_the_fingerprint_follows_content_and_not_the_path(tmp_path):
-    a, b = altered("llama-biased", tmp_path / "a"), altered("llama-biased", tmp_path / "b")
-    original = ModelWeights(a).fingerprint()
-    assert ModelWeights(b).fingerprint() == original
-    weights = load_file(b / "model.safetensors")
+    first = altered("llama-biased", tmp_path / "first")
+    second = altered("llama-biased", tmp_path / "second")
+    original = ModelWeights(first).fingerprint()
+    assert ModelWeights(second).fingerprint() == original
+    weights = load_file(second / "model.safetensors")
     weights["model.norm.weight"] = np.nextafter(weights["model.norm.weight"], np.float32(9))
-    save_file(weights, b / "model.safetensors", metadata={"format": "pt"})
-    assert ModelWeights(b).fingerprint() != original
-    assert ModelWeights(altered("llama-biased", a, rms_norm_eps=1e-3)).fingerprint() != original
+    save_file(weights, second / "model.safetensors", metadata={"format": "pt"})
+    assert ModelWeights(second).fingerprint() != original
+    assert ModelWeights(altered("llama-biased", first, rms_norm_eps=1e-3)).fingerprint() != original
 
 
 def test_generation_defaults_and_end_tokens_come_from_the_model(tmp_path):

@@ -1,104 +1,126 @@
-"""Runs one model's sequences, a step at a time."""
+"""Runs one model's sequences, a step at a time, with continuous batching."""
 
 import time
 from enum import IntEnum
 
 import numpy as np
 
-from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.offload_pacer import OffloadPacer
 from preheat.backends.embedded.outbox import Outbox
-from preheat.backends.embedded.scheduler import Scheduler
+from preheat.backends.embedded.runner import Runner
+from preheat.backends.embedded.scheduler import Schedule, Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
-from preheat.devices.base import PAGE_SIZE, AnyStore, Floats, SequenceChunk
+from preheat.cache import Lease
+from preheat.devices.base import Floats
+from preheat.devices.batch import Batch, SequenceChunk
 from preheat.errors import RequestError
 from preheat.frontend.engine_request import SequenceFinished
+from preheat.kv_layout import PAGE_SIZE
 
-_Endings = dict[EngineSequence, SequenceFinished | RequestError]
+_Ending = SequenceFinished | RequestError
+_HIDDEN_STATE_DTYPE = "<f4"  # This is how the cache stores a last hidden state.
 
 
 class Progress(IntEnum):
+    """What a step came to. The worker pauses for longer after a lower value."""
+
     IDLE = 0
     RESTING = 1
-    """Before it saves pages."""
+    """The engine has no sequences, but has pages still to offload."""
     WAITING = 2
-    """For a lower tier."""
+    """The engine is waiting for a lower tier."""
     WORKED = 3
 
 
 class Engine:
-    def __init__(self, model: Model, store: AnyStore, scheduler: Scheduler, outbox: Outbox) -> None:
+    """Joins one model's scheduler and runner. Only the worker's thread calls it."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
         self.scheduler = scheduler
         self.outbox = outbox
-        self._model = model
-        self._store = store
-        self._saver = OffloadPacer(scheduler.pool)
+        self._runner = runner
+        self._offload_pacer = OffloadPacer(scheduler.pool)
 
     def step(self) -> Progress:
+        """Admits sequences, loads their pages from lower tiers, computes one batch, and offloads some pages."""
         started = time.monotonic()
-        scheduler, saver = self.scheduler, self._saver
+        scheduler = self.scheduler
+        pacer = self._offload_pacer
         for sequence in scheduler:
             if sequence.cancelled:
                 scheduler.remove(sequence)
         scheduler.admit()
-        worked = scheduler.promote()
-        self._answer_repeats()
-        if plan := scheduler.plan(time.monotonic() - started):
-            self._compute(plan)
-        saver.note_step(computed=bool(plan))
-        if not plan or saver.is_busy:
+        loaded = scheduler.advance_loads()
+        self._answer_exact_repeats()
+        schedule = scheduler.schedule(time.monotonic() - started)
+        if schedule:
+            self._compute(schedule)
+        pacer.note_step(computed=bool(schedule))
+        if not schedule or pacer.is_busy:
+            # No next step is about to flush the outbox.
             self.outbox.flush()
-        saved = saver.save(time.monotonic() - started)
-        if worked or plan or saved:
+        offloaded = pacer.offload(time.monotonic() - started)
+
+        if loaded or schedule or offloaded:
             return Progress.WORKED
-        if saver.is_busy or list(scheduler):
+        if pacer.is_busy or list(scheduler):
             return Progress.WAITING
         return Progress.RESTING if scheduler.pool.offload else Progress.IDLE
 
-    def fail_all(self, error: RequestError, *, save: bool) -> None:
-        """Without `save`, this does not touch the device."""
+    def fail_all(self, error: RequestError, *, trust_device: bool) -> None:
+        """Ends every sequence with an error. Without `trust_device`, it reads nothing more from the device."""
         for sequence in self.scheduler:
-            self._end(sequence, error, used=save)
+            self._end(sequence, error, trust_device=trust_device)
         self.outbox.flush()
-        if not save:
+        if not trust_device:
             self.scheduler.pool.offload.clear()
 
-    def _answer_repeats(self) -> None:
-        """A prompt that is cached to its end gets its first token from its last activation."""
-        running = self.scheduler.leases
-        repeats = {
-            s: lease.last_hidden_state for s, lease in running.items() if lease.last_hidden_state and not s.remaining
-        }
-        if repeats:
-            activations = np.stack([np.frombuffer(data, "<f4") for data in repeats.values()])
-            self._end_all(self._advance(dict(zip(repeats, self._model.logits(activations), strict=True))))
+    def _answer_exact_repeats(self) -> None:
+        """Gives each prompt that is cached to its end its first token, from its stored last hidden state."""
+        hidden_states = {}
+        for sequence, lease in self.scheduler.leases.items():
+            if lease.last_hidden_state and not sequence.remaining:
+                hidden_states[sequence] = np.frombuffer(lease.last_hidden_state, _HIDDEN_STATE_DTYPE)
+        if hidden_states:
+            logits = self._runner.logits(np.stack(list(hidden_states.values())))
+            self._end_all(self._append_tokens(dict(zip(hidden_states, logits, strict=True))))
 
-    def _compute(self, plan: dict[EngineSequence, int]) -> None:
-        running = self.scheduler.leases
-        spans = [
-            SequenceChunk(s.next(n), s.computed, running[s].pages, n == s.remaining, s.reply.draw, s.slot)
-            for s, n in plan.items()
-        ]
+    def _compute(self, schedule: Schedule) -> None:
+        """Runs the scheduled tokens through the model, samples the next ones, and publishes the new KV."""
+        leases = self.scheduler.leases
+        chunks = {sequence: sequence.next_chunk(tokens, leases[sequence]) for sequence, tokens in schedule.items()}
         started = time.monotonic()
-        output = self._model.forward(spans, self._store, self.outbox.flush)
-        self.scheduler.record(plan, time.monotonic() - started)
-        picked = [sequence for sequence, span in zip(plan, spans, strict=True) if span.wants_logits]
-        activations = dict(zip(picked, output.activations, strict=True))
-        endings = self._advance(dict(zip(picked, output.results, strict=True)))
-        for sequence, span in zip(plan, spans, strict=True):
-            sequence.computed = span.end
-            if span.end == sequence.prompt_length and span.wants_logits:
-                running[sequence].commit(sequence.tokens, span.end, activations[sequence].astype("<f4").tobytes())
-            elif not span.wants_logits or span.end % PAGE_SIZE == 0:
-                running[sequence].commit(sequence.tokens, span.end)
-            if span.end in sequence.cuts:
-                self.scheduler.keep_state(sequence, running[sequence])
+        pending = self._runner.submit(Batch(list(chunks.values())))
+        self.outbox.flush()  # The event loop sends the last step's text while the device computes this step.
+        output = pending.result()
+        self.scheduler.record_step(schedule, time.monotonic() - started)
+
+        sampled = [sequence for sequence, chunk in chunks.items() if chunk.wants_logits]
+        hidden_states = dict(zip(sampled, output.last_hidden_states, strict=True))
+        endings = self._append_tokens(dict(zip(sampled, output.results, strict=True)))
+        for sequence, chunk in chunks.items():
+            self._commit(sequence, chunk, leases[sequence], hidden_states.get(sequence))
         self._end_all(endings)
 
-    def _advance(self, results: dict[EngineSequence, Floats | int]) -> _Endings:
-        """A first token leaves at once. The others wait for the next step to be under way, or for an end."""
-        endings: _Endings = {}
-        has_first = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
+    def _commit(
+        self, sequence: EngineSequence, chunk: SequenceChunk, lease: Lease, last_hidden_state: Floats | None
+    ) -> None:
+        """Publishes a computed chunk to the cache: at once in prefill, and at each full page in decode."""
+        end = sequence.computed = chunk.end
+        if last_hidden_state is not None and end == sequence.prompt_length:
+            lease.commit(sequence.tokens, end, last_hidden_state.astype(_HIDDEN_STATE_DTYPE).tobytes())
+        elif not chunk.wants_logits or end % PAGE_SIZE == 0:
+            lease.commit(sequence.tokens, end)
+        if end in sequence.cuts:
+            self.scheduler.take_checkpoint(sequence, lease)
+
+    def _append_tokens(self, results: dict[EngineSequence, Floats | int]) -> dict[EngineSequence, _Ending]:
+        """Gives each sequence its next token, and returns the endings of those that have finished or failed.
+
+        A reply's first token is sent at once. Later ones wait until the next step is under way, or a sequence ends.
+        """
+        endings: dict[EngineSequence, _Ending] = {}
+        has_first_token = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
         for sequence, result in results.items():
             try:
                 sequence.tokens.append(sequence.reply.advance(result, sequence.prefilled))
@@ -106,18 +128,19 @@ class Engine:
                 endings[sequence] = error
             if sequence.reply.ending:
                 endings[sequence] = sequence.reply.ending
-        if has_first:
+        if has_first_token:
             self.outbox.flush(urgent=True)
         return endings
 
-    def _end_all(self, endings: _Endings) -> None:
-        for sequence, last in endings.items():
-            self._end(sequence, last)
+    def _end_all(self, endings: dict[EngineSequence, _Ending]) -> None:
+        for sequence, ending in endings.items():
+            self._end(sequence, ending)
         if endings:
             self.outbox.flush()
 
-    def _end(self, sequence: EngineSequence, last: SequenceFinished | RequestError, *, used: bool = True) -> None:
+    def _end(self, sequence: EngineSequence, ending: _Ending, *, trust_device: bool = True) -> None:
+        """Returns a sequence's pages to the cache before it sends the ending, so that the next request finds them."""
         try:
-            self.scheduler.remove(sequence, used=used, is_sound=used)
+            self.scheduler.remove(sequence, used=trust_device, checkpoint=trust_device)
         finally:
-            sequence.reply.emit(last)
+            sequence.reply.emit(ending)

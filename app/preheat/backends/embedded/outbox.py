@@ -1,4 +1,4 @@
-"""Carries what the engine has to say to the event loop."""
+"""Carries the engine's output from the device's thread to the event loop."""
 
 import asyncio
 import threading
@@ -6,35 +6,39 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-_PATIENCE = 0.001  # seconds
+_URGENT_WAIT_SECONDS = 0.001
+
+_Receiver = Callable[[Any], None]
 
 
 class Outbox:
-    """The device's thread owns it.
+    """Collects messages, and hands them over together. Only the device's thread calls it.
 
     The two threads share one interpreter, so whatever the event loop does with a step's tokens delays the next
-    step's launch. They are therefore handed over together, at a moment that the engine chooses.
+    step's launch. The engine therefore chooses the moment at which they are handed over.
     """
 
     def __init__(self) -> None:
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._held: list[tuple[Callable[[Any], None], object]] = []
+        self._messages: list[tuple[_Receiver, object]] = []
 
-    def post(self, receiver: Callable[[Any], None], message: object) -> None:
-        self._held.append((receiver, message))
+    def post(self, receiver: _Receiver, message: object) -> None:
+        """Arranges for the event loop to call `receiver(message)` after the next flush."""
+        self._messages.append((receiver, message))
 
     def flush(self, *, urgent: bool = False) -> None:
-        """If `urgent`, it also lets the event loop have the interpreter until that has taken them."""
-        if self._held and self.loop:
-            held, self._held = self._held, []
-            taken = threading.Event()
-            with suppress(RuntimeError):  # the loop has closed, so no one is listening
-                self.loop.call_soon_threadsafe(_deliver, held, taken)
+        """Hands the messages over. If `urgent`, it briefly yields the interpreter so that they are sent at once."""
+        if self._messages and self.loop:
+            messages, self._messages = self._messages, []
+            delivered = threading.Event()
+            with suppress(RuntimeError):  # The loop has closed, so no one is listening.
+                self.loop.call_soon_threadsafe(_deliver, messages, delivered)
                 if urgent:
-                    taken.wait(_PATIENCE)
+                    delivered.wait(_URGENT_WAIT_SECONDS)
 
 
-def _deliver(messages: list[tuple[Callable[[Any], None], object]], taken: threading.Event) -> None:
+def _deliver(messages: list[tuple[_Receiver, object]], delivered: threading.Event) -> None:
     for receiver, message in messages:
         receiver(message)
-    asyncio.get_running_loop().call_soon(taken.set)  # after the tasks that this has woken
+    # This runs after the tasks that the messages have woken.
+    asyncio.get_running_loop().call_soon(delivered.set)

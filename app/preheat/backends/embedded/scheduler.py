@@ -1,40 +1,56 @@
-"""Decides which sequences hold pages, and how many tokens each computes in a step."""
+"""Decides which sequences hold pages, and how many tokens each computes in a step.
+
+A sequence waits in its tenant's queue until it is admitted. It then holds either a `PendingLoad`, while its prefix
+comes up from a lower tier, or a `Lease`, with which it can compute. Each step has one token of every decoding sequence,
+and a chunk of prefill (chunked prefill). When pages run out, a sequence is preempted, and goes back to its queue.
+"""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.cache import Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
-from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.throughput import Throughput
 from preheat.utils.tokens import common_prefix
 
-_STALL = 0.03  # seconds of prefill in a step that has streams waiting; a GPU at idle clocks takes far longer
-_LEAST_CHUNK = 64  # a smaller one is inefficient, and tells little of the speed of prefill
-_HEAVY_CONTEXT = 8192  # tokens, at which a row's attention costs about as much as the rest of it
+Schedule = dict[EngineSequence, int]
+"""Each of these sequences computes so many tokens in one step."""
+
+# Prefill aims to stall decoding sequences for at most this long in a step. A GPU at idle clocks takes far longer.
+_MAX_STALL_SECONDS = 0.03
+_MIN_CHUNK_TOKENS = 64  # A smaller chunk is inefficient, and tells little about the speed of prefill.
+_HEAVY_CONTEXT_TOKENS = 8192  # At this context, a token's attention costs about as much as the rest of its work.
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_rows: int, max_sequences: int) -> None:
+    """Shares one model's pages and steps out fairly between tenants."""
+
+    def __init__(
+        self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_batch_tokens: int, max_sequences: int
+    ) -> None:
+        self.pool = pool
         self.running: dict[EngineSequence, Lease | PendingLoad] = {}
-        """These sequences hold pages, the oldest first."""
+        """These sequences hold pages. The oldest comes first."""
         self.preemptions = 0
         self._cache = cache
-        self.pool = pool
         self._store = store
-        self._max_rows = max_rows
+        self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
-        self._waiting: dict[str, deque[EngineSequence]] = {}
-        self._last_turn: dict[str, int] = {}
-        self._turns = count(1)
-        self._work_rate = Throughput()
+        self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
+        self._last_admission: dict[str, int] = {}  # by tenant, as a number from `_admissions`
+        self._admissions = count(1)
+        self._prefill_speed = Throughput()  # in tokens, each weighted by `_token_cost`
 
     def __iter__(self) -> Iterator[EngineSequence]:
-        return iter([*self.running, *(sequence for queue in self._waiting.values() for sequence in queue)])
+        """Iterates over a copy of the running and waiting sequences, so that the caller may remove some."""
+        sequences = list(self.running)
+        for queue in self._waiting.values():
+            sequences += queue
+        return iter(sequences)
 
     @property
     def leases(self) -> dict[EngineSequence, Lease]:
@@ -42,172 +58,211 @@ class Scheduler:
         return {sequence: hold for sequence, hold in self.running.items() if isinstance(hold, Lease)}
 
     def add(self, sequence: EngineSequence) -> None:
-        self._waiting.setdefault(sequence.tenant, deque()).append(sequence)
+        self._queue_of(sequence).append(sequence)
 
-    def remove(self, sequence: EngineSequence, *, used: bool = True, is_sound: bool = True) -> None:
-        """Forget a sequence. What it has computed stays cached, but for the state of a step that has failed."""
-        if lease := self.running.get(sequence):
-            try:
-                if isinstance(lease, Lease):
-                    lease.commit(sequence.tokens, sequence.computed)
-                    if is_sound:
-                        self.keep_state(sequence, lease)
-            finally:
-                del self.running[sequence]
-                lease.release(used=used)
-        else:
+    def remove(self, sequence: EngineSequence, *, used: bool = True, checkpoint: bool = True) -> None:
+        """Forgets a sequence. The KV that it has computed stays cached.
+
+        `used` goes to the lease's `release`. Pass `checkpoint=False` after a failed step, which may have left the
+        recurrent state half advanced.
+        """
+        hold = self.running.get(sequence)
+        if hold is None:
             self._stop_waiting(sequence)
+            return
+        try:
+            if isinstance(hold, Lease):
+                hold.commit(sequence.tokens, sequence.computed)
+                if checkpoint:
+                    self.take_checkpoint(sequence, hold)
+        finally:
+            del self.running[sequence]
+            hold.release(used=used)
 
-    def keep_state(self, sequence: EngineSequence, lease: Lease) -> None:
-        read = partial(self._store.read_state, sequence.slot)
-        lease.keep_state(sequence.tokens, sequence.computed, read)
+    def take_checkpoint(self, sequence: EngineSequence, lease: Lease) -> None:
+        """Offers the cache a hybrid model's recurrent state, as it is after the sequence's computed tokens."""
+        read_state = partial(self._store.read_state, sequence.state_index)
+        lease.keep_state(sequence.tokens, sequence.computed, read_state)
 
     def admit(self) -> None:
-        """Starts waiting sequences. Tenants take turns, the one with the fewest running first.
+        """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
 
-        A much shorter sequence may pass one that does not fit, but gives its room back when that one's wait is over.
+        A sequence may overtake one that does not fit if it is at most half as long. It gives its room back when that
+        one's wait is over.
         """
         if not self._waiting:
             return
-        active = Counter(sequence.tenant for sequence in self.running)
-        queues = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
-        blocked: list[EngineSequence] = []
-        while queues:
-            tenant = min(queues, key=lambda name: (active[name], self._last_turn.get(name, 0)))
-            sequence = queues[tenant].popleft()
-            if not queues[tenant]:
-                del queues[tenant]
-            if (blocked and 2 * len(sequence.tokens) > len(blocked[-1].tokens)) or self._follows_another(sequence):
+        running_by_tenant = Counter(sequence.tenant for sequence in self.running)
+        untried = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
+        blocked: list[EngineSequence] = []  # These did not fit, and each is at most half as long as the one before.
+        while untried:
+            tenant = min(untried, key=lambda name: (running_by_tenant[name], self._last_admission.get(name, 0)))
+            sequence = untried[tenant].popleft()
+            if not untried[tenant]:
+                del untried[tenant]
+            too_long_to_overtake = bool(blocked) and 2 * len(sequence.tokens) > len(blocked[-1].tokens)
+            if too_long_to_overtake or self._waits_for_leader(sequence):
                 continue
-            if self._start_by_making_room(sequence, active):
-                active[tenant] += 1
-                self._last_turn[tenant] = next(self._turns)
-                for passed in blocked:
-                    passed.passers.add(sequence)
+            if self._start_by_making_room(sequence, running_by_tenant):
+                running_by_tenant[tenant] += 1
+                self._last_admission[tenant] = next(self._admissions)
+                for overtaken in blocked:
+                    overtaken.overtakers.add(sequence)
             elif len(self.running) == self._max_sequences:
                 return
             else:
                 blocked.append(sequence)
 
-    def promote(self) -> bool:
-        """Bring one more run of pages up for each sequence that is loading. Returns whether any moved."""
-        moved = False
+    def advance_loads(self) -> bool:
+        """Brings one more run of pages up for each sequence that is loading. Returns whether any made progress."""
+        progressed = False
         for sequence, pending in list(self.running.items()):
             if not isinstance(pending, PendingLoad):
                 continue
-            moved |= pending.advance()
+            progressed |= pending.advance()
             if pending.has_ended:
-                moved = True
-                sequence.promoted += pending.loaded
+                # The pages are on the device now, so a new look-up finds them and gives a lease.
+                progressed = True
+                sequence.loaded_tokens += pending.loaded
                 pending.release(used=False)
                 del self.running[sequence]
-                if not self._lease(sequence, load=pending.may_retry):
-                    self._waiting.setdefault(sequence.tenant, deque()).appendleft(sequence)
-        return moved
+                if not self._acquire_pages(sequence, load=pending.may_retry):
+                    self._queue_of(sequence).appendleft(sequence)
+        return progressed
 
-    def plan(self, waited: float) -> dict[EngineSequence, int]:
-        """How many tokens each sequence computes now: one for all that decode, and a chunk of prefill.
+    def schedule(self, stalled_seconds: float) -> Schedule:
+        """Returns the next step's work: one token for each decoding sequence, and a chunk of prefill.
 
-        The streams have `waited` so many seconds already, as when room was made for a long prompt.
+        Decoding has been stalled for `stalled_seconds` already, for example while room was made for a long prompt.
         """
+        self._grow_leases()
+        decodes: Schedule = {}
+        prefills: dict[str, list[EngineSequence]] = {}  # by tenant
+        for sequence in self.leases:
+            remaining = sequence.remaining
+            if remaining == 1:
+                decodes[sequence] = 1
+            elif remaining > 1:
+                prefills.setdefault(sequence.tenant, []).append(sequence)
+        if not prefills:
+            return decodes
+
+        budget = self._max_batch_tokens - len(decodes)
+        if decodes:
+            budget = min(budget, self._prefill_tokens_within(_MAX_STALL_SECONDS - stalled_seconds, prefills))
+        return decodes | _share_between_tenants(list(prefills.values()), budget)
+
+    def record_step(self, schedule: Schedule, seconds: float) -> None:
+        """Learns the speed of prefill from a step's duration. Call it before the sequences' `computed` moves on."""
+        if max(schedule.values()) >= _MIN_CHUNK_TOKENS:
+            self.pool.cost_model.compute.record(sum(schedule.values()), seconds)
+            work = sum(tokens * _token_cost(sequence) for sequence, tokens in schedule.items())
+            self._prefill_speed.record(work, seconds)
+
+    def _grow_leases(self) -> None:
+        """Gives every running sequence pages for all its tokens, preempting the tenant that holds the most."""
         for sequence in list(self.running):
-            while (lease := self.running.get(sequence)) and not lease.grow(len(sequence.tokens)):
-                self._preempt(self._newest_of(self.pool.in_use.most_common(1)[0][0]))
+            # The sequence may itself be preempted, here or for an earlier one.
+            while sequence in self.running and not self.running[sequence].grow(len(sequence.tokens)):
+                [(largest_tenant, _)] = self.pool.in_use.most_common(1)
+                self._preempt(self._newest_of(largest_tenant))
 
-        ready = self.leases
-        plan = {sequence: 1 for sequence in ready if sequence.remaining == 1}
-        prefilling: dict[str, list[EngineSequence]] = {}
-        for sequence in ready:
-            if sequence.remaining > 1:
-                prefilling.setdefault(sequence.tenant, []).append(sequence)
-        budget = self._max_rows
-        if plan and prefilling:
-            budget = min(self._chunk_beside_streams(prefilling.values(), _STALL - waited), budget - len(plan))
-        by_need = sorted(prefilling.values(), key=lambda group: sum(sequence.remaining for sequence in group))
-        for served, group in enumerate(by_need):
-            chunks = _share_out(group, budget // (len(by_need) - served))
-            chunks = {sequence: sequence.within_cut(rows) for sequence, rows in chunks.items()}
-            budget -= sum(chunks.values())
-            plan |= chunks
-        return plan
+    def _prefill_tokens_within(self, seconds: float, prefills: dict[str, list[EngineSequence]]) -> int:
+        """Returns how much prefill takes about so long: in whole chunks, at least one, and up to a quarter batch."""
+        highest_cost = max(_token_cost(sequence) for sequences in prefills.values() for sequence in sequences)
+        seconds_per_token = self._prefill_speed.seconds_for(highest_cost)
+        chunks = 1
+        if seconds_per_token:
+            chunks = max(int(seconds / seconds_per_token) // _MIN_CHUNK_TOKENS, 1)
+        return min(chunks * _MIN_CHUNK_TOKENS, self._max_batch_tokens // 4)
 
-    def record(self, plan: dict[EngineSequence, int], seconds: float) -> None:
-        """A step took so long. Call it before the sequences move on."""
-        if max(plan.values()) >= _LEAST_CHUNK:
-            self.pool.cost_model.compute.record(sum(plan.values()), seconds)
-            self._work_rate.record(sum(rows * _weight(sequence) for sequence, rows in plan.items()), seconds)
-
-    def _chunk_beside_streams(self, groups: Iterable[list[EngineSequence]], seconds: float) -> int:
-        """Streams stall for as long as a step takes."""
-        per_row = self._work_rate.seconds_for(max(_weight(sequence) for group in groups for sequence in group))
-        chunks = max(int(seconds / per_row) // _LEAST_CHUNK, 1) if per_row else 1
-        return min(chunks * _LEAST_CHUNK, self._max_rows // 4)
-
-    def _follows_another(self, sequence: EngineSequence) -> bool:
-        """Whether to wait while a running sequence of the same namespace computes a prefix of this one."""
-        if sequence.follows:
-            leader, shared = sequence.follows
+    def _waits_for_leader(self, sequence: EngineSequence) -> bool:
+        """Returns whether a sequence should wait, since a running one is computing a prefix that they share."""
+        if sequence.leader:
+            leader, shared = sequence.leader
             if leader in self.running and leader.computed < shared:
                 return True
-        leaders = [
-            (other, min(common_prefix(sequence.tokens, other.tokens), other.write_options.max_cached_tokens))
-            for other in self._prefilling(sequence.namespace)
-        ]
-        sequence.follows = None
-        if leaders := [(other, shared) for other, shared in leaders if shared > other.computed]:
-            leader, shared = max(leaders, key=lambda pair: pair[1])
-            gain = shared - self._cache.resumable(self.pool, sequence.namespace, sequence.tokens)
-            # A few tokens are cheaper to compute again than to wait a step for.
-            if gain >= PAGE_SIZE or (gain > 0 and shared == len(sequence.tokens)):
-                sequence.follows = (leader, shared)
-                if self.pool.state_pool:
-                    leader.cuts.add(shared)
-        return sequence.follows is not None
-
-    def _prefilling(self, namespace: Namespace) -> list[EngineSequence]:
-        return [s for s in self.running if s.computed < s.prompt_length and s.namespace == namespace]
-
-    def _start_by_making_room(self, sequence: EngineSequence, active: Counter[str]) -> bool:
-        """`active` counts each tenant's running sequences, and is kept up to date."""
-        sequence.awaited.intersection_update(self.running)
-        sequence.passers.intersection_update(self.running)
-        while not self._start(sequence):
-            busiest, most = active.most_common(1)[0]
-            if most >= active[sequence.tenant] + 2:  # so the busiest tenant gives one up, and is still not behind
-                victim = self._newest_of(busiest)
-            elif not sequence.awaited and (passers := [each for each in self.running if each in sequence.passers]):
-                victim = passers[-1]
-            else:
-                sequence.awaited = sequence.awaited or set(self.running)
-                return False
-            self._preempt(victim)
-            active[victim.tenant] -= 1
-        sequence.awaited, sequence.passers = set(), set()
+        sequence.leader = None
+        candidates = self._possible_leaders(sequence)
+        if not candidates:
+            return False
+        leader, shared = max(candidates.items(), key=lambda candidate: candidate[1])
+        saved_tokens = shared - self._cache.resumable(self.pool, sequence.namespace, sequence.tokens)
+        is_exact_repeat = saved_tokens > 0 and shared == len(sequence.tokens)
+        if saved_tokens < PAGE_SIZE and not is_exact_repeat:
+            return False  # A few tokens are cheaper to compute again than to wait a step for.
+        sequence.leader = (leader, shared)
+        if self.pool.state_pool:
+            leader.cuts.add(shared)
         return True
 
+    def _possible_leaders(self, sequence: EngineSequence) -> dict[EngineSequence, int]:
+        """Finds the namespace's sequences that are still prefilling a shared prefix, each with that prefix's length."""
+        leaders = {}
+        for other in self.running:
+            if other.computed < other.prompt_length and other.namespace == sequence.namespace:
+                shared = min(common_prefix(sequence.tokens, other.tokens), other.write_options.max_cached_tokens)
+                if shared > other.computed:
+                    leaders[other] = shared
+        return leaders
+
+    def _start_by_making_room(self, sequence: EngineSequence, running_by_tenant: Counter[str]) -> bool:
+        """Starts a sequence, preempting others where that is fair. It takes those off `running_by_tenant`."""
+        sequence.waiting_for.intersection_update(self.running)
+        sequence.overtakers.intersection_update(self.running)
+        while not self._start(sequence):
+            victim = self._victim_for(sequence, running_by_tenant)
+            if victim is None:
+                sequence.waiting_for = sequence.waiting_for or set(self.running)
+                return False
+            self._preempt(victim)
+            running_by_tenant[victim.tenant] -= 1
+        sequence.waiting_for.clear()
+        sequence.overtakers.clear()
+        return True
+
+    def _victim_for(self, sequence: EngineSequence, running_by_tenant: Counter[str]) -> EngineSequence | None:
+        """Returns a running sequence that may fairly be preempted for a waiting one, if there is any."""
+        [(busiest_tenant, most_running)] = running_by_tenant.most_common(1)
+        # With a lead of two, the busiest tenant can give a sequence up and still not be behind.
+        if most_running >= running_by_tenant[sequence.tenant] + 2:
+            return self._newest_of(busiest_tenant)
+        if sequence.waiting_for:
+            return None
+        return next((other for other in reversed(self.running) if other in sequence.overtakers), None)
+
     def _start(self, sequence: EngineSequence) -> bool:
-        if len(self.running) == self._max_sequences or not self._lease(sequence, load=True):
+        """Moves a sequence from waiting to running, and returns True, if there is room for it."""
+        if len(self.running) == self._max_sequences or not self._acquire_pages(sequence, load=True):
             return False
         self._stop_waiting(sequence)
         return True
 
-    def _lease(self, sequence: EngineSequence, *, load: bool) -> bool:
-        lease = self._cache.acquire(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
-        if lease:
-            self.running[sequence] = lease
-            sequence.computed = lease.cached
-            if isinstance(lease, Lease):
-                sequence.count_hits(lease)
-                if self.pool.state_pool:
-                    self._restore_state(sequence, lease, self.pool.state_pool.layout.token_bytes * PAGE_SIZE)
-        return lease is not None
+    def _acquire_pages(self, sequence: EngineSequence, *, load: bool) -> bool:
+        """Asks the cache for the sequence's longest prefix and room for the rest. Returns whether there was room."""
+        hold = self._cache.acquire(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
+        if hold is None:
+            return False
+        self.running[sequence] = hold
+        sequence.computed = hold.cached
+        if isinstance(hold, Lease):
+            sequence.count_hits(hold)
+            if self.pool.state_pool:
+                self._restore_state(sequence, hold, self.pool.state_pool.layout.token_bytes * PAGE_SIZE)
+        return True
 
-    def _restore_state(self, sequence: EngineSequence, lease: Lease, size: int) -> None:
-        """On a miss the buffers are zeroed. Where this prompt leaves an earlier one, another may too."""
-        taken = {other.slot for other in self.leases if other is not sequence}
-        sequence.slot = min(set(range(self._max_sequences)) - taken)
-        self._store.write_state(sequence.slot, lease.state or bytes(size))
-        sequence.cuts |= {sequence.prompt_length, min(lease.lookup.known_tokens, sequence.prompt_length)}
+    def _restore_state(self, sequence: EngineSequence, lease: Lease, state_bytes: int) -> None:
+        """Gives a hybrid model's sequence a state index, filled from its checkpoint or, on a miss, with zeros."""
+        taken = {other.state_index for other in self.leases if other is not sequence}
+        sequence.state_index = min(set(range(self._max_sequences)) - taken)
+        self._store.write_state(sequence.state_index, lease.state or bytes(state_bytes))
+        # Where this prompt branches off an earlier one, a later prompt may too, so that is worth a checkpoint.
+        branch = min(lease.lookup.known_tokens, sequence.prompt_length)
+        sequence.cuts |= {branch, sequence.prompt_length}
+
+    def _queue_of(self, sequence: EngineSequence) -> deque[EngineSequence]:
+        """Returns the queue of the sequence's tenant, for the caller to put the sequence in."""
+        return self._waiting.setdefault(sequence.tenant, deque())
 
     def _stop_waiting(self, sequence: EngineSequence) -> None:
         self._waiting[sequence.tenant].remove(sequence)
@@ -218,21 +273,38 @@ class Scheduler:
         return next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
 
     def _preempt(self, victim: EngineSequence) -> None:
-        """Its pages become cached ones, so it resumes from whichever are still there."""
+        """Puts a running sequence first in its queue. It later resumes from whichever of its pages are still cached."""
         self.remove(victim, used=False)
-        self._waiting.setdefault(victim.tenant, deque()).appendleft(victim)
+        self._queue_of(victim).appendleft(victim)
         self.preemptions += 1
 
 
-def _weight(sequence: EngineSequence) -> float:
-    return 1 + sequence.computed / _HEAVY_CONTEXT
+def _token_cost(sequence: EngineSequence) -> float:
+    """Estimates the work of a sequence's next token, where a token with no context costs 1."""
+    return 1 + sequence.computed / _HEAVY_CONTEXT_TOKENS
 
 
-def _share_out(sequences: list[EngineSequence], budget: int) -> dict[EngineSequence, int]:
-    """One tenant's prefill. Short prompts go first, but the oldest always gets half, and so ends in time."""
+def _share_between_tenants(prefills: list[list[EngineSequence]], budget: int) -> Schedule:
+    """Shares a budget of tokens evenly between the tenants' lists of sequences.
+
+    Tenants that need less go first, so that what they leave over goes to the others.
+    """
+    schedule: Schedule = {}
+    by_need = sorted(prefills, key=lambda sequences: sum(sequence.remaining for sequence in sequences))
+    for tenants_served, sequences in enumerate(by_need):
+        share = budget // (len(by_need) - tenants_served)
+        for sequence, tokens in _share_within_tenant(sequences, share).items():
+            schedule[sequence] = sequence.limit_to_next_cut(tokens)
+            budget -= schedule[sequence]
+    return schedule
+
+
+def _share_within_tenant(sequences: list[EngineSequence], budget: int) -> Schedule:
+    """Shares out one tenant's tokens. Short prompts go first, but the oldest always gets half, and so ends in time."""
     oldest = sequences[0]
-    chunks = Counter({oldest: min(oldest.remaining, -(-budget // 2))})
-    short = sorted((s for s in sequences if s.remaining <= budget), key=lambda s: s.remaining)
+    chunks = Counter({oldest: min(oldest.remaining, (budget + 1) // 2)})
+    short = [sequence for sequence in sequences if sequence.remaining <= budget]
+    short.sort(key=lambda sequence: sequence.remaining)
     for sequence in [*short, *sequences]:
         chunks[sequence] += min(sequence.remaining - chunks[sequence], budget - chunks.total())
-    return +chunks
+    return {sequence: tokens for sequence, tokens in chunks.items() if tokens > 0}

@@ -1,4 +1,4 @@
-"""Brings the embedded models up: their files, their weights on the device, and their pools."""
+"""Starts the embedded models: fetches their files, puts their weights on the device, and allocates their stores."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,133 +10,135 @@ from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.outbox import Outbox
+from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.backends.embedded.worker import Worker
 from preheat.cache import PagePool, PrefixCache, StatePoolSize
 from preheat.config import ModelSettings, Settings
 from preheat.devices import open_device
-from preheat.devices.base import (
-    MAX_SEQUENCES,
-    PAGE_SIZE,
-    AnyDevice,
-    AnyStore,
-    AttentionShape,
-    SamplingStep,
-    SequenceChunk,
-)
+from preheat.devices.base import AnyDevice, AnyStore
+from preheat.devices.uniform import UnsupportedSpec
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
 from preheat.identity import ModelIdentity
-from preheat.kv_layout import RowLayout, pages_for
+from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.kv_spec import CacheSpec
 from preheat.utils.hub import find_model, read_json
 from preheat.utils.units import format_size
 
 logger = logging.getLogger(__name__)
 
 LAYOUT_VERSION = 1
+"""This enters every namespace. Raise it only if the meaning of a stored row changes."""
+
 _WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MIN_PAGES = 2
-_SHARE_FOR_STATES = 8  # an eighth of a hybrid model's budget
+_CHECKPOINT_SHARE = 8  # A hybrid model's checkpoints get one part in this many of its device cache.
 
 
 @dataclass(frozen=True)
-class _Files:
+class _FetchedModel:
+    """A model whose files are on this machine, and whose weights may not be on the device yet."""
+
     model: Model
     text: TextModel
-    checkpoint: ModelWeights
+    weights: ModelWeights
 
 
 def open_embedded(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, EmbeddedBackend]:
-    files: dict[str, _Files] = {}
-    for name, model in models.items():
-        with _blaming(name):
-            files[name] = _fetch(model.source[0])
+    """Returns a backend for each model. They share one device and its thread, and split --device-cache evenly."""
+    fetched_models: dict[str, _FetchedModel] = {}
+    for name, model_settings in models.items():
+        with _startup_errors(name):
+            fetched_models[name] = _fetch(model_settings.source[0])
     device = open_device(settings.device)
+    budget = _cache_budget(fetched_models, device, settings.device_cache)
 
-    budget = settings.device_cache
-    parameters = sum(own.checkpoint.parameters for own in files.values())
-    room = device.room_for_pages(parameters)
-    if room is not None and room <= 0:
-        raise StartupError(
-            f"{', '.join(models)} does not fit in this machine's free memory: the CPU holds weights as "
-            f"float32, {format_size(parameters * 4)}. Use a GPU, or a smaller model."
-        )
-    if room is not None and room < budget:
-        logger.warning("Memory is short: the device cache is %s, not %s", format_size(room), format_size(budget))
-        budget = room
-
-    # Weights come first, so that only the pools have to shrink.
-    for name, own in files.items():
-        with _blaming(name):
-            own.model.load(own.checkpoint, device)
-    loaded, outbox = {}, Outbox()
-    for name, own in files.items():
-        with _blaming(name):
-            loaded[name] = _allocate(own, device, budget // len(files), outbox)
+    # All weights come first, so that only the stores have to shrink if memory is short.
+    for name, fetched in fetched_models.items():
+        with _startup_errors(name):
+            fetched.model.load(fetched.weights, device)
+    outbox = Outbox()
+    loaded_models = {}
+    for name, fetched in fetched_models.items():
+        with _startup_errors(name):
+            loaded_models[name] = _allocate(fetched, device, budget // len(models), outbox)
     worker = Worker()
     return {
-        name: EmbeddedBackend(model, worker, device.name, sort_tools=models[name].sort_tools)
-        for name, model in loaded.items()
+        name: EmbeddedBackend(loaded, worker, device.name, sort_tools=models[name].sort_tools)
+        for name, loaded in loaded_models.items()
     }
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _startup_errors(name: str) -> Iterator[None]:
+    """Turns any failure to start a model into a `StartupError` that names the model and says what to try."""
     try:
         yield
     except (OutOfDeviceMemory, MemoryError) as error:
         raise StartupError(f"{name} does not fit on the device: {error}. Use a smaller model.") from error
+    except UnsupportedSpec as error:
+        raise StartupError(f"{name} cannot run on this device: {error}. Name a GGUF of it instead.") from error
     except DeviceError as error:
         raise StartupError(f"{name} cannot run on this GPU: {error}. Try --device cpu.") from error
     except StartupError as error:
         raise StartupError(f"{name}: {error}") from error
 
 
-def _fetch(source: str) -> _Files:
-    """Whatever can be refused is refused before the weights are downloaded."""
+def _fetch(source: str) -> _FetchedModel:
+    """Finds or downloads a model's files. Whatever can be refused is refused before the weights are downloaded."""
     folder = find_model(source, TEXT_FILES)
     model = describe_model(read_json(folder / "config.json"))
     text = read_text_model(folder, model.vocabulary)
-    return _Files(model, text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
+    return _FetchedModel(model, text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
 
 
-def _allocate(files: _Files, device: AnyDevice, budget: int, outbox: Outbox) -> LoadedModel:
-    model = files.model
-    page_bytes = model.shape.page_elements * device.kv_element_bytes
+def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted_bytes: int) -> int:
+    """Returns the size of the device cache: as much as was asked for, or what the weights leave."""
+    parameters = sum(fetched.weights.parameters for fetched in models.values())
+    room = device.room_for_pages(parameters)
+    if room is None:
+        return wanted_bytes
+    if room <= 0:
+        raise StartupError(
+            f"{', '.join(models)} does not fit in this machine's free memory: the CPU holds weights as "
+            f"float32, {format_size(parameters * 4)}. Use a GPU, or a smaller model."
+        )
+    if room < wanted_bytes:
+        logger.warning("Memory is short: the device cache is %s, not %s", format_size(room), format_size(wanted_bytes))
+    return min(room, wanted_bytes)
+
+
+def _allocate(fetched: _FetchedModel, device: AnyDevice, budget: int, outbox: Outbox) -> LoadedModel:
+    """Allocates a loaded model's store within `budget` bytes, and warms the model up."""
+    model = fetched.model
+    spec = model.cache_spec
+    page_bytes = spec.page_bytes(device.kv_element_bytes)
     if budget < _MIN_PAGES * page_bytes:
         raise StartupError(
             f"A device cache of {format_size(budget)} is too small: each {PAGE_SIZE} tokens take "
             f"{format_size(page_bytes)}. Raise --device-cache."
         )
-    for_states = budget // _SHARE_FOR_STATES if model.shape.convolutions else 0
-    store = allocate_store(model, device, max((budget - for_states) // page_bytes, _MIN_PAGES))
-    layers = range(model.shape.layers)
-    identity = ModelIdentity(files.checkpoint.fingerprint(), LAYOUT_VERSION, "f16", layers, model.kv_settings)
+    checkpoint_bytes = budget // _CHECKPOINT_SHARE if spec.state_layers else 0
+    runner = start_runner(model, device, max((budget - checkpoint_bytes) // page_bytes, _MIN_PAGES))
+    store = runner.store
+    layers = range(len(spec.attention_layers))
+    identity = ModelIdentity(fetched.weights.fingerprint(), LAYOUT_VERSION, spec.dtype, layers, spec.identity)
 
     def make_engine(cache: PrefixCache) -> Engine:
-        pool = add_pool(cache, store, model.shape, page_bytes, for_states)
-        return Engine(model, store, Scheduler(cache, pool, store, device.max_rows, MAX_SEQUENCES), outbox)
+        pool = add_pool(cache, store, spec, page_bytes, checkpoint_bytes)
+        scheduler = Scheduler(cache, pool, store, device.max_batch_tokens, device.max_sequences)
+        return Engine(runner, scheduler, outbox)
 
-    return LoadedModel(make_engine, files.text, identity, model.context, store.pages * PAGE_SIZE)
-
-
-def add_pool(cache: PrefixCache, store: AnyStore, shape: AttentionShape, page_bytes: int, for_states: int) -> PagePool:
-    states = None
-    if convolutions := shape.convolutions:
-        states = StatePoolSize(for_states, convolutions.layers, convolutions.state_bytes // convolutions.layers)
-    return cache.add_pool(store, page_bytes, row_layout(shape), states)
+    return LoadedModel(make_engine, fetched.text, identity, model.context, store.pages * PAGE_SIZE)
 
 
-def row_layout(shape: AttentionShape) -> RowLayout:
-    return RowLayout("f16", ((shape.kv_heads * shape.head_size * 2,) * 2,) * shape.layers)
-
-
-def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
-    """The largest store, up to `pages`, beside which the model still runs."""
+def start_runner(model: Model, device: AnyDevice, pages: int) -> Runner:
+    """Returns a warmed-up runner on the largest store, of at most `pages`, beside which the model still runs."""
     while True:
         try:
-            return _warmed_up(model, device.store(model.shape, pages), device)
+            return _warmed_up_runner(model, device, pages)
         except OutOfDeviceMemory:
             if pages <= _MIN_PAGES:
                 raise
@@ -144,13 +146,22 @@ def allocate_store(model: Model, device: AnyDevice, pages: int) -> AnyStore:
         logger.warning("The device is short of memory; trying a pool of %d pages", pages)
 
 
-def _warmed_up(model: Model, store: AnyStore, device: AnyDevice) -> AnyStore:
-    """Compile kernels and allocate scratch and staging memory now, rather than during the first requests."""
-    draw = SamplingStep(model.vocabulary, 0.0, 0, 1.0, 0.0, {}, 0.0)
-    for sequences, length in device.warm_up_batches:
-        # Nothing reads these results, so all the rows may share one page.
-        model.forward([SequenceChunk([0] * length, 0, [0] * pages_for(length), True, draw)] * sequences, store)
-    run = range(min(row_layout(model.shape).run_pages, store.pages))
-    for collect in [store.read_pages(run, [PAGE_SIZE] * len(run)) for _ in range(PagePool.COPIES_AHEAD)]:
-        store.write_pages(run, collect())
-    return store
+def _warmed_up_runner(model: Model, device: AnyDevice, pages: int) -> Runner:
+    """Makes one attempt, in a frame of its own, so that a store that failed is freed before the next is allocated."""
+    runner = Runner(model, device, device.store(model.cache_spec, pages))
+    runner.warm_up()
+    return runner
+
+
+def add_pool(cache: PrefixCache, store: AnyStore, spec: CacheSpec, page_bytes: int, checkpoint_bytes: int) -> PagePool:
+    """Adds a store to the cache's device tier, with `checkpoint_bytes` for the checkpoints of a hybrid model."""
+    state_pool_size = None
+    if layers := len(spec.state_layers):
+        # The state pool takes all layers to be of one size. So far, devices refuse any spec in which they are not.
+        state_pool_size = StatePoolSize(checkpoint_bytes, layers, spec.state_bytes // layers)
+    return cache.add_pool(store, page_bytes, spec.row_layout, state_pool_size)
+
+
+def row_layout(spec: CacheSpec) -> RowLayout:
+    """This is the name under which benchmarks/tiers.py reads `CacheSpec.row_layout`."""
+    return spec.row_layout

@@ -1,11 +1,10 @@
-"""A Hugging Face checkpoint's configuration and weights."""
+"""Reads a Hugging Face checkpoint's configuration and weights."""
 
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
@@ -17,16 +16,19 @@ _DTYPES = ("BF16", "F16", "F32")
 
 
 class ModelWeights:
+    """The safetensors files of one model's folder. A tensor is read only when it is asked for."""
+
     def __init__(self, folder: Path) -> None:
         # This registers bfloat16 with NumPy, for safetensors. It takes half a second, which other backends are spared.
         import ml_dtypes  # noqa: F401
 
         self.folder = folder
-        self._files = _weight_files(folder)
-        self._versions = self._file_versions()
+        weight_files = _weight_files(folder)
+        self._files = [folder / "config.json", *weight_files]
+        self._versions_at_open = self._file_versions()
         self.config: Mapping[str, Any] = read_json(folder / "config.json")
-        self._readers: dict[str, Any] = {}
-        for path in self._files:
+        self._readers: dict[str, Any] = {}  # the open file of each tensor, by the tensor's name
+        for path in weight_files:
             try:
                 reader: Any = safe_open(path, framework="numpy")
             except (OSError, SafetensorError) as error:
@@ -38,22 +40,11 @@ class ModelWeights:
 
     @property
     def parameters(self) -> int:
+        """All the tensors have this many elements together."""
         return sum(prod(reader.get_slice(name).get_shape()) for name, reader in self._readers.items())
 
-    def fingerprint(self) -> bytes:
-        """A hash of the bytes of the weights and the configuration. Take it after loading them."""
-        hasher = blake3(derive_key_context="preheat checkpoint v1")
-        for path in (self.folder / "config.json", *self._files):
-            hasher.update(blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
-        if self._file_versions() != self._versions:  # the hash would name weights that were not loaded
-            raise StartupError(f"The files in {self.folder} changed while they were loading. Start again.")
-        return hasher.digest()
-
-    def _file_versions(self) -> list[tuple[int, int, int]]:
-        found = (path.stat() for path in (self.folder / "config.json", *self._files) if path.exists())
-        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in found]
-
     def tensor(self, name: str, *shape: int) -> Weights:
+        """Returns a tensor, or stops start-up if it is missing, or has another shape or an unsupported type."""
         if name not in self._readers:
             raise StartupError(f"{self.folder} has no tensor {name}, which its config.json calls for.")
         stored = self._readers[name].get_slice(name)
@@ -64,24 +55,30 @@ class ModelWeights:
         weights: Weights = self._readers[name].get_tensor(name)
         return weights
 
-    def stacked(self, outputs: Mapping[str, int], inputs: int, biased: bool) -> tuple[Weights, Weights | None]:
-        """The weights and bias of linear layers that read the same input, as one layer's."""
-        weights = _join([self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        if not biased:
-            return weights, None
-        return weights, _join([self.tensor(f"{name}.bias", size) for name, size in outputs.items()])
+    def fingerprint(self) -> bytes:
+        """Hashes the bytes of the configuration and the weights. Call it after loading them.
 
+        It stops start-up if a file has changed since it was opened, as the hash would then name other weights.
+        """
+        hasher = blake3(derive_key_context="preheat checkpoint v1")
+        for path in self._files:
+            hasher.update(blake3(max_threads=blake3.AUTO).update_mmap(path).digest())
+        if self._file_versions() != self._versions_at_open:
+            raise StartupError(f"The files in {self.folder} changed while they were loading. Start again.")
+        return hasher.digest()
 
-def _join(parts: list[Weights]) -> Weights:
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.astype(np.float32) for part in parts]
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+    def _file_versions(self) -> list[tuple[int, int, int]]:
+        """Returns each file's inode, size and time of modification."""
+        statuses = [path.stat() for path in self._files if path.exists()]
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """Returns the folder's one safetensors file, or the shards that its index names."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         raise StartupError(f"{folder} has no model.safetensors or {index.name}; preheat reads no other weights.")
-    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    shard_names = set(read_json(index).get("weight_map", {}).values())
+    return [folder / name for name in sorted(shard_names)]

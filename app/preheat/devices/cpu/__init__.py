@@ -1,1 +1,1 @@
-"""The CPU device: NumPy and its BLAS, in float32."""
+"""The CPU device, which computes in float32 with NumPy and its BLAS."""

@@ -4,40 +4,50 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preheat.devices.base import Floats
+from preheat.devices.base import Activation, Floats
 
 
 @dataclass(frozen=True)
 class CpuMatrix:
+    """A linear layer, widened to float32. A gated one has the gate's outputs first, and then the up projection's."""
+
     weights: Floats
     bias: Floats | None
-    gated: bool = False
+    gated: bool
 
     @property
-    def width(self) -> int:
+    def result_width(self) -> int:
         return len(self.weights) // 2 if self.gated else len(self.weights)
 
-    def columns(self, x: Floats, own: slice) -> Floats:
-        """Some columns of the result."""
-        y = self._outputs(x, own)
-        if not self.gated:
-            return y
-        divisor = np.negative(y)
-        with np.errstate(over="ignore"):  # silu's limit, 0, is what dividing by infinity gives
-            np.exp(divisor, out=divisor)
-        divisor += 1
-        y /= divisor
-        y *= self._outputs(x, slice(own.start + self.width, own.stop + self.width))
-        return y
+    def result_columns(self, x: Floats, columns: slice, activation: Activation | None) -> Floats:
+        """Computes only some columns of the layer's result, so that threads can share the work."""
+        result = self._project(x, columns)
+        if activation:
+            _ACTIVATIONS[activation](result)
+        if self.gated:
+            result *= self._project(x, slice(columns.start + self.result_width, columns.stop + self.result_width))
+        return result
 
-    def _outputs(self, x: Floats, own: slice) -> Floats:
-        y = x @ self.weights[own].T
+    def _project(self, x: Floats, outputs: slice) -> Floats:
+        result = x @ self.weights[outputs].T
         if self.bias is not None:
-            y += self.bias[own]
-        return y
+            result += self.bias[outputs]
+        return result
+
+
+def _silu_in_place(x: Floats) -> None:
+    divisor = np.negative(x)
+    with np.errstate(over="ignore"):  # Dividing by infinity gives 0, which is SiLU's limit.
+        np.exp(divisor, out=divisor)
+    divisor += 1
+    x /= divisor
+
+
+_ACTIVATIONS = {"silu": _silu_in_place}
 
 
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
+    """Normalizes along the last axis."""
     result: Floats = x * (np.vecdot(x, x)[..., None] / x.shape[-1] + epsilon) ** -0.5
     result *= gain
     return result

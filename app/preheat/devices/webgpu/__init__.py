@@ -1,1 +1,1 @@
-"""The GPU device: WGSL kernels on wgpu, with 16-bit weights and KV."""
+"""The GPU device, which runs the WGSL kernels of shaders/ through wgpu, with 16-bit weights and KV."""

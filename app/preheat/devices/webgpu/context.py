@@ -1,12 +1,11 @@
-"""One wgpu device: its buffers, compiled kernels and queue."""
+"""One wgpu device: its buffers, its compiled kernels and its queue."""
 
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,29 +20,35 @@ from preheat.errors import DeviceError, OutOfDeviceMemory
 from preheat.utils.units import GIB, MIB, format_size
 
 Buffer: TypeAlias = Any
+MappedBytes: TypeAlias = AbstractContextManager[Bytes]
+"""These bytes have arrived from the GPU. Any thread may enter the context, once; they are valid only inside it."""
+
+WORD_BYTES = 4  # of a float32 or a uint32
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _UPLOAD = wgpu.BufferUsage.MAP_WRITE | wgpu.BufferUsage.COPY_SRC
-_PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_ADAPTER_PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 # The GPU starts on each submission while the next is recorded, and none is long enough to trip a watchdog.
-_FIRST_LAUNCHES, _LAUNCHES_PER_SUBMISSION = 8, 24
+_LAUNCHES_IN_FIRST_SUBMISSION = 8
+_LAUNCHES_PER_SUBMISSION = 24
 
 
 @cache
 def _adapters() -> list[Any]:
     # Mesa's layer looks for a display, and complains on a server that has none.
     os.environ.setdefault("NODEVICE_SELECT", "1")
-    # Not OpenGL, which lists the same cards again, with fewer abilities.
+    # This leaves out OpenGL, which lists the same cards again, with fewer abilities.
     set_instance_extras(backends=["Primary"])
     return list(wgpu.gpu.enumerate_adapters_sync())
 
 
 def find_adapter(*, allow_software: bool) -> Any:
+    """Returns the machine's best GPU, or raises a `DeviceError` that says why there is none to use."""
     adapters = _adapters()
     if not adapters:
         raise DeviceError("no Vulkan, Metal or Direct3D 12 adapter was found")
-    best = min(adapters, key=lambda adapter: _PREFERENCE.index(adapter.info["adapter_type"]))
+    best = min(adapters, key=lambda adapter: _ADAPTER_PREFERENCE.index(adapter.info["adapter_type"]))
     if best.info["adapter_type"] == "CPU" and not allow_software:
         raise DeviceError(f"the only GPU adapter, {best.info['device']}, is software, and slower than NumPy")
     return best
@@ -57,25 +62,28 @@ class Kernel:
     bind_group: Any
 
     def over(self, x: int, y: int = 1, z: int = 1) -> Launch:
+        """Returns a launch over a grid of so many workgroups."""
         return Launch(self.pipeline, self.bind_group, (x, y, z))
 
 
 class Commands(NamedTuple):
-    """Launches that are ready to be submitted, once."""
+    """Recorded launches, with wgpu's handle for them: an encoder, or once finished a command buffer."""
 
     launches: tuple[Launch, ...]
     handle: Any
 
 
-class Source(NamedTuple):
+class BufferSlice(NamedTuple):
     """Some of a buffer's bytes."""
 
     buffer: Buffer
     size: int
-    start: int = 0
+    offset: int = 0
 
 
 class Context:
+    """Queues kernels and copies, which the GPU runs in order. It turns wgpu's errors into `DeviceError`."""
+
     def __init__(
         self,
         adapter: Any,
@@ -84,7 +92,7 @@ class Context:
         *,
         subgroups: bool = True,
     ) -> None:
-        """`limits` lowers the adapter's own, by their WebGPU names."""
+        """`limits` lowers the adapter's own limits, by their WebGPU names."""
         self._subgroups = subgroups and "subgroup" in adapter.features
         self.name = f"{adapter.info['device']}, {adapter.info['backend_type']}"
         self.is_software: bool = adapter.info["adapter_type"] == "CPU"
@@ -94,17 +102,18 @@ class Context:
             )
         granted = self.device.limits
         self.binding_limit: int = min(granted["max-storage-buffer-binding-size"], granted["max-buffer-size"], 2 * GIB)
+        """No buffer may be larger than this many bytes."""
+        self.submitted: list[Launch] = []
+        """These launches have been submitted since the latest step began."""
         self._calls = calls or fastest_calls()
         self._pipelines: dict[tuple[object, ...], Any] = {}
-        self._launches: list[Launch] = []
-        self.submitted: list[Launch] = []
-        """Since the latest step began."""
-        self._readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # not in use, by size
-        self._uploads: deque[Buffer | None] = deque([None, None])
-        self._nothing = self.allocate(4)
+        self._queued: list[Launch] = []
+        self._spare_readbacks: defaultdict[int, deque[Buffer]] = defaultdict(deque)  # by size, and still mapped
+        self._upload_buffers: deque[Buffer | None] = deque([None, None])
+        self._any_word = BufferSlice(self.allocate(WORD_BYTES), WORD_BYTES)
 
     def allocate(self, size: int) -> Buffer:
-        """A zeroed storage buffer."""
+        """Returns a storage buffer of so many zero bytes."""
         if size > self.binding_limit:
             raise OutOfDeviceMemory(
                 f"a buffer of {format_size(size)} is over the adapter's limit, {format_size(self.binding_limit)}"
@@ -113,22 +122,44 @@ class Context:
             return self.device.create_buffer(size=size, usage=_STORAGE)
 
     def constant(self, data: NDArray[Any]) -> Buffer:
+        """Returns a storage buffer that holds `data`."""
         buffer = self.allocate(data.nbytes)
         self.write(buffer, data)
         if data.nbytes > MIB:
-            self.read([Source(buffer, 4)])  # frees the staging copy, which would otherwise double a model's size
+            # Waiting for the write frees wgpu's staging copy, which would otherwise double a model's size.
+            self.read([BufferSlice(buffer, WORD_BYTES)])
         return buffer
 
-    def write(self, buffer: Buffer, data: NDArray[Any], start: int = 0) -> None:
-        """Takes effect after every kernel queued so far."""
+    def integer(self, value: int) -> Buffer:
+        """Returns a buffer that holds one u32. Unlike a shader's parameter, each value costs no compilation."""
+        return self.constant(np.array([value], np.uint32))
+
+    def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
+        """Copies data into a buffer, after every kernel that is queued so far."""
         self.submit()
         with _device_errors():
-            self.device.queue.write_buffer(buffer, start, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+            self.device.queue.write_buffer(buffer, offset, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
-    def kernel(self, name: str, constants: Constants, *buffers: Buffer, checked: bool = True) -> Kernel:
-        """Bind `buffers`, in the order of their bindings, to `shaders/<name>.wgsl`. Keep the result.
+    def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
+        """Copies large parts into a buffer, one every `stride` bytes, after every kernel that is queued so far.
 
-        Only a kernel whose addresses follow from its constants and grid alone may go without bounds checks.
+        Two staging buffers take turns, so that one is filled while the other is copied.
+        """
+        with _device_errors():
+            staging = self._upload_buffers.popleft()
+            if staging is None or staging.size < buffer.size:
+                staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
+            self._upload_buffers.append(staging)
+            staging.map_sync("WRITE")
+            self._calls.fill(staging, parts, stride)
+            staging.unmap()
+        self.submit([Copy(staging, len(parts) * stride, 0, buffer, 0)])
+
+    def kernel(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
+        """Binds buffers to `shaders/<name>.wgsl`, in the order of its bindings. This is slow, so keep the result.
+
+        None stands for a binding that these constants leave unused. Only a kernel whose addresses follow from its
+        constants and grid alone may go without bounds checks.
         """
         key = (name, *constants.items())
         with _device_errors():
@@ -139,80 +170,100 @@ class Context:
                     label=name, layout="auto", compute={"module": module, "entry_point": "main"}
                 )
             pipeline = self._pipelines[key]
-            entries = [{"binding": i, "resource": {"buffer": buffer}} for i, buffer in enumerate(buffers)]
+            entries = [
+                {"binding": binding, "resource": {"buffer": buffer}}
+                for binding, buffer in enumerate(buffers)
+                if buffer is not None
+            ]
             bind_group = self.device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
         return Kernel(pipeline, bind_group)
 
     def enqueue(self, *launches: Launch) -> None:
-        self._launches += launches
-        if len(self._launches) >= (_LAUNCHES_PER_SUBMISSION if self.submitted else _FIRST_LAUNCHES):
+        """Queues launches, and submits the queue once it is long enough."""
+        self._queued += launches
+        if len(self._queued) >= (_LAUNCHES_PER_SUBMISSION if self.submitted else _LAUNCHES_IN_FIRST_SUBMISSION):
             self.submit()
 
     def submit(self, copies: Sequence[Copy] = ()) -> None:
-        """The copies follow the kernels."""
-        if self._launches or copies:
-            launches, self._launches = self._launches, []
-            self.replay(self.record(launches, copies))
+        """Hands the queued launches to the GPU, followed by these copies."""
+        if self._queued or copies:
+            launches, self._queued = self._queued, []
+            self.run(self.finish(self.record(launches, copies)))
 
-    def record(
-        self, launches: Sequence[Launch], copies: Sequence[Copy] = (), meanwhile: Callable[[], None] = lambda: None
-    ) -> Commands:
+    def record(self, launches: Sequence[Launch], copies: Sequence[Copy] = ()) -> Commands:
+        """Encodes launches and copies, which must then go through `finish` and `run`."""
         with _device_errors():
-            encoder = self._calls.record(self.device, launches, copies)
-            meanwhile()
-            return Commands(tuple(launches), self._calls.finish(encoder))
+            return Commands(tuple(launches), self._calls.record(self.device, launches, copies))
 
-    def replay(self, commands: Commands) -> None:
+    def finish(self, recorded: Commands) -> Commands:
+        """Makes recorded commands ready to run, once. Other threads can run meanwhile."""
+        with _device_errors():
+            return Commands(recorded.launches, self._calls.finish(recorded.handle))
+
+    def run(self, finished: Commands) -> None:
+        """Hands finished commands to the GPU, after the launches that are queued."""
         self.submit()
-        self.submitted += commands.launches
+        self.submitted += finished.launches
         with _device_errors():
-            self._calls.submit(self.device, commands.handle)
+            self._calls.submit(self.device, finished.handle)
 
-    def read(self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None) -> Bytes:
-        """Wait for all queued work. Returns the sources, end to end."""
-        with self.stage(sources, meanwhile) as data:
+    def read(self, sources: Sequence[BufferSlice]) -> Bytes:
+        """Waits for all queued work, and returns the sources' bytes, end to end."""
+        wait = self.start_read(sources)
+        with wait() as data:
             return data.copy()
 
-    def stage(
-        self, sources: Sequence[Source], meanwhile: Callable[[], None] | None = None
-    ) -> AbstractContextManager[Bytes]:
-        """Like `read`, without the last copy. Any thread may enter the result; the bytes are valid inside it."""
-        sources = sources or [Source(self._nothing, 4)]  # mapping waits only for work that touches the buffer
-        *offsets, total = accumulate((source.size for source in sources), initial=0)
+    def start_read(self, sources: Sequence[BufferSlice]) -> Callable[[], MappedBytes]:
+        """Submits all queued work and a copy of the sources. Returns a function that waits for their bytes."""
+        # Mapping waits only for work that touches the buffer, so something must be copied into it.
+        sources = sources or [self._any_word]
+        total = sum(source.size for source in sources)
         size = max(1 << (total - 1).bit_length(), MIB)
-        spare = self._readbacks[size]
+        spares = self._spare_readbacks[size]
         with _device_errors():
-            if spare:
-                self._calls.unmap(staging := spare.pop())
+            if spares:
+                staging = spares.pop()
+                self._calls.unmap(staging)
             else:
                 staging = self.device.create_buffer(size=size, usage=_READBACK)
-            self.submit([Copy(*source, staging, at) for source, at in zip(sources, offsets, strict=True)])
-            if meanwhile:
-                meanwhile()
-            data = self._calls.map(self.device, staging, total)
+        copies = []
+        offset = 0
+        for source in sources:
+            copies.append(Copy(source.buffer, source.size, source.offset, staging, offset))
+            offset += source.size
+        self.submit(copies)
+        return partial(self._wait_for_read, staging, total, spares)
 
-        @contextmanager
-        def lend() -> Iterator[Bytes]:
-            yield data
-            spare.append(staging)
-
-        return lend()
-
-    def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
-        """Like `write`, for many bytes: two staging buffers take turns, one filled while the other is copied."""
+    def _wait_for_read(self, staging: Buffer, size: int, spares: deque[Buffer]) -> MappedBytes:
         with _device_errors():
-            staging = self._uploads.popleft()
-            if staging is None or staging.size < buffer.size:
-                staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
-            self._uploads.append(staging)
-            staging.map_sync("WRITE")
-            self._calls.fill(staging, parts, stride)
-            staging.unmap()
-        self.submit([Copy(staging, len(parts) * stride, 0, buffer, 0)])
+            return _lend(self._calls.map(self.device, staging, size), staging, spares)
+
+
+class KernelCache:
+    """Keeps bound kernels by their shader, constants and buffers, and so keeps those buffers alive."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def get(self, name: str, constants: Constants, *buffers: Buffer) -> Kernel:
+        key = (name, *constants.items(), *buffers)
+        kernel = self._kernels.get(key)
+        if kernel is None:
+            kernel = self._kernels[key] = self._context.kernel(name, constants, *buffers)
+        return kernel
+
+
+@contextmanager
+def _lend(data: Bytes, staging: Buffer, spares: deque[Buffer]) -> Iterator[Bytes]:
+    """Yields a mapped buffer's bytes, and then offers the buffer to later reads."""
+    yield data
+    spares.append(staging)
 
 
 @contextmanager
 def _device_errors() -> Iterator[None]:
+    """Raises wgpu's errors as `DeviceError` or `OutOfDeviceMemory`, each on one line."""
     try:
         yield
     except (wgpu.GPUError, RuntimeError) as error:

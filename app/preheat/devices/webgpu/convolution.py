@@ -1,41 +1,49 @@
-"""Convolution layers on the GPU, and their rolling buffers."""
+"""Short convolutions on the GPU, and the rolling buffers that are their recurrent state."""
 
 import numpy as np
 
-from preheat.devices.base import MAX_SEQUENCES, Convolution, ConvolutionShape
-from preheat.devices.webgpu.context import Buffer, Context, Kernel, Source
-from preheat.devices.webgpu.tensors import GpuTensor, Scratch
+from preheat.devices.uniform import UniformSpec
+from preheat.devices.webgpu.context import WORD_BYTES, Buffer, BufferSlice, Context, KernelCache
+from preheat.devices.webgpu.tensors import GpuTensor, Scratch, ceil_div
+from preheat.errors import DeviceError
+
+_CHANNELS_PER_WORKGROUP = 256
 
 
-class Convolver:
-    def __init__(self, context: Context, scratch: Scratch, shape: ConvolutionShape, plan: Buffer) -> None:
+class ShortConvolutions:
+    """Launches the convolution layers of one store, and holds the state of each running sequence."""
+
+    def __init__(
+        self, context: Context, scratch: Scratch, shape: UniformSpec, plan: Buffer, max_sequences: int
+    ) -> None:
+        past_tokens, self._width = shape.rolling_buffer
+        if self._width % 4:
+            raise DeviceError(f"a convolution is {self._width} wide, and the GPU kernels need a multiple of 4")
         self._context = context
-        self._shape = shape
+        self._scratch = scratch
         self._plan = plan
-        self._buffers = context.allocate(MAX_SEQUENCES * shape.state_bytes)
-        self._result = scratch.tensor("attended", 0, shape.width)
-        self._kernels: dict[int, tuple[Kernel, Kernel]] = {}
+        self._taps = past_tokens + 1
+        self._state_bytes = shape.spec.state_bytes
+        self._rolling_buffers = context.allocate(max_sequences * self._state_bytes)
+        self._layer_indices = {layer: context.integer(index) for layer, index in shape.convolution_index.items()}
+        self._constants = {"WIDTH": self._width, "TAPS": self._taps, "LAYERS": len(self._layer_indices)}
+        self._kernels = KernelCache(context)
 
-    def run(self, inputs: GpuTensor, convolution: Convolution[Buffer]) -> GpuTensor:
-        context, shape = self._context, self._shape
-        if convolution.layer not in self._kernels:
-            constants = {"WIDTH": shape.width, "TAPS": shape.taps, "LAYERS": shape.layers}
-            common = (
-                self._plan,
-                inputs.buffer,
-                self._buffers,
-                context.constant(np.array([convolution.layer], np.uint32)),
-            )
-            self._kernels[convolution.layer] = (
-                context.kernel("short_conv", constants, *common, convolution.taps, self._result.buffer),
-                context.kernel("roll_buffers", constants, *common),
-            )
-        context.enqueue(*(own.over(-(-shape.width // 256), inputs.rows) for own in self._kernels[convolution.layer]))
-        return self._result._replace(rows=inputs.rows)
+    def launch(self, inputs: GpuTensor, layer: int, taps: Buffer, rows: int) -> GpuTensor:
+        inputs.require_shape(rows, 3 * self._width)
+        if taps.size != (self._taps + 1) * self._width * WORD_BYTES:
+            raise ValueError(f"a convolution's weights do not have the shape {(self._taps + 1, self._width)}")
+        result = self._scratch.tensor(rows, self._width)
+        buffers = (self._plan, inputs.buffer, self._rolling_buffers, self._layer_indices[layer])
+        convolve = self._kernels.get("short_conv", self._constants, *buffers, taps, result.buffer)
+        roll = self._kernels.get("roll_buffers", self._constants, *buffers)
+        workgroups = ceil_div(self._width, _CHANNELS_PER_WORKGROUP)
+        self._context.enqueue(convolve.over(workgroups, rows), roll.over(workgroups, rows))
+        return result
 
-    def read(self, slot: int) -> bytes:
-        size = self._shape.state_bytes
-        return self._context.read([Source(self._buffers, size, slot * size)]).tobytes()
+    def read_state(self, state_index: int) -> bytes:
+        state = BufferSlice(self._rolling_buffers, self._state_bytes, state_index * self._state_bytes)
+        return self._context.read([state]).tobytes()
 
-    def write(self, slot: int, state: bytes) -> None:
-        self._context.write(self._buffers, np.frombuffer(state, np.uint8), slot * self._shape.state_bytes)
+    def write_state(self, state_index: int, state: bytes) -> None:
+        self._context.write(self._rolling_buffers, np.frombuffer(state, np.uint8), state_index * self._state_bytes)

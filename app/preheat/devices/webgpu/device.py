@@ -1,63 +1,117 @@
-"""The device operations, on wgpu."""
+"""The GPU's weights, and its operations that treat every row alike."""
 
 import numpy as np
 
-from preheat.devices.base import MAX_SEQUENCES, AttentionShape, Device, Floats, Norm, Weights
-from preheat.devices.webgpu.context import Buffer, Context
-from preheat.devices.webgpu.linear import GpuMatrix, Projector, load_matrix
+from preheat.devices.base import Activation, Device, Floats, Norm, PendingRead, Weights
+from preheat.devices.webgpu.context import Buffer, Context, KernelCache
+from preheat.devices.webgpu.linear import (
+    MAX_MATVEC_ROWS,
+    GpuMatrix,
+    Projection,
+    Projector,
+    load_matrix,
+    padded_rows,
+    require_gain,
+)
 from preheat.devices.webgpu.store import GpuStore
-from preheat.devices.webgpu.tensors import GpuTensor, Scratch, download
+from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_div, row_stride
+from preheat.errors import DeviceError
+from preheat.kv_spec import CacheSpec
+
+_ELEMENTWISE_COLUMNS = 256  # in a workgroup of elementwise.wgsl
 
 
 class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
+    """A device whose operations queue WGSL kernels. Each writes to a scratch buffer that none of its inputs is in."""
+
+    max_sequences = 64
     kv_element_bytes = 2
+    is_asynchronous = True
+    can_sample = True
 
     def __init__(self, context: Context) -> None:
         self.name = f"gpu ({context.name})"
-        self.max_rows = 256 if context.is_software else 2048
-        if not context.is_software:  # which compiles slowly, and is for tests
-            self.warm_up_batches = (
-                (1, 1),
-                (2, 1),
-                (4, 1),
-                (8, 1),
-                (16, 1),
-                (MAX_SEQUENCES, 1),
-                (1, 65),
-                (MAX_SEQUENCES, 2),
-            )
+        if context.is_software:
+            # A software adapter is for tests. It compiles slowly, so it keeps the default warm-up.
+            self.max_batch_tokens = 256
+        else:
+            self.max_batch_tokens = 2048
+            decodes = [(sequences, 1) for sequences in (1, 2, 4, 8, 16, self.max_sequences)]
+            self.warm_up_batches = (*decodes, (1, 65), (self.max_sequences, 2))
         self.context = context
-        self.scratch = Scratch(context, self.max_rows)
-        self._projector = Projector(context, self.scratch)
+        self.scratch = Scratch(context, self.max_batch_tokens)
+        self._projector = Projector(context)
+        self._kernels = KernelCache(context)
 
     def room_for_pages(self, parameters: int) -> None:
-        """wgpu does not report free memory."""
+        """Returns None, since wgpu does not report free memory."""
 
-    def matrix(self, weights: Weights, bias: Weights | None = None) -> GpuMatrix:
-        return load_matrix(self.context, weights, bias, gated=False)
-
-    def gated_matrix(self, weights: Weights, bias: Weights | None = None) -> GpuMatrix:
-        return load_matrix(self.context, weights, bias, gated=True)
+    def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> GpuMatrix:
+        return load_matrix(self.context, weights, bias, gated=gated)
 
     def vector(self, weights: Weights) -> Buffer:
         return self.context.constant(weights.astype(np.float32))
 
-    def store(self, shape: AttentionShape, pages: int) -> GpuStore:
-        return GpuStore(self.context, self.scratch, shape, pages, self.max_rows)
+    def store(self, spec: CacheSpec, pages: int) -> GpuStore:
+        return GpuStore(self.context, self.scratch, spec, pages, self.max_batch_tokens, self.max_sequences)
 
-    def linear(self, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer]) -> GpuTensor:
-        role = "gated" if matrix.gated else "linear"
-        result = self.scratch.tensor(role, x.rows, matrix.width, is_pick=x.is_pick)
-        self._projector.project(result, x, matrix, norm)
+    def linear(
+        self,
+        x: GpuTensor,
+        matrix: GpuMatrix,
+        norm: Norm[Buffer] | None = None,
+        activation: Activation | None = None,
+        residual: GpuTensor | None = None,
+    ) -> GpuTensor:
+        rows = x.rows
+        x.require_shape(rows, matrix.inputs)
+        residual_buffer = None
+        if residual:
+            residual.require_shape(rows, matrix.result_width)
+            residual_buffer = residual.buffer
+        if norm and rows > MAX_MATVEC_ROWS:
+            x = self.rms_norm(x, norm)
+            norm = None
+        result = self.scratch.tensor(rows, matrix.result_width)
+        if rows:
+            self._projector.launch(
+                Projection(matrix, padded_rows(rows), x.buffer, result.buffer, norm, activation, residual_buffer)
+            )
         return result
 
-    def add_linear(self, residual: GpuTensor, x: GpuTensor, matrix: GpuMatrix) -> None:
-        self._projector.project(residual, x, matrix, None)
+    def rms_norm(self, x: GpuTensor, norm: Norm[Buffer]) -> GpuTensor:
+        if x.width % 4:
+            raise DeviceError(f"a norm is {x.width} wide, and the GPU kernel needs a multiple of 4")
+        require_gain(norm, x.width)
+        result = self.scratch.tensor(x.rows, x.width)
+        if x.rows:
+            constants = {"WIDTH": x.width, "EPSILON": norm.epsilon}
+            kernel = self._kernels.get("rms_norm", constants, x.buffer, norm.gain, result.buffer)
+            self.context.enqueue(kernel.over(x.rows))
+        return result
+
+    def add(self, left: GpuTensor, right: GpuTensor) -> GpuTensor:
+        return self._elementwise(left, right, multiply=False)
+
+    def multiply(self, left: GpuTensor, right: GpuTensor) -> GpuTensor:
+        return self._elementwise(left, right, multiply=True)
+
+    def _elementwise(self, left: GpuTensor, right: GpuTensor, *, multiply: bool) -> GpuTensor:
+        right.require_shape(left.rows, left.width)
+        result = self.scratch.tensor(left.rows, left.width)
+        if left.rows:
+            constants = {"WIDTH": row_stride(left.width), "MULTIPLY": multiply}
+            kernel = self._kernels.get("elementwise", constants, left.buffer, right.buffer, result.buffer)
+            self.context.enqueue(kernel.over(ceil_div(left.width, _ELEMENTWISE_COLUMNS), left.rows))
+        return result
 
     def upload(self, rows: Floats) -> GpuTensor:
-        tensor = self.scratch.tensor("picked", len(rows), rows.shape[1], is_pick=True)
-        self.context.write(tensor.buffer, rows)
+        tensor = self.scratch.tensor(*rows.shape)
+        if padding := row_stride(tensor.width) - tensor.width:
+            rows = np.pad(rows, ((0, 0), (0, padding)))
+        if tensor.rows:
+            self.context.write(tensor.buffer, rows)
         return tensor
 
-    def download(self, *tensors: GpuTensor) -> list[Floats]:
-        return download(self.context, tensors)
+    def start_download(self, *tensors: GpuTensor) -> PendingRead:
+        return Download(self.context, tensors).start()

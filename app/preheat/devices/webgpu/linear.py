@@ -2,139 +2,194 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from preheat.devices.base import Norm, Weights
-from preheat.devices.webgpu.context import Buffer, Context
+from preheat.devices.base import Activation, Norm, Weights
+from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context
 from preheat.devices.webgpu.native import Launch
 from preheat.devices.webgpu.shaders import Constants
-from preheat.devices.webgpu.tensors import TILE_ROWS, GpuTensor, Scratch
+from preheat.devices.webgpu.tensors import TILE_ROWS, ceil_div, row_stride
 from preheat.errors import DeviceError
 
-_TILE_OUTPUTS, _TILE_INPUTS = 64, 16  # matmul.wgsl's
-_MATVEC_ROWS = 16  # up to here, passes of matvec beat one tile
-_FULL_GRID = 512  # workgroups of matmul that keep a large GPU busy
+MAX_MATVEC_ROWS = 16
+"""Up to this many rows, passes of matvec.wgsl beat one tile of matmul.wgsl."""
+
+_ROWS_PER_MATVEC_PASS = 8
+_MAX_SLAB_OUTPUTS = 65535 * 4  # A grid has at most 65535 workgroups a side, and one of matvec computes 4 outputs.
+_WEIGHT_BYTES = 2
+
+# A workgroup of matmul.wgsl computes TILE_ROWS rows of this many outputs, and takes this many inputs at a time.
+_TILE_OUTPUTS = 64
+_TILE_INPUTS = 16
+_TILE_BYTES = TILE_ROWS * _TILE_OUTPUTS * WORD_BYTES
+_FULL_GRID = 512  # So many workgroups of matmul keep a large GPU busy.
 _MAX_SPLITS = 16
-_MAX_SLAB_OUTPUTS = 65535 * 4  # matvec's grid
+_MERGE_OUTPUTS = 256  # in a workgroup of matmul_merge.wgsl
 
 
 @dataclass(frozen=True)
 class Slab:
-    """As many of a matrix's outputs as one binding holds."""
+    """As many of a matrix's outputs as one buffer holds."""
 
-    first: int
+    first_output: int
     outputs: int
     weights: Buffer
-    bias: Buffer
+    bias: Buffer | None
 
 
 @dataclass(frozen=True, eq=False)
 class GpuMatrix:
+    """A linear layer in 16 bits. A gated one has the outputs of its gate and its up projection in turns."""
+
     slabs: list[Slab]
     inputs: int
-    width: int
-    """Of the result."""
-    bf16: bool
-    biased: bool
+    result_width: int
+    is_bfloat16: bool
     gated: bool
 
 
 def load_matrix(context: Context, weights: Weights, bias: Weights | None, *, gated: bool) -> GpuMatrix:
+    """Uploads [outputs, inputs] weights, in slabs whose outputs are padded to a multiple of 4."""
     outputs, inputs = weights.shape
     if inputs % _TILE_INPUTS:
         raise DeviceError(f"a layer is {inputs} wide, and the GPU kernels need a multiple of {_TILE_INPUTS}")
     if weights.dtype == np.float32:
-        import ml_dtypes  # it takes half a second to load, and few models need it here
-
-        fits = np.abs(weights).max() <= np.finfo(np.float16).max
-        weights = weights.astype(np.float16 if fits else ml_dtypes.bfloat16)
+        weights = _to_16_bits(weights)
     bits = weights.view(np.uint16)
-    offsets = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
+    biases = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
     if gated:
+        # Interleaving brings each gate and its up projection to one lane, which can then multiply them.
         order = np.arange(outputs).reshape(2, -1).T.ravel()
-        bits, offsets = bits[order], offsets[order]
-    if extra := -outputs % 4:
-        bits, offsets = np.pad(bits, ((0, extra), (0, 0))), np.pad(offsets, (0, extra))
+        bits = bits[order]
+        biases = biases[order]
+    if padding := -outputs % 4:
+        bits = np.pad(bits, ((0, padding), (0, 0)))
+        biases = np.pad(biases, (0, padding))
 
-    most = min(context.binding_limit // (inputs * 2), _MAX_SLAB_OUTPUTS) // 4 * 4
+    slab_outputs = min(context.binding_limit // (inputs * _WEIGHT_BYTES), _MAX_SLAB_OUTPUTS) // 4 * 4
     slabs = []
-    for first in range(0, len(bits), most):
-        own = slice(first, first + most)
-        slabs.append(Slab(first, len(bits[own]), context.constant(bits[own]), context.constant(offsets[own])))
-    width = outputs // 2 if gated else outputs
-    return GpuMatrix(slabs, inputs, width, weights.dtype != np.float16, bias is not None, gated)
+    for first in range(0, len(bits), slab_outputs):
+        slab_bits = bits[first : first + slab_outputs]
+        slab_bias = None if bias is None else context.constant(biases[first : first + slab_outputs])
+        slabs.append(Slab(first, len(slab_bits), context.constant(slab_bits), slab_bias))
+    result_width = outputs // 2 if gated else outputs
+    return GpuMatrix(slabs, inputs, result_width, weights.dtype != np.float16, gated)
+
+
+def _to_16_bits(weights: Weights) -> Weights:
+    """Rounds to float16, or to the coarser bfloat16 if a weight is too large for that."""
+    import ml_dtypes  # It takes half a second to load, and few models need it here.
+
+    fits_float16 = np.abs(weights).max() <= np.finfo(np.float16).max
+    return weights.astype(np.float16 if fits_float16 else ml_dtypes.bfloat16)
+
+
+def padded_rows(rows: int) -> int:
+    """Rounds up to the rows that the kernels compute: a power of two for matvec, and whole tiles for matmul."""
+    if rows <= MAX_MATVEC_ROWS:
+        return 1 << (rows - 1).bit_length()
+    return ceil_div(rows, TILE_ROWS) * TILE_ROWS
+
+
+class Projection(NamedTuple):
+    """One use of a linear layer. Its launches are made from this alone, so it is the key under which they are kept."""
+
+    matrix: GpuMatrix
+    rows: int
+    """This is a count that `padded_rows` gave."""
+    x: Buffer
+    result: Buffer
+    norm: Norm[Buffer] | None
+    """Only matvec can fuse a norm."""
+    activation: Activation | None
+    residual: Buffer | None
 
 
 class Projector:
-    """Runs linear layers. It works each layer's launches out once for each class of row counts."""
+    """Launches linear layers. It binds the kernels of each `Projection` once."""
 
-    def __init__(self, context: Context, scratch: Scratch) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._scratch = scratch
-        self._shares = context.allocate(min(_FULL_GRID * TILE_ROWS * _TILE_OUTPUTS * 4, context.binding_limit))
-        # A buffer for each count, as a constant would cost a compilation for each.
-        self._split_counts = [context.constant(np.array([n], np.uint32)) for n in range(_MAX_SPLITS + 1)]
-        self._launches: dict[tuple[GpuMatrix, Buffer, Buffer, int], list[Launch]] = {}
+        self._partial_sums = context.allocate(min(_FULL_GRID * _TILE_BYTES, context.binding_limit))
+        self._split_counts = [context.integer(splits) for splits in range(_MAX_SPLITS + 1)]
+        self._launches: dict[Projection, list[Launch]] = {}
 
-    def project(self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None) -> None:
-        """With a norm, `result = matrix(norm(x))`. Without, `result += matrix(x)`."""
-        few = x.rows <= _MATVEC_ROWS
-        rows = 1 << (x.rows - 1).bit_length() if few else -(-x.rows // TILE_ROWS) * TILE_ROWS
-        key = (matrix, x.buffer, result.buffer, rows)
-        if key not in self._launches:
-            plan = self._matvec if few else self._matmul
-            self._launches[key] = list(plan(result, GpuTensor(x.buffer, rows, x.width), matrix, norm))
-        self._context.enqueue(*self._launches[key])
+    def launch(self, projection: Projection) -> None:
+        launches = self._launches.get(projection)
+        if launches is None:
+            bind = self._matvec if projection.rows <= MAX_MATVEC_ROWS else self._matmul
+            launches = self._launches[projection] = list(bind(projection))
+        self._context.enqueue(*launches)
 
-    def _matvec(
-        self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None
-    ) -> Iterator[Launch]:
-        rows = min(x.rows, 8)
+    def _matvec(self, projection: Projection) -> Iterator[Launch]:
+        matrix = projection.matrix
+        norm = projection.norm
+        if norm:
+            require_gain(norm, matrix.inputs)
+        rows_per_pass = min(projection.rows, _ROWS_PER_MATVEC_PASS)
         for slab in matrix.slabs:
             constants = {
-                **_projection(result, matrix, slab, norm),
-                "BF16": matrix.bf16,
+                **_epilogue_constants(projection, slab),
+                "BF16": matrix.is_bfloat16,
                 "INPUTS": matrix.inputs,
-                "ROWS": rows,
-                # More lanes keep more reads in flight, but each row adds to their final sum.
-                "LANES": 64 if rows > 2 else 128 if slab.outputs > 4096 else 256,
+                "ROWS": rows_per_pass,
+                "LANES": _matvec_lanes(rows_per_pass, slab.outputs),
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }
-            buffers = (result.buffer, slab.bias, x.buffer, slab.weights, norm.gain if norm else slab.bias)
+            buffers = (*_epilogue_buffers(projection, slab), projection.x, slab.weights, norm.gain if norm else None)
             kernel = self._context.kernel("matvec", constants, *buffers, checked=False)
-            yield kernel.over(x.rows // rows, slab.outputs // 4)
+            yield kernel.over(projection.rows // rows_per_pass, slab.outputs // 4)
 
-    def _matmul(
-        self, result: GpuTensor, x: GpuTensor, matrix: GpuMatrix, norm: Norm[Buffer] | None
-    ) -> Iterator[Launch]:
-        kernel = self._context.kernel
-        if norm:
-            normed = self._scratch.tensor("normed", x.rows, x.width)
-            constants: Constants = {"WIDTH": x.width, "EPSILON": norm.epsilon}
-            yield kernel("rms_norm", constants, x.buffer, norm.gain, normed.buffer).over(x.rows)
-            x = normed
+    def _matmul(self, projection: Projection) -> Iterator[Launch]:
+        """Where there are too few tiles to fill the GPU, the inputs are split among workgroups too (split-K)."""
+        assert projection.norm is None
+        matrix = projection.matrix
+        row_tiles = projection.rows // TILE_ROWS
         for slab in matrix.slabs:
-            down, across = x.rows // TILE_ROWS, -(-slab.outputs // _TILE_OUTPUTS)
-            room = self._shares.size // (down * across * TILE_ROWS * _TILE_OUTPUTS * 4)
-            splits = max(min(room, matrix.inputs // (2 * _TILE_INPUTS), _MAX_SPLITS), 1)
-            projection = _projection(result, matrix, slab, norm)
-            constants = {**projection, "BF16": matrix.bf16, "INPUTS": matrix.inputs}
-            buffers = (result.buffer, slab.bias, x.buffer, slab.weights, self._shares)
-            yield kernel("matmul", constants, *buffers, checked=False).over(down, across, splits)
+            output_tiles = ceil_div(slab.outputs, _TILE_OUTPUTS)
+            splits_that_fit = self._partial_sums.size // (row_tiles * output_tiles * _TILE_BYTES)
+            splits = max(min(splits_that_fit, matrix.inputs // (2 * _TILE_INPUTS), _MAX_SPLITS), 1)
+            epilogue = _epilogue_constants(projection, slab)
+            outputs = _epilogue_buffers(projection, slab)
+            constants = {**epilogue, "BF16": matrix.is_bfloat16, "INPUTS": matrix.inputs}
+            buffers = (*outputs, projection.x, slab.weights, self._partial_sums)
+            matmul = self._context.kernel("matmul", constants, *buffers, checked=False)
+            yield matmul.over(row_tiles, output_tiles, splits)
             if splits > 1:
-                count = self._split_counts[splits]
-                merge = kernel("matmul_merge", projection, result.buffer, slab.bias, self._shares, count)
-                yield merge.over(-(-slab.outputs // 256), x.rows)
+                buffers = (*outputs, self._partial_sums, self._split_counts[splits])
+                merge = self._context.kernel("matmul_merge", epilogue, *buffers)
+                yield merge.over(ceil_div(slab.outputs, _MERGE_OUTPUTS), projection.rows)
 
 
-def _projection(result: GpuTensor, matrix: GpuMatrix, slab: Slab, norm: Norm[Buffer] | None) -> Constants:
+def require_gain(norm: Norm[Buffer], size: int) -> None:
+    """Raises unless the norm's gain has so many elements."""
+    if norm.gain.size != size * WORD_BYTES:
+        raise ValueError(f"a norm's gain has {norm.gain.size // WORD_BYTES} elements, where {size} are needed")
+
+
+def _matvec_lanes(rows: int, outputs: int) -> int:
+    """Chooses the size of a workgroup. More lanes keep more reads in flight, but each row adds to their final sum."""
+    if rows > 2:
+        return 64
+    return 128 if outputs > 4096 else 256
+
+
+def _epilogue_constants(projection: Projection, slab: Slab) -> Constants:
+    """Returns the parameters of include/projection.wgsl, which turns a kernel's sums into the result."""
     return {
-        "WIDTH": result.stride,
+        "WIDTH": row_stride(projection.matrix.result_width),
         "OUTPUTS": slab.outputs,
-        "FIRST_OUTPUT": slab.first,
-        "BIASED": matrix.biased,
-        "GATED": matrix.gated,
-        "RESIDUAL": norm is None,
+        "FIRST_OUTPUT": slab.first_output,
+        "BIASED": slab.bias is not None,
+        "SILU": projection.activation == "silu",
+        "GATED": projection.matrix.gated,
+        "RESIDUAL": projection.residual is not None,
     }
+
+
+def _epilogue_buffers(projection: Projection, slab: Slab) -> tuple[Buffer | None, ...]:
+    """Returns the bindings of include/projection.wgsl."""
+    return projection.result, slab.bias, projection.residual

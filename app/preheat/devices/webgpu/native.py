@@ -1,4 +1,4 @@
-"""The places where wgpu-py's private layer is faster than its public one. Nothing else may touch it."""
+"""The wgpu calls that are faster through wgpu-py's private layer. No other module may touch that layer."""
 
 import logging
 from collections.abc import Sequence
@@ -16,24 +16,32 @@ _COPY_THREADS = 4
 
 
 class Launch(NamedTuple):
+    """One dispatch of a kernel, over a grid of workgroups."""
+
     pipeline: Any
     bind_group: Any
     grid: tuple[int, int, int]
 
 
 class Copy(NamedTuple):
+    """A copy from one GPU buffer to another. Its size and offsets are in bytes."""
+
     source: Any
     size: int
-    start: int
+    source_offset: int
     target: Any
-    offset: int
+    target_offset: int
 
 
 class PublicCalls:
+    """Makes each call through wgpu-py's public interface. Tests compare `PrivateCalls` with it."""
+
     def compile(self, device: Any, source: str, *, checked: bool) -> Any:
+        """Returns a shader module. Unless it is `checked`, its bounds checks may be left out."""
         return device.create_shader_module(code=source)
 
     def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
+        """Returns a command encoder that holds the launches, followed by the copies."""
         encoder = device.create_command_encoder()
         compute_pass = encoder.begin_compute_pass()
         for pipeline, bind_group, grid in launches:
@@ -41,19 +49,22 @@ class PublicCalls:
             compute_pass.set_bind_group(0, bind_group)
             compute_pass.dispatch_workgroups(*grid)
         compute_pass.end()
-        for source, size, start, target, offset in copies:
-            encoder.copy_buffer_to_buffer(source, start, target, offset, size)
+        for source, size, source_offset, target, target_offset in copies:
+            encoder.copy_buffer_to_buffer(source, source_offset, target, target_offset, size)
         return encoder
 
     def finish(self, encoder: Any) -> Any:
-        """Two thirds of the time of recording, in which other threads can run. The result can be submitted once."""
+        """Returns a command buffer, which can be submitted once.
+
+        This takes two thirds of the time of recording, and other threads can run meanwhile.
+        """
         return encoder.finish()
 
     def submit(self, device: Any, commands: Any) -> None:
         device.queue.submit([commands])
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
-        """Wait for the work that writes to it."""
+        """Waits for the work that writes to a readback buffer, and returns a view of its first `size` bytes."""
         buffer.map_sync("READ", 0, size)
         return np.frombuffer(buffer.read_mapped(0, size, copy=False), np.uint8)
 
@@ -61,22 +72,25 @@ class PublicCalls:
         buffer.unmap()
 
     def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
-        for at, part in enumerate(parts):
-            mapped.write_mapped(part, at * stride)
+        """Copies the parts into a mapped upload buffer, one every `stride` bytes."""
+        for index, part in enumerate(parts):
+            mapped.write_mapped(part, index * stride)
 
 
 class PrivateCalls(PublicCalls):
+    """Makes the same calls directly on wgpu-native's C interface, as wgpu-py 0.33 binds it."""
+
     def __init__(self) -> None:
         from wgpu.backends.wgpu_native import _api
 
         self._api = _api
         self._copiers = ThreadPoolExecutor(_COPY_THREADS, thread_name_prefix="upload")
-        self._statuses: list[int] = []
+        self._map_statuses: list[int] = []
         signature = "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)"
-        self._on_mapped = _api.ffi.callback(signature, lambda status, *_: self._statuses.append(status))
+        self._on_mapped = _api.ffi.callback(signature, lambda status, *_: self._map_statuses.append(status))
 
     def compile(self, device: Any, source: str, *, checked: bool) -> Any:
-        """Drop the counter that wgpu adds to every loop: it prevents unrolling. `checked` keeps bounds checks."""
+        """Leaves out the counter that wgpu adds to every loop, since that prevents unrolling."""
         ffi, lib = self._api.ffi, self._api.lib
         code = source.encode()
         text = ffi.new("char[]", code)
@@ -89,22 +103,24 @@ class PrivateCalls(PublicCalls):
         return self._api.GPUShaderModule("", module, device)
 
     def record(self, device: Any, launches: Sequence[Launch], copies: Sequence[Copy]) -> Any:
-        """Skip the Python objects, and the error capture around each call: an encoder reports when it is finished."""
-        ffi, lib, checked, null = self._api.ffi, self._api.lib, self._api.libf, self._api.ffi.NULL
+        """Skips the Python objects and the error capture of each dispatch. Errors surface in `finish`."""
+        ffi, lib, checked = self._api.ffi, self._api.lib, self._api.libf
+        null = ffi.NULL
         encoder = ffi.gc(checked.wgpuDeviceCreateCommandEncoder(device._internal, null), lib.wgpuCommandEncoderRelease)
         if launches:
             compute_pass = checked.wgpuCommandEncoderBeginComputePass(encoder, null)
-            set_pipeline, bind = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+            set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+            set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
             dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
             with ffi.gc(compute_pass, lib.wgpuComputePassEncoderRelease):
                 for pipeline, bind_group, (x, y, z) in launches:
                     set_pipeline(compute_pass, pipeline._internal)
-                    bind(compute_pass, 0, bind_group._internal, 0, null)
+                    set_bind_group(compute_pass, 0, bind_group._internal, 0, null)
                     dispatch(compute_pass, x, y, z)
                 checked.wgpuComputePassEncoderEnd(compute_pass)
-        for source, size, start, target, offset in copies:
+        for source, size, source_offset, target, target_offset in copies:
             checked.wgpuCommandEncoderCopyBufferToBuffer(
-                encoder, source._internal, start, target._internal, offset, size
+                encoder, source._internal, source_offset, target._internal, target_offset, size
             )
         return encoder
 
@@ -116,14 +132,14 @@ class PrivateCalls(PublicCalls):
         self._api.libf.wgpuQueueSubmit(device.queue._internal, 1, [commands])
 
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
-        """Wait on this thread. The public call hands over to a polling thread and back."""
+        """Waits on this thread, where the public call hands over to a polling thread and back."""
         ffi, lib, checked = self._api.ffi, self._api.lib, self._api.libf
         callback = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
-        self._statuses.clear()
+        self._map_statuses.clear()
         checked.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback)
-        while not self._statuses:
+        while not self._map_statuses:
             device._poll_wait()
-        if self._statuses != [lib.WGPUMapAsyncStatus_Success]:
+        if self._map_statuses != [lib.WGPUMapAsyncStatus_Success]:
             raise RuntimeError("a result cannot be read back")
         return np.frombuffer(ffi.buffer(checked.wgpuBufferGetMappedRange(buffer._internal, 0, size), size), np.uint8)
 
@@ -131,17 +147,19 @@ class PrivateCalls(PublicCalls):
         self._api.libf.wgpuBufferUnmap(buffer._internal)
 
     def fill(self, mapped: Any, parts: Sequence[Bytes], stride: int) -> None:
-        """Copy on several threads: one alone reaches a third of what the bus carries."""
+        """Copies on several threads, since one alone reaches a third of what the bus carries."""
         memory = np.frombuffer(mapped._experimental_get_mapped_range(), np.uint8)
 
-        def copy(first: int) -> None:
-            for at in range(first, len(parts), _COPY_THREADS):
-                memory[at * stride :][: parts[at].size] = parts[at].ravel()
+        def copy_share(thread: int) -> None:
+            for index in range(thread, len(parts), _COPY_THREADS):
+                start = index * stride
+                memory[start : start + parts[index].size] = parts[index].ravel()
 
-        list(self._copiers.map(copy, range(_COPY_THREADS)))
+        list(self._copiers.map(copy_share, range(_COPY_THREADS)))
 
 
 def fastest_calls() -> PublicCalls:
+    """Returns the private calls, unless wgpu is of a version whose private layer may differ."""
     if wgpu.version_info[:2] == (0, 33):
         return PrivateCalls()
     logger.warning("preheat is tuned for wgpu 0.33; with %s its kernels run slower", wgpu.__version__)

@@ -1,183 +1,260 @@
-"""Cuts a batch into workgroups of attention, and packs it as shaders/include/plan.wgsl reads it."""
+"""Cuts a batch's attention into tiles, and packs the batch as shaders/include/plan.wgsl reads it.
+
+Two techniques keep the GPU busy in decode. With cascade attention, sequences that share a prefix read its keys once, in
+tiles of the prefill kernel. With split-KV, a long range of keys is shared out among several workgroups. Either leaves a
+row with several partial results, its KV splits, which attention_merge.wgsl joins.
+"""
 
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from preheat.devices.base import (
-    MAX_BIASES,
-    MAX_SEQUENCES,
-    PAGE_SIZE,
-    AttentionShape,
-    Batch,
-    SamplingStep,
-    SequenceChunk,
-)
+from preheat.devices.base import MAX_BIASES
+from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
+from preheat.devices.uniform import UniformSpec
+from preheat.devices.webgpu.context import WORD_BYTES
+from preheat.devices.webgpu.tensors import ceil_div
+from preheat.kv_layout import PAGE_SIZE, pages_for
 
-_ALIGNMENT = 128  # keys; either kernel's block divides it
-_WORTH_SHARING = 256  # keys
-_LEVELS = 3  # of shared prefixes, such as a system prompt, then a document, then a question
-_MAX_PARTS = 64
-_ROW_WORDS, _PLACE_WORDS, _TILE_WORDS, _DRAW_WORDS = 5, 3, 9, 8
+Words: TypeAlias = "array[int]"
+
+_KEY_ALIGNMENT = 128  # A shared prefix ends at a multiple of this, which either kernel's block of keys divides.
+_MIN_SHARED_KEYS = 256
+_MAX_CASCADE_LEVELS = 3  # These are nested prefixes, such as a system prompt, then a document, then a question.
+_MAX_KV_SPLITS = 64  # of one segment
+
+# These are the sizes of the plan's records, in words.
+_HEADER_WORDS = 6
+_ROW_WORDS = 5
+_CONV_ROW_WORDS = 3
+_TILE = struct.Struct("9I")
+_SAMPLING_STEP = struct.Struct("4I4f")
 
 
 class Tiling(NamedTuple):
-    """Of one attention kernel."""
+    """How one attention kernel wants its work cut up."""
 
     queries: int
-    """In a tile."""
-    least_keys: int
-    """That are worth a part."""
+    """One tile has this many queries, each of which is one head of one row."""
+    min_split_keys: int
+    """One split-KV partition has at least this many keys."""
     full_grid: int
-    """The workgroups that keep a large GPU busy."""
+    """So many workgroups keep a large GPU busy."""
 
 
-NARROW = Tiling(4, 128, 1024)
+_DECODE_TILING = Tiling(queries=4, min_split_keys=128, full_grid=1024)
 
 
 class Grid(NamedTuple):
+    """The size of one attention kernel's launch, for each KV head."""
+
     tiles: int
-    parts: int
+    kv_splits: int
 
 
 class Plan(NamedTuple):
-    words: array  # type: ignore[type-arg]
-    wide: Grid
-    narrow: Grid
+    """The words that a step's kernels read, and the sizes of their launches."""
+
+    words: Words
+    rows: int
+    prefill: Grid
+    decode: Grid
 
 
 @dataclass(slots=True)
 class _Segment:
-    """Some rows' attention over a range of keys."""
+    """Some rows' attention over a range of keys, which they all read through one chunk's page table."""
 
     rows: Sequence[int]
-    owner: int
-    """The span whose page table it reads."""
-    begin: int
-    end: int
-    parts: int = 1
+    chunk_index: int
+    first_key: int
+    end_key: int
+    kv_splits: int = 1
 
 
 class Planner:
-    def __init__(self, shape: AttentionShape, wide: Tiling, max_rows: int, pages: int) -> None:
+    """Makes the plan of each step of one store, and knows how large a plan can get."""
+
+    def __init__(
+        self, shape: UniformSpec, prefill_tiling: Tiling, max_batch_tokens: int, max_sequences: int, pages: int
+    ) -> None:
         self._shape = shape
-        self._wide = wide
-        members = max_rows + MAX_SEQUENCES * _LEVELS
-        self.most_parts = members + -(
-            -(wide.full_grid * wide.queries + NARROW.full_grid * NARROW.queries) // shape.heads
+        self._prefill_tiling = prefill_tiling
+        # Every row is in one segment, and a decoding row in one more for each level of the cascade.
+        max_segment_rows = max_batch_tokens + max_sequences * _MAX_CASCADE_LEVELS
+        queries_in_full_grids = sum(tiling.full_grid * tiling.queries for tiling in (prefill_tiling, _DECODE_TILING))
+        self.max_splits = max_segment_rows + ceil_div(queries_in_full_grids, shape.heads)
+        """The rows of one step have at most this many KV splits together."""
+        words_per_row = _ROW_WORDS + _CONV_ROW_WORDS + shape.head_size
+        words_per_segment_row = 1 + shape.group_size * _TILE.size // WORD_BYTES
+        words_per_sequence = pages + 2 + _SAMPLING_STEP.size // WORD_BYTES + 2 * MAX_BIASES
+        self.max_words = (
+            _HEADER_WORDS
+            + max_batch_tokens * words_per_row
+            + max_segment_rows * words_per_segment_row
+            + max_sequences * words_per_sequence
         )
-        by_sequence = pages + 2 + _DRAW_WORDS + 2 * MAX_BIASES
-        by_member = 1 + shape.group * _TILE_WORDS
-        self.most_words = 6 + max_rows * (_ROW_WORDS + _PLACE_WORDS + shape.head_size) + members * by_member
-        self.most_words += MAX_SEQUENCES * by_sequence
 
     def plan(self, batch: Batch) -> Plan:
-        spans, count = batch.spans, len(batch.tokens)
-        firsts = [0, *accumulate(len(span.tokens) for span in spans)]
-        streams = [at for at, span in enumerate(spans) if len(span.tokens) == 1]
-        segments = [
-            *self._shared(spans, firsts, streams, 0, _LEVELS),
-            *(_Segment(range(*firsts[at : at + 2]), at, 0, s.end) for at, s in enumerate(spans) if len(s.tokens) > 1),
-        ]
-        wide, narrow = ([own for own in segments if (len(own.rows) > 1) == is_wide] for is_wide in (True, False))
-        self._split(wide, self._wide)
-        self._split(narrow, NARROW)
+        rows = len(batch.tokens)
+        segments = self._segments(batch)
+        prefill = [segment for segment in segments if len(segment.rows) > 1]
+        decode = [segment for segment in segments if len(segment.rows) == 1]
+        self._choose_kv_splits(prefill, self._prefill_tiling)
+        self._choose_kv_splits(decode, _DECODE_TILING)
 
-        words = array("I", bytes(4 * _ROW_WORDS * count))
-        tables = []
-        for span in spans:
-            tables.append(len(words))
-            words.extend(span.pages[: -(-span.end // PAGE_SIZE)])
-        parts = [0] * count
-        wide_tiles = self._tiles(wide, self._wide, batch.positions, tables, parts, words)
-        narrow_tiles = self._tiles(narrow, NARROW, batch.positions, tables, parts, words)
-        rows = zip(batch.tokens, batch.slots, batch.positions, accumulate(parts, initial=0), parts, strict=False)
-        words[: _ROW_WORDS * count] = array("I", chain.from_iterable(rows))
-
-        draws = b"".join(_pack(draw, words) for draw in batch.draws)
-        header = array("I")
+        writer = _PlanWriter(batch, self._shape.group_size)
+        prefill_tiles = writer.pack_tiles(prefill, self._prefill_tiling)
+        decode_tiles = writer.pack_tiles(decode, _DECODE_TILING)
+        sampling_steps = [writer.pack_sampling_step(step) for step in batch.sampling_steps]
+        # The sections come in the order of the header's fields.
+        writer.add_section(self._shape.rotations(batch.positions).tobytes())
         # Late queries see the most keys. Started first, they do not hold up the end.
-        for section in (batch.rotations.tobytes(), b"".join(wide_tiles[::-1]), b"".join(narrow_tiles)):
-            header.append(len(words))
-            words.frombytes(section)
-        header.extend((len(words), len(words) + len(batch.picks)))
-        words.extend(batch.picks)
-        words.frombytes(draws)
-        header.append(len(words))
-        for span in spans if self._shape.convolutions else ():
-            for before in range(len(span.tokens)):
-                words.extend((span.slot, before, len(span.tokens) - 1 - before))
-        return Plan(header + words, _grid(wide_tiles, wide), _grid(narrow_tiles, narrow))
+        writer.add_section(b"".join(reversed(prefill_tiles)))
+        writer.add_section(b"".join(decode_tiles))
+        writer.add_section(array("I", batch.logit_rows).tobytes())
+        writer.add_section(b"".join(sampling_steps))
+        writer.add_section(_pack_conv_rows(batch) if self._shape.convolution_index else b"")
+        return Plan(writer.finish(), rows, _grid(prefill_tiles, prefill), _grid(decode_tiles, decode))
 
-    def _shared(
-        self, spans: Sequence[SequenceChunk], firsts: list[int], streams: list[int], begin: int, levels: int
-    ) -> Iterator[_Segment]:
-        """The streams' keys from `begin` on, with those that several share read once."""
-        probe = begin + _WORTH_SHARING
-        groups: dict[int, list[int]] = {}
-        for at in streams:
-            can_share = levels and spans[at].start >= probe
-            groups.setdefault(spans[at].pages[probe // PAGE_SIZE - 1] if can_share else ~at, []).append(at)
-        for group in groups.values():
-            is_worth_a_tile = len(group) > 1 and len(group) * self._shape.group > self._wide.queries // 2
-            if is_worth_a_tile and (end := _common_keys([spans[at] for at in group])) >= probe:
-                yield _Segment([firsts[at] for at in group], group[0], begin, end)
-                yield from self._shared(spans, firsts, group, end, levels - 1)
+    def _segments(self, batch: Batch) -> list[_Segment]:
+        """Returns segments that together cover every key that each row can see."""
+        decodes = []
+        prefills = []
+        for index, rows in enumerate(batch.chunk_rows):
+            if len(rows) == 1:
+                decodes.append(index)
             else:
-                yield from (_Segment([firsts[at]], at, begin, spans[at].end) for at in group)
+                prefills.append(_Segment(rows, index, 0, batch.chunks[index].end))
+        return [*self._cascade(batch, decodes, 0, _MAX_CASCADE_LEVELS), *prefills]
 
-    def _split(self, segments: list[_Segment], tiling: Tiling) -> None:
-        """Few queries over many keys would leave the GPU idle, so their keys are shared out in parts."""
-        shape = self._shape
-        work = sum(-(-len(own.rows) * shape.group // tiling.queries) * (own.end - own.begin) for own in segments)
-        for own in segments:
-            keys = own.end - own.begin
-            even = keys * tiling.full_grid // (work * shape.kv_heads)
-            own.parts = max(min(even, keys // tiling.least_keys, _MAX_PARTS), 1)
+    def _cascade(self, batch: Batch, decodes: list[int], first_key: int, levels: int) -> Iterator[_Segment]:
+        """Yields segments for the keys of these decoding chunks from `first_key` on, with shared keys read once."""
+        chunks = batch.chunks
+        chunk_rows = batch.chunk_rows
+        # Chunks can share enough keys only if they have the same page where that many would end.
+        least_end = first_key + _MIN_SHARED_KEYS
+        groups: dict[int, list[int]] = {}
+        for index in decodes:
+            chunk = chunks[index]
+            if levels and chunk.start >= least_end:
+                groups.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
+            else:
+                groups[-1 - index] = [index]  # No page has a negative number, so this chunk stays alone.
 
-    def _tiles(
-        self,
-        segments: list[_Segment],
-        tiling: Tiling,
-        positions: Sequence[int],
-        tables: list[int],
-        parts: list[int],
-        words: array,  # type: ignore[type-arg]
-    ) -> list[bytes]:
-        """It adds the segments' parts to their rows' `parts`, and the lists of their rows to `words`."""
-        tiles, group = [], self._shape.group
-        for own in segments:
-            rows, keys, shares = own.rows, (tables[own.owner], own.begin), (parts[own.rows[0]], own.parts)
-            for first in range(0, len(rows) * group, tiling.queries):
-                seen = [positions[row] for row in rows[first // group : (first + tiling.queries - 1) // group + 1]]
-                last = min(max(seen), own.end - 1)
-                tiles.append(struct.pack("9I", len(words), len(rows), first, *keys, last, min(seen), *shares))
+        for group in groups.values():
+            fills_half_a_tile = len(group) * self._shape.group_size > self._prefill_tiling.queries // 2
+            if len(group) > 1 and fills_half_a_tile:
+                shared_end = _shared_keys([chunks[index] for index in group])
+                if shared_end >= least_end:
+                    yield _Segment([chunk_rows[index].start for index in group], group[0], first_key, shared_end)
+                    yield from self._cascade(batch, group, shared_end, levels - 1)
+                    continue
+            for index in group:
+                yield _Segment(chunk_rows[index], index, first_key, chunks[index].end)
+
+    def _choose_kv_splits(self, segments: list[_Segment], tiling: Tiling) -> None:
+        """Splits each segment's keys so that the kernel's grid is about full, and its workgroups equally loaded."""
+        total_work = 0  # in keys, over all tiles and KV heads
+        for segment in segments:
+            tiles = ceil_div(len(segment.rows) * self._shape.group_size, tiling.queries)
+            total_work += tiles * (segment.end_key - segment.first_key) * self._shape.kv_heads
+        for segment in segments:
+            keys = segment.end_key - segment.first_key
+            even_splits = keys * tiling.full_grid // total_work
+            segment.kv_splits = max(min(even_splits, keys // tiling.min_split_keys, _MAX_KV_SPLITS), 1)
+
+
+class _PlanWriter:
+    """Lays out one plan's words: the rows, the page tables, the lists that records point to, and then the sections."""
+
+    def __init__(self, batch: Batch, group_size: int) -> None:
+        self._batch = batch
+        self._group_size = group_size
+        self._header = array("I")
+        self._kv_splits = [0] * len(batch.tokens)  # of each row so far
+        # The rows' records depend on the tiles, so `finish` fills them in.
+        self._words = array("I", bytes(len(batch.tokens) * _ROW_WORDS * WORD_BYTES))
+        self._page_table_starts = []
+        for chunk in batch.chunks:
+            self._page_table_starts.append(len(self._words))
+            self._words.extend(chunk.page_table[: pages_for(chunk.end)])
+
+    def pack_tiles(self, segments: list[_Segment], tiling: Tiling) -> list[bytes]:
+        """Returns the segments' `Tile` records. It writes the lists of their rows, and counts the rows' KV splits."""
+        words = self._words
+        group_size = self._group_size
+        positions = self._batch.positions
+        kv_splits = self._kv_splits
+        tiles = []
+        for segment in segments:
+            rows = segment.rows
+            for first_query in range(0, len(rows) * group_size, tiling.queries):
+                last_query = first_query + tiling.queries - 1
+                tile_rows = rows[first_query // group_size : last_query // group_size + 1]
+                tile_positions = [positions[row] for row in tile_rows]
+                tile = _TILE.pack(
+                    len(words),
+                    len(rows),
+                    first_query,
+                    self._page_table_starts[segment.chunk_index],
+                    segment.first_key,
+                    min(max(tile_positions), segment.end_key - 1),
+                    min(tile_positions),
+                    kv_splits[rows[0]],
+                    segment.kv_splits,
+                )
+                tiles.append(tile)
             words.extend(rows)
             for row in rows:
-                parts[row] += own.parts
+                kv_splits[row] += segment.kv_splits
         return tiles
 
+    def pack_sampling_step(self, step: SamplingStep) -> bytes:
+        """Returns the record that sample.wgsl reads. It writes the biased tokens, followed by their biases."""
+        biases_start = len(self._words)
+        self._words.extend(step.bias)
+        self._words.frombytes(array("f", step.bias.values()).tobytes())
+        integers = (step.vocabulary, step.top_k, len(step.bias), biases_start)
+        return _SAMPLING_STEP.pack(*integers, step.temperature, step.top_p, step.min_p, step.uniform)
 
-def _common_keys(spans: list[SequenceChunk]) -> int:
-    pages = min(span.start for span in spans) // PAGE_SIZE
-    tables = np.array([span.pages[:pages] for span in spans])
-    differing = np.flatnonzero((tables != tables[0]).any(axis=0))
-    return int(differing[0] if len(differing) else pages) * PAGE_SIZE // _ALIGNMENT * _ALIGNMENT
+    def add_section(self, data: bytes) -> None:
+        """Appends a section, and notes its start in the header's next field."""
+        self._header.append(len(self._words))
+        self._words.frombytes(data)
+
+    def finish(self) -> Words:
+        """Fills in the `Row` records, and returns the whole plan."""
+        batch = self._batch
+        first_splits = accumulate(self._kv_splits, initial=0)
+        rows = zip(batch.tokens, batch.slot_mapping, batch.positions, first_splits, self._kv_splits, strict=False)
+        self._words[: len(batch.tokens) * _ROW_WORDS] = array("I", chain.from_iterable(rows))
+        return self._header + self._words
+
+
+def _shared_keys(chunks: list[SequenceChunk]) -> int:
+    """Returns how many leading keys all these chunks have in the same pages, rounded down to the alignment."""
+    full_pages = min(chunk.start for chunk in chunks) // PAGE_SIZE
+    page_tables = np.array([chunk.page_table[:full_pages] for chunk in chunks])
+    differing = np.flatnonzero((page_tables != page_tables[0]).any(axis=0))
+    shared_pages = int(differing[0]) if len(differing) else full_pages
+    return shared_pages * PAGE_SIZE // _KEY_ALIGNMENT * _KEY_ALIGNMENT
+
+
+def _pack_conv_rows(batch: Batch) -> bytes:
+    """Returns each row's `ConvRow` record, as include/convolution.wgsl reads it."""
+    words = array("I")
+    for chunk in batch.chunks:
+        last = len(chunk.tokens) - 1
+        for rows_before in range(last + 1):
+            words.extend((chunk.state_index, rows_before, last - rows_before))
+    return words.tobytes()
 
 
 def _grid(tiles: list[bytes], segments: list[_Segment]) -> Grid:
-    return Grid(len(tiles), max((own.parts for own in segments), default=0))
-
-
-def _pack(draw: SamplingStep, words: array) -> bytes:  # type: ignore[type-arg]
-    """Its biases go into `words`."""
-    start = len(words)
-    words.extend(draw.bias)
-    words.frombytes(array("f", draw.bias.values()).tobytes())
-    counts = (draw.vocabulary, draw.top_k, len(draw.bias), start)
-    return struct.pack("4I4f", *counts, draw.temperature, draw.top_p, draw.min_p, draw.uniform)
+    return Grid(len(tiles), max((segment.kv_splits for segment in segments), default=0))

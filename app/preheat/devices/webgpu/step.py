@@ -1,104 +1,102 @@
-"""The operations of one step that read or write the store."""
+"""The GPU's operations that depend on the batch, and the recording of a step for replay."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from preheat.devices.base import Attention, Batch, Convolution, ModelOutput, Step
-from preheat.devices.webgpu.context import Buffer, Commands
+from preheat.devices.base import AnyStep, Norm, PendingRead, Recording, Step
+from preheat.devices.batch import Batch
+from preheat.devices.webgpu.context import Buffer
 from preheat.devices.webgpu.linear import GpuMatrix
-from preheat.devices.webgpu.tensors import GpuTensor, download
+from preheat.devices.webgpu.tensors import Download, GpuTensor, row_stride
 
 if TYPE_CHECKING:
     from preheat.devices.webgpu.store import GpuStore
 
 
-class Recording(NamedTuple):
-    """A step of streams, recorded again while it ran. Launching one takes longer than a small model does to run it."""
-
-    outline: tuple[object, ...]
-    """All that its launches depend on. The rest is in the plan, which the kernels read."""
-    results: Sequence[GpuTensor]
-    commands: Commands
-
-
 class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
-    def __init__(self, store: "GpuStore", batch: Batch) -> None:
-        self._store = store
-        self._enqueue = store.context.enqueue
-        self._rows = len(batch.tokens)
-        self._picks = len(batch.picks)
-        self._batch = batch
-        self._hidden: Buffer = None
-        self._plan = store.planner.plan(batch)
-        self._outline = (self._rows, self._picks, bool(batch.draws), self._plan.wide, self._plan.narrow)
-        store.context.write(store.plan, np.frombuffer(self._plan.words, np.uint8))
-        store.context.submitted = []
+    """Uploads the batch's plan, and then queues kernels that read it."""
 
-    def repeat(self) -> ModelOutput | None:
-        recording, self._store.recording = self._store.recording, None
-        if recording is None or recording.outline != self._outline:
-            return None
-        self._store.context.replay(recording.commands)
-        return self._collect(recording.results)
+    def __init__(self, store: "GpuStore", batch: Batch) -> None:
+        self.context = store.context
+        self.scratch = store.scratch
+        self._store = store
+        self._rows = len(batch.tokens)
+        self._logit_rows = len(batch.logit_rows)
+        self._plan = plan = store.planner.plan(batch)
+        self.shape_key = (self._rows, self._logit_rows, bool(batch.sampling_steps), plan.prefill, plan.decode)
+        """Two steps of one model with equal keys have the same launches. All else about a batch is in its plan."""
+        self.context.write(store.plan_buffer, np.frombuffer(plan.words, np.uint8))
+        # That write has submitted any page moves from between the steps, which a recording must not repeat.
+        self.context.submitted = []
 
     def embed(self, table: GpuMatrix) -> GpuTensor:
-        hidden = self._store.scratch.tensor("hidden", self._rows, table.inputs)
-        self._hidden = hidden.buffer
+        store = self._store
+        result = self.scratch.tensor(self._rows, table.inputs)
         for slab in table.slabs:
             constants = {
-                "BF16": table.bf16,
+                "BF16": table.is_bfloat16,
                 "WIDTH": table.inputs,
                 "TOKENS": slab.outputs,
-                "FIRST_TOKEN": slab.first,
+                "FIRST_TOKEN": slab.first_output,
             }
-            self._enqueue(self._store.planned("embed", constants, slab.weights, hidden.buffer).over(self._rows))
-        return hidden
+            kernel = store.kernels.get("embed", constants, store.plan_buffer, slab.weights, result.buffer)
+            self.context.enqueue(kernel.over(self._rows))
+        return result
 
-    def attend(self, qkv: GpuTensor, attention: Attention[Buffer]) -> GpuTensor:
-        store, shape = self._store, self._store.shape
-        lanes = store.shard_heads * (shape.group + 2) * shape.head_size // 8
-        for kernels in store.attention_kernels(qkv, attention):
-            self._enqueue(kernels.cache.over(-(-lanes // 64), self._rows))
-            for kernel, grid in ((kernels.wide, self._plan.wide), (kernels.narrow, self._plan.narrow)):
-                if grid.tiles:
-                    self._enqueue(kernel.over(grid.tiles, store.shard_heads, grid.parts))
-        self._enqueue(store.merge.over(shape.heads, self._rows))
-        return GpuTensor(store.attended.buffer, self._rows, store.attended.width)
+    def attention(self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None = None) -> GpuTensor:
+        return self._store.attention.launch(qkv, layer, head_norm, self._plan)
 
-    def convolve(self, inputs: GpuTensor, convolution: Convolution[Buffer]) -> GpuTensor:
-        assert self._store.convolver
-        return self._store.convolver.run(inputs, convolution)
+    def short_conv(self, inputs: GpuTensor, layer: int, taps: Buffer) -> GpuTensor:
+        assert self._store.convolutions
+        return self._store.convolutions.launch(inputs, layer, taps, self._rows)
 
-    def pick(self, x: GpuTensor) -> GpuTensor:
-        if self._picks == self._rows:
-            return x._replace(is_pick=True)
-        role = "picked" if x.buffer is self._hidden else "picked mixture"
-        picked = self._store.scratch.tensor(role, self._picks, x.width, is_pick=True)
-        kernel = self._store.planned("select_rows", {"WIDTH": x.width}, x.buffer, picked.buffer)
-        self._enqueue(kernel.over(self._picks))
-        return picked
+    def select_rows(self, x: GpuTensor) -> GpuTensor:
+        x.require_shape(self._rows, x.width)
+        if self._logit_rows == self._rows:
+            return x
+        return self._launch_for_logit_rows("select_rows", x, x.width)
 
-    def finish(self, picked: tuple[GpuTensor, GpuTensor] | None) -> ModelOutput:
+    def sample(self, logits: GpuTensor) -> GpuTensor:
+        logits.require_shape(self._logit_rows, logits.width)
+        return self._launch_for_logit_rows("sample", logits, 1)
+
+    def _launch_for_logit_rows(self, shader: str, source: GpuTensor, result_width: int) -> GpuTensor:
+        """Launches a kernel in which each workgroup makes one row of the result from the plan and the source."""
         store = self._store
-        if picked and self._batch.draws:
-            last, logits = picked
-            sample = store.planned("sample", {"WIDTH": logits.stride}, logits.buffer, store.tokens)
-            self._enqueue(sample.over(self._picks))
-            picked = (last, GpuTensor(store.tokens, 1, self._picks))
-        return self._collect(picked or ())
+        result = self.scratch.tensor(self._logit_rows, result_width)
+        if result.rows:
+            constants = {"WIDTH": row_stride(source.width)}
+            kernel = store.kernels.get(shader, constants, store.plan_buffer, source.buffer, result.buffer)
+            self.context.enqueue(kernel.over(result.rows))
+        return result
 
-    def _collect(self, results: Sequence[GpuTensor]) -> ModelOutput:
-        store, batch = self._store, self._batch
+    def record(self, results: Sequence[GpuTensor]) -> "GpuRecording":
+        return GpuRecording(self, Download(self.context, results))
 
-        def record_next() -> None:
-            commands = store.context.record(store.context.submitted, meanwhile=batch.meanwhile)
-            store.recording = Recording(self._outline, results, commands)
 
-        are_streams = self._picks == self._rows
-        downloaded = download(store.context, results, record_next if are_streams else batch.meanwhile)
-        if not batch.draws:
-            return ModelOutput(*map(list, downloaded))
-        activations, tokens = downloaded
-        return ModelOutput(list(activations), tokens[0].view(np.uint32).tolist())
+class GpuRecording(Recording):
+    """A step's launches, encoded again while the GPU runs them. wgpu can submit a command buffer only once."""
+
+    def __init__(self, step: GpuStep, download: Download) -> None:
+        self._context = step.context
+        self._scratch = step.scratch
+        self._shape_key = step.shape_key
+        self._download = download
+        self._context.submit()
+        self._launches = tuple(self._context.submitted)
+        self._commands = self._context.record(self._launches)
+
+    def finish(self) -> None:
+        self._commands = self._context.finish(self._commands)
+
+    def fits(self, step: AnyStep) -> bool:
+        # The launches write to scratch buffers, which must not belong to a tensor by now.
+        return isinstance(step, GpuStep) and step.shape_key == self._shape_key and self._scratch.is_idle
+
+    def replay(self) -> PendingRead:
+        self._context.run(self._commands)
+        pending_read = self._download.start()
+        self._commands = self._context.record(self._launches)
+        return pending_read

@@ -1,4 +1,4 @@
-"""Model families, by config.json's `model_type`."""
+"""The model families that the embedded engine runs. A new family is a module here and a row in `FAMILIES`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,25 +6,28 @@ from typing import Any
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.lfm2 import Lfm2
 from preheat.backends.embedded.models.llama import Llama
+from preheat.backends.embedded.models.mistral import Mistral
+from preheat.backends.embedded.models.qwen import Qwen2, Qwen3
 from preheat.errors import StartupError
 
 FAMILIES: dict[str, type[Model]] = {
     "lfm2": Lfm2,
     "llama": Llama,
-    "mistral": Llama,
-    "qwen2": Llama,
-    "qwen3": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
 }
+"""These are the families, by the `model_type` in their config.json."""
 
 
 def describe_model(config: Mapping[str, Any]) -> Model:
-    """The model that config.json describes, without its weights."""
-    kind = str(config.get("model_type"))
-    architectures = config.get("architectures") or []
-    if kind not in FAMILIES or not all(str(name).endswith("ForCausalLM") for name in architectures):
+    """Returns the model that config.json describes, with no weights loaded yet."""
+    model_type = str(config.get("model_type"))
+    architectures = [str(name) for name in config.get("architectures") or []]
+    if model_type not in FAMILIES or not all(name.endswith("ForCausalLM") for name in architectures):
         raise StartupError(
-            f"The architecture {', '.join(map(str, architectures)) or kind} (model_type {kind!r}) is not "
+            f"The architecture {', '.join(architectures) or model_type} (model_type {model_type!r}) is not "
             f"implemented. The embedded engine runs causal language models of type {', '.join(FAMILIES)}. "
             "For other text and speech models, name a GGUF or an ONNX export."
         )
-    return FAMILIES[kind](config)
+    return FAMILIES[model_type](config)

@@ -1,33 +1,42 @@
 """What the engine asks of a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.devices.base import AnyDevice, AnyStore, AttentionShape, Floats, ModelOutput, SequenceChunk
+from preheat.devices.base import AnyDevice, AnyStep
+from preheat.kv_spec import CacheSpec
 
 
 class Model(ABC):
-    shape: AttentionShape
+    """A language model in three stages: `embed`, `forward` and `logits`. They pass on the device's tensors.
+
+    The runner may replay a step's kernels in place of calling the stages. They must therefore run the same operations
+    for every batch, have no other effects, and keep no tensor.
+    """
+
+    cache_spec: CacheSpec
     vocabulary: int
     context: int
-    kv_settings: str
-    """The settings that change KV, in a stable spelling."""
+    """A sequence may have at most this many tokens."""
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """Read config.json, and refuse by name whatever is not implemented."""
+        """Reads config.json, and refuses by name whatever is not implemented."""
 
     @abstractmethod
-    def load(self, checkpoint: ModelWeights, device: AnyDevice) -> None: ...
+    def load(self, weights: ModelWeights, device: AnyDevice) -> None:
+        """Puts the weights on the device. This must precede the three stages."""
 
     @abstractmethod
-    def forward(
-        self, spans: list[SequenceChunk], store: AnyStore, meanwhile: Callable[[], None] = lambda: None
-    ) -> ModelOutput:
-        """Compute the spans' KV into their pages. Returns when it is there. `meanwhile` is the `Batch`'s."""
+    def embed(self, step: AnyStep) -> Any:
+        """Returns the first layer's input, with a row for each of the batch's tokens."""
 
     @abstractmethod
-    def logits(self, activations: Floats) -> Floats:
-        """The logits that came with these activations, without running a layer."""
+    def forward(self, x: Any, step: AnyStep) -> Any:
+        """Runs the layers, which store the batch's KV and state. Returns the last hidden state of the logit rows."""
+
+    @abstractmethod
+    def logits(self, last_hidden_state: Any) -> Any:
+        """Returns the next token's logits for each row. It runs no layer, so an exact repeat needs only this stage."""

@@ -1,20 +1,36 @@
-"""What every family's config.json has, as transformers 4 and 5 write it."""
+"""The keys that every family's config.json has, as transformers 4 and 5 write them."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 
-from preheat.devices.base import AttentionShape
 from preheat.errors import StartupError
-from preheat.kv_spec import Rope
+from preheat.kv_layout import PAGE_SIZE
+from preheat.kv_spec import AttentionSpec, Rope, StateSpec
+
+
+class Dimensions(NamedTuple):
+    """A config's counts of layers and heads, with the values filled in that it may leave out."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def page_elements(self) -> int:
+        """One page has this many keys' and values' elements, if every layer attends."""
+        return self.layers * 2 * self.kv_heads * self.head_size * PAGE_SIZE
 
 
 class DecoderConfig(BaseModel, frozen=True):
-    defaults: ClassVar[Mapping[str, Mapping[str, float]]]
-    """For each model_type: what transformers assumes where a key is absent."""
+    """A validated config.json. A family's subclass adds its keys, and says what each layer keeps in the cache."""
 
-    model_type: str
+    defaults: ClassVar[Mapping[str, float]]
+    """For this family, transformers assumes these values where a key is absent."""
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -25,16 +41,20 @@ class DecoderConfig(BaseModel, frozen=True):
     max_position_embeddings: PositiveInt
     tie_word_embeddings: bool = False
     rope_parameters: Rope
+    # Quantized checkpoints are refused.
     quantization_config: None = None
     quantization: None = None
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
-        config = {**cls.defaults[config["model_type"]], **config}
+        """Validates config.json's contents, or stops start-up with the name of the first key that is wrong."""
+        config = {**cls.defaults, **config}
+        # transformers 4 writes `rope_scaling`, and leaves some of RoPE's keys at the top level.
         rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         rope = config.get(rope_key) or {}
         if isinstance(rope, dict):
-            rope = {k: config[k] for k in ("rope_theta", "partial_rotary_factor") if config.get(k)} | rope
+            top_level = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
+            rope = top_level | rope
         try:
             return cls.model_validate({**config, "rope_parameters": rope})
         except ValidationError as error:
@@ -54,7 +74,21 @@ class DecoderConfig(BaseModel, frozen=True):
         return self
 
     @property
-    def shape(self) -> AttentionShape:
+    def shape(self) -> Dimensions:
         heads = self.num_attention_heads
         head_size = self.head_dim or self.hidden_size // heads
-        return AttentionShape(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_size)
+        return Dimensions(self.num_hidden_layers, heads, self.num_key_value_heads or heads, head_size)
+
+    def attention_spec(self, window: int | None = None) -> AttentionSpec:
+        """Describes an attention layer with this config's heads and RoPE."""
+        shape = self.shape
+        return AttentionSpec(shape.heads, shape.kv_heads, shape.head_size, window=window, rope=self.rope_parameters)
+
+    @abstractmethod
+    def layer_spec(self, layer: int) -> AttentionSpec | StateSpec:
+        """Describes what one layer keeps for a sequence."""
+
+    @property
+    @abstractmethod
+    def norm_epsilon(self) -> float:
+        """All the model's RMS norms use this epsilon. Families keep it under different keys."""

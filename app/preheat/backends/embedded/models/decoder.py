@@ -1,79 +1,75 @@
-"""A stack of layers, each of which mixes tokens and then runs a gated MLP. A family says how its weights make one."""
+"""The frame that decoder-only transformers share: an embedding, a stack of layers, a norm and a head."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from preheat.backends.embedded.layers import Linear, Loader, RMSNorm
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.devices.base import (
-    AnyDevice,
-    AnyStore,
-    Attention,
-    Batch,
-    Convolution,
-    Floats,
-    Matrix,
-    ModelOutput,
-    Norm,
-    SequenceChunk,
-    Vector,
-)
+from preheat.devices.base import AnyDevice, AnyStep
+from preheat.kv_spec import CacheSpec
+
+Config = TypeVar("Config", bound=DecoderConfig)
 
 
-@dataclass(frozen=True)
-class Layer(Generic[Matrix, Vector]):
-    mixer_norm: Norm[Vector]
-    mixer_in: Matrix
-    mixer: Attention[Vector] | Convolution[Vector]
-    mixer_out: Matrix
-    mlp_norm: Norm[Vector]
-    gate_up: Matrix
-    down: Matrix
+class DecoderLayer(Protocol):
+    def forward(self, x: Any, step: AnyStep, *, is_last: bool) -> Any:
+        """Returns the next layer's input.
+
+        The last layer returns only the logit rows. Once it has stored its KV or state, no other row's work is of any
+        use, so it should select them right then.
+        """
 
 
-class Decoder(Model):
-    def _describe(self, config: DecoderConfig) -> None:
-        self.shape = config.shape
-        self.vocabulary = config.vocab_size
-        self.context = config.max_position_embeddings
-        self.kv_settings = config.rope_parameters.identity
-        self._frequencies = config.rope_parameters.frequencies(self.shape.head_size)
-        self._width = config.hidden_size
-        self._is_tied = config.tie_word_embeddings
+class Decoder(Model, Generic[Config]):
+    """A family subclasses this, names its config class, and supplies its layers."""
 
-    def _assemble(
-        self, checkpoint: ModelWeights, device: AnyDevice, layers: list[Layer[Any, Any]], norm: Norm[Any]
-    ) -> None:
-        def table(name: str) -> Any:
-            return device.matrix(checkpoint.tensor(name, self.vocabulary, self._width))
+    config_class: type[Config]
+    final_norm_name: ClassVar[str] = "model.norm"
 
-        self._device, self._layers, self._norm = device, layers, norm
-        # Some checkpoints with tied weights keep them under the head's name alone.
-        embedding = "model.embed_tokens.weight"
-        self._embedding = table("lm_head.weight" if self._is_tied and embedding not in checkpoint else embedding)
-        self._head = self._embedding if self._is_tied else table("lm_head.weight")
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = self.config_class.read(config)
+        layers = range(self.config.num_hidden_layers)
+        self.cache_spec = CacheSpec(tuple(self.config.layer_spec(layer) for layer in layers))
+        self.vocabulary = self.config.vocab_size
+        self.context = self.config.max_position_embeddings
 
-    def forward(
-        self, spans: list[SequenceChunk], store: AnyStore, meanwhile: Callable[[], None] = lambda: None
-    ) -> ModelOutput:
-        device = self._device
-        step = store.step(batch := Batch(spans, self._frequencies, meanwhile))
-        if (output := step.repeat()) is not None:
-            return output
-        x = step.embed(self._embedding)
+    @abstractmethod
+    def load_layer(self, loader: Loader, index: int) -> DecoderLayer:
+        """Returns one layer, from a loader for the weights under that layer's name."""
+
+    def load(self, weights: ModelWeights, device: AnyDevice) -> None:
+        config = self.config
+        loader = Loader(weights, device)
+        self._layers = [
+            self.load_layer(loader.under(f"model.layers.{index}"), index) for index in range(config.num_hidden_layers)
+        ]
+        self._final_norm = RMSNorm(loader, self.final_norm_name, config.hidden_size, config.norm_epsilon)
+
+        embedding_name = "model.embed_tokens"
+        if config.tie_word_embeddings and f"{embedding_name}.weight" not in weights:
+            # Some checkpoints with tied weights keep them under the head's name alone.
+            embedding_name = "lm_head"
+        self._embedding = Linear(loader, config.hidden_size, {embedding_name: self.vocabulary})
+        if config.tie_word_embeddings:
+            self._head = self._embedding
+        else:
+            self._head = Linear(loader, config.hidden_size, {"lm_head": self.vocabulary})
+
+    def embed(self, step: AnyStep) -> Any:
+        return step.embed(self._embedding.matrix)
+
+    def forward(self, x: Any, step: AnyStep) -> Any:
         for layer in self._layers:
-            inputs, mixer = device.linear(x, layer.mixer_in, layer.mixer_norm), layer.mixer
-            mixed = step.attend(inputs, mixer) if isinstance(mixer, Attention) else step.convolve(inputs, mixer)
-            if layer is self._layers[-1]:  # all the state is there, so the rest matters only for logits
-                if not batch.picks:
-                    return step.finish(None)
-                x, mixed = step.pick(x), step.pick(mixed)
-            device.add_linear(x, mixed, layer.mixer_out)
-            device.add_linear(x, device.linear(x, layer.gate_up, layer.mlp_norm), layer.down)
-        return step.finish((x, device.linear(x, self._head, self._norm)))
+            x = layer.forward(x, step, is_last=layer is self._layers[-1])
+        return x
 
-    def logits(self, activations: Floats) -> Floats:
-        device = self._device
-        return device.download(device.linear(device.upload(activations), self._head, self._norm))[0]
+    def logits(self, last_hidden_state: Any) -> Any:
+        return self._head(last_hidden_state, norm=self._final_norm)
+
+    @property
+    def shape(self) -> CacheSpec:
+        """This is the name under which benchmarks/tiers.py reads `cache_spec`."""
+        return self.cache_spec

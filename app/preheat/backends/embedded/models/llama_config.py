@@ -1,28 +1,34 @@
-"""The config.json of Llama and its close relatives."""
+"""The config.json of Llama, which Mistral's and Qwen's extend."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from preheat.backends.embedded.models.config import DecoderConfig
+from preheat.kv_spec import AttentionSpec
+
+
+class Biases(NamedTuple):
+    """Says which of a layer's projections have a bias."""
+
+    qkv: bool = False
+    output: bool = False
+    mlp: bool = False
 
 
 class LlamaConfig(DecoderConfig, frozen=True):
-    defaults: ClassVar = {
-        "llama": {"max_position_embeddings": 2048},
-        "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
-        "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
-        "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
-    }
+    """A relative of Llama overrides `defaults`, `head_norms`, `biases` and `window` where it differs."""
+
+    defaults: ClassVar = {"max_position_embeddings": 2048}
+    head_norms: ClassVar[tuple[str, str] | None] = None
+    """These are the names of the norms on each query head and each key head, if the family has them."""
 
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: PositiveInt | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    # Options of which only one value is implemented.
+    # Only one value of each of these options is implemented.
     hidden_act: Literal["silu", "swish"] = "silu"
     rope_interleaved: Literal[False] = False
     is_causal: Literal[True] = True
@@ -34,24 +40,16 @@ class LlamaConfig(DecoderConfig, frozen=True):
         return self
 
     @property
-    def biases(self) -> set[str]:
-        """Which of the projections qkv, output and mlp have one."""
-        if self.model_type == "qwen2":
-            return {"qkv"}
-        attention = {"qkv", "output"} if self.attention_bias and self.model_type != "mistral" else set()
-        return attention | ({"mlp"} if self.mlp_bias and self.model_type == "llama" else set())
+    def norm_epsilon(self) -> float:
+        return self.rms_norm_eps
 
     @property
-    def has_head_norm(self) -> bool:
-        return self.model_type == "qwen3"
+    def biases(self) -> Biases:
+        return Biases(qkv=self.attention_bias, output=self.attention_bias, mlp=self.mlp_bias)
 
     def window(self, layer: int) -> int | None:
-        if self.model_type == "mistral":
-            slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
-        elif self.model_type == "llama" or not self.use_sliding_window:
-            slides = False
-        elif self.layer_types is None:
-            slides = layer >= self.max_window_layers
-        else:
-            slides = self.layer_types[layer] == "sliding_attention"
-        return self.sliding_window if slides else None
+        """Returns the size of a layer's sliding window, or None if it has none. Llama itself never has one."""
+        return None
+
+    def layer_spec(self, layer: int) -> AttentionSpec:
+        return self.attention_spec(self.window(layer))

@@ -1,0 +1,65 @@
+"""Reads a `CacheSpec` for a device whose store needs all layers of a kind to have one shape."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from preheat.devices.base import Floats
+from preheat.errors import DeviceError
+from preheat.kv_spec import CacheSpec
+
+
+class UnsupportedSpec(DeviceError):
+    """The device has no kernels for the layers that a `CacheSpec` describes."""
+
+
+class UniformSpec:
+    """A spec whose attention layers share their heads and RoPE, and whose recurrent layers are equal convolutions.
+
+    Windows and scales may differ between layers. Any other spec is refused, rather than computed wrongly.
+    """
+
+    def __init__(self, spec: CacheSpec) -> None:
+        self.spec = spec
+        self.attention_index = {layer: index for index, layer in enumerate(spec.attention_layers)}
+        """This maps a layer's index in the model to its index among the attention layers."""
+        self.convolution_index = {layer: index for index, layer in enumerate(spec.state_layers)}
+        """This maps a layer's index in the model to its index among the convolutions."""
+
+        if not spec.attention_layers:
+            raise UnsupportedSpec("it has no attention layer, and the store needs at least one")
+        first, *others = spec.attention_layers.values()
+        for other in others:
+            if (other.heads, other.kv_heads, other.head_size) != (first.heads, first.kv_heads, first.head_size):
+                raise UnsupportedSpec("its attention layers differ in their heads, and the store holds only one shape")
+            if other.rope != first.rope:
+                raise UnsupportedSpec("its attention layers differ in their RoPE, and a step has only one table")
+        self.heads = first.heads
+        self.kv_heads = first.kv_heads
+        self.head_size = first.head_size
+        self.group_size = first.group_size
+        self._frequencies = np.zeros(first.head_size // 2, np.float32)
+        if first.rope:
+            self._frequencies = first.rope.frequencies(first.head_size)
+        self.rolling_buffer = _rolling_buffer_shape(spec)
+        """Each convolution keeps its latest inputs in a buffer of this shape: (taps - 1, width)."""
+
+    def rotations(self, positions: Sequence[int]) -> Floats:
+        """Returns RoPE's cosines and sines, in the shape [rows, 2, head_size / 2].
+
+        The host computes them for every device, since a GPU's own are too coarse at large angles.
+        """
+        angles = np.array(positions, np.float32)[:, None, None] * self._frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def _rolling_buffer_shape(spec: CacheSpec) -> tuple[int, int]:
+    """Returns the shape that all the recurrent layers keep, or (0, 0) if there are none."""
+    kinds = {layer.tensors for layer in spec.state_layers.values()}
+    match list(kinds):
+        case []:
+            return 0, 0
+        case [((past_tokens, width),)]:
+            return past_tokens, width
+        case _:
+            raise UnsupportedSpec("its recurrent layers are not all short convolutions of one shape")
