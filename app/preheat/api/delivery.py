@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from preheat.api.access_log import stats_of
 from preheat.api.errors import error_code, error_response
 from preheat.api.openai.pooling import PoolingTranslator
-from preheat.api.protocol import Json, Translator
+from preheat.api.translator import Json, Translator
 from preheat.errors import BadGateway, RequestError
 from preheat.events import (
     ChatEvent,

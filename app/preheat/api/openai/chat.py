@@ -20,7 +20,7 @@ from preheat.api.openai.fields import (
     refuse_unbuilt,
 )
 from preheat.api.openai.tools import AUTO, ChatTool, TextFormat, ToolChoice, read_format
-from preheat.api.protocol import Json, Translator, completion_usage, logprob_json
+from preheat.api.translator import Json, Translator, completion_usage, logprob_json
 from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest, Message, ToolCall
 from preheat.events import (
     ArgumentsDelta,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from preheat.api.openai.fields import MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
-from preheat.api.protocol import Json, Translator, completion_usage
+from preheat.api.translator import Json, Translator, completion_usage
 from preheat.chat import MAX_CHOICES, GenerationRequest
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
 

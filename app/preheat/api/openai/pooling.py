@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr
 
 from preheat.api.openai.fields import Envelope, invalid
-from preheat.api.protocol import Json, Translator
+from preheat.api.translator import Json, Translator
 from preheat.chat import GenerationRequest
 from preheat.events import ChatEvent, Pooled
 

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from preheat.api.openai.fields import Envelope, Retention, invalid, refuse_unbuilt, retained
-from preheat.api.protocol import Json, Translator
+from preheat.api.translator import Json, Translator
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta
 

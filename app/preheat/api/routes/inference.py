@@ -20,8 +20,8 @@ from preheat.api.openai.responses.request import Continuing
 from preheat.api.openai.responses.store import ResponseStore
 from preheat.api.openai.responses.translator import ResponsesTranslator
 from preheat.api.openai.transcriptions import TranscriptionTranslator
-from preheat.api.protocol import Translator
 from preheat.api.routes.stored import answer_stored
+from preheat.api.translator import Translator
 from preheat.backends.base import POOLING, TRANSCRIPTIONS
 from preheat.chat import RawRequest
 from preheat.errors import NotFound

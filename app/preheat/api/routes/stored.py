@@ -8,7 +8,7 @@ from pydantic import Field
 from preheat.api.openai.fields import Wire, invalid
 from preheat.api.openai.responses.request import listed
 from preheat.api.openai.responses.store import ResponseStore, Stored
-from preheat.api.protocol import Json
+from preheat.api.translator import Json
 from preheat.errors import InvalidRequest
 
 

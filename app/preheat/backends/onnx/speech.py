@@ -10,9 +10,9 @@ from blake3 import blake3
 
 from preheat.backends.base import TRANSCRIPTIONS
 from preheat.backends.onnx.audio import read_audio, windows
-from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Array, DecodeSession, layout_of, open_session, runtime_errors
+from preheat.backends.onnx.runner import OnnxBackend
 from preheat.backends.onnx.speech_models import read_listener
 from preheat.cache import Cache, EncoderConnector, Retention, WriteContext, WriteOptions
 from preheat.chat import RawRequest, Sampling, Speech

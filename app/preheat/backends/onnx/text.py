@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from preheat.backends.onnx.base import OnnxBackend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import DecodeSession, layout_of
+from preheat.backends.onnx.runner import OnnxBackend
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
 from preheat.devices.base import Floats

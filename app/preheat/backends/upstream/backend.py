@@ -9,13 +9,13 @@ from typing import TypeVar, TypeVarTuple
 
 import aiohttp
 
+from preheat.api.openai.relay import UsageReader
 from preheat.backends.base import POOLING, Backend, Isolation
 from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.prompt_history import PromptHistory, PromptPart, parts_of
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
-from preheat.backends.upstream.usage_reader import UsageReader
 from preheat.chat import RawRequest, sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from preheat.api.openai.content import Content, ending_in, read_arguments, read_message, text_of
 from preheat.api.openai.fields import FAIL_FAST, MAX_LOGPROBS, MAX_TOOLS, Breakable, ConversationBody, Wire, missing
 from preheat.api.openai.tools import AUTO, ResponsesTool, TextFormat, ToolChoice
-from preheat.api.protocol import Json
+from preheat.api.translator import Json
 from preheat.chat import Message, TextPart, ToolCall
 
 UNBUILT: dict[str, tuple[object, ...]] = {

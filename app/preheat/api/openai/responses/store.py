@@ -9,7 +9,7 @@ from typing import Self
 from blake3 import blake3
 
 from preheat.api.openai.responses.request import Item
-from preheat.api.protocol import Json
+from preheat.api.translator import Json
 from preheat.events import Started
 from preheat.identity import CacheScope
 from preheat.utils.fair_lru import FairLRU

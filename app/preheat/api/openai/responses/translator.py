@@ -11,7 +11,7 @@ from preheat.api.openai.responses.output import Output
 from preheat.api.openai.responses.request import UNBUILT, Item, ResponsesBody, read_items
 from preheat.api.openai.responses.store import Fingerprint, ResponseStore, Stored
 from preheat.api.openai.tools import read_format
-from preheat.api.protocol import Json, Translator
+from preheat.api.translator import Json, Translator
 from preheat.cache import PurgeToken
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import NotFound, RequestError
