@@ -1,6 +1,6 @@
 """A request, as it passes from the API to any backend."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -162,35 +162,6 @@ class GenerationRequest:
     caching: CacheControl = CacheControl()
     query: str | None = None
     """If it is set, the prompts are documents to be ranked against it."""
-
-
-@dataclass(frozen=True)
-class RawRequest:
-    """A request as it came. A backend relays it, or asks what it means."""
-
-    method: str
-    route: str
-    """Under /v1/."""
-    fields: Mapping[str, Any]
-    query: str
-    headers: Mapping[str, str]
-    response_id: str | None
-    """The stored response that it continues, or asks about."""
-    parse: Callable[[Collection[str]], GenerationRequest]
-    """Takes the types of part, besides text, that the model reads."""
-    may_block: bool = False
-    """Whether its prompt is quick to make, and no other request is under way to be held up by that."""
-    is_large: bool = False
-    """Whether its body is so large that even a pass over it would hold up the event loop."""
-
-    @property
-    def choices(self) -> int:
-        """It asks for so many replies. A completion has `n` for each of its prompts."""
-        count, prompts = self.fields.get("n"), self.fields.get("prompt")
-        count = count if isinstance(count, int) and count > 1 else 1
-        if self.route == "completions" and isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
-            return count * len(prompts)
-        return count
 
 
 def sorted_keys(value: Any) -> Any:

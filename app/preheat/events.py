@@ -129,7 +129,9 @@ class Pooled:
 
 Delta = TextDelta | ReasoningDelta | ToolCallStarted | ArgumentsDelta
 ChatEvent = Started | Delta | ChoiceEnded | Finished
-Event = ChatEvent | RelayedBody | RelayedEvent | UpstreamUsage | Pooled
+"""A backend that generates yields these."""
+RelayEvent = RelayedBody | RelayedEvent | UpstreamUsage
+"""A backend that relays yields these."""
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,16 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import Callable
 
 from preheat.backends import open_backends
+from preheat.backends.base import RelayingBackend
 from preheat.cache import Cache, open_cache
-from preheat.chat import MAX_CHOICES, RawRequest, unknown_response
+from preheat.chat import unknown_response
 from preheat.config import Settings
-from preheat.errors import InvalidRequest, NotFound, Overloaded, RequestError, StartupError, Unavailable
-from preheat.events import Event, Explanation, Started, UpstreamUsage
-from preheat.identity import CacheScope
-from preheat.telemetry.request_stats import RequestStats
+from preheat.errors import InvalidRequest, NotFound, StartupError, Unavailable
 from preheat.telemetry.totals import Totals
-from preheat.tenancy.rate_limits import RateLimits
+from preheat.tenancy.admission import Admission
 from preheat.tenancy.tenants import Tenant, Tenants
 
 logger = logging.getLogger(__name__)
@@ -29,13 +25,13 @@ class Gateway:
         """Loads the models, which can take minutes. `start` does the rest."""
         self.settings = settings
         self.tenants = Tenants(settings)
-        self.stats = Totals()
+        self.totals = Totals()
         self.backends = open_backends(settings)
         self.started = int(time.time())
         self.on_purge: list[Callable[[str | None], None]] = []
         """Whatever else holds something of a tenant's prompts."""
-        self._limits = RateLimits()
-        self._in_flight: dict[str, Counter[str]] = {name: Counter() for name in self.backends}
+        self.admission = Admission(self.backends, settings.max_queue)
+        self._models_with_sorted_tools = {name for name, model in settings.served_models.items() if model.sort_tools}
         self._cache: Cache | None = None
 
     async def start(self) -> None:
@@ -44,7 +40,7 @@ class Gateway:
         for backend in backends:
             await backend.start()
         models = [backend.identity for backend in backends if backend.identity]
-        has_upstreams = any(backend.follows_purge_marks for backend in backends)
+        has_upstreams = any(backend.capabilities.follows_purge_marks for backend in backends)
         self._cache = open_cache(self.settings, models, self, has_upstreams=has_upstreams)
         for backend in backends:
             backend.attach(self._cache)
@@ -70,13 +66,14 @@ class Gateway:
         logger.info("Reloaded keys and tenants: %s", ", ".join(settings.tenants) or "open mode")
 
     @property
-    def queues(self) -> dict[str, int]:
-        """Any thread may ask."""
-        return {model: sum(list(queue.values())) for model, queue in self._in_flight.items()}
+    def unavailable_models(self) -> dict[str, str]:
+        """Maps each model that cannot answer now to the reason."""
+        reasons = {name: backend.unavailable_reason for name, backend in self.backends.items()}
+        return {name: reason for name, reason in reasons.items() if reason}
 
-    @property
-    def faults(self) -> dict[str, str]:
-        return {name: backend.fault for name, backend in self.backends.items() if backend.fault}
+    def sorts_tools(self, model: str) -> bool:
+        """Says whether this model's tools are put in one order, so that a client's reordering costs no hit."""
+        return model in self._models_with_sorted_tools
 
     def offered(self, tenant: Tenant) -> dict[str, str]:
         """Each name that it may send, and its backend's. A configured name beats an upstream's own."""
@@ -92,7 +89,7 @@ class Gateway:
         offered = self.offered(tenant)
         if response_id is not None:
             for name, backend in self.backends.items():
-                if backend.knows_response(tenant.name, response_id):
+                if isinstance(backend, RelayingBackend) and backend.knows_response(tenant.name, response_id):
                     # A request that goes on from it may name another of that upstream's models.
                     if tenant.models is None or name in tenant.models or model is None or offered.get(model) == name:
                         return name
@@ -105,27 +102,6 @@ class Gateway:
         if model is None:
             raise InvalidRequest(f"Name a model. {served}", param="model")
         raise NotFound(f"There is no model {model[:200]!r}. {served}", code="model_not_found", param="model")
-
-    async def answer(
-        self, model: str, call: RawRequest, scope: CacheScope, tenant: Tenant, request_stats: RequestStats
-    ) -> AsyncGenerator[Event, None]:
-        """The answer's events. Closing the generator stops the work."""
-        is_new = not call.route.startswith("responses/")
-        with self._admitted(model, tenant, request_stats, min(call.choices, MAX_CHOICES)):
-            async with aclosing(self.backends[model].answer(call, scope)) as events:
-                async for event in events:
-                    if is_new:
-                        request_stats.observe(event)
-                        if isinstance(event, Started | UpstreamUsage):
-                            self.stats.record(tenant.name, model, event, request_stats)
-                    yield event
-
-    async def explain(
-        self, model: str, call: RawRequest, scope: CacheScope, tenant: Tenant, request_stats: RequestStats
-    ) -> Explanation:
-        """It renders and tokenizes as an answer does, so it counts against the same limits."""
-        with self._admitted(model, tenant, request_stats, 1):
-            return await self.backends[model].explain(call, scope)
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
         """Here, and on every other replica. Returns the bytes that each tier held."""
@@ -150,30 +126,3 @@ class Gateway:
         await asyncio.gather(*(backend.close() for backend in self.backends.values()))
         if self._cache:
             await self._cache.close()
-
-    @contextmanager
-    def _admitted(self, model: str, tenant: Tenant, request_stats: RequestStats, choices: int) -> Iterator[None]:
-        """Each choice takes a place. A request is admitted while one is free, and may overdraw the rest."""
-        with self._places_in_queue(model, tenant.name, choices), self._limits.admit(tenant, request_stats, choices):
-            try:
-                yield
-            except RequestError:
-                request_stats.was_refused = True
-                raise
-
-    @contextmanager
-    def _places_in_queue(self, model: str, tenant: str, places: int) -> Iterator[None]:
-        """A full queue still takes a tenant that has less than its share, so one cannot lock others out."""
-        queue, limit = self._in_flight[model], self.settings.max_queue
-        share = max(limit // len({tenant, *queue}), 1)
-        if queue.total() >= limit and queue[tenant] >= share:
-            raise Overloaded(
-                f"The queue is full, at {limit} requests (--max-queue). Try again shortly.", code="queue_full"
-            )
-        queue[tenant] += places
-        try:
-            yield
-        finally:
-            queue[tenant] -= places
-            if not queue[tenant]:
-                del queue[tenant]

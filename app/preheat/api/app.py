@@ -13,7 +13,7 @@ from preheat.api.errors import on_request_error, on_routing_error
 from preheat.api.openai.responses.store import ResponseStore
 from preheat.api.openapi import describe
 from preheat.api.routes.admin import admin_routes
-from preheat.api.routes.inference import inference_routes
+from preheat.api.routes.inference import InferenceRoutes
 from preheat.api.routes.metrics import Metrics
 from preheat.errors import RequestError
 from preheat.gateway import Gateway
@@ -41,7 +41,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.openapi = cache(lambda: describe(app))  # type: ignore[method-assign]
     store, metrics = ResponseStore(settings.response_store, settings.cache_max_age), Metrics(gateway)
     gateway.on_purge.append(store.forget)
-    app.include_router(inference_routes(gateway, store))
+    app.include_router(InferenceRoutes(gateway, store).router())
     app.include_router(admin_routes(gateway, metrics))
     if origins := settings.cors_origins:
         app.add_middleware(

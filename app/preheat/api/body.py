@@ -1,8 +1,8 @@
 """Reads a request's body within limits: as a form where a route takes one, and else as JSON, whatever its type."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, NamedTuple
 
 from fastapi import Request
 from starlette.datastructures import UploadFile
@@ -43,6 +43,17 @@ async def read_form(request: Request, limit: int) -> dict[str, Any]:
     except (MultiPartException, ValueError) as error:
         raise InvalidRequest(f"The form cannot be read: {error}", param="file") from None
     return {key: own.file.read() if isinstance(own, UploadFile) else own for key, own in form.items() if own != ""}
+
+
+class BodyFormat(NamedTuple):
+    """How a route's body is encoded. `read` takes the request and the most bytes allowed, and returns the fields."""
+
+    media_type: str
+    read: Callable[[Request, int], Awaitable[dict[str, Any]]]
+
+
+JSON_BODY = BodyFormat("application/json", read_body)
+FORM_BODY = BodyFormat("multipart/form-data", read_form)
 
 
 async def _read(request: Request, limit: int) -> bytes:

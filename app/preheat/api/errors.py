@@ -1,10 +1,14 @@
-"""Errors as OpenAI's clients expect them."""
+"""Turns errors into responses. The status is the same on every route, and each protocol chooses the body."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from preheat import errors
 
@@ -35,14 +39,44 @@ def error_code(error: errors.RequestError) -> str:
     return error.code or _kind(error)[1]
 
 
-def error_response(error: errors.RequestError) -> JSONResponse:
+class _Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: _Problem
+
+
+@dataclass(frozen=True)
+class ErrorFormat:
+    """How one API writes an error."""
+
+    model: type[BaseModel]
+    """It describes `body` in the OpenAPI document."""
+    body: Callable[[errors.RequestError], dict[str, Any]]
+    stream_event: Callable[[errors.RequestError], dict[str, Any]]
+    """Writes an error that comes after a stream's 200 has been sent."""
+
+
+OPENAI_ERRORS = ErrorFormat(ErrorBody, body=error_body, stream_event=error_body)
+
+
+def error_response(error: errors.RequestError, error_format: ErrorFormat = OPENAI_ERRORS) -> JSONResponse:
     status, _, headers = _kind(error)
-    return JSONResponse(error_body(error), status, headers)
+    return JSONResponse(error_format.body(error), status, headers)
+
+
+def fail_request(scope: Scope, error: errors.RequestError, error_format: ErrorFormat) -> JSONResponse:
+    """Notes the error for the request's log line and the metrics, and returns the response that reports it."""
+    scope["request_stats"].error = error_code(error)
+    return error_response(error, error_format)
 
 
 async def on_request_error(request: Request, error: errors.RequestError) -> JSONResponse:
-    request.scope["request_stats"].error = error_code(error)
-    return error_response(error)
+    return fail_request(request.scope, error, OPENAI_ERRORS)
 
 
 async def on_routing_error(request: Request, error: HTTPException) -> JSONResponse:

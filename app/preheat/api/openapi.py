@@ -1,5 +1,6 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI must be told of those."""
+"""Writes the OpenAPI document. Routes read their own bodies, so FastAPI has to be told what those are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI
@@ -7,62 +8,61 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from preheat.api.openai.chat import ChatBody
-from preheat.api.openai.completions import CompletionsBody
-from preheat.api.openai.fields import Envelope
-from preheat.api.openai.pooling import EmbeddingsBody, RerankBody
-from preheat.api.openai.responses.request import ResponsesBody
-from preheat.api.openai.transcriptions import TranscriptionBody
+from preheat.api.body import JSON_BODY, BodyFormat
+from preheat.api.errors import OPENAI_ERRORS, ErrorFormat
+from preheat.api.protocol import PROTOCOLS, Protocol
+from preheat.api.routes.inference import EXPLAIN_PATH
+from preheat.api.translator import Json
 
-_FORM = "/v1/audio/transcriptions"
-_BODIES: dict[str, list[type[BaseModel]]] = {
-    "/v1/chat/completions": [ChatBody],
-    "/v1/completions": [CompletionsBody],
-    "/v1/responses": [ResponsesBody],
-    _FORM: [TranscriptionBody],
-    "/v1/embeddings": [EmbeddingsBody, Envelope],  # an upstream may take other inputs
-    "/v1/rerank": [RerankBody, Envelope],
-    "/cache/explain": [ChatBody, CompletionsBody, ResponsesBody],
-}
 _REFERENCE = "#/components/schemas/{model}"
-
-
-class _Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorBody(BaseModel):
-    error: _Problem
 
 
 def describe(app: FastAPI) -> dict[str, Any]:
     description = "Answers under /v1 have OpenAI's shapes. docs/api.md describes the rest."
     document = get_openapi(title=app.title, version=app.version, description=description, routes=app.routes)
-    models: dict[type[BaseModel], None] = dict.fromkeys(
-        [ErrorBody, *(model for own in _BODIES.values() for model in own)]
-    )
-    schemas = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)[1]["$defs"]
-    document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    document["components"] = {"schemas": _schemas(), "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
     document["security"] = [{"key": []}, {}]
-    for path, operations in document["paths"].items():
+    paths = document["paths"]
+    for path, operations in paths.items():
         for method, operation in operations.items():
-            operation["operationId"] = "_".join([method, *(step.strip("{}") for step in path.split("/") if step)])
-            responses = operation["responses"]
-            responses.pop("422", None)
-            responses["default"] = {"description": "An error", "content": _json([ErrorBody])}
-            if path in _BODIES:
-                operation["requestBody"] = {"required": True, "content": _json(_BODIES[path])}
-            if path == _FORM:
-                operation["requestBody"]["content"] = {"multipart/form-data": _json(_BODIES[path])["application/json"]}
-                responses["200"]["content"]["text/plain"] = {}
-            if path in _BODIES and path.startswith("/v1/"):
-                responses["200"]["content"]["text/event-stream"] = {}
+            steps = [step.strip("{}") for step in path.split("/") if step]
+            operation["operationId"] = "_".join([method, *steps])
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = _error_response(OPENAI_ERRORS)
+    for protocol in PROTOCOLS:
+        _describe_protocol(paths[f"/v1/{protocol.route}"]["post"], protocol)
+    explained_bodies = [protocol.body_models[0] for protocol in PROTOCOLS if protocol.recognizes]
+    paths[EXPLAIN_PATH]["post"]["requestBody"] = _request_body(JSON_BODY, explained_bodies)
     return document
 
 
-def _json(models: list[type[BaseModel]]) -> dict[str, Any]:
+def _describe_protocol(operation: Json, protocol: Protocol) -> None:
+    operation["requestBody"] = _request_body(protocol.body_format, protocol.body_models)
+    operation["responses"]["default"] = _error_response(protocol.errors)
+    media_types = operation["responses"]["200"]["content"]
+    if protocol.may_answer_in_plain_text:
+        media_types["text/plain"] = {}
+    media_types["text/event-stream"] = {}
+
+
+def _schemas() -> Json:
+    """Returns the JSON schema of every body and error, by its class's name."""
+    models = [OPENAI_ERRORS.model]
+    for protocol in PROTOCOLS:
+        models += [protocol.errors.model, *protocol.body_models]
+    _, schema = models_json_schema([(model, "validation") for model in dict.fromkeys(models)], ref_template=_REFERENCE)
+    definitions: Json = schema["$defs"]
+    return definitions
+
+
+def _request_body(body_format: BodyFormat, models: Sequence[type[BaseModel]]) -> Json:
+    return {"required": True, "content": {body_format.media_type: _any_of(models)}}
+
+
+def _error_response(errors: ErrorFormat) -> Json:
+    return {"description": "An error", "content": {"application/json": _any_of([errors.model])}}
+
+
+def _any_of(models: Sequence[type[BaseModel]]) -> Json:
     references = [{"$ref": _REFERENCE.format(model=model.__name__)} for model in models]
-    return {"application/json": {"schema": {"anyOf": references} if references[1:] else references[0]}}
+    return {"schema": references[0] if len(references) == 1 else {"anyOf": references}}

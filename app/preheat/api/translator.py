@@ -1,58 +1,73 @@
-"""What a route knows of its wire format. There is one for each request."""
+"""A translator turns one request's body into a `GenerationRequest`, and the backend's answer into its API's JSON."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from preheat.api.errors import error_body
 from preheat.chat import GenerationRequest
 from preheat.errors import RequestError
-from preheat.events import ChatEvent, Finished, Logprob
+from preheat.events import ChatEvent, Pooled
+
+if TYPE_CHECKING:
+    from preheat.api.openai.responses.store import ResponseHistory
 
 Json = dict[str, Any]
 
 
-class Translator(ABC):
-    """A backend that relays the request never calls `parse`, and gives no event that needs translating."""
+@dataclass(frozen=True)
+class TranslatorInput:
+    """A request's body, with what a translator must know of the server to read it."""
 
-    ending = b"data: [DONE]\n\n"
+    fields: Mapping[str, Any]
+    model: str
+    max_messages: int
+    media: Collection[str] = ()
+    """The types of content part, besides text, that the model reads."""
+    history: "ResponseHistory | None" = None
+    """The tenant's stored responses, for an API whose requests can continue one."""
 
-    def __init__(self, fields: Mapping[str, Any], model: str, max_messages: int) -> None:
-        self.fields = fields
-        self.model = model
-        self.max_messages = max_messages
+
+class Translator:
+    """Reads the body in its constructor, which raises a `RequestError` if the body is not valid.
+
+    Reading a large body is slow, so a translator may be made on a worker thread.
+    """
+
+    request: GenerationRequest
+
+    def __init__(self, source: TranslatorInput) -> None:
+        self.model = source.model
         self.id = secrets.token_hex(16)
         self.created = int(time.time())
 
-    @abstractmethod
-    def parse(self, media: Collection[str]) -> GenerationRequest: ...
+
+class GenerationTranslator(Translator, ABC):
+    """Writes a generated answer, either with one call of `whole` or with one call of `chunks` for each event."""
+
+    ending = b"data: [DONE]\n\n"
+    """These bytes close a stream that has succeeded."""
 
     @abstractmethod
-    def whole(self, events: Sequence[ChatEvent]) -> Json | str: ...
+    def whole(self, events: Sequence[ChatEvent]) -> Json | str:
+        """Returns the body of an answer that is not streamed. A string is sent as plain text."""
 
     @abstractmethod
-    def chunks(self, event: ChatEvent) -> list[Json]: ...
+    def chunks(self, event: ChatEvent) -> list[Json]:
+        """Returns the server-sent events that stand for one of the backend's events."""
 
-    def commit(self) -> None:  # noqa: B027
+    def commit(self) -> None:
         """Stores what later requests may refer to. Unlike `whole` and `chunks`, it always runs on the event loop."""
 
-    def failure(self, error: RequestError) -> list[Json]:
-        """What ends a stream that has begun."""
-        return [error_body(error)]
+    def abort(self, error: RequestError) -> list[Json]:
+        """Returns the events that close a failed stream, or none if the protocol's plain error event will do."""
+        return []
 
 
-def completion_usage(end: Finished) -> Json:
-    return {
-        "prompt_tokens": end.prompt.tokens,
-        "completion_tokens": end.completion_tokens,
-        "total_tokens": end.prompt.tokens + end.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": end.prompt.cached, "cache_write_tokens": end.prompt.written},
-        "completion_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-    }
+class PoolingTranslator(Translator, ABC):
+    """Writes the answer of an embedding or reranking model, which is never streamed."""
 
-
-def logprob_json(entry: Logprob, *, with_top: bool = True) -> Json:
-    own = {"token": entry.token.decode(errors="replace"), "bytes": list(entry.token), "logprob": entry.logprob}
-    return own | ({"top_logprobs": [logprob_json(other, with_top=False) for other in entry.top]} if with_top else {})
+    @abstractmethod
+    def whole(self, pooled: Pooled) -> Json: ...

@@ -1,88 +1,154 @@
-"""The one interface that every kind of backend has."""
+"""The interfaces of backends. Every backend is a `Backend`, and answers in one of three ways:
+
+GeneratingBackend.generate   a parsed request -> events, which the API's translator writes out
+PoolingBackend.pool          a parsed request -> embeddings or scores
+RelayingBackend.relay        a request as it came -> another server's answer as it came
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass
+from enum import Enum
 from typing import Literal
 
+from preheat.backends.relay import RawRequest
 from preheat.cache import Cache
-from preheat.chat import RawRequest
+from preheat.chat import GenerationRequest
 from preheat.config import ModelSettings
-from preheat.events import Event, Explanation
-from preheat.identity import CacheScope, ModelIdentity
+from preheat.events import ChatEvent, Explanation, Pooled, RelayEvent
+from preheat.identity import STATE_MARK, CacheScope, ModelIdentity
 
 Isolation = Literal["enforced", "delegated", "absent"]
-POOLING = ("embeddings", "rerank")
-TRANSCRIPTIONS = "audio/transcriptions"
+Task = Literal["text", "embeddings", "rerank", "transcription"]
+
+
+class StoredState(Enum):
+    """The form in which an engine's state lies in the tiers.
+
+    State that cannot be cut is stored in pages whose tokens are labels. Each value is what those labels start with.
+    """
+
+    PAGES = None
+    """Attention KV alone, which needs no labels."""
+    PAGES_AND_CHECKPOINTS = STATE_MARK
+    WHOLE_SLOTS = b""
+    """One opaque blob for each prompt, as earlier releases stored llama-server's slots."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the rest of the server needs to know of a backend to give it requests."""
+
+    tasks: tuple[Task, ...] = ("text",)
+    """It answers on the routes of every API that has one of these tasks."""
+    media: Collection[str] = ()
+    """The types of content part, besides text, that the model reads."""
+    answers_repeats: bool = False
+    """Whether a prompt that is cached to its end leaves no token to compute."""
+    stored_state: StoredState = StoredState.PAGES
+    routes_by_tokens: bool = False
+    """Whether it chooses a replica by a prompt's tokens, and so needs `RawRequest.conversation`."""
+    follows_purge_marks: bool = False
+    """Whether its requests depend on the marks of purges, which must then outlive a restart even with no disk tier."""
 
 
 class Backend(ABC):
-    """Answers for one configured source. The event loop owns it."""
+    """Serves one configured source. Its methods run on the event loop."""
 
     kind: str
-    routes: Collection[str] = ("chat/completions", "completions", "responses")
-    """Those under /v1 that it answers."""
+    capabilities = Capabilities()
+    """They may change in `start` and `attach`, and when an engine is restarted."""
     device: str | None = None
     context: int | None = None
     """The most tokens of prompt and reply together."""
     identity: ModelIdentity | None = None
-    """Of the state that it keeps in the cache, if it keeps any."""
+    """Identifies the state that it keeps in the cache, if it keeps any."""
     cache: Cache
     """It is set by `attach`, before the first request."""
-    follows_purge_marks = False
-    """Whether its requests depend on the marks of purges, which must then outlive a restart even with no disk tier."""
 
     @property
     def isolation(self) -> Isolation:
-        """Who keeps tenants' caches apart: preheat, the engine at preheat's request, or no one."""
+        """Says who keeps tenants' caches apart: preheat, the engine at preheat's request, or no one."""
         return "enforced"
 
     @property
     def names(self) -> list[str] | None:
-        """The models that it offers, if they are not simply its configured name."""
+        """Lists the models that it offers, if they are not simply its configured name."""
         return None
 
     @property
     def details(self) -> Mapping[str, object]:
-        """What the operator's figures show besides the above."""
+        """Gives the further figures that /cache/stats shows the operator for this backend."""
         return {}
 
     @property
     @abstractmethod
-    def fault(self) -> str | None:
-        """Why it cannot answer, if it cannot."""
+    def unavailable_reason(self) -> str | None:
+        """Says why it cannot answer now, or is None if it can."""
 
     @property
     @abstractmethod
     def summary(self) -> str:
-        """A line for the start-up banner."""
-
-    @abstractmethod
-    def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
-        """The answer's events, or a `RequestError`. Closing the generator stops the work."""
-
-    @abstractmethod
-    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
-        """What of the call would hit, and why the rest would not. It computes and changes nothing."""
-
-    def knows_response(self, tenant: str, response_id: str) -> bool:
-        return False
+        """Describes it in one line, for the start-up banner."""
 
     async def start(self) -> None:  # noqa: B027
-        """Whatever part of start-up needs the event loop."""
+        """Does the part of start-up that needs the event loop."""
 
     def attach(self, cache: Cache) -> None:
         """Takes the cache, which is opened after `start`, when every model has its identity and its memory."""
         self.cache = cache
 
     async def forget(self, tenant: str | None) -> None:  # noqa: B027
-        """A tenant's cache, or all, is being purged. Drop what the backend itself holds of it."""
+        """Drops what the backend itself holds of a tenant's prompts, or of all tenants', during a purge."""
 
     async def purge_elsewhere(self, tenant: str | None) -> None:  # noqa: B027
-        """Pass a purge on to the servers behind it, where they take one."""
+        """Passes a purge on to the servers behind it, where they take one."""
 
     def reload(self, model: ModelSettings) -> None:  # noqa: B027
-        """Take up changed keys."""
+        """Takes up changed keys."""
 
     @abstractmethod
     async def close(self) -> None:
-        """Fail the requests that are left, save what is unsaved, and stop. It may be called again."""
+        """Fails the requests that are left, saves what is unsaved, and stops. It may be called again."""
+
+
+class GeneratingBackend(Backend):
+    """Runs a model that generates tokens.
+
+    `may_block` says that the prompt is short and the server idle. The backend may then tokenize on the event loop,
+    which is quicker than a trip to a thread.
+    """
+
+    @abstractmethod
+    def generate(
+        self, request: GenerationRequest, scope: CacheScope, may_block: bool
+    ) -> AsyncGenerator[ChatEvent, None]:
+        """Yields the answer's events, or raises a `RequestError`. Closing the generator stops the work."""
+
+    @abstractmethod
+    async def explain(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> Explanation:
+        """Says how much of the prompt would hit, and why the rest would not. It computes and changes nothing."""
+
+
+class PoolingBackend(Backend):
+    """Runs an embedding or reranking model, which keeps nothing in the cache."""
+
+    @abstractmethod
+    async def pool(self, request: GenerationRequest, scope: CacheScope) -> Pooled:
+        """Returns an embedding or a score for each of the request's prompts."""
+
+
+class RelayingBackend(Backend):
+    """Passes requests on to other servers, which parse them."""
+
+    @abstractmethod
+    def relay(self, request: RawRequest, scope: CacheScope) -> AsyncGenerator[RelayEvent, None]:
+        """Yields the upstream's answer, or raises a `RequestError`. Closing the generator hangs up on the upstream."""
+
+    @abstractmethod
+    async def explain(self, request: RawRequest, scope: CacheScope) -> Explanation:
+        """Says how much of the prompt was relayed lately, and where it differs. It sends and changes nothing."""
+
+    @abstractmethod
+    def knows_response(self, tenant: str, response_id: str) -> bool:
+        """Says whether one of its servers has stored this response for this tenant."""

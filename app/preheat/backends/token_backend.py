@@ -1,137 +1,139 @@
-"""From a call to its events, around an engine that takes tokens and gives text."""
+"""Takes a parsed request to its events, around an engine that is given tokens and gives back text."""
 
 import asyncio
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from preheat.backends.base import Backend
+from preheat.backends.base import GeneratingBackend, StoredState
 from preheat.cache import LookupResult
-from preheat.chat import GenerationRequest, RawRequest
-from preheat.errors import InvalidRequest, Unavailable
-from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Event, Explanation, Finished, PromptUsage, Started
+from preheat.chat import GenerationRequest
+from preheat.errors import InvalidRequest
+from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone
-from preheat.frontend.input_processor import InputProcessor, with_sorted_tools
+from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.misses import locate, lost_tokens
-from preheat.frontend.off_loop import in_one_go, off_loop
 from preheat.frontend.output_processor import OutputProcessor
 from preheat.identity import CacheScope, Namespace
-from preheat.text.grammar import check_schemas
 
 Generation = AsyncGenerator[EngineOutput, None]
+"""An engine's outputs for one choice."""
 
 
-class TokenBackend(Backend):
+class TokenBackend(GeneratingBackend):
+    """Does what all text engines share: templates, tokens, parsing of replies, and the reasons for misses."""
+
     input_processor: InputProcessor
-    media: Collection[str] = ()
-    """The types of part, besides text, that the model reads."""
-    answers_repeats = True
-    """Whether a prompt that is cached to its end has no token to compute."""
-    labels: bytes | None = None
-    """If it keeps state in pages whose tokens are labels: what those start with."""
-
-    def __init__(self, *, sort_tools: bool) -> None:
-        self._sort_tools = sort_tools
 
     @abstractmethod
-    async def generate(self, task: EngineRequest) -> list[Generation]:
-        """One for each choice. They start when first asked, in order, and share a prefill. Closing one stops it."""
+    async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
+        """Returns a generation for each choice of one prompt.
+
+        They start when they are first read, in order, and share one prefill. Closing a generation stops it.
+        """
 
     @abstractmethod
-    async def find(self, task: EngineRequest) -> LookupResult: ...
+    async def find(self, engine_request: EngineRequest) -> LookupResult:
+        """Looks a prompt up in the cache, without loading or computing any of it."""
 
-    async def check_reply(self, task: EngineRequest, deltas: Sequence[Delta]) -> bool:
+    async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
         """An engine that cannot enforce every schema raises a `RequestError` here, for a reply that breaks one.
 
         Returns False if the reply is to end as one that was cut short.
         """
         return True
 
-    def look_ups(self, task: EngineRequest) -> list[tuple[Namespace, bytes | None]]:
-        """Returns the namespaces to search in the shared tier, each with what its labels start with, if it has any."""
-        return [(task.namespace, self.labels)]
+    def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
+        """Returns the namespaces in which the shared tier may hold a prompt, each with the form of its state."""
+        return [(engine_request.namespace, self.capabilities.stored_state)]
 
-    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
-        tasks = await self._tasks(call, scope)
-        count = tasks[0].request.choices
-        generations = [generation for task in tasks for generation in await self.generate(task)]
-        choices = [OutputProcessor(at, tasks[at // count]) for at in range(len(generations))]
+    async def generate(
+        self, request: GenerationRequest, scope: CacheScope, may_block: bool
+    ) -> AsyncGenerator[ChatEvent, None]:
+        engine_requests = await self._prepare(request, scope, may_block)
+        generations: list[Generation] = []
+        for engine_request in engine_requests:
+            generations += await self.open_choices(engine_request)
+        # Choices are numbered through all prompts: the first prompt's come first.
+        processors = [
+            OutputProcessor(choice, engine_requests[choice // request.choices]) for choice in range(len(generations))
+        ]
         prefills: dict[int, PrefillDone] = {}
         started: Started | None = None
-        events: list[ChatEvent] = []
+        pending: list[ChatEvent] = []  # `Started` must be the first event, and waits for every prompt's prefill
         async with aclosing(_merged(generations)) as outputs:
-            async for number, output in outputs:
+            async for choice, output in outputs:
+                prompt_index = choice // request.choices
                 if not isinstance(output, PrefillDone):
-                    choice = choices[number]
-                    events += choice.read(output)
-                    if choice.is_complete and not await self.check_reply(tasks[number // count], choice.deltas):
-                        events[-1] = ChoiceEnded(number, "length")
-                elif number % count == 0:  # a prompt's first choice computes it for the others
-                    prefills[number // count] = output
-                if started is None and len(prefills) == len(tasks):
-                    yield (started := await self._started(tasks, prefills))
+                    processor = processors[choice]
+                    pending += processor.read(output)
+                    if processor.is_complete and not await self.check_reply(
+                        engine_requests[prompt_index], processor.deltas
+                    ):
+                        pending[-1] = ChoiceEnded(choice, "length")
+                elif choice % request.choices == 0:  # a prompt's first choice computes it for the others
+                    prefills[prompt_index] = output
+                if started is None and len(prefills) == len(engine_requests):
+                    started = await self._started(engine_requests, prefills)
+                    yield started
                 if started:
-                    for event in events:
+                    for event in pending:
                         yield event
-                    events.clear()
+                    pending.clear()
         assert started
-        yield Finished(started.usage, sum(c.tokens for c in choices), sum(c.reasoning_tokens for c in choices))
+        completion_tokens = sum(processor.tokens for processor in processors)
+        reasoning_tokens = sum(processor.reasoning_tokens for processor in processors)
+        yield Finished(started.usage, completion_tokens, reasoning_tokens)
 
-    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
-        task, *others = await self._tasks(call, scope)
-        if others or (task.conversation and task.conversation.has_media):
-            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=task.request.prompt_field)
-        lookup, length = await self.find(task), len(task.tokens)
-        cached = min(lookup.cached, length if self.answers_repeats else length - 1)
-        tiers = {
-            tier: tokens
-            for tier, tokens in PromptUsage.of(length, cached, lookup.tokens_by_tier, 0).hits.items()
-            if tokens
-        }
-        lost = await lost_tokens(self.input_processor, task, lookup, length, cached)
-        divergence = await locate(self.input_processor, task, lookup) if "diverged" in lost else None
+    async def explain(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> Explanation:
+        engine_request, *others = await self._prepare(request, scope, may_block)
+        if others or (engine_request.conversation and engine_request.conversation.has_media):
+            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=request.prompt_field)
+        lookup = await self.find(engine_request)
+        length = len(engine_request.tokens)
+        cached = min(lookup.cached, length if self.capabilities.answers_repeats else length - 1)
+        hits = PromptUsage.of(length, cached, lookup.tokens_by_tier, 0).hits
+        tiers = {tier: tokens for tier, tokens in hits.items() if tokens}
+        input_processor = self.input_processor
+        lost = await lost_tokens(input_processor, engine_request, lookup, length, cached)
+        divergence = None
+        if "diverged" in lost:
+            divergence = await input_processor.codec.run(locate, input_processor, engine_request, lookup)
         return Explanation("tokens", length, tiers, lost, divergence)
 
-    async def _tasks(self, call: RawRequest, scope: CacheScope) -> list[EngineRequest]:
-        if self.fault:
-            raise Unavailable(self.fault)
-
-        async def make() -> list[EngineRequest]:
-            request = await off_loop(self._request, call)
-            return [await self.input_processor.make(request, prompt, scope) for prompt in request.prompts]
-
-        if self.input_processor.codec.is_in_process:
-            tasks = in_one_go(make) if call.may_block else await asyncio.to_thread(in_one_go, make)
-        else:
-            tasks = await make()
+    async def _prepare(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> list[EngineRequest]:
+        """Tokenizes each prompt, and learns what other replicas have stored of it."""
+        input_processor = self.input_processor
+        engine_requests = await input_processor.codec.run(input_processor.process, request, scope, may_block=may_block)
         if self.cache.is_shared:
             searches = [
-                self.cache.discover(namespace, task.tokens, labels)
-                for task in tasks
-                if task.write_options.max_cached_tokens
-                for namespace, labels in self.look_ups(task)
+                self.cache.discover(namespace, engine_request.tokens, stored_state.value)
+                for engine_request in engine_requests
+                if engine_request.write_options.max_cached_tokens
+                for namespace, stored_state in self.shared_searches(engine_request)
             ]
             await asyncio.gather(*searches)
-        return tasks
+        return engine_requests
 
-    def _request(self, call: RawRequest) -> GenerationRequest:
-        request = call.parse(self.media)
-        check_schemas(request.constraint)
-        return with_sorted_tools(request) if self._sort_tools else request
-
-    async def _started(self, tasks: list[EngineRequest], prefills: dict[int, PrefillDone]) -> Started:
+    async def _started(self, engine_requests: list[EngineRequest], prefills: dict[int, PrefillDone]) -> Started:
+        """Adds up the hits and misses of all the request's prompts."""
         hits: Counter[str] = Counter()
         lost: Counter[Cause] = Counter()
-        usages = [prefills[at].usage for at in range(len(tasks))]
-        for at, (task, usage) in enumerate(zip(tasks, usages, strict=True)):
+        prompt_tokens = written_tokens = 0
+        for index, engine_request in enumerate(engine_requests):
+            usage, lookup = prefills[index].usage, prefills[index].lookup
+            prompt_tokens += usage.tokens
+            written_tokens += usage.written
             hits.update(usage.hits)
-            lost.update(await lost_tokens(self.input_processor, task, prefills[at].lookup, usage.tokens, usage.cached))
-        total = PromptUsage(sum(usage.tokens for usage in usages), hits, sum(usage.written for usage in usages))
-        return Started(total, lost, tasks[0].tokens, len(tasks) * tasks[0].request.choices)
+            lost.update(await lost_tokens(self.input_processor, engine_request, lookup, usage.tokens, usage.cached))
+        first = engine_requests[0]
+        choices = len(engine_requests) * first.request.choices
+        return Started(PromptUsage(prompt_tokens, hits, written_tokens), lost, first.tokens, choices)
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, EngineOutput], None]:
+    """Yields the outputs of all generations as they arrive, each with its choice. One failure stops them all."""
     if len(generations) == 1:
         async with aclosing(generations[0]) as outputs:
             async for output in outputs:
@@ -139,22 +141,23 @@ async def _merged(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int
         return
     arrivals: asyncio.Queue[tuple[int, EngineOutput] | asyncio.Task[None]] = asyncio.Queue()
 
-    async def pump(number: int) -> None:
-        async with aclosing(generations[number]) as outputs:
+    async def forward(choice: int) -> None:
+        async with aclosing(generations[choice]) as outputs:
             async for output in outputs:
-                arrivals.put_nowait((number, output))
+                arrivals.put_nowait((choice, output))
 
-    pumps = {asyncio.create_task(pump(number)): None for number in range(len(generations))}
-    for task in pumps:
+    running = [asyncio.create_task(forward(choice)) for choice in range(len(generations))]
+    for task in running:
         task.add_done_callback(arrivals.put_nowait)
     try:
-        while pumps:
-            if isinstance(arrival := await arrivals.get(), tuple):
+        while running:
+            arrival = await arrivals.get()
+            if isinstance(arrival, tuple):
                 yield arrival
             else:
-                del pumps[arrival]
+                running.remove(arrival)
                 arrival.result()
     finally:
-        for task in pumps:
+        for task in running:
             task.cancel()
-        await asyncio.gather(*pumps, return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)

@@ -34,15 +34,19 @@ class InputProcessor:
         self._context = context
         self._tool_format: ToolFormat | None = None
 
-    async def make(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
+    def process(self, request: GenerationRequest, scope: CacheScope) -> list[EngineRequest]:
+        """Returns an engine request for each prompt. Like every method here, it blocks: see `PromptCodec.run`."""
+        return [self._process_prompt(request, prompt, scope) for prompt in request.prompts]
+
+    def _process_prompt(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
         check_tokens(request.sampling.logit_bias, self.codec.vocabulary, "logit_bias")
         task = EngineRequest(request, [], derive_namespace(self._identity, scope), WriteOptions(), ToolFormat())
         if isinstance(prompt, Conversation):
-            task = await self._rendered(task, prompt)
+            task = self._rendered(task, prompt)
             text = task.rendered.partition(self.codec.media_marker)[0] if prompt.has_media else task.rendered
-            tokens = await self.codec.encode(text, task.namespace)
+            tokens = self.codec.encode(text, task.namespace)
         elif isinstance(prompt, str):
-            tokens = await self.codec.encode_raw(prompt, task.namespace)
+            tokens = self.codec.encode_raw(prompt, task.namespace)
         else:
             assert isinstance(prompt, tuple), "speech has a backend of its own"
             check_tokens(tokens := list(prompt), self.codec.vocabulary, request.prompt_field)
@@ -53,7 +57,7 @@ class InputProcessor:
         check_room(len(tokens), self._context, request.prompt_field)
 
         task = replace(task, tokens=tokens)
-        pins = await self._breakpoints(task)
+        pins = self._breakpoints(task)
         task = replace(
             task,
             write_options=_write_options(request.caching, pins, len(tokens)),
@@ -65,31 +69,27 @@ class InputProcessor:
             return replace(task, former_namespace=derive_namespace(self._former_identity, scope))
         return task
 
-    async def places(self, task: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
+    def places(self, task: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
         """In the rendered prompt, or in what its tokens decode to."""
         if task.conversation is None:
             return []
         marks = SourceMap(task.conversation)
-        marked = await self.codec.render(task.tool_format.adapt(marks.conversation))
+        marked = self.codec.render(task.tool_format.adapt(marks.conversation))
         if decoded is None:
             return marks.places(marked, task.rendered)
-        return marks.places(await self.codec.decode(await self.codec.encode(marked, task.namespace)), decoded)
+        return marks.places(self.codec.decode(self.codec.encode(marked, task.namespace)), decoded)
 
-    async def tokens_before(self, task: EngineRequest, offset: int) -> int:
+    def tokens_before(self, task: EngineRequest, offset: int) -> int:
         """Those that end at or before this character of the rendered prompt."""
-        return common_prefix(await self.codec.encode(task.rendered[:offset], task.namespace), task.tokens)
+        return common_prefix(self.codec.encode(task.rendered[:offset], task.namespace), task.tokens)
 
-    async def _rendered(self, task: EngineRequest, conversation: Conversation) -> EngineRequest:
-        self._tool_format = tool_format = self._tool_format or await self._detect()
+    def _rendered(self, task: EngineRequest, conversation: Conversation) -> EngineRequest:
+        self._tool_format = tool_format = self._tool_format or self._detect()
         request = task.request
-        if (
-            conversation.tools
-            and not request.constraint.tools
-            and (opener := await self.codec.token_of(tool_format.opener))
-        ):
+        if conversation.tools and not request.constraint.tools and (opener := self.codec.token_of(tool_format.opener)):
             sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
             request = replace(request, sampling=sampling)
-        rendered = await self.codec.render(tool_format.adapt(conversation))
+        rendered = self.codec.render(tool_format.adapt(conversation))
         task = replace(task, request=request, conversation=conversation, tool_format=tool_format, rendered=rendered)
         # A model that was told of its tools in the system prompt may write markers which only we know to keep.
         has_our_markers = request.constraint.tools and not (tool_format.is_native or request.constraint.is_forced)
@@ -99,19 +99,19 @@ class InputProcessor:
             return replace(task, is_thinking=True)
         return task
 
-    async def _detect(self) -> ToolFormat:
+    def _detect(self) -> ToolFormat:
         try:
-            probe = self.codec.spelled(await self.codec.render(PROBE))
+            probe = self.codec.spelled(self.codec.render(PROBE))
         except InvalidRequest:
             probe = ""
         return ToolFormat.detect(self.codec.template, probe, engine_reads_calls=self._engine_parses_chat)
 
-    async def _breakpoints(self, task: EngineRequest) -> list[Pin]:
+    def _breakpoints(self, task: EngineRequest) -> list[Pin]:
         if not (task.conversation and _has_breakpoints(task.conversation)):
             return []
-        ends = [(place.end, place.source.ttl) for place in await self.places(task) if place.source.ttl is not None]
+        ends = [(place.end, place.source.ttl) for place in self.places(task) if place.source.ttl is not None]
         latest = ends[task.request.caching.caches_whole_prompt - MAX_BREAKPOINTS :]
-        return [Pin(length, ttl) for end, ttl in latest if (length := await self.tokens_before(task, end))]
+        return [Pin(length, ttl) for end, ttl in latest if (length := self.tokens_before(task, end))]
 
     def _unshared(self, scope: CacheScope) -> Namespace:
         return derive_namespace(self._identity, replace(scope, salt=secrets.token_hex(16)))

@@ -38,16 +38,22 @@ async def _has_diverged(input_processor: InputProcessor, task: EngineRequest, lo
         lookup.other_continuation
     ):
         return True
-    places = await input_processor.places(task)
-    return lookup.known_tokens > (await input_processor.tokens_before(task, places[0].start) if places else 1)
+    return lookup.known_tokens > await input_processor.codec.run(_opening_length, input_processor, task)
 
 
-async def locate(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> Divergence:
+def _opening_length(input_processor: InputProcessor, task: EngineRequest) -> int:
+    """Counts the tokens that the template writes before any of the request's. A raw prompt has its start token."""
+    places = input_processor.places(task)
+    return input_processor.tokens_before(task, places[0].start) if places else 1
+
+
+def locate(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> Divergence:
+    """Finds the field and the character at which a prompt leaves the cached one. It blocks on the codec."""
     codec = input_processor.codec
-    ours = await codec.decode(task.tokens)
-    theirs = await codec.decode([*task.tokens[: lookup.known_tokens], *lookup.other_continuation])
+    ours = codec.decode(task.tokens)
+    theirs = codec.decode([*task.tokens[: lookup.known_tokens], *lookup.other_continuation])
     at = shared_start(ours, theirs)
-    places = await input_processor.places(task, decoded=ours)
+    places = input_processor.places(task, decoded=ours)
     place = _place_at(places, at)
     if place is None:
         return Divergence.between(task.request.prompt_field, None if places else at, ours, theirs, at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from tokenizers import AddedToken, Tokenizer
 from preheat.chat import Conversation, Sampling, check_tokens
 from preheat.errors import StartupError
 from preheat.frontend.engine_request import PromptCodec
-from preheat.frontend.off_loop import off_loop
 from preheat.identity import Namespace
 from preheat.text.template import ChatTemplate
 from preheat.text.tokenizer import ChatTokenizer
@@ -32,8 +31,6 @@ TEXT_FILES = (
 
 @dataclass
 class TextModel(PromptCodec):
-    is_in_process = True
-
     tokenizer: ChatTokenizer
     end_tokens: frozenset[int]
     defaults: Sampling
@@ -56,22 +53,22 @@ class TextModel(PromptCodec):
         added = self.tokenizer.added
         return [at + (at + 1 < len(tokens) and tokens[at] not in added and tokens[at + 1] in added) for at in ends]
 
-    async def render(self, conversation: Conversation) -> str:
-        return await off_loop(self.tokenizer.render, conversation)
+    def render(self, conversation: Conversation) -> str:
+        return self.tokenizer.render(conversation)
 
     def spelled(self, rendered: str) -> str:
         return self.tokenizer.spelled(rendered)
 
-    async def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
-        return self._known(await off_loop(self.tokenizer.encode, rendered))
+    def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
+        return self._known(self.tokenizer.encode(rendered))
 
-    async def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
-        return self._known(await off_loop(self.tokenizer.encode_raw, text))
+    def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
+        return self._known(self.tokenizer.encode_raw(text))
 
-    async def decode(self, tokens: Sequence[int]) -> str:
-        return await off_loop(partial(self.tokenizer.decode, special=True), tokens)
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, special=True)
 
-    async def token_of(self, spelling: str) -> int | None:
+    def token_of(self, spelling: str) -> int | None:
         token = self.tokenizer.token_id(spelling)
         return token if token is not None and token < self.vocabulary else None
 

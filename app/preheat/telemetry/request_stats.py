@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from preheat.cache import TIER_NAMES
-from preheat.events import Delta, Event, Finished, RelayedBody, RelayedEvent, Started, UpstreamUsage
+from preheat.events import (
+    ChatEvent,
+    Delta,
+    Finished,
+    Pooled,
+    RelayedEvent,
+    RelayEvent,
+    Started,
+    UpstreamUsage,
+)
 
 _BYTES_A_TOKEN = 4
 _SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
@@ -58,22 +67,33 @@ class RequestStats:
             return "unknown"
         return "warm" if 2 * self.cached_tokens >= (self.prompt_tokens or 1) else "cold"
 
-    def observe(self, event: Event) -> None:
+    def observe_generated(self, event: ChatEvent) -> None:
         if isinstance(event, Delta):
             self.completion_tokens += 1
-        elif isinstance(event, RelayedEvent) and not (self._has_ended or event.content.startswith(b":")):
-            self.completion_tokens += 1
-            self.first_token = self.first_token or time.monotonic() - self.began
         elif isinstance(event, Started):
-            self.prompt_tokens, self.hits = event.usage.tokens, event.usage.hits
-            self.first_token, self._choices = time.monotonic() - self.began, event.choices
+            self.prompt_tokens = event.usage.tokens
+            self.hits = event.usage.hits
+            self.first_token = time.monotonic() - self.began
+            self._choices = event.choices
         elif isinstance(event, Finished):
             self._end(event.completion_tokens, self._choices)
+
+    def observe_pooled(self, pooled: Pooled) -> None:
+        """Counts the inputs against the tenant's limits. `hits` stays None, which keeps them out of the hit rate."""
+        self.prompt_tokens = pooled.tokens
+
+    def observe_relayed(self, event: RelayEvent) -> None:
+        """Counts each event of an upstream's stream as one token, until the upstream reports its usage."""
+        if isinstance(event, RelayedEvent):
+            is_comment = event.content.startswith(b":")
+            if not (self._has_ended or is_comment):
+                self.completion_tokens += 1
+                self.first_token = self.first_token or time.monotonic() - self.began
         elif isinstance(event, UpstreamUsage):
             self.prompt_tokens = event.tokens
             self.hits = None if event.cached is None else {"upstream": event.cached}
             self._end(self.completion_tokens if event.completion is None else event.completion, 1)
-        elif isinstance(event, RelayedBody):
+        else:
             self.was_refused = event.status >= 400
 
     def _end(self, tokens: int, choices: int) -> None:

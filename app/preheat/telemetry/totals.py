@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from preheat.events import Cause, Started, UpstreamUsage
+from preheat.events import Cause
 from preheat.telemetry.request_stats import RequestStats
 
 BUCKET_SECONDS, _BUCKETS = 10, 360
@@ -70,22 +71,22 @@ class Totals:
     def tenants(self) -> set[str]:
         return {tenant for tenant, _ in self._traffic if tenant is not None}
 
-    def record(self, tenant: str, model: str, event: Started | UpstreamUsage, request_stats: RequestStats) -> None:
+    def record(self, request_stats: RequestStats, lost: Mapping[Cause, int]) -> None:
+        """Counts a request, as soon as its prompt's usage is known. `lost` holds the tokens that missed, by cause."""
+        tenant, model = request_stats.tenant, request_stats.model
+        prompt_tokens = request_stats.prompt_tokens or 0
         self._recent[tenant].record(request_stats)
         self._recent[None].record(request_stats)
-        usage = event.usage if isinstance(event, Started) else event
         for key in ((tenant, model), (tenant, None), (None, model), (None, None)):
             traffic = self._traffic[key]
             traffic.requests += 1
-            traffic.prompt_tokens += usage.tokens or 0
-            traffic.lost.update(event.lost)
-            if not isinstance(usage, UpstreamUsage):
-                traffic.hits.update(usage.hits)
-            elif usage.cached is not None:
-                traffic.hits["upstream"] += usage.cached
-            else:
+            traffic.prompt_tokens += prompt_tokens
+            traffic.lost.update(lost)
+            if request_stats.hits is None:
                 traffic.unknown_requests += 1
-                traffic.unknown_tokens += usage.tokens or 0
+                traffic.unknown_tokens += prompt_tokens
+            else:
+                traffic.hits.update(request_stats.hits)
 
     def recent(self, tenant: str | None) -> Recent:
         return self._recent.get(tenant) or Recent()

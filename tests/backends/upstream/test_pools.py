@@ -7,10 +7,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from preheat.api.protocol import CHAT
+from preheat.backends.relay import RawRequest
 from preheat.backends.upstream.prefixes import prefix_keys
 from preheat.backends.upstream.prompt_history import parts_of
 from preheat.backends.upstream.router import Router
-from preheat.chat import RawRequest
 from tests.support.chat import ask, cached, open_stream, payloads, post, sdk, text, user
 from tests.support.llama import PlainLlama
 from tests.support.models import tiny
@@ -116,8 +117,8 @@ class Replica:
 
 def keys(*contents):
     messages = [{"role": "user", "content": content} for content in contents]
-    call = RawRequest("POST", "chat/completions", {"messages": messages}, "", {}, None, None)
-    return prefix_keys(call, parts_of(call.fields), b"salt", None)
+    request = RawRequest("POST", CHAT.route, {"messages": messages}, {}, CHAT.relay)
+    return prefix_keys(b"salt", parts_of(request))
 
 
 def route(router, pool, own):

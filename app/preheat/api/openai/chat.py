@@ -20,7 +20,8 @@ from preheat.api.openai.fields import (
     refuse_unbuilt,
 )
 from preheat.api.openai.tools import AUTO, ChatTool, TextFormat, ToolChoice, read_format
-from preheat.api.translator import Json, Translator, completion_usage, logprob_json
+from preheat.api.openai.usage import completion_usage, logprob_json
+from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest, Message, ToolCall
 from preheat.events import (
     ArgumentsDelta,
@@ -103,17 +104,20 @@ class ChatBody(ConversationBody):
     verbosity: str | None = None
 
 
-class ChatTranslator(Translator):
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        refuse_unbuilt(self.fields, _UNBUILT)
-        check_count(self.fields.get("messages"), self.max_messages, "messages")
-        self._body = body = ChatBody.read(self.fields)
+class ChatTranslator(GenerationTranslator):
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        refuse_unbuilt(source.fields, _UNBUILT)
+        check_count(source.fields.get("messages"), source.max_messages, "messages")
+        self._body = body = ChatBody.read(source.fields)
         check_alternatives(body.n, body.top_logprobs, "top_logprobs")
         check_arguments((call.function.arguments for wire in body.messages for call in wire.calls), "messages")
         self._has_logprobs = body.logprobs or body.top_logprobs > 0
-        messages = tuple(wire.message(f"messages[{at}]", body.ttl, media) for at, wire in enumerate(body.messages))
+        messages = tuple(
+            wire.message(f"messages[{at}]", body.ttl, source.media) for at, wire in enumerate(body.messages)
+        )
         tools = tuple(wire.tool(f"tools[{at}]", body.ttl) for at, wire in enumerate(body.tools))
-        return GenerationRequest(
+        self.request = GenerationRequest(
             [Conversation(messages, tools, body.variables(body.reasoning_effort, body.verbosity))],
             choices=body.n,
             logprobs=body.top_logprobs if self._has_logprobs else None,

@@ -1,13 +1,14 @@
 """`POST /v1/completions`"""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from preheat.api.openai.fields import MAX_LOGPROBS, Body, check_alternatives, invalid, refuse_unbuilt
-from preheat.api.translator import Json, Translator, completion_usage
+from preheat.api.openai.fields import MAX_LOGPROBS, Body, check_alternatives, count_choices, invalid, refuse_unbuilt
+from preheat.api.openai.usage import completion_usage
+from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, GenerationRequest
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
 
@@ -34,17 +35,32 @@ class CompletionsBody(Body):
     echo: bool = False
 
 
-class CompletionsTranslator(Translator):
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        self._body = body = CompletionsBody.read(self.fields)
-        refuse_unbuilt(self.fields, {"suffix": ("",), "best_of": (1, body.n)})
+def count_completions(fields: Mapping[str, Any]) -> int:
+    """Returns how many replies a body asks for: `n` for each of its prompts. A list of token ids is one prompt."""
+    prompts = fields.get("prompt")
+    if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+        return count_choices(fields) * len(prompts)
+    return count_choices(fields)
+
+
+def is_completions_body(fields: Mapping[str, Any]) -> bool:
+    return fields.get("prompt") is not None and fields.get("messages") is None
+
+
+class CompletionsTranslator(GenerationTranslator):
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        self._body = body = CompletionsBody.read(source.fields)
+        refuse_unbuilt(source.fields, {"suffix": ("",), "best_of": (1, body.n)})
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise invalid("prompt", f"with n, that makes over {MAX_CHOICES} choices")
         check_alternatives(len(body.prompt) * body.n, body.logprobs or 0, "logprobs")
         if body.echo and (body.logprobs is not None or not all(isinstance(prompt, str) for prompt in body.prompt)):
             raise invalid("echo", "it works with text prompts and without logprobs, since a cached prompt has none")
         self._offsets: Counter[int] = Counter()
-        return GenerationRequest(body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.shared(body.max_tokens))
+        self.request = GenerationRequest(
+            body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.shared(body.max_tokens)
+        )
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
         start, *rest, end = events

@@ -186,6 +186,12 @@ def retained(retention: Retention | None) -> CacheControl:
     return CacheControl(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
 
 
+def count_choices(fields: Mapping[str, Any]) -> int:
+    """Returns `n` of a body that has not been validated, or 1 if it has no usable `n`."""
+    choices = fields.get("n")
+    return choices if isinstance(choices, int) and choices > 1 else 1
+
+
 def check_alternatives(choices: int, alternatives: int, param: str) -> None:
     if choices * alternatives > MAX_ALTERNATIVES:
         raise invalid(param, f"{choices} choices with {alternatives} each are over the limit of {MAX_ALTERNATIVES}")

@@ -1,16 +1,16 @@
 """`POST /v1/embeddings`, as OpenAI has it, and `POST /v1/rerank`, as Cohere and Jina have it."""
 
 import base64
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr
 
 from preheat.api.openai.fields import Envelope, invalid
-from preheat.api.translator import Json, Translator
+from preheat.api.translator import Json, PoolingTranslator, TranslatorInput
 from preheat.chat import GenerationRequest
-from preheat.events import ChatEvent, Pooled
+from preheat.events import Pooled
 
 MAX_INPUTS = 2048
 
@@ -47,35 +47,19 @@ class RerankBody(Envelope):
     return_documents: bool = False
 
 
-class PoolingTranslator(Translator):
-    """These routes answer with one `Pooled` event, and never stream."""
-
-    def whole(self, events: Sequence[ChatEvent]) -> Json:
-        raise NotImplementedError
-
-    def chunks(self, event: ChatEvent) -> list[Json]:
-        raise NotImplementedError
-
-    def pooled(self, event: Pooled) -> Json:
-        usage = {"prompt_tokens": event.tokens, "total_tokens": event.tokens}
-        return {"object": "list", "model": self.model, **self._results(event.values), "usage": usage}
-
-    def _results(self, values: Sequence[Sequence[float]]) -> Json:
-        raise NotImplementedError
-
-
 class EmbeddingsTranslator(PoolingTranslator):
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        self._body = body = EmbeddingsBody.read(self.fields)
-        return GenerationRequest([each if isinstance(each, str) else tuple(each) for each in body.input], "input")
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        self._body = body = EmbeddingsBody.read(source.fields)
+        inputs = [item if isinstance(item, str) else tuple(item) for item in body.input]
+        self.request = GenerationRequest(inputs, "input")
 
-    def _results(self, values: Sequence[Sequence[float]]) -> Json:
-        return {
-            "data": [
-                {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
-                for index, vector in enumerate(values)
-            ]
-        }
+    def whole(self, pooled: Pooled) -> Json:
+        embeddings = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(pooled.values)
+        ]
+        return {"object": "list", "model": self.model, "data": embeddings, "usage": _usage(pooled)}
 
     def _encoded(self, values: Sequence[float]) -> Any:
         vector, dimensions = np.asarray(values, "<f4"), self._body.dimensions
@@ -89,13 +73,22 @@ class EmbeddingsTranslator(PoolingTranslator):
 
 
 class RerankTranslator(PoolingTranslator):
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        self._body = body = RerankBody.read(self.fields)
-        return GenerationRequest(body.documents, "documents", query=body.query)
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        self._body = body = RerankBody.read(source.fields)
+        self.request = GenerationRequest(body.documents, "documents", query=body.query)
 
-    def _results(self, values: Sequence[Sequence[float]]) -> Json:
-        body, results = self._body, []
-        for index in sorted(range(len(values)), key=lambda index: -values[index][0])[: body.top_n]:
-            document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
-            results.append({"index": index, "relevance_score": values[index][0], **document})
-        return {"results": results}
+    def whole(self, pooled: Pooled) -> Json:
+        scores = [values[0] for values in pooled.values]
+        best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+        results = []
+        for index in best_first[: self._body.top_n]:
+            result: Json = {"index": index, "relevance_score": scores[index]}
+            if self._body.return_documents:
+                result["document"] = {"text": self._body.documents[index]}
+            results.append(result)
+        return {"object": "list", "model": self.model, "results": results, "usage": _usage(pooled)}
+
+
+def _usage(pooled: Pooled) -> Json:
+    return {"prompt_tokens": pooled.tokens, "total_tokens": pooled.tokens}

@@ -1,13 +1,13 @@
 """`POST /v1/audio/transcriptions`"""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
 
 from preheat.api.openai.fields import Envelope, Retention, invalid, refuse_unbuilt, retained
-from preheat.api.translator import Json, Translator
+from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta
 
@@ -22,15 +22,16 @@ class TranscriptionBody(Envelope):
     prompt_cache_retention: Retention | None = None
 
 
-class TranscriptionTranslator(Translator):
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        refuse_unbuilt(self.fields, {"timestamp_granularities[]": (), "include[]": ()})
-        if isinstance(self.fields.get("file"), str):
+class TranscriptionTranslator(GenerationTranslator):
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        refuse_unbuilt(source.fields, {"timestamp_granularities[]": (), "include[]": ()})
+        if isinstance(source.fields.get("file"), str):
             raise invalid("file", "it must be an upload; with curl, write -F file=@speech.mp3")
-        self._body = body = TranscriptionBody.read(self.fields)
+        self._body = body = TranscriptionBody.read(source.fields)
         self._text = ""
         language = re.split("[-_]", body.language.strip().lower())[0]  # en-US is en
-        return GenerationRequest(
+        self.request = GenerationRequest(
             [Speech(body.file, language or None, body.prompt.strip())],
             "file",
             sampling=Sampling(temperature=body.temperature, seed=body.seed),

@@ -26,14 +26,14 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
     async def known_tenants() -> set[str]:
         return {
             *gateway.tenants.configured,
-            *gateway.stats.tenants,
+            *gateway.totals.tenants,
             *await asyncio.to_thread(gateway.cache.prefixes.tenants),
         }
 
     @router.get("/health", summary="200 while every model can answer")
     async def health() -> JSONResponse:
-        if faults := gateway.faults:
-            return JSONResponse({"status": "unavailable", "models": faults}, 503)
+        if reasons := gateway.unavailable_models:
+            return JSONResponse({"status": "unavailable", "models": reasons}, 503)
         return JSONResponse({"status": "ok"})
 
     router.get("/cache", summary="The dashboard", response_class=HTMLResponse)(dashboard)
@@ -49,7 +49,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
         viewer = gateway.tenants.admin_view(api_key(request.headers))
         names = [viewer] if viewer else sorted(await known_tenants())
         held = await asyncio.to_thread(gateway.cache.prefixes.holdings, [viewer, *names])
-        figures = {name: _figures(gateway.stats.traffic(name), holdings) for name, holdings in held.items()}
+        figures = {name: _figures(gateway.totals.traffic(name), holdings) for name, holdings in held.items()}
         own = gateway.tenants.configured.get(viewer or "")
         models = {
             name: {
@@ -59,13 +59,13 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
                 "isolation": backend.isolation,
             }
             | dict({} if viewer else backend.details)
-            | _counts(gateway.stats.traffic(viewer, name))
+            | _counts(gateway.totals.traffic(viewer, name))
             for name, backend in gateway.backends.items()
             if own is None or own.models is None or name in gateway.offered(own).values()
         }
         tenants = {name: figures[name] for name in names}
         return JSONResponse(
-            figures[viewer] | _recent(gateway.stats.recent(viewer)) | {"tenants": tenants, "models": models}
+            figures[viewer] | _recent(gateway.totals.recent(viewer)) | {"tenants": tenants, "models": models}
         )
 
     @router.delete("/cache", summary="Purge a tenant, or all that the key may")

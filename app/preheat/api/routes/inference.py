@@ -1,185 +1,191 @@
-"""OpenAI's routes, and the one that explains their hits. No other can reach an upstream."""
+"""The routes under /v1, and /cache/explain. No other route can reach a model or an upstream."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from preheat.api.access_log import stats_of
+from preheat.api.answers import BackendAnswer, GeneratedAnswer, PooledAnswer, RelayedAnswer, RoutedRequest
 from preheat.api.auth import api_key
-from preheat.api.body import BRIEF_BODY, read_body, read_form
-from preheat.api.delivery import StreamedAnswer, WholeAnswer, long_json
-from preheat.api.openai.chat import ChatTranslator
-from preheat.api.openai.completions import CompletionsTranslator
+from preheat.api.body import read_body
+from preheat.api.delivery import Delivery, long_json
+from preheat.api.errors import fail_request
 from preheat.api.openai.fields import Envelope
-from preheat.api.openai.pooling import EmbeddingsTranslator, RerankTranslator
-from preheat.api.openai.responses.request import Continuing
-from preheat.api.openai.responses.store import ResponseStore
-from preheat.api.openai.responses.translator import ResponsesTranslator
-from preheat.api.openai.transcriptions import TranscriptionTranslator
-from preheat.api.routes.stored import answer_stored
-from preheat.api.translator import Translator
-from preheat.backends.base import POOLING, TRANSCRIPTIONS
-from preheat.chat import RawRequest
-from preheat.errors import NotFound
+from preheat.api.openai.responses.store import ResponseHistory, ResponseStore
+from preheat.api.protocol import PROTOCOLS, STORED_RESPONSE, Fields, Protocol, guess_protocol
+from preheat.api.routes.stored import STORED_ROUTES, answer_stored
+from preheat.api.translator import Json, TranslatorInput
+from preheat.backends.base import Backend, GeneratingBackend, PoolingBackend, RelayingBackend
+from preheat.backends.relay import RawRequest
+from preheat.errors import NotFound, RequestError
 from preheat.events import Explanation
 from preheat.gateway import Gateway
-from preheat.identity import CacheScope
-from preheat.telemetry.request_stats import RequestStats
 from preheat.tenancy.tenants import Tenant
 from preheat.utils.safe_json import LARGE_BYTES
 
-_WITH_BODY = {
-    "chat/completions": "Answer a conversation",
-    "completions": "Continue text or tokens",
-    TRANSCRIPTIONS: "Transcribe audio",
-    "embeddings": "Embed text",
-    "rerank": "Rank documents by their relevance to a query",
-    "responses": "Create a response",
-}
-_OF_A_RESPONSE = {
-    ("GET", ""): "Get a response",
-    ("DELETE", ""): "Delete a response",
-    ("POST", "/cancel"): "Cancel an upstream's background response",
-    ("GET", "/input_items"): "List a response's input",
-}
-_TRANSLATORS: dict[str, type[Translator]] = {
-    "completions": CompletionsTranslator,
-    TRANSCRIPTIONS: TranscriptionTranslator,
-    "embeddings": EmbeddingsTranslator,
-    "rerank": RerankTranslator,
-}
-_WITH_SCHEMAS = {"tools", "response_format", "text"}
+EXPLAIN_PATH = "/cache/explain"
 
 Endpoint = Callable[..., Awaitable[Response]]
 
 
-@dataclass(frozen=True)
-class _Addressed:
-    model: str
-    call: RawRequest
-    scope: CacheScope
-    translator: Translator
-    is_streamed: bool
-    tenant: Tenant
-    request_stats: RequestStats
+class InferenceRoutes:
+    """Finds each request's tenant and backend, and chooses how it is answered.
 
+    The public methods are endpoints. They have comments in place of docstrings, which FastAPI would publish.
+    """
 
-def inference_routes(gateway: Gateway, store: ResponseStore) -> APIRouter:
-    router = APIRouter()
-    settings = gateway.settings
+    def __init__(self, gateway: Gateway, store: ResponseStore) -> None:
+        self._gateway = gateway
+        self._store = store
 
-    async def identify(request: Request) -> Tenant:
-        tenant = gateway.tenants.identify(api_key(request.headers))
+    def router(self) -> APIRouter:
+        router = APIRouter()
+        for protocol in PROTOCOLS:
+            router.post(f"/v1/{protocol.route}", summary=protocol.summary)(self._protocol_endpoint(protocol))
+        for (method, action), summary in STORED_ROUTES.items():
+            path = f"/v1/{STORED_RESPONSE.route}/{{id}}{action}"
+            router.add_api_route(path, self._stored_response_endpoint(action), methods=[method], summary=summary)
+        summary = "Say how much of a request would hit, and why the rest would not"
+        router.post(EXPLAIN_PATH, summary=summary)(self.explain)
+        router.get("/v1/models", summary="List the models")(self.list_models)
+        router.get("/v1/models/{name:path}", summary="Describe a model")(self.retrieve_model)
+        return router
+
+    async def answer(self, request: Request, protocol: Protocol) -> Response:
+        # Every request to one of the APIs in the table starts here.
+        try:
+            tenant = await self._identify(request)
+            fields = await protocol.body_format.read(request, self._gateway.settings.max_body)
+            routed = self._route(request, tenant, protocol, fields)
+        except RequestError as error:
+            return fail_request(request.scope, error, protocol.errors)
+        return Delivery(self._choose_answer(request, routed, protocol.route), is_streamed=routed.wants_stream)
+
+    async def answer_about_response(self, request: Request, response_id: str, action: str) -> Response:
+        # A response that preheat has not stored itself may be an upstream's.
+        tenant = await self._identify(request)
+        stored = self._store.get(tenant.name, response_id)
+        if stored and stored.body:
+            return await asyncio.to_thread(long_json, answer_stored(request, action, self._store, tenant.name, stored))
+        fields = {"stream": request.query_params.get("stream") == "true"}
+        routed = self._route(request, tenant, STORED_RESPONSE, fields, response_id)
+        path = f"{STORED_RESPONSE.route}/{response_id}{action}?{request.scope['query_string'].decode()}"
+        return Delivery(self._choose_answer(request, routed, path), is_streamed=routed.wants_stream)
+
+    async def explain(self, request: Request) -> Response:
+        tenant = await self._identify(request)
+        fields = await read_body(request, self._gateway.settings.max_body)
+        routed = self._route(request, tenant, guess_protocol(fields), fields)
+        explanation = await self._choose_answer(request, routed, routed.protocol.route).explain()
+        return JSONResponse({"model": routed.model} | _explanation_json(explanation, tenant))
+
+    async def list_models(self, request: Request) -> dict[str, Any]:
+        offered = self._gateway.offered(await self._identify(request))
+        return {"object": "list", "data": [self._model_card(name, model) for name, model in offered.items()]}
+
+    async def retrieve_model(self, request: Request, name: str) -> dict[str, Any]:
+        tenant = await self._identify(request)
+        model = self._gateway.resolve(name, tenant)
+        return self._model_card(name if name in self._gateway.offered(tenant) else model, model)
+
+    def _protocol_endpoint(self, protocol: Protocol) -> Endpoint:
+        """Binds `answer` to a protocol. FastAPI would take any further parameter for part of the request."""
+
+        async def endpoint(request: Request) -> Response:
+            return await self.answer(request, protocol)
+
+        return endpoint
+
+    def _stored_response_endpoint(self, action: str) -> Endpoint:
+        async def endpoint(request: Request, id: str) -> Response:
+            return await self.answer_about_response(request, id, action)
+
+        return endpoint
+
+    async def _identify(self, request: Request) -> Tenant:
+        """Returns the sender's tenant, once any purge of it on another replica has been applied here too."""
+        tenant = self._gateway.tenants.identify(api_key(request.headers))
         stats_of(request.scope).tenant = tenant.name
-        await gateway.cache.purger.apply_remote_purges(tenant.name)
+        await self._gateway.cache.purger.apply_remote_purges(tenant.name)
         return tenant
 
-    def address(
-        request: Request, tenant: Tenant, route: str, fields: dict[str, Any], response_id: str | None = None
-    ) -> _Addressed:
+    def _route(
+        self, request: Request, tenant: Tenant, protocol: Protocol, fields: Fields, response_id: str | None = None
+    ) -> RoutedRequest:
+        """Finds the model and the cache scope that a body is for, and checks that the model speaks its API."""
+        gateway, stats = self._gateway, stats_of(request.scope)
         envelope = Envelope.read(fields)
         scope = tenant.scope(envelope.cache_salt, envelope.labels)
-        previous, purge_token = None, gateway.cache.prefixes.purge_token(tenant.name)
-        if route == "responses":
-            response_id = Continuing.read(fields).previous_response_id
-            previous = found if (found := store.get(tenant.name, response_id)) and found.body else None
+        purge_token = gateway.cache.prefixes.purge_token(tenant.name)
+
+        previous = None
+        if response_id is None:
+            response_id = protocol.previous_response_id(fields)
+            stored = self._store.get(tenant.name, response_id)
+            previous = stored if stored and stored.body else None
+        # A response that preheat has not stored can only be continued by the upstream that has.
         model = gateway.resolve(envelope.model, tenant, None if previous else response_id)
-        request_stats = stats_of(request.scope)
-        request_stats.model = model
-        if route in _WITH_BODY and route not in (routes := gateway.backends[model].routes):
-            message = f"{model} does not answer on /v1/{route}. It has: {', '.join(f'/v1/{own}' for own in routes)}."
+        stats.model = model
+        backend = gateway.backends[model]
+        if not _serves(backend, protocol):
+            served = ", ".join(f"/v1/{other.route}" for other in PROTOCOLS if _serves(backend, other))
+            message = f"{model} does not answer on /v1/{protocol.route}. It has: {served}."
             raise NotFound(message, code="unsupported_route", param="model")
-        translator: Translator
-        if route == "responses":
-            translator = ResponsesTranslator(
-                fields, model, settings.max_messages, store, scope, previous, purge_token, request_stats.body_bytes
-            )
-        else:
-            kind = _TRANSLATORS.get(route, ChatTranslator)
-            translator = kind(fields, model, settings.max_messages)
-        is_quick = request_stats.body_bytes <= BRIEF_BODY and response_id is None and not fields.keys() & _WITH_SCHEMAS
-        may_block = is_quick and not any(gateway.queues.values())
-        query = request.scope["query_string"].decode()
-        is_large = request_stats.body_bytes > LARGE_BYTES
-        call = RawRequest(
-            request.method, route, fields, query, request.headers, response_id, translator.parse, may_block, is_large
+
+        history = ResponseHistory(self._store, scope, previous, purge_token, stats.body_bytes)
+        body = TranslatorInput(fields, model, gateway.settings.max_messages, backend.capabilities.media, history)
+        wants_stream = envelope.stream and protocol.can_stream
+        return RoutedRequest(protocol, body, tenant, scope, stats, response_id, wants_stream)
+
+    def _choose_answer(self, request: Request, routed: RoutedRequest, upstream_path: str) -> BackendAnswer:
+        """Chooses between generating, pooling and relaying, by the interface that the backend has."""
+        backend = self._gateway.backends[routed.model]
+        if isinstance(backend, GeneratingBackend):
+            return GeneratedAnswer(self._gateway, routed, backend)
+        if isinstance(backend, PoolingBackend):
+            return PooledAnswer(self._gateway, routed, backend)
+        assert isinstance(backend, RelayingBackend)
+        assert routed.protocol.relay, "`_route` refuses an API that cannot be relayed"
+        raw = RawRequest(
+            request.method,
+            upstream_path,
+            routed.body.fields,
+            request.headers,
+            routed.protocol.relay,
+            choices=routed.choices,
+            response_id=routed.response_id,
+            is_large=routed.stats.body_bytes > LARGE_BYTES,
         )
-        return _Addressed(
-            model, call, scope, translator, envelope.stream and route not in POOLING, tenant, request_stats
-        )
+        return RelayedAnswer(self._gateway, routed, backend, raw)
 
-    def deliver(to: _Addressed) -> Response:
-        events = gateway.answer(to.model, to.call, to.scope, to.tenant, to.request_stats)
-        return (StreamedAnswer if to.is_streamed else WholeAnswer)(events, to.translator)
-
-    def with_body(route: str) -> Endpoint:
-        async def answer(request: Request) -> Response:
-            tenant = await identify(request)
-            read = read_form if route == TRANSCRIPTIONS else read_body
-            return deliver(address(request, tenant, route, await read(request, settings.max_body)))
-
-        return answer
-
-    def of_a_response(action: str) -> Endpoint:
-        async def answer(request: Request, id: str) -> Response:
-            tenant = await identify(request)
-            if (stored := store.get(tenant.name, id)) and stored.body:
-                return await asyncio.to_thread(long_json, answer_stored(request, action, store, tenant.name, stored))
-            fields = {"stream": request.query_params.get("stream") == "true"}
-            return deliver(address(request, tenant, f"responses/{id}{action}", fields, id))
-
-        return answer
-
-    for route, summary in _WITH_BODY.items():
-        router.add_api_route(f"/v1/{route}", with_body(route), methods=["POST"], summary=summary)
-    for (method, action), summary in _OF_A_RESPONSE.items():
-        router.add_api_route(f"/v1/responses/{{id}}{action}", of_a_response(action), methods=[method], summary=summary)
-
-    @router.post("/cache/explain", summary="Say how much of a request would hit, and why the rest would not")
-    async def explain(request: Request) -> Response:
-        tenant = await identify(request)
-        fields = await read_body(request, settings.max_body)
-        to = address(request, tenant, _route_of(fields), fields)
-        explanation = await gateway.explain(to.model, to.call, to.scope, tenant, to.request_stats)
-        return JSONResponse({"model": to.model} | _explained(explanation, tenant))
-
-    def describe(name: str, model: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": gateway.started, "owned_by": "preheat"}
-        return card | {"max_model_len": gateway.backends[model].context}
-
-    @router.get("/v1/models", summary="List the models")
-    async def list_models(request: Request) -> dict[str, Any]:
-        offered = gateway.offered(await identify(request))
-        return {"object": "list", "data": [describe(*names) for names in offered.items()]}
-
-    @router.get("/v1/models/{name:path}", summary="Describe a model")
-    async def retrieve_model(request: Request, name: str) -> dict[str, Any]:
-        model = gateway.resolve(name, tenant := await identify(request))
-        return describe(name if name in gateway.offered(tenant) else model, model)
-
-    return router
+    def _model_card(self, name: str, model: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._gateway.started, "owned_by": "preheat"}
+        return card | {"max_model_len": self._gateway.backends[model].context}
 
 
-def _route_of(fields: dict[str, Any]) -> str:
-    given = {name for name, value in fields.items() if value is not None}
-    if "messages" not in given and given & {"input", "instructions", "previous_response_id"}:
-        return "responses"
-    return "completions" if "prompt" in given and "messages" not in given else "chat/completions"
+def _serves(backend: Backend, protocol: Protocol) -> bool:
+    if isinstance(backend, RelayingBackend) and protocol.relay is None:
+        return False
+    return protocol.task in backend.capabilities.tasks
 
 
-def _explained(explanation: Explanation, tenant: Tenant) -> dict[str, Any]:
-    unit, divergence = explanation.unit, explanation.divergence and asdict(explanation.divergence)
+def _explanation_json(explanation: Explanation, tenant: Tenant) -> Json:
+    divergence = asdict(explanation.divergence) if explanation.divergence else None
     if divergence and not tenant.sees_cached_text:
         divergence["cached_after"] = None
-    return {
+    unit = explanation.unit
+    body: Json = {
         f"prompt_{unit}": explanation.length,
         f"cached_{unit}": sum(explanation.tiers.values()),
         "tiers": explanation.tiers,
         "reason": next((cause for cause in explanation.lost if cause != "recomputed"), None),
         f"lost_{unit}": explanation.lost,
         "divergence": divergence,
-    } | ({"replica": explanation.replica} if unit == "characters" else {})
+    }
+    if unit == "characters":  # only an upstream's prompts are measured so
+        body["replica"] = explanation.replica
+    return body

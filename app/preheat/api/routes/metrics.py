@@ -1,6 +1,6 @@
 """The figures, for Prometheus. No label takes its value from a client."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -59,17 +59,21 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gateway, cache = self._gateway, self._gateway.cache.prefixes
-        usage, pins, lost = cache.usage(), cache.pins(), gateway.stats.traffic().lost
-        yield _gauge("tier_bytes", "What a tier holds", "tier", {name: own.bytes for name, own in usage.items()})
-        yield _gauge("tier_capacity_bytes", "Its budget", "tier", {n: own.capacity_bytes for n, own in usage.items()})
-        yield _counter(
-            "evictions", "Pages; snapshots, if shared", "tier", {n: own.evictions for n, own in usage.items()}
-        )
-        yield _counter(
-            "lost_tokens", "Prompt tokens that missed", "cause", {str(cause): lost[cause] for cause in get_args(Cause)}
-        )
-        yield _gauge("queue_requests", "Requests that are running or waiting", "model", gateway.queues)
-        yield _gauge("model_up", "1 while it answers", "model", {n: not b.fault for n, b in gateway.backends.items()})
+        usage, pins = cache.usage(), cache.pins()
+        held_bytes = {name: tier.bytes for name, tier in usage.items()}
+        capacities = {name: tier.capacity_bytes for name, tier in usage.items()}
+        evictions = {name: tier.evictions for name, tier in usage.items()}
+        lost = gateway.totals.traffic().lost
+        lost_tokens = {str(cause): lost[cause] for cause in get_args(Cause)}
+        queue_lengths = gateway.admission.queue_lengths
+        is_up = {name: not backend.unavailable_reason for name, backend in gateway.backends.items()}
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield _labelled(gauge, "tier_bytes", "What a tier holds", "tier", held_bytes)
+        yield _labelled(gauge, "tier_capacity_bytes", "Its budget", "tier", capacities)
+        yield _labelled(counter, "evictions", "Pages; snapshots, if shared", "tier", evictions)
+        yield _labelled(counter, "lost_tokens", "Prompt tokens that missed", "cause", lost_tokens)
+        yield _labelled(gauge, "queue_requests", "Requests that are running or waiting", "model", queue_lengths)
+        yield _labelled(gauge, "model_up", "1 while it answers", "model", is_up)
         yield GaugeMetricFamily("preheat_pages_in_use", "Held by running requests", cache.pages().in_use)
         yield GaugeMetricFamily("preheat_pins", "Pinned prefixes", pins.active)
         yield CounterMetricFamily("preheat_broken_pins", "Pins that could not be kept", pins.broken)
@@ -82,15 +86,11 @@ class Metrics(Collector):
         yield faults
 
 
-def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
-    family = GaugeMetricFamily(f"preheat_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
-    return family
-
-
-def _counter(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
-    family = CounterMetricFamily(f"preheat_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        family.add_metric([key], value)
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, label: str, values: Mapping[str, int]
+) -> Metric:
+    """Makes a metric with one label, and one sample for each of the label's values."""
+    family = kind(f"preheat_{name}", meaning, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
     return family

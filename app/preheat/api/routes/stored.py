@@ -11,6 +11,14 @@ from preheat.api.openai.responses.store import ResponseStore, Stored
 from preheat.api.translator import Json
 from preheat.errors import InvalidRequest
 
+STORED_ROUTES = {
+    ("GET", ""): "Get a response",
+    ("DELETE", ""): "Delete a response",
+    ("POST", "/cancel"): "Cancel an upstream's background response",
+    ("GET", "/input_items"): "List a response's input",
+}
+"""Maps each route under /v1/responses/ID, by its method and the rest of its path, to its summary."""
+
 
 class _Query(Wire):
     stream: bool = False

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from preheat.backends.base import Capabilities, StoredState
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.worker import Worker
@@ -15,7 +16,7 @@ from preheat.frontend.engine_request import EngineOutput, EngineRequest, Sequenc
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import TextModel
-from preheat.identity import STATE_MARK, ModelIdentity
+from preheat.identity import ModelIdentity
 from preheat.text.grammar import Constraint
 
 _MOST_BOUNDARIES = 64  # the latest of a prompt's get snapshots
@@ -34,8 +35,8 @@ class EmbeddedBackend(TokenBackend):
     kind = "embedded"
     context: int
 
-    def __init__(self, model: LoadedModel, worker: Worker, device: str, *, sort_tools: bool) -> None:
-        super().__init__(sort_tools=sort_tools)
+    def __init__(self, model: LoadedModel, worker: Worker, device: str, *, sort_tools: bool = False) -> None:
+        """`sort_tools` has no effect here, since tools are sorted before a request reaches any backend."""
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
@@ -49,10 +50,11 @@ class EmbeddedBackend(TokenBackend):
         self._engine.outbox.loop = asyncio.get_running_loop()
         self._worker.add(self._engine)
         self._pool = self._engine.scheduler.pool
-        self.labels = STATE_MARK if self._pool.state_pool else None
+        stored_state = StoredState.PAGES_AND_CHECKPOINTS if self._pool.state_pool else StoredState.PAGES
+        self.capabilities = Capabilities(answers_repeats=True, stored_state=stored_state)
 
     @property
-    def fault(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return self._worker.fault
 
     @property
@@ -60,23 +62,34 @@ class EmbeddedBackend(TokenBackend):
         capped = f" (of {self._model.context:,}; raise --device-cache)" if self.context < self._model.context else ""
         return f"context {self.context:,} tokens{capped}, room for {self._model.pool_tokens:,} on the device"
 
-    async def generate(self, task: EngineRequest) -> list[Generation]:
-        constraint = await constraint_for(task, self._model.text)
-        return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
+    async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
+        constraint = await constraint_for(engine_request, self._model.text)
+        return [
+            self._generation(engine_request, choice, constraint) for choice in range(engine_request.request.choices)
+        ]
 
-    async def find(self, task: EngineRequest) -> LookupResult:
-        return await asyncio.to_thread(self.cache.prefixes.find, task.namespace, task.tokens, self._pool)
+    async def find(self, engine_request: EngineRequest) -> LookupResult:
+        return await asyncio.to_thread(
+            self.cache.prefixes.find, engine_request.namespace, engine_request.tokens, self._pool
+        )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
 
-    async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
+    async def _generation(
+        self, engine_request: EngineRequest, choice: int, constraint: Constraint | None
+    ) -> Generation:
         outputs: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         emit = partial(self._engine.outbox.post, outputs.put_nowait)
-        reply = SequenceDecoder(task, choice, self._model.text, self.context, constraint and constraint.copy(), emit)
-        sequence = EngineSequence(task.tokens, task.namespace, reply, task.write_options)
+        reply = SequenceDecoder(
+            engine_request, choice, self._model.text, self.context, constraint and constraint.copy(), emit
+        )
+        sequence = EngineSequence(engine_request.tokens, engine_request.namespace, reply, engine_request.write_options)
         if self._pool.state_pool:
-            sequence.cuts = {*task.breakpoints, *self._model.text.boundaries(task.tokens)[-_MOST_BOUNDARIES:]}
+            sequence.cuts = {
+                *engine_request.breakpoints,
+                *self._model.text.boundaries(engine_request.tokens)[-_MOST_BOUNDARIES:],
+            }
         self._worker.submit(self._engine, sequence)
         try:
             while True:

@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
+from preheat.backends.base import Capabilities, StoredState
 from preheat.backends.llamacpp.client import EngineLost
 from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.landmarks import Landmarks
@@ -13,6 +15,7 @@ from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.schemas import check_reply, promises_a_schema
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.slot_generation import SlotGeneration
+from preheat.backends.llamacpp.slots import SlotPrompt
 from preheat.backends.llamacpp.transfers import COUNTERS
 from preheat.backends.llamacpp.wire import prompt_body, sampling_body
 from preheat.backends.token_backend import Generation, TokenBackend
@@ -21,7 +24,7 @@ from preheat.errors import RequestError, Unavailable
 from preheat.events import Delta
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
-from preheat.identity import STATE_MARK, ModelIdentity, Namespace
+from preheat.identity import ModelIdentity, Namespace
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +36,10 @@ _MEDIA = {"vision": "image_url", "audio": "input_audio"}
 class LlamaBackend(TokenBackend):
     kind = "llama.cpp"
     device = "llama-server"
-    answers_repeats = False
     context: int
     identity: ModelIdentity
 
-    def __init__(self, server: LlamaServer, flags: Flags, *, sort_tools: bool) -> None:
-        super().__init__(sort_tools=sort_tools)
+    def __init__(self, server: LlamaServer, flags: Flags) -> None:
         self._server = server
         self._launcher = Launcher(server, flags)
         self._jobs: list[SlotGeneration] = []
@@ -47,7 +48,7 @@ class LlamaBackend(TokenBackend):
         self._closing: asyncio.Task[None] | None = None
 
     @property
-    def fault(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return self._server.fault
 
     @property
@@ -86,33 +87,34 @@ class LlamaBackend(TokenBackend):
         self._is_attached = True
         self._server.supervise(self._relaunch, lambda: self._keeper.tend(), self._is_in_use)
 
-    async def generate(self, task: EngineRequest) -> list[Generation]:
-        keeper, request = self._keeper, task.request
-        has_schemas = request.constraint.is_forced or request.constraint.tools
-        shared = await asyncio.to_thread(prompt_body, task) if has_schemas else prompt_body(task)
-        prompt = await self._landmarks.slot_prompt(task)
+    async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
+        keeper, request = self._keeper, engine_request.request
+        shared, prompt = await self._codec.run(self._body_and_prompt, engine_request)
         self._media_requests += prompt.has_media
-        bodies = [shared | sampling_body(task, choice, self.context) for choice in range(request.choices)]
+        bodies = [shared | sampling_body(engine_request, choice, self.context) for choice in range(request.choices)]
         return [self._generation(SlotGeneration(keeper, prompt, body, request.logprobs)) for body in bodies]
 
-    async def find(self, task: EngineRequest) -> LookupResult:
-        prompt = await self._landmarks.slot_prompt(task)
+    async def find(self, engine_request: EngineRequest) -> LookupResult:
+        prompt = await self._codec.run(self._landmarks.slot_prompt, engine_request)
         return self._keeper.with_slots(prompt, await self._keeper.find_in_tiers(prompt))
 
-    async def check_reply(self, task: EngineRequest, deltas: Sequence[Delta]) -> bool:
-        request = task.request
+    async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
+        request = engine_request.request
         if not promises_a_schema(request.constraint):
             return True
         return await asyncio.to_thread(check_reply, request.constraint, deltas, may_be_cut=bool(request.stop))
 
-    def look_ups(self, task: EngineRequest) -> list[tuple[Namespace, bytes | None]]:
-        found = [(task.namespace, STATE_MARK if self._keeper.engine.needs_checkpoints else None)]
-        if task.former_namespace and (transfers := self._keeper.transfers):
-            found.append((task.former_namespace, b"" if transfers.store.former_is_whole else None))
-        return found
+    def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
+        """Also searches the namespace in which an earlier release stored this scope's snapshots."""
+        searches = super().shared_searches(engine_request)
+        transfers = self._keeper.transfers
+        if engine_request.former_namespace and transfers:
+            former_state = StoredState.WHOLE_SLOTS if transfers.store.former_is_whole else StoredState.PAGES
+            searches.append((engine_request.former_namespace, former_state))
+        return searches
 
     async def forget(self, tenant: str | None) -> None:
-        self._prompts.forget(tenant)
+        self._codec.forget(tenant)
         self._landmarks.forget(tenant)
         await asyncio.to_thread(self._server.staging.drop_spare)
 
@@ -129,16 +131,24 @@ class LlamaBackend(TokenBackend):
         client, props = self._server.client, launched.props
         vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
         self.context, self.identity = launched.context, launched.identity
-        self.media = {part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)}
-        self._prompts = LlamaPromptCodec(client, props, vocabulary)
-        self._landmarks = Landmarks(self._prompts, needs_checkpoints=launched.engine.needs_checkpoints)
+        needs_checkpoints = launched.engine.needs_checkpoints
+        self.capabilities = Capabilities(
+            media={part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)},
+            stored_state=StoredState.PAGES_AND_CHECKPOINTS if needs_checkpoints else StoredState.PAGES,
+        )
+        self._codec = LlamaPromptCodec(client.blocking, props, vocabulary)
+        self._landmarks = Landmarks(self._codec, needs_checkpoints=needs_checkpoints)
         self.input_processor = InputProcessor(
-            self._prompts,
+            self._codec,
             self.identity,
             self.context,
             engine_parses_chat=True,
             former_identity=launched.former_identity,
         )
+
+    def _body_and_prompt(self, engine_request: EngineRequest) -> tuple[dict[str, Any], SlotPrompt]:
+        """Does both blocking steps of starting a prompt, so that they take one trip to a thread."""
+        return prompt_body(engine_request), self._landmarks.slot_prompt(engine_request)
 
     def _is_in_use(self) -> bool:
         return self._keeper.is_busy or any(job.is_running for job in self._jobs)
@@ -154,7 +164,9 @@ class LlamaBackend(TokenBackend):
             while True:
                 event = await job.events.get()
                 if isinstance(event, RequestError):
-                    raise Unavailable(self.fault) if self._closing and self.fault else event
+                    if self._closing and self.unavailable_reason:
+                        raise Unavailable(self.unavailable_reason)
+                    raise event
                 yield event
                 if isinstance(event, SequenceFinished):
                     return
@@ -167,7 +179,7 @@ class LlamaBackend(TokenBackend):
                 self._jobs.remove(job)
 
     async def _close(self) -> None:
-        was_running = self._is_attached and not self.fault
+        was_running = self._is_attached and not self.unavailable_reason
         self._server.stop_supervising()
         for job in self._jobs:
             job.abandoned = True

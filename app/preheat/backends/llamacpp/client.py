@@ -1,8 +1,11 @@
 """llama-server's HTTP API, over its socket."""
 
+import http.client
 import json
+import socket
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,42 @@ from preheat.backends.llamacpp.wire import prefill_body
 from preheat.errors import InvalidRequest, RequestError, Unavailable
 from preheat.utils.sse import event_data, split_events
 
+# Threads start only as they are needed. There are so many that one tenant's long prompts do not queue up another's.
+_MAX_BLOCKING_CALLS = 256
+
+
+class BlockingLlamaClient:
+    """Makes the prompt codec's calls, which apply the template, tokenize and detokenize.
+
+    A call waits for as long as llama-server does not answer. It ends when the supervisor kills a frozen server. So
+    calls belong on `executor`, where they cannot use up the threads that other models share.
+    """
+
+    def __init__(self, socket_path: Path) -> None:
+        self.executor = ThreadPoolExecutor(_MAX_BLOCKING_CALLS, thread_name_prefix="llama-codec")
+        self._socket_path = socket_path
+
+    def call(self, path: str, body: Mapping[str, Any]) -> Any:
+        """Posts JSON and returns the answer's. Each call has its own connection, so threads share nothing."""
+        payload = json.dumps(body, ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode()
+        with _lost_connection(), closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(str(self._socket_path))
+            with suppress(ConnectionError):  # it may refuse a body before it has read it all, and says why
+                connection.request("POST", path, payload, {"content-type": "application/json"})
+            with connection.getresponse() as response:
+                content = response.read()
+        if response.status != 200:
+            raise _refusal(path, response.status, content)
+        return json.loads(content.decode(errors="replace"))
+
 
 class LlamaClient:
-    def __init__(self, socket: Path) -> None:
+    def __init__(self, socket_path: Path) -> None:
         # It closes a connection after a few requests, and a new one costs little on a local socket.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False)
+        self._transport = httpx.AsyncHTTPTransport(uds=str(socket_path), limits=limits, verify=False)
+        self.blocking = BlockingLlamaClient(socket_path)
 
     async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         with _lost_connection():
@@ -64,12 +97,16 @@ class LlamaClient:
         request = httpx.Request("GET" if body is None else "POST", f"http://localhost{path}", json=body)
         response = await self._transport.handle_async_request(request)
         if response.status_code != 200:
-            content = await response.aread()
-            try:
-                raise _failure(json.loads(content))
-            except ValueError:
-                raise Unavailable(f"llama-server answered {path} with {response.status_code}.") from None
+            raise _refusal(path, response.status_code, await response.aread())
         return response
+
+
+def _refusal(path: str, status: int, content: bytes) -> RequestError:
+    """Returns the error for an answer whose status is not 200."""
+    try:
+        return _failure(json.loads(content))
+    except ValueError:
+        return Unavailable(f"llama-server answered {path} with {status}.")
 
 
 def _failure(body: Mapping[str, Any]) -> RequestError:
@@ -99,5 +136,5 @@ class EngineLost(Unavailable):
 def _lost_connection() -> Iterator[None]:
     try:
         yield
-    except httpx.TransportError as error:
+    except (httpx.TransportError, http.client.HTTPException, OSError) as error:
         raise EngineLost from error

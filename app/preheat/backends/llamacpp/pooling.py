@@ -1,27 +1,26 @@
 """Answers embeddings or reranking through a managed llama-server. Such a model keeps no state to cache."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from preheat.backends.base import Backend
+from preheat.backends.base import Capabilities, PoolingBackend
 from preheat.backends.llamacpp import flags as names
 from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sizing import MOST_SLOTS, SMALL_CONTEXT
 from preheat.backends.llamacpp.slots import Slots
-from preheat.chat import GenerationRequest, RawRequest, check_tokens
-from preheat.errors import InvalidRequest
-from preheat.events import Event, Explanation, Pooled, UpstreamUsage
+from preheat.chat import GenerationRequest, check_tokens
+from preheat.events import Pooled
 from preheat.identity import CacheScope
 
 _INPUTS_A_TURN = 16
 _INDEX = itemgetter("index")
 
 
-class PoolingBackend(Backend):
+class LlamaPoolingBackend(PoolingBackend):
     """Tenants take turns at the whole server, a few inputs at a time.
 
     A decoder's slots would reuse one input's prefix for the next, so they are erased between scopes.
@@ -30,9 +29,8 @@ class PoolingBackend(Backend):
     kind = "llama.cpp"
     device = "llama-server"
 
-    def __init__(self, name: str, server: LlamaServer, flags: Flags, facts: ModelFacts, purpose: Purpose) -> None:
-        self.routes = (purpose,)
-        self._name = name
+    def __init__(self, server: LlamaServer, flags: Flags, facts: ModelFacts, purpose: Purpose) -> None:
+        self.capabilities = Capabilities(tasks=(purpose,))
         self._server = server
         self._flags = flags
         self._facts = facts
@@ -41,7 +39,7 @@ class PoolingBackend(Backend):
         self._last_scope: CacheScope | None = None
 
     @property
-    def fault(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return self._server.fault
 
     @property
@@ -57,8 +55,9 @@ class PoolingBackend(Backend):
         await self._server.start(self._set_up)
         self._server.supervise(self._set_up, lambda: None, lambda: self._turns.all[0].holder is not None)
 
-    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
-        request = await asyncio.to_thread(self._request, call)
+    async def pool(self, request: GenerationRequest, scope: CacheScope) -> Pooled:
+        if any(isinstance(prompt, tuple) for prompt in request.prompts):
+            await asyncio.to_thread(self._check_tokens, request)
         values: list[list[float]] = []
         tokens = 0
         for start in range(0, len(request.prompts), _INPUTS_A_TURN):
@@ -70,11 +69,7 @@ class PoolingBackend(Backend):
                 answer = await self._take_a_turn(scope, {"query": request.query, "documents": inputs})
                 values += [[result["relevance_score"]] for result in sorted(answer["results"], key=_INDEX)]
             tokens += answer["usage"]["prompt_tokens"]
-        yield UpstreamUsage(tokens, None, 0)  # which counts against limits, and not in the hit rate
-        yield Pooled(values, tokens)
-
-    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
-        raise InvalidRequest(f"{self._name} keeps nothing in the cache.", param="model")
+        return Pooled(values, tokens)
 
     async def forget(self, tenant: str | None) -> None:
         if self._last_scope and tenant in (None, self._last_scope.tenant):
@@ -97,12 +92,10 @@ class PoolingBackend(Backend):
         self.context = props["default_generation_settings"]["n_ctx"]
         self._last_scope = None
 
-    def _request(self, call: RawRequest) -> GenerationRequest:
-        request = call.parse(())
+    def _check_tokens(self, request: GenerationRequest) -> None:
         for prompt in request.prompts:
             if isinstance(prompt, tuple):
                 check_tokens(prompt, self._vocabulary, request.prompt_field)
-        return request
 
     async def _take_a_turn(self, scope: CacheScope, body: dict[str, Any]) -> Any:
         """A turn lasts until llama-server has answered, even if its client hangs up."""

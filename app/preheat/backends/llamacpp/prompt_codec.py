@@ -1,12 +1,13 @@
 """A request's tokens, from the GGUF's own template and tokenizer."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from blake3 import blake3
 
-from preheat.backends.llamacpp.client import EngineLost, LlamaClient
+from preheat.backends.llamacpp.client import BlockingLlamaClient, EngineLost
 from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
@@ -16,6 +17,29 @@ from preheat.utils.fair_lru import FairLRU
 
 _REMEMBERED_TOKENS = 1 << 20
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class LockedLRU(Generic[Key, Value]):
+    """A `FairLRU` that the codec's threads use, and that the event loop purges meanwhile."""
+
+    def __init__(self, budget: int) -> None:
+        self._entries: FairLRU[Key, Value] = FairLRU(budget)
+        self._lock = threading.Lock()
+
+    def get(self, tenant: str, key: Key) -> Value | None:
+        with self._lock:
+            return self._entries.get(tenant, key)
+
+    def put(self, tenant: str, key: Key, value: Value, size: int = 1) -> None:
+        with self._lock:
+            self._entries.put(tenant, key, value, size)
+
+    def forget(self, tenant: str | None) -> None:
+        with self._lock:
+            self._entries.forget(tenant)
+
 
 class LlamaPromptCodec(PromptCodec):
     """llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU, so earlier turns are remembered.
@@ -23,39 +47,40 @@ class LlamaPromptCodec(PromptCodec):
     It cuts text at special tokens before all else. So what follows an end token is tokenized the same alone.
     """
 
-    def __init__(self, client: LlamaClient, props: Mapping[str, Any], vocabulary: int) -> None:
+    def __init__(self, client: BlockingLlamaClient, props: Mapping[str, Any], vocabulary: int) -> None:
         self.template = props["chat_template"]
         self.vocabulary = vocabulary
         self.media_marker = props.get("media_marker", "<__media__>")
+        self.executor = client.executor
         self._client = client
         self._end_spelling: str = props["eos_token"]
         self._singles: dict[str, int | None] = {}
         # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
-        self._pieces: FairLRU[bytes, list[int]] = FairLRU(_REMEMBERED_TOKENS)
+        self._pieces: LockedLRU[bytes, list[int]] = LockedLRU(_REMEMBERED_TOKENS)
         self.forget = self._pieces.forget
 
-    async def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
-        return await self.encode(text, namespace)
+    def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+        return self.encode(text, namespace)
 
-    async def decode(self, tokens: Sequence[int]) -> str:
-        return str((await self._client.call("/detokenize", {"tokens": tokens}))["content"])
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._client.call("/detokenize", {"tokens": tokens})["content"])
 
-    async def token_of(self, spelling: str) -> int | None:
+    def token_of(self, spelling: str) -> int | None:
         if spelling not in self._singles:
-            tokens = (await self._client.call("/tokenize", {"content": spelling, "parse_special": True}))["tokens"]
+            tokens = self._client.call("/tokenize", {"content": spelling, "parse_special": True})["tokens"]
             self._singles[spelling] = tokens[0] if len(tokens) == 1 else None
         return self._singles[spelling]
 
-    async def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> str:
         try:
-            return str((await self._client.call("/apply-template", messages_body(conversation)))["prompt"])
+            return str(self._client.call("/apply-template", messages_body(conversation))["prompt"])
         except EngineLost:
             raise
         except RequestError as error:  # a template's refusal comes as a 500
             raise InvalidRequest(f"The chat template refused these messages. {error}", param="messages") from None
 
-    async def encode(self, rendered: str, namespace: Namespace) -> list[int]:
-        end = await self.token_of(self._end_spelling)
+    def encode(self, rendered: str, namespace: Namespace) -> list[int]:
+        end = self.token_of(self._end_spelling)
         first, *later = rendered.split(self._end_spelling) if end is not None else [rendered]
         pieces = [first, *(self._end_spelling + piece for piece in later)]
         keys = list(
@@ -71,7 +96,7 @@ class LlamaPromptCodec(PromptCodec):
             return tokens
 
         body = {"content": "".join(pieces[known:]), "add_special": not known, "parse_special": True}
-        new: list[int] = (await self._client.call("/tokenize", body))["tokens"]
+        new: list[int] = self._client.call("/tokenize", body)["tokens"]
         cuts = [0] * (not known) + [at for at, token in enumerate(new) if token == end] + [len(new)]
         if len(cuts) - 1 == len(keys) - known:
             for key, (start, stop) in zip(keys[known:], pairwise(cuts), strict=True):

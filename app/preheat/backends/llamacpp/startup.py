@@ -6,7 +6,7 @@ from preheat.backends.base import Backend
 from preheat.backends.llamacpp.backend import LlamaBackend
 from preheat.backends.llamacpp.flags import EMBEDDINGS, RERANK, Flags
 from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
-from preheat.backends.llamacpp.pooling import PoolingBackend
+from preheat.backends.llamacpp.pooling import LlamaPoolingBackend
 from preheat.backends.llamacpp.process import find_program
 from preheat.backends.llamacpp.server import LlamaServer
 from preheat.backends.llamacpp.sources import find_gguf
@@ -22,9 +22,9 @@ def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings) -> di
         facts, server = ModelFacts.read(path), LlamaServer(program, path)
         purpose = _purpose(facts, flags[name])
         if purpose == "text":
-            backends[name] = LlamaBackend(server, flags[name], sort_tools=model.sort_tools)
+            backends[name] = LlamaBackend(server, flags[name])
         else:
-            backends[name] = PoolingBackend(name, server, flags[name], facts, purpose)
+            backends[name] = LlamaPoolingBackend(server, flags[name], facts, purpose)
     return backends
 
 

@@ -21,9 +21,7 @@ def open_onnx(models: Mapping[str, ModelSettings], settings: Settings) -> dict[s
     for name, model in models.items():
         try:
             export = find_export(model.source[0])
-            backends[name] = (
-                SpeechBackend(export) if export.encoder else TextBackend(export, sort_tools=model.sort_tools)
-            )
+            backends[name] = SpeechBackend(export) if export.encoder else TextBackend(export)
         except StartupError as error:
             raise StartupError(f"{name}: {error}") from error
     return backends

@@ -1,65 +1,62 @@
-"""What the text and speech backends have in common: a thread to compute on, and the cache."""
+"""Runs an ONNX export's steps on one thread, for the text backend and the speech backend alike."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import TypeVar
 
 import onnxruntime as ort
 
-from preheat.backends.base import Backend
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Graph
-from preheat.cache import WriteContext, WriteOptions
 from preheat.errors import Unavailable
-from preheat.identity import ModelIdentity, Namespace
+from preheat.identity import ModelIdentity
 
 Result = TypeVar("Result")
 
+KIND = "onnx"
+DEVICE = f"ONNX Runtime {ort.__version__}, on the CPU"
 LAYOUT_VERSION = 1
-_RUNNING = 8  # each holds a copy of its KV, or its whole audio
+_MAX_RUNNING = 8  # requests; each holds a copy of its KV, or its whole audio
 
 
-class OnnxBackend(Backend):
-    kind = "onnx"
-    device = f"ONNX Runtime {ort.__version__}, on the CPU"
-    identity: ModelIdentity
-    places_of_one_tenant: int
-    """One tenant may run so many requests, which leaves places for the others."""
+class OnnxRunner:
+    """Owns the decoder's graph, and lets a limited number of requests take turns at it."""
 
-    def _load(self, export: Export) -> None:
-        self._graph = Graph(export.decoder)
-        self._fault: str | None = None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
-        self._places = asyncio.Semaphore(_RUNNING)
-        self._own_places: dict[str, asyncio.Semaphore] = defaultdict(
-            partial(asyncio.Semaphore, self.places_of_one_tenant)
-        )
-        layers = range(len(self._graph.own) // 2)
+    def __init__(self, export: Export, *, max_running_per_tenant: int) -> None:
+        """`max_running_per_tenant` is below the limit for all, which leaves room for other tenants."""
+        self.graph = Graph(export.decoder)
+        layers = range(len(self.graph.own) // 2)
         self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, "")
-
-    @property
-    def fault(self) -> str | None:
-        return self._fault
-
-    async def close(self) -> None:
-        self._fault = "The server is shutting down."
-        await asyncio.wrap_future(self._thread.submit(int))  # what has been queued for the cache
+        self.unavailable_reason: str | None = None
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
+        self._running = asyncio.Semaphore(_MAX_RUNNING)
+        self._running_by_tenant: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(max_running_per_tenant)
+        )
 
     @asynccontextmanager
-    async def _place(self, tenant: str) -> AsyncIterator[None]:
-        async with self._own_places[tenant], self._places:
+    async def admit(self, tenant: str) -> AsyncIterator[None]:
+        """Waits until a request of this tenant may run, and counts it as running meanwhile."""
+        async with self._running_by_tenant[tenant], self._running:
             yield
 
-    async def _compute(self, work: Callable[..., Result], *arguments: object) -> Result:
-        """In turn with the other requests' steps. A step that has begun ends, even if its request does not wait."""
-        if self._fault:
-            raise Unavailable(self._fault)
-        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+    async def compute(self, step: Callable[..., Result], *arguments: object) -> Result:
+        """Runs a step in turn with other requests'. A step that has begun ends, even if its request hangs up."""
+        if self.unavailable_reason:
+            raise Unavailable(self.unavailable_reason)
+        return await asyncio.wrap_future(self.submit(step, *arguments))
 
-    def _deposit(self, namespace: Namespace, write_options: WriteOptions) -> WriteContext:
-        """For a request that begins now."""
-        return WriteContext(namespace, write_options, self.cache.prefixes.purge_token(namespace.tenant))
+    def submit(self, step: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Queues a step without waiting for it, even during shutdown. This is how KV is stored after a hang-up."""
+        return self._thread.submit(step, *arguments)
+
+    async def drain(self) -> None:
+        """Waits for every step that has been queued so far."""
+        await asyncio.wrap_future(self.submit(lambda: None))
+
+    async def close(self) -> None:
+        self.unavailable_reason = "The server is shutting down."
+        await self.drain()

@@ -8,7 +8,7 @@ import numpy as np
 
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import DecodeSession, layout_of
-from preheat.backends.onnx.runner import OnnxBackend
+from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
 from preheat.devices.base import Floats
@@ -18,6 +18,7 @@ from preheat.frontend.engine_request import EngineOutput, EngineRequest, Prefill
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import read_text_model
+from preheat.identity import ModelIdentity
 from preheat.kv_layout import PAGE_SIZE
 from preheat.text.grammar import Constraint
 from preheat.utils.hub import read_json
@@ -25,15 +26,16 @@ from preheat.utils.tokens import common_prefix
 
 _CHUNK = 128  # tokens of prefill between other requests' steps
 _UNSTATED_CONTEXT = 2048
+_MAX_RUNNING_PER_TENANT = 6
 
 
-class TextBackend(OnnxBackend, TokenBackend):
-    answers_repeats = False
-    places_of_one_tenant = 6
+class TextBackend(TokenBackend):
+    kind = KIND
+    device = DEVICE
     context: int
+    identity: ModelIdentity
 
-    def __init__(self, export: Export, *, sort_tools: bool) -> None:
-        TokenBackend.__init__(self, sort_tools=sort_tools)
+    def __init__(self, export: Export) -> None:
         config = read_json(export.folder / "config.json")
         self.context = config.get("max_position_embeddings") or config.get("n_positions") or _UNSTATED_CONTEXT
         # Some scalings rotate all keys anew once a prompt is long enough, so a prefix's KV would not hold.
@@ -42,7 +44,9 @@ class TextBackend(OnnxBackend, TokenBackend):
             self.context = config.get("original_max_position_embeddings") or self.context
         elif scaling == "dynamic":
             self.context = rope.get("original_max_position_embeddings") or self.context
-        self._load(export)
+        self._runner = OnnxRunner(export, max_running_per_tenant=_MAX_RUNNING_PER_TENANT)
+        self._graph = self._runner.graph
+        self.identity = self._runner.identity
         if self._graph.cross:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
         self._text = read_text_model(export.folder, self._try_out())
@@ -52,32 +56,38 @@ class TextBackend(OnnxBackend, TokenBackend):
 
     def attach(self, cache: Cache) -> None:
         super().attach(cache)
-        self._exchange = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._cost_model)
+        self._connector = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._cost_model)
+
+    @property
+    def unavailable_reason(self) -> str | None:
+        return self._runner.unavailable_reason
 
     @property
     def summary(self) -> str:
         return f"an ONNX export, context {self.context:,} tokens"
 
-    async def generate(self, task: EngineRequest) -> list[Generation]:
+    async def open_choices(self, task: EngineRequest) -> list[Generation]:
         constraint = await constraint_for(task, self._text)
         return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
 
     async def find(self, task: EngineRequest) -> LookupResult:
-        return await asyncio.to_thread(self._exchange.find, task.namespace, task.tokens)
+        return await asyncio.to_thread(self._connector.find, task.namespace, task.tokens)
+
+    async def close(self) -> None:
+        await self._runner.close()
 
     async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
         outputs: list[EngineOutput] = []
         reply = SequenceDecoder(
             task, choice, self._text, self.context, constraint and constraint.copy(), outputs.append
         )
-        deposit, run, tokens = (
-            self._deposit(task.namespace, task.write_options),
-            DecodeSession(self._graph),
-            list(task.tokens),
-        )
-        async with self._place(task.namespace.tenant):
+        purge_token = self.cache.prefixes.purge_token(task.namespace.tenant)
+        write_context = WriteContext(task.namespace, task.write_options, purge_token)
+        run = DecodeSession(self._graph)
+        tokens = list(task.tokens)
+        async with self._runner.admit(task.namespace.tenant):
             try:
-                logits, prefilled = await self._prefill(task, run, deposit)
+                logits, prefilled = await self._prefill(task, run, write_context)
 
                 def advance() -> None:
                     tokens.append(
@@ -85,16 +95,16 @@ class TextBackend(OnnxBackend, TokenBackend):
                     )
 
                 while not reply.ending:
-                    await self._compute(advance)
+                    await self._runner.compute(advance)
                     while outputs:
                         yield outputs.pop(0)
             finally:
-                stored = self._thread.submit(self._store, deposit, tokens, run)
+                stored = self._runner.submit(self._store, write_context, tokens, run)
             await asyncio.wrap_future(stored)
         yield reply.ending
 
     async def _prefill(
-        self, task: EngineRequest, run: DecodeSession, deposit: WriteContext
+        self, task: EngineRequest, run: DecodeSession, write_context: WriteContext
     ) -> tuple[Floats, PrefillDone]:
         """It waits for earlier requests that are computing its prefix, and caches its own for later ones."""
         tokens, done = task.tokens, asyncio.Event()
@@ -103,15 +113,15 @@ class TextBackend(OnnxBackend, TokenBackend):
         try:
             for leader in leaders:
                 await leader.wait()
-            await self._compute(int)  # a leader that hung up has queued what it had
+            await self._runner.drain()  # a leader that hung up has queued what it had
             lookup = await self.find(task)
-            if fetched := await asyncio.to_thread(self._exchange.fetch, task.namespace, tokens[:-1], 0):
-                await self._compute(run.restore, fetched.rows)
+            if fetched := await asyncio.to_thread(self._connector.fetch, task.namespace, tokens[:-1], 0):
+                await self._runner.compute(run.restore, fetched.rows)
             cached = run.length
             for start in range(cached, len(tokens), _CHUNK):
-                logits = await self._compute(self._feed, run, tokens[start : start + _CHUNK])
+                logits = await self._runner.compute(self._feed, run, tokens[start : start + _CHUNK])
         finally:
-            self._thread.submit(self._store, deposit, tokens, run)
+            self._runner.submit(self._store, write_context, tokens, run)
             del self._prefilling[done]
             done.set()
         written = (
@@ -130,8 +140,8 @@ class TextBackend(OnnxBackend, TokenBackend):
             self._cost_model.compute.record(len(tokens), time.monotonic() - started)
         return logits
 
-    def _store(self, deposit: WriteContext, tokens: Sequence[int], run: DecodeSession) -> None:
-        self._exchange.store(deposit, tokens[: run.length], run.rows)
+    def _store(self, write_context: WriteContext, tokens: Sequence[int], run: DecodeSession) -> None:
+        self._connector.store(write_context, tokens[: run.length], run.rows)
 
     def _try_out(self) -> int:
         """A prompt in two pieces must give what it gives whole. Returns the number of logits."""

@@ -2,24 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from typing import TypeVar, TypeVarTuple
 
 import aiohttp
 
-from preheat.api.openai.relay import UsageReader
-from preheat.backends.base import POOLING, Backend, Isolation
+from preheat.backends.base import Backend, Capabilities, Isolation, RelayingBackend
+from preheat.backends.relay import PromptPart, RawRequest, UsageReader
 from preheat.backends.upstream.prefixes import prefix_keys
-from preheat.backends.upstream.prompt_history import PromptHistory, PromptPart, parts_of
+from preheat.backends.upstream.prompt_history import PromptHistory, parts_of
 from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
-from preheat.chat import RawRequest, sorted_keys, unknown_response
+from preheat.chat import sorted_keys, unknown_response
 from preheat.config import ModelSettings, Settings
 from preheat.errors import BadGateway, InvalidRequest, Unavailable
-from preheat.events import Cause, Event, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.events import Cause, Explanation, RelayedBody, RelayedEvent, RelayEvent, UpstreamUsage
+from preheat.frontend.blocking import run_blocking
 from preheat.frontend.text_model import TEXT_FILES, read_text_model
 from preheat.identity import CacheScope
 from preheat.utils.fair_lru import FairLRU
@@ -31,9 +31,6 @@ _CHECK_EVERY = 2.0
 _REMEMBERED_RESPONSES = 100_000
 _HEADERS_UP = ("accept", "openai-beta", "traceparent", "tracestate")
 _HEADERS_DOWN = ("content-type", "retry-after", "retry-after-ms", "x-request-id")
-
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
 
 
 def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
@@ -52,10 +49,8 @@ class _Refused(Exception):
         self.answer = answer
 
 
-class UpstreamBackend(Backend):
+class UpstreamBackend(RelayingBackend):
     kind = "upstream"
-    follows_purge_marks = True
-    routes = (*Backend.routes, *POOLING)
 
     def __init__(self, name: str | None, model: ModelSettings, salts: Salts, settings: Settings) -> None:
         """With no `name`, it offers the upstream's own models."""
@@ -64,10 +59,15 @@ class UpstreamBackend(Backend):
         self._sort_tools = model.sort_tools
         self._salts = salts
         self.reload(model)
-        self._trail = PromptHistory(settings.cache_max_age)
+        self._history = PromptHistory(settings.cache_max_age)
         self._replicas = [Replica(url, model, settings.upstream_timeout) for url in dict.fromkeys(model.source)]
         self._router = Router(self._replicas)
         self._text = read_text_model(find_model(model.tokenizer, TEXT_FILES), 2**32) if model.tokenizer else None
+        self.capabilities = Capabilities(
+            tasks=("text", "embeddings", "rerank"),
+            routes_by_tokens=self._text is not None and len(self._replicas) > 1,
+            follows_purge_marks=True,
+        )
         self._responses: FairLRU[str, Replica] = FairLRU(_REMEMBERED_RESPONSES)
         self._closed = False
         self._checks: list[asyncio.Task[None]] = []
@@ -81,7 +81,7 @@ class UpstreamBackend(Backend):
         return None if self._name else list(dict.fromkeys(name for r in self._replicas for name in r.models))
 
     @property
-    def fault(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return f"No upstream is up: {self._replicas[0].fault}." if all(r.fault for r in self._replicas) else None
 
     @property
@@ -103,7 +103,7 @@ class UpstreamBackend(Backend):
 
     async def forget(self, tenant: str | None) -> None:
         self._router.forget(tenant)
-        self._trail.forget(tenant)
+        self._history.forget(tenant)
         self._responses.forget(tenant)
 
     async def purge_elsewhere(self, tenant: str | None) -> None:
@@ -123,32 +123,29 @@ class UpstreamBackend(Backend):
         for replica in self._replicas:
             await replica.close()
 
-    async def explain(self, call: RawRequest, scope: CacheScope) -> Explanation:
-        call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
-        return self._trail.explain(
-            scope.tenant, _root(call, self._salts.of(scope, self.cache.purger.marks_of(scope.tenant))), parts
-        )
+    async def explain(self, request: RawRequest, scope: CacheScope) -> Explanation:
+        request, parts = await run_blocking(self._read_prompt, request, inline=not request.is_large)
+        return self._history.explain(scope.tenant, _root(request, self._salt(scope)), parts)
 
-    async def answer(self, call: RawRequest, scope: CacheScope) -> AsyncGenerator[Event, None]:
-        salt, purge_token = (
-            self._salts.of(scope, self.cache.purger.marks_of(scope.tenant)),
-            self.cache.prefixes.purge_token(scope.tenant),
-        )
-        root = _root(call, salt)
-        untried = self._candidates(call, scope.tenant)
-        call, parts = await _beside_the_loop(call.is_large, self._read_prompt, call)
+    async def relay(self, request: RawRequest, scope: CacheScope) -> AsyncGenerator[RelayEvent, None]:
+        """Tries one replica after another, until one gives an answer that the client may see."""
+        salt = self._salt(scope)
+        purge_token = self.cache.prefixes.purge_token(scope.tenant)
+        root = _root(request, salt)
+        untried = self._candidates(request, scope.tenant)
+        request, parts = await run_blocking(self._read_prompt, request, inline=not request.is_large)
         keys: list[bytes] = []
-        has_prompt = call.route in ("chat/completions", "completions", "responses")
+        has_prompt = request.rules.prompt_parts is not None
         if len(self._replicas) > 1 and has_prompt:
-            is_slow = call.is_large or self._text is not None
-            keys = await _beside_the_loop(is_slow, prefix_keys, call, parts, root, self._text)
+            is_quick = not request.is_large and request.conversation is None
+            keys = await run_blocking(prefix_keys, root, parts, request.conversation, self._text, inline=is_quick)
         while True:
             replica = self._router.choose(keys, scope.tenant, [r for r in untried if not r.fault] or untried)
             self._router.record(keys, scope.tenant, replica)
             untried.remove(replica)
             replica.in_flight += 1
             try:
-                async with aclosing(self._relay(replica, call, scope.tenant, salt)) as events:
+                async with aclosing(self._relay_to(replica, request, scope.tenant, salt)) as events:
                     async for event in events:
                         if isinstance(event, UpstreamUsage) and has_prompt and purge_token.is_current:
                             event = self._follow(parts, scope.tenant, root, replica, event)
@@ -166,87 +163,91 @@ class UpstreamBackend(Backend):
             finally:
                 replica.in_flight -= 1
 
-    def _read_prompt(self, call: RawRequest) -> tuple[RawRequest, list[PromptPart]]:
-        """Returns the call as it is to be relayed, and the parts of its prompt."""
-        if self._sort_tools and isinstance(tools := call.fields.get("tools"), list):
-            call = replace(call, fields={**call.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
-        return call, parts_of(call.fields, is_large=call.is_large)
+    def _salt(self, scope: CacheScope) -> str:
+        return self._salts.of(scope, self.cache.purger.marks_of(scope.tenant))
+
+    def _read_prompt(self, request: RawRequest) -> tuple[RawRequest, list[PromptPart]]:
+        """Returns the request as it is to be relayed, and the parts of its prompt."""
+        if self._sort_tools and isinstance(tools := request.fields.get("tools"), list):
+            request = replace(request, fields={**request.fields, "tools": sorted(sorted_keys(tools), key=_tool_order)})
+        return request, parts_of(request)
 
     def _follow(
         self, parts: list[PromptPart], tenant: str, root: bytes, replica: Replica, usage: UpstreamUsage
     ) -> UpstreamUsage:
-        """Add a prompt to the trail. What the upstream computed gets one cause, since we know no tokens' places."""
+        """Add a prompt to the history. What the upstream computed gets one cause, since we know no tokens' places."""
         if usage.tokens is not None and usage.cached is not None and usage.tokens > usage.cached:
-            cause: Cause = next(iter(self._trail.explain(tenant, root, parts).lost), "recomputed")
+            cause: Cause = next(iter(self._history.explain(tenant, root, parts).lost), "recomputed")
             usage = replace(usage, lost={cause: usage.tokens - usage.cached})
-        self._trail.record(tenant, root, parts, self._replicas.index(replica))
+        self._history.record(tenant, root, parts, self._replicas.index(replica))
         return usage
 
     async def _keep_checking(self, replica: Replica) -> None:
         while True:
             await asyncio.sleep(_CHECK_EVERY)
-            self._trail.expire()
+            self._history.expire()
             await replica.check()
 
-    def _candidates(self, call: RawRequest, tenant: str) -> list[Replica]:
-        _refuse_what_crosses_tenants(call)
-        if call.response_id is not None:
-            if (holder := self._responses.get(tenant, call.response_id)) is None:
-                raise unknown_response(call.response_id)
+    def _candidates(self, request: RawRequest, tenant: str) -> list[Replica]:
+        _refuse_what_crosses_tenants(request)
+        if request.response_id is not None:
+            if (holder := self._responses.get(tenant, request.response_id)) is None:
+                raise unknown_response(request.response_id)
             return [holder]
-        model = call.fields.get("model")
+        model = request.fields.get("model")
         return [r for r in self._replicas if not self._name and model in r.models] or list(self._replicas)
 
-    def _body(self, replica: Replica, call: RawRequest, salt: str) -> bytes:
-        if call.route.startswith("responses/"):
+    def _body(self, replica: Replica, request: RawRequest, salt: str) -> bytes:
+        if request.rules.is_follow_up:
             return b""
-        fields = dict(call.fields)
+        fields = dict(request.fields)
         name = self._upstream_model or self._name or fields.get("model")
         if not self._upstream_model and name not in replica.models and len(replica.models) == 1:
             name = replica.models[0]
         if name is not None:
             fields["model"] = name
         fields.pop("cache_salt", None)  # it is preheat's own field, and is in the salt
-        if replica.traits.salt_field and call.route not in POOLING:
+        if replica.traits.salt_field and request.rules.takes_salt:
             hint = replica.traits.salt_field == "prompt_cache_key" and fields.get("prompt_cache_key")
             fields[replica.traits.salt_field] = self._salts.of(CacheScope(salt, hint), []) if hint else salt
-        return dump_large_json(fields) if call.is_large else json.dumps(fields, separators=(",", ":")).encode()
+        return dump_large_json(fields) if request.is_large else json.dumps(fields, separators=(",", ":")).encode()
 
-    async def _relay(self, replica: Replica, call: RawRequest, tenant: str, salt: str) -> AsyncGenerator[Event, None]:
+    async def _relay_to(
+        self, replica: Replica, request: RawRequest, tenant: str, salt: str
+    ) -> AsyncGenerator[RelayEvent, None]:
         if replica.may_be_starting:
             await replica.check()
             if not replica.can_be_salted:
                 raise _Refused(replica.fault or "it does not list its models")
-        headers = {name: call.headers[name] for name in _HEADERS_UP if _is_plain(call.headers.get(name))}
+        headers = {name: request.headers[name] for name in _HEADERS_UP if _is_plain(request.headers.get(name))}
         if tenant in self._authorizations:
             headers["authorization"] = self._authorizations[tenant]
-        counts_hits = not (replica.kind == "ollama" and call.route == "responses")  # where it always says 0
-        watch, sent, counted = UsageReader(call.choices, counts_hits=counts_hits), False, False
-        route = f"{call.route}?{call.query}" if call.route.startswith("responses/") else call.route
-        body = await _beside_the_loop(call.is_large, self._body, replica, call, salt)
+        reader = request.rules.usage_reader(request.choices)
+        sent = counted = False
+        body = await run_blocking(self._body, replica, request, salt, inline=not request.is_large)
         try:
-            async with replica.request(call.method, route, body, headers) as response:
+            async with replica.request(request.method, request.path, body, headers) as response:
                 replica.has_answered |= response.ok
                 if not (response.status == 200 and response.content_type == "text/event-stream"):
                     answer = await _whole(response)
                     replica.requests += 1
                     if response.ok:
-                        await _beside_the_loop(len(answer.content) > LARGE_BYTES, watch.body, answer.content)
-                        self._bind(tenant, watch, replica)
-                        yield watch.usage
+                        await run_blocking(reader.read_body, answer.content, inline=len(answer.content) <= LARGE_BYTES)
+                        self._bind(tenant, reader, replica)
+                        yield _usage(reader, request, replica)
                     yield answer
                     return
                 async for event in split_events(response.content.iter_any()):
-                    await _beside_the_loop(len(event) > LARGE_BYTES, watch.event, event)
-                    if watch.has_ended and not watch.is_whole:
+                    await run_blocking(reader.read_event, event, inline=len(event) <= LARGE_BYTES)
+                    if reader.has_ended and not reader.is_complete:
                         break
-                    self._bind(tenant, watch, replica)
+                    self._bind(tenant, reader, replica)
                     if not sent and event_data(event):
                         sent = True
                         replica.requests += 1
-                    if watch.has_ended and not counted:
+                    if reader.has_ended and not counted:
                         counted = True
-                        yield watch.usage
+                        yield _usage(reader, request, replica)
                     yield RelayedEvent(event)
             problem = "its stream ended with no finish reason"
         except CONNECTION_ERRORS as error:
@@ -254,18 +255,20 @@ class UpstreamBackend(Backend):
         if not sent:
             raise _Refused(problem)
         if not counted:
-            yield watch.usage
-        if not watch.is_whole:
+            yield _usage(reader, request, replica)
+        if not reader.is_complete:
             raise BadGateway(f"The upstream did not finish its answer: {problem}.", code="upstream_failed")
 
-    def _bind(self, tenant: str, watch: UsageReader, replica: Replica) -> None:
-        if watch.response_id:
-            self._responses.put(tenant, watch.response_id, replica)
+    def _bind(self, tenant: str, reader: UsageReader, replica: Replica) -> None:
+        if reader.response_id:
+            self._responses.put(tenant, reader.response_id, replica)
 
 
-async def _beside_the_loop(is_slow: bool, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    """Slow work runs in a thread. Quick work does not, since the trip would take longer than the work."""
-    return await asyncio.to_thread(work, *arguments) if is_slow else work(*arguments)
+def _usage(reader: UsageReader, request: RawRequest, replica: Replica) -> UpstreamUsage:
+    """Returns the answer's usage, without the count of cached tokens where this kind of upstream's means nothing."""
+    if replica.kind in request.rules.kinds_without_hit_counts:
+        return replace(reader.usage, cached=None)
+    return reader.usage
 
 
 async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
@@ -280,26 +283,21 @@ async def _whole(response: aiohttp.ClientResponse) -> RelayedBody:
     return answer
 
 
-def _refuse_what_crosses_tenants(call: RawRequest) -> None:
-    fields = call.fields
+def _refuse_what_crosses_tenants(request: RawRequest) -> None:
+    fields = request.fields
     extra = fields.get("vllm_xargs")
     if fields.get("kv_transfer_params") or (isinstance(extra, dict) and extra.get("kv_transfer_params")):
         message = "kv_transfer_params would reach the upstream's KV connector, which serves every tenant. Leave it out."
         raise InvalidRequest(message, param="kv_transfer_params")
-    if call.route == "responses" and fields.get("request_id") is not None:
-        message = "request_id would choose the response's id, which could be another tenant's. Leave it out."
-        raise InvalidRequest(message, param="request_id")
-    if call.route == "responses" and fields.get("conversation"):
-        message = "A conversation cannot be bound to a tenant. Use previous_response_id."
-        raise InvalidRequest(message, param="conversation")
+    request.rules.check_isolation(fields)
 
 
 def _is_plain(header: str | None) -> bool:
     return header is not None and header.isascii() and header.isprintable()
 
 
-def _root(call: RawRequest, salt: str) -> bytes:
-    return json.dumps([salt, call.fields.get("model"), call.response_id]).encode()
+def _root(request: RawRequest, salt: str) -> bytes:
+    return json.dumps([salt, request.fields.get("model"), request.response_id]).encode()
 
 
 def _tool_order(tool: object) -> str:

@@ -2,13 +2,13 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from blake3 import blake3
 
+from preheat.backends.relay import PromptPart, RawRequest
 from preheat.events import Cause, Divergence, Explanation
 from preheat.text.overlap import shared_start
 from preheat.utils.fair_lru import FairLRU
@@ -18,14 +18,6 @@ _BUDGET = 64 * MIB
 _ENTRY_BYTES = 400  # besides its text
 _MOST_PARTS = 4096  # of one prompt; the rest are joined into one
 _BRANCHES = 8  # that are compared, of those after one prefix
-
-
-class PromptPart(NamedTuple):
-    place: str
-    role: str
-    text: str
-    is_text: bool = True
-    """If not, it is JSON of our own making."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,46 +73,16 @@ class PromptHistory:
         )
 
 
-def parts_of(fields: Mapping[str, Any], *, is_large: bool = False) -> list[PromptPart]:
+def parts_of(request: RawRequest) -> list[PromptPart]:
     """Returns a bounded number of parts, so that recording them takes the event loop a bounded time."""
-    remaining = _all_parts(fields, _dump_large if is_large else json.dumps)
+    if request.rules.prompt_parts is None:
+        return []
+    remaining = request.rules.prompt_parts(request.fields, _dump_large if request.is_large else json.dumps)
     parts = list(islice(remaining, _MOST_PARTS))
     if first := next(remaining, None):
         text = "".join(f"{part.role}:{part.text}\n" for part in chain([first], remaining))
         parts.append(PromptPart(first.place, first.role, text, is_text=False))
     return parts
-
-
-def _all_parts(fields: Mapping[str, Any], dump: Callable[[Any], str]) -> Iterator[PromptPart]:
-    """What makes the prompt, in the order in which templates put it."""
-
-    def as_part(place: str, role: str, value: Any) -> PromptPart:
-        return (
-            PromptPart(place, role, value)
-            if isinstance(value, str)
-            else PromptPart(place, role, dump(value), is_text=False)
-        )
-
-    for name in ("tools", "instructions", "messages", "input", "prompt"):
-        value = fields.get(name)
-        if name == "prompt" or not isinstance(value, list):
-            yield from [as_part(name, "", value)] if value else []
-            continue
-        for at, item in enumerate(value):
-            place = f"{name}[{at}]"
-            if name == "tools" or not isinstance(item, dict) or "role" not in item:
-                yield as_part(place, "", item)
-                continue
-            role, content = str(item["role"]), item.get("content")  # clients add and drop other keys
-            if isinstance(content, list):
-                for index, part in enumerate(content):
-                    text = part.get("text") if isinstance(part, dict) else None
-                    own = f"{place}.content[{index}]"
-                    yield as_part(own, role, part) if text is None else as_part(f"{own}.text", role, text)
-            elif content:
-                yield as_part(f"{place}.content", role, content)
-            if item.get("tool_calls"):
-                yield as_part(f"{place}.tool_calls", role, item["tool_calls"])
 
 
 def _dump_large(value: Any) -> str:

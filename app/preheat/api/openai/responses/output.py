@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from preheat.api.translator import Json, logprob_json
+from preheat.api.openai.usage import logprob_json
+from preheat.api.translator import Json
 from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
 from preheat.utils.safe_json import parse_json
 

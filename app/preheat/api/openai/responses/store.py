@@ -10,6 +10,7 @@ from blake3 import blake3
 
 from preheat.api.openai.responses.request import Item
 from preheat.api.translator import Json
+from preheat.cache import PurgeToken
 from preheat.events import Started
 from preheat.identity import CacheScope
 from preheat.utils.fair_lru import FairLRU
@@ -95,6 +96,20 @@ class ResponseStore:
 
     def _is_old(self, entry: tuple[float, Stored]) -> bool:
         return time.time() - entry[0] > self._max_age
+
+
+@dataclass(frozen=True)
+class ResponseHistory:
+    """What one request needs to continue a stored response, and to be stored in its turn."""
+
+    store: ResponseStore
+    scope: CacheScope
+    previous: Stored | None
+    """The response that the request continues, if preheat has stored it."""
+    purge_token: PurgeToken
+    """It is taken when the request arrives, so that nothing from before a purge is stored after it."""
+    body_bytes: int
+    """The size of the request's body, which counts towards the store's budget."""
 
 
 def _digest(tokens: Sequence[int]) -> bytes:

@@ -1,22 +1,22 @@
 """One response, from its body to its place in the store."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from preheat.api.errors import OPENAI_ERRORS, error_body
 from preheat.api.openai.content import check_arguments
 from preheat.api.openai.fields import check_count, invalid, missing, refuse_unbuilt
 from preheat.api.openai.responses.output import Output
-from preheat.api.openai.responses.request import UNBUILT, Item, ResponsesBody, read_items
-from preheat.api.openai.responses.store import Fingerprint, ResponseStore, Stored
+from preheat.api.openai.responses.request import UNBUILT, Continuing, Item, ResponsesBody, read_items
+from preheat.api.openai.responses.store import Fingerprint, Stored
 from preheat.api.openai.tools import read_format
-from preheat.api.translator import Json, Translator
-from preheat.cache import PurgeToken
+from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
-from preheat.identity import CacheScope
 from preheat.utils.safe_json import dump_large_json
 from preheat.utils.units import MIB, format_size
 
@@ -25,44 +25,49 @@ MAX_REFERRED_BYTES = 16 * MIB
 _NAMED_TTLS = {1800: "30m", 43200: "12h"}  # the only ones that clients can read back
 
 
-class ResponsesTranslator(Translator):
+def previous_response_id(fields: Mapping[str, Any]) -> str | None:
+    return Continuing.read(fields).previous_response_id
+
+
+def is_responses_body(fields: Mapping[str, Any]) -> bool:
+    has_input = any(fields.get(name) is not None for name in ("input", "instructions", "previous_response_id"))
+    return has_input and fields.get("messages") is None
+
+
+def _error_event(error: RequestError) -> Json:
+    """Writes an error that comes before `response.created`. Some clients read its top level, and some its `error`."""
+    event = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
+    return event | error_body(error) | {"sequence_number": 0}
+
+
+RESPONSES_ERRORS = replace(OPENAI_ERRORS, stream_event=_error_event)
+
+
+class ResponsesTranslator(GenerationTranslator):
     ending = b""
 
-    def __init__(
-        self,
-        fields: Mapping[str, Any],
-        model: str,
-        max_messages: int,
-        store: ResponseStore,
-        scope: CacheScope,
-        previous: Stored | None,
-        purge_token: PurgeToken,
-        body_bytes: int,
-    ) -> None:
-        super().__init__(fields, model, max_messages)
-        self._store = store
-        self._scope = scope
-        self._previous = previous
-        self._purge_token = purge_token
-        self._body_bytes = body_bytes
+    def __init__(self, source: TranslatorInput) -> None:
+        super().__init__(source)
+        assert source.history, "the route gives every request its history"
+        self._history = history = source.history
         self._stored: Stored | None = None
         self._numbers = count()
         self._referred_bytes = 0
         self._response: Json = {}
         self._status = "completed"
 
-    def parse(self, media: Collection[str]) -> GenerationRequest:
-        refuse_unbuilt(self.fields, UNBUILT)
-        check_count(self.fields.get("input"), self.max_messages, "input")
-        self._body = body = ResponsesBody.read(self.fields)
-        is_plain, previous = isinstance(self.fields.get("input"), str), self._previous
+        refuse_unbuilt(source.fields, UNBUILT)
+        check_count(source.fields.get("input"), source.max_messages, "input")
+        self._body = body = ResponsesBody.read(source.fields)
+        is_plain = isinstance(source.fields.get("input"), str)
+        previous = history.previous
         items = [("previous_response_id", item) for item in (*previous.inputs, *previous.outputs)] if previous else []
         for at, item in enumerate(body.input):
             items.append(("input" if is_plain else f"input[{at}]", self._resolved(item, f"input[{at}]")))
         self._inputs = [item for _, item in items]
-        check_count(self._inputs, self.max_messages, "input")
+        check_count(self._inputs, source.max_messages, "input")
         check_arguments((item.arguments for item in self._inputs), "input")
-        self._size = self._body_bytes + self._referred_bytes + (previous.size if previous else 0)
+        self._size = history.body_bytes + self._referred_bytes + (previous.size if previous else 0)
         if body.instructions:
             items.insert(0, ("instructions", Item.read({"role": "system", "content": body.instructions})))
         if not items:
@@ -72,8 +77,8 @@ class ResponsesTranslator(Translator):
             tools, body.tool_choice, parallel=body.parallel_tool_calls, text=body.text.format, place="text.format"
         )
         variables = body.variables(body.reasoning.effort, body.text.verbosity)
-        return GenerationRequest(
-            [Conversation(tuple(read_items(items, body.ttl, media)), tools, variables)],
+        self.request = GenerationRequest(
+            [Conversation(tuple(read_items(items, body.ttl, source.media)), tools, variables)],
             "input",
             logprobs=body.top_logprobs if body.has_logprobs else None,
             constraint=self._format,
@@ -89,13 +94,12 @@ class ResponsesTranslator(Translator):
         return self._numbered(self._read(event))
 
     def commit(self) -> None:
-        if self._stored and self._purge_token.is_current:
-            self._store.put(self._scope.tenant, self._response["id"], self._stored)
+        if self._stored and self._history.purge_token.is_current:
+            self._history.store.put(self._history.scope.tenant, self._response["id"], self._stored)
 
-    def failure(self, error: RequestError) -> list[Json]:
+    def abort(self, error: RequestError) -> list[Json]:
         if not self._response:
-            event = {"type": "error", "code": error.code, "message": str(error), "param": error.param}
-            return self._numbered([event | super().failure(error)[0]])
+            return []
         events = self._output.close("incomplete")
         failed = {
             "status": "failed",
@@ -108,7 +112,7 @@ class ResponsesTranslator(Translator):
         return [event | {"sequence_number": next(self._numbers)} for event in events]
 
     def _resolved(self, item: Item, place: str) -> Item:
-        found = self._store.item(self._scope.tenant, item.id or "") if item.is_reference else item
+        found = self._history.store.item(self._history.scope.tenant, item.id or "") if item.is_reference else item
         if found is None:
             raise NotFound(f"{place} refers to an item that is not stored. Send the item itself.", param=place)
         if item.is_reference:
@@ -152,9 +156,9 @@ class ResponsesTranslator(Translator):
             "reasoning_effort_changed": body.reasoning.effort,
             "verbosity_changed": body.text.verbosity,
         }
-        self._fingerprint = Fingerprint.of(self._scope, settings, start.prompt)
+        self._fingerprint = Fingerprint.of(self._history.scope, settings, start.prompt)
         if body.prompt_cache_options and (compared := body.prompt_cache_options.comparison_response_id):
-            earlier = self._store.get(self._scope.tenant, compared)
+            earlier = self._history.store.get(self._history.scope.tenant, compared)
             diagnosis = self._fingerprint.diagnose(earlier.fingerprint if earlier else None, start)
             self._response["prompt_cache_diagnostics"] = diagnosis
 
