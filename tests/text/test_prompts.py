@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from preheat.api.openai.chat import ChatTranslator
+from preheat.api.translator import TranslatorInput
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
 from preheat.frontend.text_model import read_text_model
@@ -14,7 +15,7 @@ from tests.support.models import FAMILIES, FIXTURES, altered, tiny
 
 def encode(folder, messages):
     """Returns the tokens of the prompt that the model in this folder gets for a chat request's messages."""
-    request = ChatTranslator({"messages": messages}, "", 100).parse(())
+    request = ChatTranslator(TranslatorInput({"messages": messages}, "", 100)).request
     return read_text_model(folder, 10**6).prompt(request.prompts[0])
 
 
