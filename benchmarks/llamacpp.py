@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
-from preheat.backends.llamacpp.saver import IDLE_SECONDS
+from preheat.backends.llamacpp.saver import MIN_IDLE_SECONDS
 from preheat.utils.hub import find_model
 from tests.support.gguf_files import convert
 from tests.support.llama import PlainLlama
@@ -81,7 +81,7 @@ def main() -> None:
                 for name, server in servers.items():
                     turns[name] += talk(server, batch, system, histories[name])
                     if name == "preheat":  # its idle saves must not slow the others down
-                        time.sleep(IDLE_SECONDS)
+                        time.sleep(MIN_IDLE_SECONDS)
                         settle(server)
             # What llama-server keeps for a conversation is its slot's state, as a save writes it.
             saves = (server.http.post(f"/slots/{n}?action=save", json={"filename": "size"}) for n in range(2))

@@ -11,7 +11,7 @@ from preheat.cache.index import checkpoints
 from preheat.cli import main
 
 FAULT = os.environ["FAULT"]
-save, examine_clearing, disk_usage = LlamaClient.save, Probe._examine_clearing, shutil.disk_usage
+save, examine_clearing, disk_usage = LlamaClient.save, Probe._test_clearing, shutil.disk_usage
 
 
 async def faulty_save(client, slot, file):
@@ -37,7 +37,7 @@ def usage_with_full_shared_memory(path):
 
 if __name__ == "__main__":
     if FAULT == "no-clearing":
-        Probe._examine_clearing = examine_a_slot_that_is_never_cleared
+        Probe._test_clearing = examine_a_slot_that_is_never_cleared
     elif FAULT == "little-patience":
         server.STUCK_SECONDS = 3
     elif FAULT == "small-parts":

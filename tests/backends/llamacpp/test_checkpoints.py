@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preheat.backends.llamacpp.rewinds import LAG, REACH, RewindRules, Rewinds
+from preheat.backends.llamacpp.rewinds import LAG, MAX_REWIND_GAP, CheckpointRules, InSlotCheckpoints
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
 from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
 from tests.support.server import Server, wait_until
@@ -119,12 +119,12 @@ def test_the_system_prompt_and_tools_stay_warm_through_a_long_day(gguf, tmp_path
 
 
 def test_conversations_that_take_turns_in_one_slot_keep_the_system_prompts_checkpoint():
-    rewinds = Rewinds(RewindRules())
-    rewinds.note_prefill(0, 20_008)
+    checkpoints = InSlotCheckpoints(CheckpointRules())
+    checkpoints.record_prefill(0, 20_008)
     for turn in range(100):
-        rewinds.go_back(rewinds.deepest(20_008))
-        rewinds.note_prefill(20_004, 20_235 + turn)
-        assert rewinds.reaches(20_008)
+        checkpoints.record_rewind(checkpoints.deepest(20_008))
+        checkpoints.record_prefill(20_004, 20_235 + turn)
+        assert checkpoints.can_rewind_to(20_008)
 
 
 def test_a_repeat_does_not_abort_a_hybrid_model(gguf, tmp_path):
@@ -166,7 +166,7 @@ def test_explain_and_a_purge_know_of_checkpoints(gguf, tmp_path, architecture):
     with serve(gguf[architecture], tmp_path) as server:
         found = explain(server, "purged", messages=edited)
         assert found["divergence"]["place"].startswith("messages[1]")
-        assert found["lost_tokens"]["no_snapshot"] > 200 - REACH
+        assert found["lost_tokens"]["no_snapshot"] > 200 - MAX_REWIND_GAP
         assert found["cached_tokens"] == cached(ask(server, "purged", messages=edited)) >= SYSTEM_TOKENS
         [tenant] = (name for name, own in server.stats()["tenants"].items() if own["requests"])
         server.http.delete("/cache", params={"tenant": tenant}).raise_for_status()

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
-from preheat.backends.llamacpp import patterns
+from preheat.backends.llamacpp.patterns import any_string_pattern, rewrite_pattern
 from tests.support.chat import ask, post, refusal
 
 QUOTE = ord('"') - 33
@@ -97,7 +97,7 @@ def test_what_cannot_be_enforced_is_refused(tiny_llama, value, reason):
 )
 def test_a_rewritten_pattern_matches_the_json_of_just_the_same_strings(pattern):
     original = re.compile(pattern.replace("?<name>", "").replace("$", r"\Z"), re.ASCII)
-    rewritten, chance = re.compile(patterns.rewrite(pattern)), random.Random(0)
+    rewritten, chance = re.compile(rewrite_pattern(pattern)), random.Random(0)
     texts = ["".join(chance.choices('a1 "\\\né', k=chance.randrange(5))) for _ in range(2000)]
     matching = [text for text in texts if original.search(text)]
     assert matching
@@ -105,5 +105,5 @@ def test_a_rewritten_pattern_matches_the_json_of_just_the_same_strings(pattern):
 
 
 def test_long_bounds_are_exact():
-    rewritten = re.compile(patterns.any_string(1500, 4000))
+    rewritten = re.compile(any_string_pattern(1500, 4000))
     assert [bool(rewritten.fullmatch("a" * length)) for length in (1499, 1500, 2999, 4000, 4001)] == [0, 1, 1, 1, 0]

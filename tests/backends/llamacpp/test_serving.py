@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from preheat.backends.llamacpp.saver import IDLE_SECONDS
+from preheat.backends.llamacpp.saver import MIN_IDLE_SECONDS
 from tests.support.chat import (
     ask,
     cached,
@@ -121,7 +121,7 @@ def test_a_slot_is_saved_when_idle_and_not_between_quick_turns(gguf, tmp_path):
             conversation.turn(server)
         assert details(server)["restores"] == 0
         assert details(server)["saves"] < 6  # only if the machine stalls for a second between turns
-        wait_until(lambda: details(server)["saves"] and list(tmp_path.rglob("*.snapshot")), 60 * IDLE_SECONDS)
+        wait_until(lambda: details(server)["saves"] and list(tmp_path.rglob("*.snapshot")), 60 * MIN_IDLE_SECONDS)
 
 
 def test_streams_stops_and_errors_are_as_on_the_embedded_engine(server):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from preheat.backends.llamacpp.flags import Flags
-from preheat.backends.llamacpp.sizing import Room, choose_size
+from preheat.backends.llamacpp.sizing import KVBudget, choose_size
 from preheat.backends.llamacpp.sources import choose_file
 from preheat.errors import StartupError
 from preheat.utils.units import GIB, KIB
@@ -38,11 +38,11 @@ def test_with_no_flags_an_agents_prompt_fits_and_the_context_is_no_part_of_the_c
     ],
 )
 def test_slots_are_given_up_before_an_agents_context(free_gib, slots, size):
-    assert choose_size(262144, 64 * KIB, Room(free_gib * GIB, 16 * GIB), slots) == size
+    assert choose_size(262144, 64 * KIB, KVBudget(free_gib * GIB, 16 * GIB), slots) == size
 
 
 def test_a_small_machine_gets_what_fits():
-    assert choose_size(262144, 64 * KIB, Room(None, GIB), None) == (1, 14336)
+    assert choose_size(262144, 64 * KIB, KVBudget(None, GIB), None) == (1, 14336)
 
 
 @pytest.mark.parametrize(

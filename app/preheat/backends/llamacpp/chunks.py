@@ -1,4 +1,8 @@
-"""Reads the chunks of llama-server's streams: those of `/completion`, and those of chat, which it has parsed."""
+"""Reads the chunks that llama-server streams.
+
+They come in two shapes. `/completion` puts its fields at the top level. `/v1/chat/completions` uses OpenAI's shape, in
+which llama-server has already set reasoning and tool calls apart from the text.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +12,7 @@ from preheat.frontend.engine_request import ReasoningChunk, TextChunk, ToolCallC
 
 Chunk = dict[str, Any]
 
-_LEAST_LOGPROB = -9999
+_MIN_LOGPROB = -9999  # stands for minus infinity, which llama-server's JSON spells as null
 
 
 def tokens_so_far(chunk: Chunk) -> int:
@@ -17,33 +21,41 @@ def tokens_so_far(chunk: Chunk) -> int:
 
 
 def stop_reason(chunk: Chunk) -> str | None:
+    """Returns llama-server's word for why the reply ended, or None if the reply goes on."""
     reason: str | None = chunk["choices"][0]["finish_reason"] if chunk.get("choices") else chunk.get("stop_type")
     return reason
 
 
-def read_pieces(
-    chunk: Chunk, tokens: int, alternatives: int | None
+def read_outputs(
+    chunk: Chunk, generated: int, top_logprobs: int | None
 ) -> Iterator[TextChunk | ReasoningChunk | ToolCallChunk]:
-    """The reply has `tokens` so far. Logprobs are read if `alternatives` is not None."""
+    """Yields the reasoning, the tool calls and the text that a chunk adds to a reply of `generated` tokens.
+
+    The text comes with logprobs, and `top_logprobs` alternatives for each token, unless that is None.
+    """
     [choice] = chunk.get("choices") or [{}]
     delta = choice.get("delta", chunk)
-    if reasoning := delta.get("reasoning_content"):
-        yield ReasoningChunk(reasoning, tokens)
-    for call in delta.get("tool_calls", ()):
-        function = call.get("function", {})
-        yield ToolCallChunk(call["index"], function.get("name", ""), function.get("arguments", ""), tokens)
+    reasoning = delta.get("reasoning_content")
+    if reasoning:
+        yield ReasoningChunk(reasoning, generated)
+    for tool_call in delta.get("tool_calls", ()):
+        function = tool_call.get("function", {})
+        yield ToolCallChunk(tool_call["index"], function.get("name", ""), function.get("arguments", ""), generated)
+
     text = delta.get("content") or ""
-    entries = chunk.get("completion_probabilities") or (choice.get("logprobs") or {}).get("content") or ()
     is_text = text or not (reasoning or "tool_calls" in delta)
-    logprobs = _read_logprobs(entries, alternatives) if is_text and alternatives is not None else []
+    logprobs: list[Logprob] = []
+    if is_text and top_logprobs is not None:
+        logprobs = [_read_logprob(entry, top_logprobs) for entry in _logprob_entries(chunk, choice) if entry["bytes"]]
     if text or logprobs:
-        yield TextChunk(text, tokens, logprobs)
+        yield TextChunk(text, generated, logprobs)
 
 
-def _read_logprobs(entries: Sequence[Mapping[str, Any]], alternatives: int) -> list[Logprob]:
-    def read(entry: Mapping[str, Any]) -> Logprob:
-        top = list(map(read, entry.get("top_logprobs", ())[:alternatives]))
-        logprob = _LEAST_LOGPROB if entry["logprob"] is None else max(entry["logprob"], _LEAST_LOGPROB)
-        return Logprob(bytes(entry["bytes"]), logprob, top)
+def _logprob_entries(chunk: Chunk, choice: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+    return chunk.get("completion_probabilities") or (choice.get("logprobs") or {}).get("content") or ()
 
-    return [read(entry) for entry in entries if entry["bytes"]]
+
+def _read_logprob(entry: Mapping[str, Any], top_logprobs: int) -> Logprob:
+    alternatives = [_read_logprob(other, top_logprobs) for other in entry.get("top_logprobs", ())[:top_logprobs]]
+    logprob = _MIN_LOGPROB if entry["logprob"] is None else max(entry["logprob"], _MIN_LOGPROB)
+    return Logprob(bytes(entry["bytes"]), logprob, alternatives)

@@ -1,4 +1,4 @@
-"""Acts on llama-server's slots, and keeps the record of what each holds. The caller must hold the slot."""
+"""Sends prompts to llama-server's slots, and keeps the record of what each slot holds up to date."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -8,7 +8,7 @@ from preheat.backends.llamacpp.chunks import Chunk, stop_reason, tokens_so_far
 from preheat.backends.llamacpp.client import EngineLost, LlamaClient, NotText
 from preheat.backends.llamacpp.costs import Costs
 from preheat.backends.llamacpp.probe import ProbeResult
-from preheat.backends.llamacpp.rewinds import RewindRules, Rewinds
+from preheat.backends.llamacpp.rewinds import CheckpointRules, InSlotCheckpoints
 from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
 from preheat.cache import PurgeToken
@@ -16,49 +16,64 @@ from preheat.errors import RequestError
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
-_OVERRUN = 256  # tokens that llama-server may still generate after a hang-up
+_MAX_TOKENS_AFTER_HANG_UP = 256  # llama-server may generate so many more before it notices
 
 
 class SlotEngine:
-    def __init__(self, client: LlamaClient, probe: ProbeResult, rules: RewindRules, costs: Costs) -> None:
+    """Computes in a slot, or clears it. The caller must hold the slot.
+
+    The probe's result puts the engine in one of three cache modes: pages (`is_paged`), pages and checkpoints
+    (`needs_checkpoints`), or slot affinity (neither), in which slots cannot be saved.
+    """
+
+    def __init__(self, client: LlamaClient, probe: ProbeResult, rules: CheckpointRules, costs: Costs) -> None:
         self.client = client
         self.probe = probe
         self.costs = costs
-        self.needs_checkpoints = bool(probe.format and probe.format.needs_checkpoints)
-        self.is_paged = bool(probe.format) and not self.needs_checkpoints
-        """It is True if a slot is known to go back to any token."""
-        self.has_rewinds = self.needs_checkpoints and probe.can_rewind and rules.limit > 0
-        self.rules = rules if self.has_rewinds else rules._replace(limit=0)
+        self.needs_checkpoints = probe.format is not None and probe.format.needs_checkpoints
+        """True if the model has a recurrent state or a sliding window, which cannot be cut at just any token."""
+        self.is_paged = probe.format is not None and not self.needs_checkpoints
+        """True if the model is known to have only full attention, so that a slot can go back to any token."""
+        self.can_rewind = self.needs_checkpoints and probe.takes_checkpoints and rules.limit > 0
+        """True if the model needs checkpoints, and llama-server keeps in-slot ones for a slot to go back to."""
+        self._rules = rules if self.can_rewind else rules._replace(limit=0)
 
-    def new_contents(self, namespace: Namespace, tokens: list[int], purge_token: PurgeToken) -> SlotContents:
-        length = len(tokens)
+    def new_contents(self, namespace: Namespace, restored_tokens: list[int], purge_token: PurgeToken) -> SlotContents:
+        """Returns the record of a slot that has just been restored, or, with no tokens, cleared."""
         return SlotContents(
-            namespace, tokens, Rewinds(self.rules), purge_token, restored_length=length, cached_length=length
+            namespace,
+            restored_tokens,
+            InSlotCheckpoints(self._rules),
+            purge_token,
+            restored_length=len(restored_tokens),
+            cached_length=len(restored_tokens),
         )
 
-    def reusable(self, slot: Slot, prompt: SlotPrompt) -> int:
-        """Returns how many of the prompt's tokens the slot would not compute, at the least."""
-        shared = slot.shares(prompt)
-        usable = min(shared, len(prompt.tokens) - 1)  # the last token must run, for its logits
-        if not (self.needs_checkpoints and slot.contents):
+    def reusable_length(self, slot: Slot, prompt: SlotPrompt) -> int:
+        """Returns how many of the prompt's tokens the slot would not have to compute, at the least."""
+        usable = min(slot.shared_length(prompt), len(prompt.tokens) - 1)  # the last token must run, for its logits
+        contents = slot.contents
+        if not self.needs_checkpoints or contents is None:
             return usable
-        if usable == len(slot.contents.tokens) and slot.contents.is_exact:
+        if usable == len(contents.tokens) and contents.is_exact:  # the prompt goes on from the slot's end
             return usable
-        return slot.contents.rewinds.deepest(usable)
+        return contents.checkpoints.deepest(usable)
 
     async def clear(self, slot: Slot, *, keep_checkpoints: bool = False) -> None:
+        """Erases the slot. Its in-slot checkpoints would outlive that, so they are dropped first unless kept."""
         slot.contents = None
         if not (self.is_paged or keep_checkpoints):
             await self.client.clear_checkpoints(slot.number, self.probe.tokens)
         try:
             await self.client.erase(slot.number)
         except RequestError as error:
-            # Some builds have no slot actions with media. The tiny prompt has then replaced what the slot held.
+            # Some builds refuse all slot actions when a projector is loaded, and so run on slot affinity. The tiny
+            # prompt that dropped the checkpoints has then already replaced what the slot held.
             if isinstance(error, EngineLost) or self.probe.format:
                 raise
 
     async def prefill(self, slot: Slot, tokens: list[int]) -> None:
-        """Makes the slot hold exactly these tokens, by computing on or by going back."""
+        """Makes the slot hold exactly these tokens, by computing on or by rewinding."""
         async with aclosing(self.compute(slot, tokens, "/completion", prefill_body(tokens, slot.number))) as chunks:
             async for _ in chunks:
                 pass
@@ -66,87 +81,104 @@ class SlotEngine:
     async def compute(
         self, slot: Slot, tokens: list[int], path: str, body: dict[str, Any], *, has_media: bool = False
     ) -> AsyncGenerator[Chunk, None]:
-        """Streams a request whose prompt is `tokens`."""
+        """Runs a request whose prompt is `tokens` in the slot, and yields its chunks, reports of progress included.
+
+        Where the prompt could abort llama-server, the slot first computes it with another last token. The real prompt
+        then has one token to go back over, which is safe.
+        """
         contents = slot.contents
         assert contents, "a slot is prepared before it computes"
-        # A slot that we think is empty must reuse nothing, even if erasing it failed.
+        # A slot that is recorded as empty must reuse nothing, even if erasing it failed.
         may_reuse = bool(contents.tokens)
-        if may_reuse and self._may_end_at_a_state(contents, tokens):
-            if has_media or len(tokens) == 1:
+        if may_reuse and self._may_abort_server(contents, tokens):
+            if has_media or len(tokens) == 1:  # stand-ins cannot be sent as tokens, and one token has no prefix
                 may_reuse = False
             else:
-                sidestep = [*tokens[:-1], self._other_token(tokens, contents)]
-                request = prefill_body(sidestep, slot.number)
-                async with aclosing(self._recorded(slot, sidestep, "/completion", request)) as chunks:
+                detour = [*tokens[:-1], self._different_last_token(tokens, contents)]
+                detour_body = prefill_body(detour, slot.number)
+                async with aclosing(self._stream_and_record(slot, detour, "/completion", detour_body)) as chunks:
                     async for chunk in chunks:
                         if "prompt_progress" in chunk:
                             yield chunk
         body = body | {"id_slot": slot.number, "cache_prompt": may_reuse}
-        async with aclosing(self._recorded(slot, tokens, path, body)) as chunks:
+        async with aclosing(self._stream_and_record(slot, tokens, path, body)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    def _may_end_at_a_state(self, contents: SlotContents, tokens: list[int]) -> bool:
-        """Build 9222 aborts if a hybrid model's prompt ends just where the slot, or one of its checkpoints, does.
+    def _may_abort_server(self, contents: SlotContents, tokens: list[int]) -> bool:
+        """Says whether the prompt may end exactly where the slot, or one of its in-slot checkpoints, does.
 
-        The caller then first computes the prompt with another last token, which leaves one token to go back over.
+        Build 9222 aborts on such a prompt if the model is hybrid.
         """
         if self.is_paged:
             return False
         shared = common_prefix(contents.tokens, tokens)
         if shared == len(tokens):
+            # The slot's last prompt is safe to repeat once a reply follows it: its checkpoints are before its end.
             is_repeat = contents.is_length_known and len(tokens) == contents.prompt_length < contents.length
             return not is_repeat
-        longest = contents.length if contents.is_length_known else contents.length + _OVERRUN
-        return shared == len(contents.tokens) and len(tokens) <= longest
+        # The prompt may go on to match the tokens of a reply that are not known.
+        max_slot_length = contents.length if contents.is_length_known else contents.length + _MAX_TOKENS_AFTER_HANG_UP
+        return shared == len(contents.tokens) and len(tokens) <= max_slot_length
 
-    def _other_token(self, tokens: Sequence[int], contents: SlotContents) -> int:
+    def _different_last_token(self, tokens: Sequence[int], contents: SlotContents) -> int:
+        """Returns a valid token that neither the prompt nor the slot has at the prompt's last position."""
         taken = {tokens[-1], *contents.tokens[len(tokens) - 1 : len(tokens)]}
         return next(token for token in self.probe.tokens if token not in taken)
 
-    async def _recorded(
+    async def _stream_and_record(
         self, slot: Slot, tokens: list[int], path: str, body: dict[str, Any]
     ) -> AsyncGenerator[Chunk, None]:
-        """Follows a stream in the slot's record. A reply that llama-server gives up ends as one that was cut short."""
+        """Yields a request's chunks, and updates the slot's record as they come.
+
+        If llama-server gives the reply up as not being text, the stream ends as if it had reached its token limit.
+        """
         contents = slot.contents
         assert contents
         reused: int | None = None
         generated = 0
-        reply: list[int] = []
+        reply_tokens: list[int] = []
         try:
             async with aclosing(self.client.stream(path, body | {"return_progress": True})) as chunks:
                 async for chunk in chunks:
                     progress = chunk.get("prompt_progress", {})
-                    if reused is None:  # a request that is refused leaves the slot as it was
-                        reused = self._note_start(contents, tokens, progress.get("cache", 0))
+                    if reused is None:  # only now, since a request that is refused leaves the slot as it was
+                        reused = self._record_start(contents, tokens, progress.get("cache", 0))
                     if progress:
                         yield chunk
                         continue
                     if not generated:
-                        contents.rewinds.note_prefill(reused, len(tokens))
+                        contents.checkpoints.record_prefill(reused, len(tokens))
                     generated = max(tokens_so_far(chunk), generated, 1)
-                    contents.unnamed = generated - 1  # the last token was never computed
+                    contents.unknown_tokens = generated - 1  # the last sampled token has no KV yet
                     if not chunk.get("stop"):
-                        reply += chunk.get("tokens", ())
+                        reply_tokens += chunk.get("tokens", ())
                     if stop_reason(chunk):
-                        self._note_end(contents, reply, chunk["timings"])
+                        self._record_end(contents, reply_tokens, chunk["timings"])
                     yield chunk
         except NotText:
             yield {"stop": True, "stop_type": "limit", "tokens_predicted": generated + 1}
 
-    def _note_start(self, contents: SlotContents, tokens: list[int], reported: int) -> int:
-        """Returns how many of the tokens were reused. A medium takes more positions than its stand-ins."""
+    def _record_start(self, contents: SlotContents, tokens: list[int], reported_reuse: int) -> int:
+        """Records that the slot has taken up a prompt, and returns how many of the prompt's tokens it reused.
+
+        llama-server's own count can be too high for `tokens`, since a medium takes more positions than its stand-ins.
+        """
         shared = common_prefix(contents.tokens, tokens)
-        reused = min(reported, contents.length if shared == len(contents.tokens) else shared, len(tokens) - 1)
-        contents.rewinds.go_back(reused)
+        max_reuse = contents.length if shared == len(contents.tokens) else shared
+        reused = min(reported_reuse, max_reuse, len(tokens) - 1)
+        contents.checkpoints.record_rewind(reused)
         contents.restored_length = min(contents.restored_length, reused)
-        contents.tokens, contents.prompt_length = list(tokens), len(tokens)
-        contents.unnamed, contents.is_length_known = 0, False
+        contents.tokens = list(tokens)
+        contents.prompt_length = len(tokens)
+        contents.unknown_tokens = 0
+        contents.is_length_known = False
         return reused
 
-    def _note_end(self, contents: SlotContents, reply: list[int], timings: dict[str, Any]) -> None:
+    def _record_end(self, contents: SlotContents, reply_tokens: list[int], timings: dict[str, Any]) -> None:
+        """Records a finished reply. Its tokens become known if the stream named them, as `/completion` does."""
         self.costs.record_prefill(timings["prompt_n"], timings["prompt_ms"] / 1000)
         contents.is_length_known = True
-        if len(reply) >= contents.unnamed:
-            contents.tokens += reply[: contents.unnamed]
-            contents.unnamed = 0
+        if len(reply_tokens) >= contents.unknown_tokens:
+            contents.tokens += reply_tokens[: contents.unknown_tokens]
+            contents.unknown_tokens = 0

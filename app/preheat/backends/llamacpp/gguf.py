@@ -1,4 +1,4 @@
-"""What preheat needs to know of a GGUF file before llama-server loads it."""
+"""Reads what preheat needs to know of a GGUF file before llama-server loads it."""
 
 import os
 import re
@@ -12,55 +12,61 @@ from blake3 import blake3
 from preheat.errors import StartupError
 from preheat.utils.units import MIB
 
-SHARD = re.compile(r"-(\d{5})(-of-\d{5}\.gguf)$")
+SHARD_SUFFIX = re.compile(r"-(?P<number>\d{5})(?P<ending>-of-\d{5}\.gguf)$")
+"""The files of a model that is split end like this: `-00002-of-00003.gguf`."""
 
 Purpose = Literal["text", "embeddings", "rerank"]
 
 _HEADER_BYTES = 32 * MIB  # enough for the largest vocabularies, and the tensors' names after them
-_U32, _BOOL = b"\x04\0\0\0", b"\x07\0\0\0"
-_LAST_TOKEN_POOLING, _RANK_POOLING = 3, 4
+# In the header, a key is followed by one of these tags for its type, and then by its value.
+_U32_TAG = b"\x04\0\0\0"
+_BOOL_TAG = b"\x07\0\0\0"
+# These are two of llama.cpp's values for `pooling_type`.
+_LAST_TOKEN_POOLING = 3
+_RANK_POOLING = 4
 
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """The `gguf` package takes seconds to read a vocabulary, so these few keys are searched for instead."""
+    """The few settings in a GGUF's header that decide how llama-server is started."""
 
     context: int | None
+    """The context that the model was trained for."""
     sliding_window: int | None
     long_rope_after: int | None
     """A LongRoPE model rotates its keys differently when the context is longer than this."""
     purpose: Purpose
     reads_input_whole: bool
-    """An embedding model of this kind needs a batch that is as long as its input."""
+    """True if, as an embedding model, it needs a batch that is as long as its input."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Searches the header's bytes for each key. The `gguf` package would take seconds to parse the vocabulary."""
         with path.open("rb") as file:
             header = file.read(_HEADER_BYTES)
 
-        def number(key: str, type_: bytes = _U32, size: int = 4) -> int | None:
-            marker = f".{key}".encode() + type_
-            at = header.find(marker)
-            return None if at < 0 else int.from_bytes(header[at + len(marker) :][:size], "little")
-
-        pooling = number("pooling_type")
-        is_encoder = number("attention.causal", _BOOL, 1) == 0
+        pooling = _find_number(header, "pooling_type")
+        has_classifier = b"cls.weight" in header or b"cls.output.weight" in header
         purpose: Purpose = "text"
-        if pooling == _RANK_POOLING or b"cls.weight" in header or b"cls.output.weight" in header:
+        if pooling == _RANK_POOLING or has_classifier:
             purpose = "rerank"
         elif pooling:
             purpose = "embeddings"
+        long_rope_after = None
+        if b"rope_factors_long" in header:
+            long_rope_after = _find_number(header, "rope.scaling.original_context_length")
+        is_encoder = _find_number(header, "attention.causal", _BOOL_TAG, size=1) == 0
         return cls(
-            number("context_length"),
-            number("attention.sliding_window"),
-            number("rope.scaling.original_context_length") if b"rope_factors_long" in header else None,
-            purpose,
-            is_encoder or pooling != _LAST_TOKEN_POOLING,
+            context=_find_number(header, "context_length"),
+            sliding_window=_find_number(header, "attention.sliding_window"),
+            long_rope_after=long_rope_after,
+            purpose=purpose,
+            reads_input_whole=is_encoder or pooling != _LAST_TOKEN_POOLING,
         )
 
 
 def is_gguf_file(source: str) -> bool:
-    """A file is known by its content: Ollama's have no extension."""
+    """Says whether `source` names a GGUF on disk. That is told by its content, as Ollama's files have no extension."""
     path = os.path.expanduser(source)
     if not os.path.isfile(path):
         return False
@@ -72,19 +78,31 @@ def is_gguf_file(source: str) -> bool:
 
 
 def shards(path: Path) -> list[Path]:
-    """Returns the file, and the other shards if it is one."""
-    shard = SHARD.search(path.name)
-    if shard is None:
+    """Returns all the files of the model that this file belongs to, in order. Most models have only the one."""
+    suffix = SHARD_SUFFIX.search(path.name)
+    if suffix is None:
         return [path]
-    return sorted(each for each in path.parent.glob(f"*{shard[2]}") if each.name.startswith(path.name[: shard.start()]))
+    stem = path.name[: suffix.start()]
+    return sorted(file for file in path.parent.glob(f"*{suffix['ending']}") if file.name.startswith(stem))
 
 
 def content_hash(path: Path) -> bytes:
+    """Returns a hash of the file's content, together with that of its other shards."""
     hashes = (_file_hash(file, file.stat().st_size, file.stat().st_ctime_ns) for file in shards(path))
     return blake3(b"".join(hashes)).digest()
 
 
 @cache
-def _file_hash(path: Path, *version: object) -> bytes:
-    """It is remembered, so that a restart after a crash does not read the model twice."""
+def _file_hash(path: Path, size: int, changed_at: int) -> bytes:
+    """Hashes a file once for each size and time of change, so that a restart after a crash does not read it again."""
     return blake3(max_threads=blake3.AUTO).update_mmap(path).digest()
+
+
+def _find_number(header: bytes, key: str, type_tag: bytes = _U32_TAG, size: int = 4) -> int | None:
+    """Returns the value of `ARCHITECTURE.key`, whatever the architecture, or None if the header has no such key."""
+    marker = f".{key}".encode() + type_tag
+    offset = header.find(marker)
+    if offset < 0:
+        return None
+    start = offset + len(marker)
+    return int.from_bytes(header[start : start + size], "little")

@@ -2,6 +2,8 @@
 
 llama.cpp matches a pattern against a string's JSON spelling, knows no `\\d` or `(?:`, and gives up at 2,000
 repetitions. The result has only classes, groups, alternatives and counted repetitions, and spells escapes as JSON does.
+
+The pattern is parsed by Python's own parser, whose tree is a sequence of (opcode, argument) nodes.
 """
 
 import re
@@ -10,162 +12,219 @@ from collections.abc import Iterable, Sequence
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-MOST_REPETITIONS = 1999
+MAX_REPETITIONS = 1999
+"""llama.cpp compiles no repetition with a higher count than this."""
 
-Ranges = list[tuple[int, int]]
+_Node = tuple[Any, Any]
+_Ranges = list[tuple[int, int]]
+"""A set of characters, as ranges of code points that include both their ends."""
 
-_STEP = 1000
-_LONGEST_BOUND = 32 * _STEP  # each step nests a group
-_LONGEST_RESULT = 200_000
-_EVERYTHING: Ranges = [(0, sys.maxunicode)]
-_CATEGORIES: dict[str, Ranges] = {
-    "DIGIT": [(0x30, 0x39)],
-    "WORD": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
-    "SPACE": [(0x09, 0x0D), (0x20, 0x20)],
-}
-_ESCAPED = {0x22: '"', 0x5C: "\\", 0x0A: "n", 0x0D: "r", 0x09: "t"}
-_NOT_LITERAL: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C), (0x7F, 0x7F), (0xD800, 0xDFFF)]
-_NAMED_GROUP = re.compile(r"\(\?<(?![=!])\w+>")
+_REPETITION_STEP = 1000  # a longer repetition is written as several of this length
+_MAX_BOUND = 32 * _REPETITION_STEP  # each step nests a group
+_MAX_RESULT_LENGTH = 200_000
+_NAMED_GROUP = re.compile(r"\(\?<(?![=!])\w+>")  # JavaScript's spelling, which Python's parser does not take
+
+
+def _ranges(*spans: str) -> _Ranges:
+    """Returns a set of characters. Each span is one character, or the first and the last of a range."""
+    return [(ord(span[0]), ord(span[-1])) for span in spans]
+
+
+_ALL_CHARACTERS: _Ranges = [(0, sys.maxunicode)]
+_CATEGORIES = {"DIGIT": _ranges("09"), "WORD": _ranges("09", "AZ", "_", "az"), "SPACE": _ranges("\t\r", " ")}
+# A JSON string cannot hold these as they are. Only those with an escape letter can be matched.
+_NOT_LITERAL_IN_JSON: _Ranges = [*_ranges("\x00\x1f", '"', "\\", "\x7f"), (0xD800, 0xDFFF)]
+_ESCAPE_LETTERS = {'"': '"', "\\": "\\", "\n": "n", "\r": "r", "\t": "t"}
 
 
 class UnsupportedPattern(Exception):
-    pass
+    """The pattern has no form that llama.cpp takes. The message says why."""
 
 
-def rewrite(pattern: str, shortest: int = 0, longest: int | None = None) -> str:
-    """The lengths are applied where the pattern is one repeated class. Raises `UnsupportedPattern`."""
+def rewrite_pattern(pattern: str, min_length: int = 0, max_length: int | None = None) -> str:
+    """Returns an anchored pattern for the JSON spellings of the same strings, or raises `UnsupportedPattern`.
+
+    The bounds on the length are applied only if the pattern is one repeated character class.
+    """
     try:
         parsed = _parser.parse(_NAMED_GROUP.sub("(?:", pattern))
         if parsed.state.flags & ~re.UNICODE:
             raise UnsupportedPattern("it sets flags")
-        return f"^{_anchored(_with_lengths(list(parsed), shortest, longest))}$"
+        nodes = _with_length_bounds(list(parsed), min_length, max_length)
+        return f"^{_whole_string(nodes)}$"
     except (re.error, OverflowError, RecursionError) as error:
         raise UnsupportedPattern(str(error)) from None
 
 
-def any_string(shortest: int, longest: int | None) -> str:
-    return f"^{_repeat(_characters(_EVERYTHING), shortest, longest)}$"
+def any_string_pattern(min_length: int, max_length: int | None) -> str:
+    """Returns an anchored pattern for the JSON spelling of any string whose length is within these bounds."""
+    return f"^{_repeat(_one_character(_ALL_CHARACTERS), min_length, max_length)}$"
 
 
-def _with_lengths(items: list[Any], shortest: int, longest: int | None) -> list[Any]:
-    if [str(kind) for kind, _ in items] != ["AT", "MAX_REPEAT", "AT"]:
-        return items
-    kind, (fewest, most, body) = items[1]
+def _with_length_bounds(nodes: list[_Node], min_length: int, max_length: int | None) -> list[_Node]:
+    """Narrows the count of a pattern such as `^[a-z]+$` to the bounds. Any other pattern is returned as it is."""
+    if [str(opcode) for opcode, _ in nodes] != ["AT", "MAX_REPEAT", "AT"]:
+        return nodes
+    start_anchor, (opcode, (min_count, max_count, body)), end_anchor = nodes
     if body.getwidth() != (1, 1):
-        return items
-    return [items[0], (kind, (max(fewest, shortest), most if longest is None else min(most, longest), body)), items[2]]
+        return nodes
+    min_count = max(min_count, min_length)
+    if max_length is not None:
+        max_count = min(max_count, max_length)
+    return [start_anchor, (opcode, (min_count, max_count, body)), end_anchor]
 
 
-def _anchored(items: Sequence[Any], *, open_start: bool = True, open_end: bool = True) -> str:
-    """A pattern matches anywhere unless it is anchored, so an open end takes any text."""
-    items = list(items)
-    if items and str(items[0][0]) == "AT" and "BEGINNING" in str(items[0][1]):
-        items, open_start = items[1:], False
-    if items and str(items[-1][0]) == "AT" and "END" in str(items[-1][1]):
-        items, open_end = items[:-1], False
-    if len(items) == 1 and str(items[0][0]) in ("BRANCH", "SUBPATTERN"):
-        kind, argument = items[0]
-        branches = argument[1] if str(kind) == "BRANCH" else [_group_body(argument)]
-        return _either(_anchored(branch, open_start=open_start, open_end=open_end) for branch in branches)
-    any_text = _repeat(_characters(_EVERYTHING), 0, None)
-    return any_text * open_start + _sequence(items) + any_text * open_end
+def _whole_string(sequence: Iterable[_Node], *, open_start: bool = True, open_end: bool = True) -> str:
+    """Writes the nodes as a pattern that must match a whole string.
+
+    A schema's pattern may match anywhere in the string, so an end that has no anchor is open, and takes any text.
+    """
+    nodes = list(sequence)
+    if nodes and _is_anchor(nodes[0], "BEGINNING"):
+        del nodes[0]
+        open_start = False
+    if nodes and _is_anchor(nodes[-1], "END"):
+        del nodes[-1]
+        open_end = False
+    if len(nodes) == 1 and str(nodes[0][0]) in ("BRANCH", "SUBPATTERN"):  # each branch may have anchors of its own
+        opcode, argument = nodes[0]
+        branches = argument[1] if str(opcode) == "BRANCH" else [_group_body(argument)]
+        return _either(_whole_string(branch, open_start=open_start, open_end=open_end) for branch in branches)
+    any_text = _repeat(_one_character(_ALL_CHARACTERS), 0, None)
+    before = any_text if open_start else ""
+    after = any_text if open_end else ""
+    return before + _sequence(nodes) + after
 
 
-def _sequence(items: Iterable[Any]) -> str:
-    return _checked("".join(_item(str(kind), argument) for kind, argument in items))
+def _is_anchor(node: _Node, side: str) -> bool:
+    opcode, argument = node
+    return str(opcode) == "AT" and side in str(argument)
 
 
-def _item(kind: str, argument: Any) -> str:
-    match kind:
+def _sequence(nodes: Iterable[_Node]) -> str:
+    return _within_size_limit("".join(_write_node(str(opcode), argument) for opcode, argument in nodes))
+
+
+def _write_node(opcode: str, argument: Any) -> str:
+    match opcode:
         case "LITERAL":
-            return _characters([(argument, argument)])
+            return _one_character([(argument, argument)])
         case "NOT_LITERAL":
-            return _characters(_without(_EVERYTHING, [(argument, argument)]))
+            return _one_character(_without(_ALL_CHARACTERS, [(argument, argument)]))
         case "ANY":
-            return _characters(_without(_EVERYTHING, [(0x0A, 0x0A), (0x0D, 0x0D)]))
+            return _one_character(_without(_ALL_CHARACTERS, _ranges("\n", "\r")))
         case "IN":
-            return _characters(_class_ranges(argument))
+            return _one_character(_class_ranges(argument))
         case "BRANCH":
-            return _either(map(_sequence, argument[1]))
+            _, branches = argument
+            return _either(map(_sequence, branches))
         case "SUBPATTERN":
             return _sequence(_group_body(argument))
         case "MAX_REPEAT" | "MIN_REPEAT":
-            fewest, most, body = argument
-            return _repeat(_sequence(body), fewest, None if most == _parser.MAXREPEAT else most)
+            min_count, max_count, body = argument
+            return _repeat(_sequence(body), min_count, None if max_count == _parser.MAXREPEAT else max_count)
     raise UnsupportedPattern("it has a look-around, a back-reference or an anchor inside it")
 
 
 def _group_body(argument: Any) -> Any:
-    _, added_flags, removed_flags, body = argument
+    _group_number, added_flags, removed_flags, body = argument
     if added_flags or removed_flags:
         raise UnsupportedPattern("it sets flags")
     return body
 
 
 def _either(alternatives: Iterable[str]) -> str:
+    """Writes a group of alternatives. An empty one is left out, and makes the group optional."""
     listed = list(alternatives)
-    group = f"({'|'.join(filter(None, listed))})" if any(listed) else ""
-    return group if all(listed) else _repeat(group, 0, 1)
-
-
-def _repeat(body: str, fewest: int, most: int | None) -> str:
-    """Long repetitions go in steps that leave one way to match, since a grammar follows every way at once."""
-    if not body or most == 0:
+    non_empty = [alternative for alternative in listed if alternative]
+    if not non_empty:
         return ""
-    if fewest > _LONGEST_BOUND or (most is not None and most < fewest):
+    group = f"({'|'.join(non_empty)})"
+    return group if len(non_empty) == len(listed) else _repeat(group, 0, 1)
+
+
+def _repeat(body: str, min_count: int, max_count: int | None) -> str:
+    """Writes a counted repetition of `body`.
+
+    A long one is split into steps that leave only one way to match, since a grammar follows every way at once.
+    """
+    if not body or max_count == 0:
+        return ""
+    if min_count > _MAX_BOUND or (max_count is not None and max_count < min_count):
         raise UnsupportedPattern("no string of a usable length matches it")
-    step = f"({body}){{{_STEP}}}"
-    if fewest >= _STEP:
-        return _checked(step + _repeat(body, fewest - _STEP, None if most is None else most - _STEP))
-    if most is None or most > _LONGEST_BOUND:  # the finished reply is checked against such a bound
-        return f"({body}){{{fewest},}}"
-    if most <= MOST_REPETITIONS:
-        return f"({body}){{{fewest},{most}}}"
-    return _checked(_either([_repeat(body, fewest, _STEP - 1), step + _repeat(body, 0, most - _STEP)]))
+    one_step = f"({body}){{{_REPETITION_STEP}}}"
+    if min_count >= _REPETITION_STEP:
+        max_left = None if max_count is None else max_count - _REPETITION_STEP
+        return _within_size_limit(one_step + _repeat(body, min_count - _REPETITION_STEP, max_left))
+    if max_count is None or max_count > _MAX_BOUND:  # the finished reply is checked against so high a bound
+        return f"({body}){{{min_count},}}"
+    if max_count <= MAX_REPETITIONS:
+        return f"({body}){{{min_count},{max_count}}}"
+    under_one_step = _repeat(body, min_count, _REPETITION_STEP - 1)
+    one_step_or_more = one_step + _repeat(body, 0, max_count - _REPETITION_STEP)
+    return _within_size_limit(_either([under_one_step, one_step_or_more]))
 
 
-def _checked(result: str) -> str:
-    if len(result) > _LONGEST_RESULT:
+def _within_size_limit(pattern: str) -> str:
+    if len(pattern) > _MAX_RESULT_LENGTH:
         raise UnsupportedPattern("it is too large")
-    return result
+    return pattern
 
 
-def _class_ranges(members: Sequence[Any]) -> Ranges:
-    ranges: Ranges = []
-    for kind, argument in members:
-        if str(kind) == "LITERAL":
-            ranges.append((argument, argument))
-        elif str(kind) == "RANGE":
-            ranges.append(argument)
-        elif str(kind) == "CATEGORY":
-            category = _CATEGORIES[str(argument).rpartition("_")[2]]
-            ranges += _without(_EVERYTHING, category) if "NOT" in str(argument) else category
-    return _without(_EVERYTHING, ranges) if str(members[0][0]) == "NEGATE" else ranges
+def _class_ranges(members: Sequence[_Node]) -> _Ranges:
+    """Returns the characters that a class such as `[^a-z\\d]` matches."""
+    ranges: _Ranges = []
+    for opcode, argument in members:
+        match str(opcode):
+            case "LITERAL":
+                ranges.append((argument, argument))
+            case "RANGE":
+                ranges.append(argument)
+            case "CATEGORY":
+                name = str(argument)  # such as CATEGORY_DIGIT or CATEGORY_NOT_DIGIT
+                category = _CATEGORIES[name.rpartition("_")[2]]
+                ranges += _without(_ALL_CHARACTERS, category) if "NOT" in name else category
+    is_negated = str(members[0][0]) == "NEGATE"
+    return _without(_ALL_CHARACTERS, ranges) if is_negated else ranges
 
 
-def _without(ranges: Ranges, removed: Ranges) -> Ranges:
-    for first, last in removed:
-        halves = (half for low, high in ranges for half in ((low, min(high, first - 1)), (max(low, last + 1), high)))
-        ranges = [(low, high) for low, high in halves if low <= high]
+def _without(ranges: _Ranges, removed: _Ranges) -> _Ranges:
+    """Returns the characters of `ranges` that are not in `removed`."""
+    for first_removed, last_removed in removed:
+        remaining: _Ranges = []
+        for low, high in ranges:
+            if low < first_removed:
+                remaining.append((low, min(high, first_removed - 1)))
+            if high > last_removed:
+                remaining.append((max(low, last_removed + 1), high))
+        ranges = remaining
     return ranges
 
 
-def _characters(ranges: Ranges) -> str:
-    """Returns a pattern for the JSON spelling of one character from these ranges."""
-    plain = _without(ranges, _NOT_LITERAL)
-    escapes = [letter for code, letter in _ESCAPED.items() if any(low <= code <= high for low, high in ranges)]
-    spellings = [_bracketed(plain)] if plain else []
-    if escapes:
-        spellings.append(_bracketed([(0x5C, 0x5C)]) + _bracketed([(ord(letter),) * 2 for letter in escapes]))
+def _one_character(ranges: _Ranges) -> str:
+    """Returns a pattern for the JSON spelling of any one of these characters."""
+    spellings = []
+    if literal := _without(ranges, _NOT_LITERAL_IN_JSON):
+        spellings.append(_write_class(literal))
+    letters = [letter for character, letter in _ESCAPE_LETTERS.items() if _contains(ranges, character)]
+    if letters:
+        spellings.append(_write_class(_ranges("\\")) + _write_class(_ranges(*letters)))
     if not spellings:
         raise UnsupportedPattern("it requires a control character")
     return spellings[0] if len(spellings) == 1 else _either(spellings)
 
 
-def _bracketed(ranges: Iterable[tuple[int, ...]]) -> str:
+def _contains(ranges: _Ranges, character: str) -> bool:
+    return any(low <= ord(character) <= high for low, high in ranges)
+
+
+def _write_class(ranges: _Ranges) -> str:
+    """Writes a character class, with all but ASCII letters and digits as escapes, so that none is taken for syntax."""
+
     def spell(code: int) -> str:
-        if code < 0x80:
-            return chr(code) if chr(code).isalnum() else f"\\x{code:02X}"
-        return f"\\U{code:08X}"
+        character = chr(code)
+        if not character.isascii():
+            return f"\\U{code:08X}"
+        return character if character.isalnum() else f"\\x{code:02X}"
 
     return "[" + "".join(spell(low) if low == high else f"{spell(low)}-{spell(high)}" for low, high in ranges) + "]"

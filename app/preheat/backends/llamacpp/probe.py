@@ -1,4 +1,9 @@
-"""Finds out what this llama-server's slots hold, and proves that they can be restored and cleared."""
+"""The self-test at start-up: learns what this llama-server's slots hold, and proves that they can be restored.
+
+A slot file has no checksum, and llama-server restores a wrong one without complaint. So the probe saves a slot,
+rebuilds its file as the cache would, restores that, and compares what the two compute. It also proves that clearing a
+slot drops its in-slot checkpoints, which would otherwise pass state between tenants.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat.backends.llamacpp.client import EngineLost, LlamaClient
-from preheat.backends.llamacpp.slot_file import SavedSlot, SlotFormat, UnknownSlotFile, parse
+from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile, parse_slot_file
+from preheat.backends.llamacpp.slot_format import SlotFormat
 from preheat.backends.llamacpp.slot_writer import SlotWriter
 from preheat.backends.llamacpp.staging import Staging
 from preheat.backends.llamacpp.wire import prefill_body
@@ -19,161 +25,203 @@ from preheat.utils.throughput import MedianThroughput, Throughput
 from preheat.utils.units import MIB
 
 PROBE_LENGTH = 75
-"""Some builds take no in-slot checkpoint before the 64th token."""
+"""The probe's prompt has this many tokens, since some builds take no in-slot checkpoint before the 64th."""
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and 12 of the 345 hens follow it home. " * 8
-_CUT = 21  # it is inside a page
-_EXTENSION = 8
-_FAST_SECONDS, _MEASURED_LENGTH = 0.05, 2048
-_PROBE_FILE_BYTES = 32 * MIB
-_MISMATCH = "a restored slot does not compute what the original does"
+_CUT_LENGTH = 21  # a prefix that ends inside a page
+_EXTRA_TOKENS = 8
+_FAST_PREFILL_SECONDS = 0.05  # for a prompt of `_CUT_LENGTH` tokens
+_MEASURED_PREFILL_TOKENS = 2048
+_FILE_SIZE_GUESSES = (32 * MIB, 2048 * MIB)
+_OTHER_BATCH_TOLERANCE = 0.1  # between logprobs from batches of different lengths, which round differently
 
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What the probe has learned about one model on one build of llama-server."""
+
     tokens: Sequence[int]
-    """These are valid tokens of the model."""
+    """The probe's prompt, which others use as a source of valid tokens."""
     format: SlotFormat | None = None
-    """It is set if slots can be saved and restored."""
+    """The format of the slot files, or None if slots cannot be saved and restored."""
     fallback: str | None = None
-    """Otherwise this says why not."""
+    """The reason why `format` is None, if it is."""
     state_bytes: int = 0
+    """The size of a checkpoint's state after the probe's prompt."""
     has_draft: bool = False
+    """True if a slot file also holds a draft model's state."""
     is_portable: bool = True
-    """It is False if the state has a part that grows and is not understood, which may name the number of slots."""
+    """False if the state has a part that grows and is not understood, which may depend on the number of slots."""
     saves_checkpoints: bool = False
-    """It is True if a saved file holds llama-server's in-slot checkpoints, in a form that restores."""
-    can_rewind: bool = False
-    """It is True if a model that needs checkpoints gets them inside a slot."""
+    """True if a slot file holds the in-slot checkpoints too, in a form that restores."""
+    takes_checkpoints: bool = False
+    """True if the model needs checkpoints, and llama-server takes in-slot ones for it."""
     checkpoints_outlive_restore: bool = False
+    """True if a slot keeps its in-slot checkpoints when it is erased and restored."""
     checkpoints_leak: bool = False
-    """It is True if clearing a slot did not drop its checkpoints."""
+    """True if a slot keeps its in-slot checkpoints even when preheat clears them."""
 
 
 class _Outcome(NamedTuple):
+    """What a prompt gave: how many of its tokens were reused, and the logprob of the likeliest next token."""
+
     reused: int
     logprob: float
 
-    def agrees_with(self, other: "_Outcome") -> bool:
-        return isclose(self.logprob, other.logprob, rel_tol=0.02, abs_tol=0.01)
+
+class _Mismatch(Exception):
+    """A restored slot did not compute what the original did."""
 
 
 class Probe:
+    """Runs experiments on a llama-server that serves no requests yet. Slot 0 is the original, the last its copy."""
+
     def __init__(self, client: LlamaClient, staging: Staging) -> None:
         self._client = client
         self._staging = staging
 
-    async def examine(self, slots: int) -> ProbeResult:
-        tokens = await self._tokens()
+    async def run(self, slot_count: int) -> ProbeResult:
+        """Runs the self-test. If it fails, the result has no format, and says why."""
+        tokens = await self._prompt_tokens()
         try:
-            await self._run(0, tokens)
+            await self._prefill(0, tokens)
             saved = await self._save(0)
             if saved.format.needs_checkpoints:
-                return await self._examine_checkpoints(saved, slots - 1)
-            return await self._examine_pages(saved, slots - 1)
+                return await self._test_checkpoints(saved, slot_count - 1)
+            return await self._test_pages(saved, slot_count - 1)
         except EngineLost:
             raise
         except UnknownSlotFile as error:
             fallback = f"the slot file cannot be read: {error}"
         except _Mismatch:
-            fallback = _MISMATCH
+            fallback = "a restored slot does not compute what the original does"
         except (RequestError, OSError) as error:
             fallback = f"slots cannot be saved and restored: {error}"
         return ProbeResult(tokens, fallback=fallback, checkpoints_leak=await self._leaks_without_restoring(tokens))
 
-    async def token_bytes(self) -> int:
-        """Returns the bytes of KV that each token of context takes, or an upper bound if the file is not understood."""
-        sizes = []
-        for length in (_EXTENSION, 2 * _EXTENSION):
-            await self._run(0, (await self._tokens())[:length])
+    async def measure_token_bytes(self) -> int:
+        """Returns the bytes of KV that each token of context takes.
+
+        If the slot file is not understood, its growth with the prompt gives an upper bound.
+        """
+        tokens = await self._prompt_tokens()
+        file_sizes = []
+        for length in (_EXTRA_TOKENS, 2 * _EXTRA_TOKENS):
+            await self._prefill(0, tokens[:length])
             data = await self._saved_bytes(0)
             try:
-                return _parse_any(data).format.layout.token_bytes
+                return _parse_any_attention(data).format.layout.token_bytes
             except UnknownSlotFile:
-                sizes.append(len(data))
-        return (sizes[1] - sizes[0]) // _EXTENSION
+                file_sizes.append(len(data))
+        return (file_sizes[1] - file_sizes[0]) // _EXTRA_TOKENS
 
-    async def compute_rate(self, result: ProbeResult, context: int) -> Throughput:
-        """On a large GPU, computing a prompt can beat restoring it, and the first request should already know that.
+    async def measure_prefill_rate(self, result: ProbeResult, context: int) -> Throughput:
+        """Returns the rate of prefill, with a first measurement in it if the engine is fast.
 
-        An engine that takes long over a short prompt gains from any restore, and is spared the measurement.
+        On a large GPU, computing a prompt can beat restoring it, and the first request should already know that. An
+        engine that is slow over a short prompt gains from any restore, and is spared the measurement.
         """
 
-        async def prefill(prompt: Sequence[int]) -> float:
+        async def prefill_seconds(prompt: Sequence[int]) -> float:
             answer = await self._client.call("/completion", prefill_body(prompt, 0) | {"cache_prompt": False})
             return float(answer["timings"]["prompt_ms"]) / 1000
 
         rate = MedianThroughput()
-        if result.format and await prefill(result.tokens[:_CUT]) <= _FAST_SECONDS:
-            prompt = list(islice(cycle(result.tokens), min(_MEASURED_LENGTH, context - 2)))
-            rate.record(len(prompt), min([await prefill(prompt) for _ in range(2)]))  # the first may compile kernels
+        if result.format and await prefill_seconds(result.tokens[:_CUT_LENGTH]) <= _FAST_PREFILL_SECONDS:
+            prompt = list(islice(cycle(result.tokens), min(_MEASURED_PREFILL_TOKENS, context - 2)))
+            timings = [await prefill_seconds(prompt) for _ in range(2)]  # the first run may compile kernels
+            rate.record(len(prompt), min(timings))
         return rate
 
-    async def _examine_pages(self, saved: SavedSlot, other_slot: int) -> ProbeResult:
-        branch = _branched(saved.tokens, _CUT) + saved.tokens[:_CUT]
-        original = await self._run(0, branch)
-        await self._restore(other_slot, saved, _CUT, Chunks())
-        _compare(original, await self._run(other_slot, branch), _CUT)
+    async def _test_pages(self, saved: SavedSlot, copy_slot: int) -> ProbeResult:
+        """Proves that a prefix that is cut from a saved slot restores, on a model with only full attention."""
+        branch = _branch_after(saved.tokens, _CUT_LENGTH) + saved.tokens[:_CUT_LENGTH]
+        original = await self._prefill(0, branch)
+        await self._restore(copy_slot, saved, _CUT_LENGTH, Chunks())
+        _check_same(original, await self._prefill(copy_slot, branch), _CUT_LENGTH)
         return ProbeResult(saved.tokens, saved.format, has_draft=saved.has_draft)
 
-    async def _examine_checkpoints(self, saved: SavedSlot, other_slot: int) -> ProbeResult:
+    async def _test_checkpoints(self, saved: SavedSlot, copy_slot: int) -> ProbeResult:
+        """Proves that pages and a checkpoint restore, and learns how the in-slot checkpoints behave."""
         tokens = saved.tokens
-        longer = tokens + tokens[-_EXTENSION:]
-        original = await self._run(0, longer)
+        longer = tokens + tokens[-_EXTRA_TOKENS:]
+        original = await self._prefill(0, longer)
         saved_longer = await self._save(0)
-        grows = saved_longer.state.size != saved.state.size and saved.format.is_recurrent
+        # A true recurrent state has a fixed size.
+        has_unknown_part = saved.format.is_recurrent and saved_longer.state.size != saved.state.size
         result = ProbeResult(
-            tokens, saved.format, state_bytes=saved.state.size, has_draft=saved.has_draft, is_portable=not grows
+            tokens,
+            saved.format,
+            state_bytes=saved.state.size,
+            has_draft=saved.has_draft,
+            is_portable=not has_unknown_part,
         )
-        result = await self._examine_clearing(result, saved)
-        await self._restore(other_slot, saved, len(tokens), saved.state)
-        _compare(original, await self._run(other_slot, longer), len(tokens))
+        result = await self._test_clearing(result, saved)
+
+        await self._restore(copy_slot, saved, len(tokens), saved.state)
+        _check_same(original, await self._prefill(copy_slot, longer), len(tokens))
+
         if saved.earlier_states and result.is_portable:
             position = max(saved.earlier_states)
-            await self._restore(other_slot, saved, position, saved.earlier_states[position])
-            resumed = await self._run(other_slot, longer)
-            # This batch is a few tokens longer than the original's, so it rounds differently.
-            is_close = abs(resumed.logprob - original.logprob) < 0.1
+            await self._restore(copy_slot, saved, position, saved.earlier_states[position])
+            resumed = await self._prefill(copy_slot, longer)
+            is_close = abs(resumed.logprob - original.logprob) < _OTHER_BATCH_TOLERANCE
             result = replace(result, saves_checkpoints=resumed.reused == position and is_close)
         return result
 
-    async def _examine_clearing(self, result: ProbeResult, saved: SavedSlot) -> ProbeResult:
-        """A restored state cannot go back by itself. If a branch off it reuses any token, a checkpoint was left.
+    async def _test_clearing(self, result: ProbeResult, saved: SavedSlot) -> ProbeResult:
+        """Adds to the result whether llama-server takes in-slot checkpoints, and what makes it drop them.
 
-        Slot 0 has the checkpoints of `saved`. Its window is cut to one cell, so that it cannot go back either.
+        Slot 0 must have the checkpoints of `saved`. A restored recurrent state cannot go back by itself, and nor can
+        a sliding window that is cut to one cell. So if a branch off such a state reuses any token, it has found an
+        in-slot checkpoint.
         """
         tokens = saved.tokens
-        cut = _parse_any(self._file_of(saved, len(tokens), saved.state), window=1)
-        branch = _branched(tokens, len(tokens) - 2)
+        cut = _parse_any_attention(_build_file(saved, len(tokens), saved.state), window_cells=1)
+        branch = _branch_after(tokens, len(tokens) - 2)
 
-        await self._restore(0, cut, len(tokens), cut.state, clear=False)
-        outlive = (await self._run(0, branch)).reused > 0
-        can_rewind = (await self._run(0, _branched(branch, len(branch) - 1, unlike=tokens))).reused > 0
+        await self._restore(0, cut, len(tokens), cut.state, clear_checkpoints=False)
+        after_restore = await self._prefill(0, branch)
+        after_prefill = await self._prefill(0, _branch_after(branch, len(branch) - 1, also_unlike=tokens))
         await self._restore(0, cut, len(tokens), cut.state)
-        leak = (await self._run(0, branch)).reused > 0
-        return replace(result, can_rewind=can_rewind, checkpoints_outlive_restore=outlive, checkpoints_leak=leak)
+        after_clearing = await self._prefill(0, branch)
+        return replace(
+            result,
+            checkpoints_outlive_restore=after_restore.reused > 0,
+            takes_checkpoints=after_prefill.reused > 0,
+            checkpoints_leak=after_clearing.reused > 0,
+        )
 
     async def _leaks_without_restoring(self, tokens: list[int]) -> bool:
-        """After the clearing, a second prompt goes back to before its own checkpoints, and past the first one's."""
+        """Says whether in-slot checkpoints survive clearing, by a test that needs no save or restore.
+
+        After a first prompt and the clearing, the slot gets a second, longer prompt. A branch then leaves that one
+        before its own checkpoints, but after the place of the first prompt's.
+        """
         await self._client.call("/completion", prefill_body(tokens, 0) | {"cache_prompt": False})
         await self._client.clear_checkpoints(0, tokens)
-        second = _branched(tokens, 1) + 2 * tokens
-        await self._run(0, second)
-        shared = PROBE_LENGTH + _EXTENSION
-        return (await self._run(0, _branched(second, shared))).reused not in (0, 1, 2, shared)
+        second = _branch_after(tokens, 1) + tokens + tokens
+        await self._prefill(0, second)
+        shared = PROBE_LENGTH + _EXTRA_TOKENS
+        outcome = await self._prefill(0, _branch_after(second, shared))
+        # Full attention reuses all that is shared. Any other model may reuse only the clearing prompt's two tokens.
+        return outcome.reused not in (0, 1, 2, shared)
 
-    async def _tokens(self) -> list[int]:
+    async def _prompt_tokens(self) -> list[int]:
         answer = await self._client.call("/tokenize", {"content": _TEXT, "add_special": True})
         return list(answer["tokens"][:PROBE_LENGTH])
 
-    async def _run(self, slot: int, tokens: Sequence[int]) -> _Outcome:
+    async def _prefill(self, slot: int, tokens: Sequence[int]) -> _Outcome:
         answer = await self._client.call("/completion", prefill_body(tokens, slot) | {"n_probs": 1})
         likeliest = answer["completion_probabilities"][0]["top_logprobs"][0]
         return _Outcome(answer["timings"]["cache_n"], likeliest["logprob"])
 
     async def _saved_bytes(self, slot: int) -> Rows:
-        """The size is not known yet. A folder that turns out to be too small is passed over by asking for more."""
-        for size in (_PROBE_FILE_BYTES, 64 * _PROBE_FILE_BYTES):
+        """Saves the slot, and returns its file's bytes.
+
+        The file's size is not known yet. If a save fails, a larger guess passes over a folder that was too small.
+        """
+        for size in _FILE_SIZE_GUESSES:
             file = self._staging.for_saving(size)
             try:
                 await self._client.save(slot, file)
@@ -187,21 +235,17 @@ class Probe:
         raise failure
 
     async def _save(self, slot: int) -> SavedSlot:
-        return _parse_any(await self._saved_bytes(slot))
+        return _parse_any_attention(await self._saved_bytes(slot))
 
-    @staticmethod
-    def _file_of(saved: SavedSlot, length: int, state: Chunks) -> Rows:
-        writer = SlotWriter(saved.format, saved.tokens[:length], state.size)
-        data = np.empty(writer.size, np.uint8)
-        writer.write_all(data, saved.rows(slice(length)), state)
-        return data
-
-    async def _restore(self, slot: int, saved: SavedSlot, length: int, state: Chunks, *, clear: bool = True) -> None:
-        data = self._file_of(saved, length, state)
+    async def _restore(
+        self, slot: int, saved: SavedSlot, length: int, state: Chunks, *, clear_checkpoints: bool = True
+    ) -> None:
+        """Restores the first `length` tokens of a saved slot, with `state` as the checkpoint after them."""
+        data = _build_file(saved, length, state)
         file = self._staging.for_restoring(len(data))
         try:
             file.buffer[: len(data)] = data
-            if clear:
+            if clear_checkpoints:
                 await self._client.clear_checkpoints(slot, saved.tokens)
             await self._client.erase(slot)
             await self._client.restore(slot, file)
@@ -209,25 +253,33 @@ class Probe:
             file.remove()
 
 
-class _Mismatch(Exception):
-    pass
+def _build_file(saved: SavedSlot, length: int, state: Chunks) -> Rows:
+    """Builds a slot file from the first `length` tokens of a saved slot and a state, as the cache would."""
+    writer = SlotWriter(saved.format, saved.tokens[:length], state.size)
+    data = np.empty(writer.size, np.uint8)
+    writer.write_all(data, saved.rows(slice(length)), state)
+    return data
 
 
-def _compare(original: _Outcome, restored: _Outcome, shared: int) -> None:
-    """The slot itself and its restored copy compute the same batch, so they must agree closely."""
-    if not (original.reused == restored.reused == shared and original.agrees_with(restored)):
+def _check_same(original: _Outcome, restored: _Outcome, shared: int) -> None:
+    """Raises `_Mismatch` unless a slot and its restored copy both reused `shared` tokens, and agree on the next.
+
+    They have computed the same batch, so they must agree closely.
+    """
+    is_close = isclose(original.logprob, restored.logprob, rel_tol=0.02, abs_tol=0.01)
+    if not (is_close and original.reused == restored.reused == shared):
         raise _Mismatch
 
 
-def _parse_any(data: Rows, window: int | None = None) -> SavedSlot:
-    """Nothing in a file says that its attention is latent, and so has no values."""
+def _parse_any_attention(data: Rows, window_cells: int | None = None) -> SavedSlot:
+    """Parses a file with values, or else without: nothing in a file says that its attention is latent (MLA)."""
     try:
-        return parse(data, window=window)
+        return parse_slot_file(data, window_cells=window_cells)
     except UnknownSlotFile:
-        return parse(data, has_values=False, window=window)
+        return parse_slot_file(data, has_values=False, window_cells=window_cells)
 
 
-def _branched(tokens: Sequence[int], shared: int, unlike: Sequence[int] = ()) -> list[int]:
-    """Returns the first `shared` tokens, and then one that neither sequence has there."""
-    taken = {tokens[shared], *unlike[shared : shared + 1]}
+def _branch_after(tokens: Sequence[int], shared: int, also_unlike: Sequence[int] = ()) -> list[int]:
+    """Returns the first `shared` tokens, and then one that neither `tokens` nor `also_unlike` has at that position."""
+    taken = {tokens[shared], *also_unlike[shared : shared + 1]}
     return [*tokens[:shared], next(token for token in tokens if token not in taken)]

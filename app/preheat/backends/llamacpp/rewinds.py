@@ -1,77 +1,86 @@
-"""Where a slot of a hybrid or sliding-window model can go back to, by llama-server's own in-slot checkpoints.
+"""Tracks llama-server's in-slot checkpoints: the only positions to which a hybrid or sliding-window slot can rewind.
 
-llama-server does not list them, so this follows the rules by which it takes and drops them. The result only guides
-decisions: what is cached and reported always comes from llama-server itself.
+llama-server does not list its checkpoints, so this module follows the rules by which it takes and drops them. The
+result only guides decisions. What is cached and reported always comes from llama-server itself.
 """
 
 from collections import deque
 from typing import NamedTuple
 
 LAG = 4
-"""It takes a checkpoint this many tokens before a prompt's end, and another one micro-batch earlier."""
-SPACING = 64
-"""Some builds take none within so many tokens of the one before, or of the start."""
-PERIOD = 8192
-"""It may take one after each so many tokens of a long prompt."""
-REACH = LAG + SPACING + 16
-"""A checkpoint this close before a position is as good as one at it."""
+"""llama-server takes a checkpoint this many tokens before a prompt's end, and another one micro-batch earlier."""
+MIN_SPACING = 64
+"""Some builds take no checkpoint within this many tokens of the previous one, or of the prompt's start."""
+LONG_PROMPT_INTERVAL = 8192
+"""llama-server may take a checkpoint each time it has computed this many tokens of a long prompt."""
+MAX_REWIND_GAP = LAG + MIN_SPACING + 16
+"""A checkpoint serves the positions up to this many tokens after it, since so few are cheap to compute again."""
 
-_TURN_MARGIN = 8  # the most checkpoints that one more turn is likely to add
+_MAX_CHECKPOINTS_PER_TURN = 8  # the most that one more turn is likely to add
 
 
-class RewindRules(NamedTuple):
+class CheckpointRules(NamedTuple):
+    """The options of llama-server that decide its in-slot checkpoints, with its defaults."""
+
     limit: int = 32
-    """A slot keeps so many checkpoints, and drops the oldest."""
+    """A slot keeps this many checkpoints, and drops the oldest for a new one. With 0 it takes none."""
     micro_batch: int = 512
 
 
-class _Point(NamedTuple):
+class _Checkpoint(NamedTuple):
     position: int
     is_certain: bool
+    """False if only some builds take this checkpoint. It is then never relied on, but may push an older one out."""
 
 
-class Rewinds:
-    def __init__(self, rules: RewindRules) -> None:
-        self._micro_batch = rules.micro_batch
-        self._limit = rules.limit
-        self._points: deque[_Point] = deque(maxlen=rules.limit)
+class InSlotCheckpoints:
+    """The checkpoints that one slot is believed to have, oldest first."""
+
+    def __init__(self, rules: CheckpointRules) -> None:
+        self._rules = rules
+        self._checkpoints: deque[_Checkpoint] = deque(maxlen=rules.limit)
 
     def __len__(self) -> int:
-        """The slot has at most so many checkpoints."""
-        return len(self._points)
+        """Returns an upper bound on the number of checkpoints in the slot."""
+        return len(self._checkpoints)
 
     def deepest(self, position: int) -> int:
-        """Returns the last position, up to this one, that the slot can go back to."""
-        return max(
-            (point.position for point in self._points if point.is_certain and point.position <= position), default=0
-        )
+        """Returns the position of the last certain checkpoint at or before `position`, or 0 if there is none."""
+        certain = (checkpoint.position for checkpoint in self._checkpoints if checkpoint.is_certain)
+        return max((candidate for candidate in certain if candidate <= position), default=0)
 
-    def reaches(self, position: int) -> bool:
-        """Says whether the slot can cheaply be made to end here. That takes computing at least one token."""
-        return self._limit > 0 and position - self.deepest(position - 1) <= REACH
+    def can_rewind_to(self, position: int) -> bool:
+        """Says whether the slot can cheaply be made to end at `position`.
+
+        A request computes at least one token, so the checkpoint has to be before that position.
+        """
+        return self._rules.limit > 0 and position - self.deepest(position - 1) <= MAX_REWIND_GAP
 
     def is_about_to_lose(self, position: int) -> bool:
-        deepest = self.deepest(position)
-        return sum(point.position > deepest for point in self._points) >= self._limit - _TURN_MARGIN
+        """Says whether the next turn's checkpoints may push out the one that serves `position`."""
+        serving = self.deepest(position)
+        newer = [checkpoint for checkpoint in self._checkpoints if checkpoint.position > serving]
+        return len(newer) >= self._rules.limit - _MAX_CHECKPOINTS_PER_TURN
 
-    def go_back(self, position: int) -> None:
-        while self._points and self._points[-1].position > position:
-            self._points.pop()
+    def record_rewind(self, position: int) -> None:
+        """Records that the slot has gone back to `position`, which drops the checkpoints after it."""
+        while self._checkpoints and self._checkpoints[-1].position > position:
+            self._checkpoints.pop()
 
-    def note_prefill(self, start: int, end: int) -> None:
-        """Records that the slot has computed a prompt of `end` tokens, having reused `start` of them."""
-        for position in range(start, end - LAG, PERIOD):
-            self._add_possible(position)
-        if end - LAG - self._micro_batch > start:
-            self._add(end - LAG - self._micro_batch)
-        self._add_possible(max(end - LAG - 1, start))  # newer builds add the last user message's start
-        self._add(max(end - LAG, start))
+    def record_prefill(self, start: int, end: int) -> None:
+        """Records that the slot has computed a prompt of `end` tokens, of which it reused the first `start`."""
+        last = end - LAG
+        for position in range(start, last, LONG_PROMPT_INTERVAL):
+            self._add_uncertain(position)
+        if last - self._rules.micro_batch > start:
+            self._add_certain(last - self._rules.micro_batch)
+        self._add_uncertain(max(last - 1, start))  # newer builds add one where the last user message starts
+        self._add_certain(max(last, start))
 
-    def _add(self, position: int) -> None:
-        if position > self.deepest(position) + SPACING:
-            self._points.append(_Point(position, True))
+    def _add_certain(self, position: int) -> None:
+        if position > self.deepest(position) + MIN_SPACING:
+            self._checkpoints.append(_Checkpoint(position, is_certain=True))
 
-    def _add_possible(self, position: int) -> None:
-        """Such a checkpoint is never counted on, but it may push an older one out. A position has at most one."""
-        if all(point.position != position for point in self._points):
-            self._points.append(_Point(position, False))
+    def _add_uncertain(self, position: int) -> None:
+        if all(checkpoint.position != position for checkpoint in self._checkpoints):
+            self._checkpoints.append(_Checkpoint(position, is_certain=False))

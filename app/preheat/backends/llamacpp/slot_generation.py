@@ -1,4 +1,4 @@
-"""One choice of a request, from its wait for a slot to its last event."""
+"""Runs one choice of a request, from its wait for a slot to its last event."""
 
 import asyncio
 from collections import Counter
@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from preheat.backends.llamacpp.chunks import Chunk, read_pieces, stop_reason, tokens_so_far
+from preheat.backends.llamacpp.chunks import Chunk, read_outputs, stop_reason, tokens_so_far
 from preheat.backends.llamacpp.client import EngineLost
-from preheat.backends.llamacpp.rewinds import LAG, SPACING
-from preheat.backends.llamacpp.saver import NEARBY
+from preheat.backends.llamacpp.rewinds import LAG, MIN_SPACING
+from preheat.backends.llamacpp.saver import has_checkpoint_just_before
 from preheat.backends.llamacpp.slot_cache import SlotCache
 from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.wire import prefill_body
@@ -19,207 +19,262 @@ from preheat.events import PromptUsage
 from preheat.frontend.engine_request import EngineOutput, PrefillDone, SequenceFinished
 from preheat.utils.tokens import common_prefix
 
-_WORTH_SHARING = 32  # tokens; fewer are cheaper to compute again than to save and restore
+_MIN_SHARED_TOKENS = 32  # fewer are cheaper to compute again than to save and restore
 
 
 class SlotGeneration:
-    """Once it has a slot it runs as a task of its own, and is never cancelled in the middle of a call.
+    """The prefill and the decoding of one sequence, in one slot.
 
-    llama-server might act on an abandoned call after the slot had gone to another tenant. A hang-up only sets a
-    flag, which is looked at when llama-server has answered, and so has taken the call up.
+    Generations that arrive together share a cold prefix. The earliest, the leader, computes it and saves it. The
+    followers wait for that, and then restore it.
+
+    Once it has a slot, a generation runs as a task of its own, which is never cancelled: llama-server might act on an
+    abandoned HTTP request after the slot had gone to another tenant. A client's hang-up only sets `abandoned`. That
+    is looked at when llama-server has sent a chunk, and so is known to have taken the request up.
     """
 
-    def __init__(self, keeper: SlotCache, prompt: SlotPrompt, body: dict[str, Any], alternatives: int | None) -> None:
-        """`body` has either a prompt's tokens, or messages that llama-server renders to the same tokens."""
-        self.keeper = keeper
+    def __init__(
+        self, slot_cache: SlotCache, prompt: SlotPrompt, body: dict[str, Any], top_logprobs: int | None
+    ) -> None:
+        """`body` has either the prompt's tokens, or messages that llama-server renders to the same tokens."""
+        self.keeper = slot_cache
         self.prompt = prompt
         self.abandoned = False
         self.task: asyncio.Task[None] | None = None
         self.events: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         self.prefilled = asyncio.Event()
-        """It is set when others can gain nothing more by waiting for this job."""
-        self._engine = keeper.engine
-        self._purge_token = keeper.purge_token(prompt)
+        """This event is set when followers can gain nothing more by waiting."""
+        self._engine = slot_cache.engine
+        self._transfers = slot_cache.transfers
+        self._purge_token = slot_cache.purge_token(prompt)
+        self._max_cached_tokens = prompt.write_options.max_cached_tokens
         self._body = body
-        self._alternatives = alternatives
-        self._awaited: set[int] = set()  # other jobs are waiting for these prefixes
-        self._passed = 0  # the prefill has begun to compute up to here
+        self._top_logprobs = top_logprobs
+        self._awaited_lengths: set[int] = set()  # of the prefixes that followers wait for
+        self._prefill_target = 0  # the prefill is computing up to here, so it can no longer stop earlier
         self._lookup = LookupResult()
-        self._hits: Counter[str] = Counter()
-        self._cached: int | None = None
+        self._hits_by_tier: Counter[str] = Counter()
+        self._reported_cached: int | None = None  # the tokens that llama-server says it reused
 
     @property
     def is_running(self) -> bool:
-        """Its client may go on reading its events for long after."""
-        return not (self.task and self.task.done())
+        """True until the generation has released its slot. Its client may go on reading its events for long after."""
+        return self.task is None or not self.task.done()
 
     async def begin(self, earlier: Sequence["SlotGeneration"]) -> None:
-        """Waits for an earlier job that is computing this one's prefix, and then for a slot."""
-        while followed := await self._leader(earlier):
-            leader, shared = followed
-            leader._awaited.add(shared)
+        """Waits for any earlier generation that is computing this one's prefix, then for a slot, and starts."""
+        while found := await self._find_leader(earlier):
+            leader, shared = found
+            leader._awaited_lengths.add(shared)
             await leader.prefilled.wait()
         slot = await self.keeper.acquire(self.prompt)
         self.task = asyncio.create_task(self._run(slot))
 
-    async def _leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
-        pending = [job for job in earlier if job.prompt.namespace == self.prompt.namespace]
-        offers = [(job, job._offers(self.prompt)) for job in pending if not job.prefilled.is_set()]
-        leader, shared = max(offers, key=lambda offer: offer[1], default=(self, 0))
-        if shared < _WORTH_SHARING or not self.keeper.transfers:
+    async def _find_leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
+        """Returns the generation that is most worth waiting for, if any is, and the length of the prefix it offers."""
+        offers = [
+            (other, other._shareable_length(self.prompt))
+            for other in earlier
+            if other.prompt.namespace == self.prompt.namespace and not other.prefilled.is_set()
+        ]
+        if not (offers and self._transfers):
+            return None
+        leader, shared = max(offers, key=lambda offer: offer[1])
+        if shared < _MIN_SHARED_TOKENS:
             return None
         cached = (await self.keeper.find_in_tiers(self.prompt)).cached
-        return (leader, shared) if shared - cached >= _WORTH_SHARING else None
+        return (leader, shared) if shared - cached >= _MIN_SHARED_TOKENS else None
 
-    def _offers(self, other: SlotPrompt) -> int:
-        """Returns how many of another prompt's tokens this job could still leave in the cache."""
+    def _shareable_length(self, other: SlotPrompt) -> int:
+        """Returns how many of another prompt's tokens this generation could still leave in the cache."""
         prompt = self.prompt
-        shared = min(common_prefix(prompt.restorable, other.restorable), prompt.write_options.max_cached_tokens)
+        shared = min(common_prefix(prompt.restorable_tokens, other.restorable_tokens), self._max_cached_tokens)
         if self._engine.is_paged:
             return shared
-        ends = [end for end in (*prompt.shared_ends, prompt.history_length) if self._passed <= end <= shared]
-        return max(ends, default=0)
+        checkpoints = (*prompt.shared_ends, prompt.history_length)
+        return max((position for position in checkpoints if self._prefill_target <= position <= shared), default=0)
 
     async def _run(self, slot: Slot) -> None:
-        keeper, prompt = self.keeper, self.prompt
-        last: SequenceFinished | RequestError = Unavailable("The request was stopped.")
+        """Serves the request in its slot. However that ends, it releases the slot, and then queues one last event."""
+        last_event: SequenceFinished | RequestError = Unavailable("The request was stopped.")
         try:
-            in_tiers = await keeper.find_in_tiers(prompt)
-            self._lookup = keeper.with_slots(prompt, in_tiers)
-            self._hits = await keeper.prepare(slot, prompt, in_tiers.cached)
-            await self._prefill(slot, in_tiers.cached)
+            in_tiers = await self.keeper.find_in_tiers(self.prompt)
+            self._lookup = self.keeper.with_slots(self.prompt, in_tiers)
+            self._hits_by_tier = await self.keeper.prepare(slot, self.prompt, in_tiers.cached)
+            await self._prefill_in_parts(slot, in_tiers.cached)
             self.prefilled.set()
             if not self.abandoned:
-                last = await self._generate(slot) or last
-            await self._drop_past_limit(slot)
+                last_event = await self._generate(slot) or last_event
+            await self._rewind_to_cache_limit(slot)
         except RequestError as error:
-            last = error
+            last_event = error
             if isinstance(error, EngineLost):
                 slot.contents = None
         finally:
-            if contents := slot.contents:
-                contents.is_discarded |= (
-                    not self._purge_token.is_current or contents.length > prompt.write_options.max_cached_tokens
-                )
-            keeper.release(slot)
+            contents = slot.contents
+            if contents and (not self._purge_token.is_current or contents.length > self._max_cached_tokens):
+                contents.is_discarded = True
+            self.keeper.release(slot)
             self.prefilled.set()
-            self.events.put_nowait(last)
+            self.events.put_nowait(last_event)
 
-    async def _prefill(self, slot: Slot, cached: int) -> None:
-        """Computes the prompt in parts where it needs a checkpoint, or a save that cannot wait.
+    async def _prefill_in_parts(self, slot: Slot, cached: int) -> None:
+        """Computes the prompt up to each position that needs a checkpoint, or a save that cannot wait.
 
         llama-server takes an in-slot checkpoint just before the end of each part. A slot cannot be saved while it
-        generates, nor once it holds a medium.
+        generates, nor once it holds a medium. What follows the last stop is left for `_generate` to compute.
         """
-        engine, prompt, contents = self._engine, self.prompt, _contents_of(slot)
-        shared, held = slot.shares(prompt), self._hits.total()
-        contents.shared_ends = {end for end in prompt.shared_ends if self._is_worth_a_checkpoint(end)}
-        contents.branch_points = {at for at in contents.branch_points if at <= shared} | self._branch_point(held)
-        contents.history_length = prompt.history_length
+        engine = self._engine
+        prompt = self.prompt
+        contents = _contents_of(slot)
+        shared = slot.shared_length(prompt)
+        reused = self._hits_by_tier.total()
+        self._record_wanted_checkpoints(contents, shared, reused)
         contents.cached_length = max(min(contents.cached_length, shared), cached)
-        # The prompt probably repeats the slot's reply, and a stop inside that would make llama-server go back.
-        computed = contents.length if held and shared == len(contents.tokens) else held
-        must_save = prompt.has_media or (engine.needs_checkpoints and not engine.has_rewinds)
+        # A prompt with all the slot's known tokens probably repeats its reply too. A stop inside that would rewind.
+        computed = contents.length if reused and shared == len(contents.tokens) else reused
+        must_save_now = prompt.has_media or (engine.needs_checkpoints and not engine.can_rewind)
 
-        while not self.abandoned or self._awaited:
-            stop = min((at for at in self._stops(contents, held) if at > computed), default=None)
-            if stop is None:
+        while self._is_prefill_needed:
+            # Followers may arrive during a part, so the stops are worked out again after each.
+            remaining = [stop for stop in self._prefill_stops(contents, reused) if stop > computed]
+            if not remaining:
                 break
-            self._passed = computed = stop
-            self._claim(slot, stop)
-            body = prefill_body(prompt.tokens[:stop], slot.number)
-            async with aclosing(self._compute(slot, prompt.tokens[:stop], "/completion", body)) as chunks:
+            computed = min(remaining)
+            self._prefill_target = computed
+            self._mark_unsaved(slot, computed)
+            prefix = prompt.tokens[:computed]
+            body = prefill_body(prefix, slot.number)
+            async with aclosing(self._compute(slot, prefix, "/completion", body)) as chunks:
                 async for _ in chunks:
-                    if self.abandoned and not self._awaited:
+                    if not self._is_prefill_needed:
                         return
-            is_awaited = stop in self._awaited or (engine.is_paged and bool(self._awaited))
-            if self.keeper.transfers and (must_save or is_awaited):
-                contents.is_discarded |= not self._purge_token.is_current
-                await self.keeper.transfers.save(slot)
-        self._passed = len(prompt.tokens)
+            if self._transfers and (must_save_now or self._is_awaited_at(computed)):
+                if not self._purge_token.is_current:
+                    contents.is_discarded = True
+                await self._transfers.save(slot)
+        self._prefill_target = len(prompt.tokens)
 
-    def _stops(self, contents: SlotContents, held: int) -> set[int]:
-        engine, prompt = self._engine, self.prompt
-        if not self.keeper.transfers:
-            return set()
-        last = len(prompt.restorable)
-        stops: set[int] = set()
-        if engine.is_paged:
-            is_mostly_cold = len(prompt.tokens) - held >= max(held, _WORTH_SHARING)  # others may yet come to wait
-            if self._awaited or (is_mostly_cold and not prompt.has_media):
-                stops.add(last)
-        else:
-            stops = contents.shared_ends | contents.branch_points | self._awaited
-            # llama-server's own last checkpoint serves the next turn, unless the template changes more tokens.
-            usual_checkpoint = len(prompt.tokens) - LAG + (not engine.probe.saves_checkpoints)
-            if not engine.has_rewinds or prompt.history_length < usual_checkpoint:
-                stops.add(prompt.history_length)
-            if not prompt.has_media:  # the slot has a checkpoint for these already
-                stops -= {stop for stop in stops - self._awaited if contents.rewinds.reaches(stop)}
-        if prompt.has_media and (prompt.write_options.pins or engine.costs.repays_a_save(last, last - held)):
-            stops.add(min(last, prompt.write_options.max_cached_tokens))
-        return {
-            stop
-            for stop in stops
-            if stop <= last and (engine.is_paged or stop <= prompt.write_options.max_cached_tokens)
-        }
+    @property
+    def _is_prefill_needed(self) -> bool:
+        """True while the client, or a follower, waits for the prefill."""
+        return not self.abandoned or bool(self._awaited_lengths)
+
+    def _is_awaited_at(self, position: int) -> bool:
+        """Says whether a save at `position` would serve a follower. Pages serve every shorter prefix too."""
+        if self._engine.is_paged:
+            return bool(self._awaited_lengths)
+        return position in self._awaited_lengths
+
+    def _record_wanted_checkpoints(self, contents: SlotContents, shared: int, reused: int) -> None:
+        """Notes where this prompt deserves checkpoints. The slot has `shared` tokens in common with the prompt."""
+        contents.shared_ends = {end for end in self.prompt.shared_ends if self._is_worth_a_checkpoint(end)}
+        contents.branch_points = {position for position in contents.branch_points if position <= shared}
+        branch_point = self._new_branch_point(reused)
+        if branch_point is not None:
+            contents.branch_points.add(branch_point)
+        contents.history_length = self.prompt.history_length
 
     def _is_worth_a_checkpoint(self, position: int) -> bool:
-        is_asked_for = any(pin.length >= position for pin in self.prompt.write_options.pins)
-        return is_asked_for or (position > SPACING + LAG and self._engine.costs.repays_a_restore(position, position))
+        if any(pin.length >= position for pin in self.prompt.write_options.pins):
+            return True
+        return position > MIN_SPACING + LAG and self._engine.costs.is_worth_restoring(position, position)
 
-    def _branch_point(self, held: int) -> set[int]:
-        """Returns where the prompt leaves another, if no checkpoint is near. The next to leave there will hit."""
-        seen, prompt = self._lookup.known_tokens, self.prompt
-        is_served = any(0 <= seen - end < NEARBY for end in (held, *prompt.shared_ends))
-        if (
-            self._engine.needs_checkpoints
-            and self._lookup.other_continuation
-            and not is_served
-            and seen < prompt.history_length
-        ):
-            return {seen} if self._engine.costs.repays_a_restore(seen, seen - held) else set()
-        return set()
+    def _new_branch_point(self, reused: int) -> int | None:
+        """Returns where the prompt parts from an earlier one, if a checkpoint there would let the next to do so hit."""
+        if not (self._engine.needs_checkpoints and self._lookup.other_continuation):
+            return None
+        position = self._lookup.known_tokens
+        if position >= self.prompt.history_length:
+            return None
+        if has_checkpoint_just_before(position, (reused, *self.prompt.shared_ends)):
+            return None
+        return position if self._engine.costs.is_worth_restoring(position, position - reused) else None
 
-    def _claim(self, slot: Slot, length: int) -> None:
-        """The slot is about to hold the prompt's first `length` tokens, under the request's terms."""
-        contents, write_options = _contents_of(slot), self.prompt.write_options.up_to(length)
-        contents.write_options = (
-            write_options.after(contents.write_options, slot.shares(self.prompt)) if contents.unsaved else write_options
-        )
-        contents.unsaved = True
+    def _prefill_stops(self, contents: SlotContents, reused: int) -> set[int]:
+        """Returns the positions at which the prefill should pause, for a checkpoint or a save."""
+        if not self._transfers:
+            return set()
+        engine = self._engine
+        prompt = self.prompt
+        last_savable = len(prompt.restorable_tokens)
+        stops: set[int] = set()
+        if engine.is_paged:
+            # Followers may yet arrive while a long prefill runs, and can be served only if it stops before decoding.
+            is_mostly_cold = len(prompt.tokens) - reused >= max(reused, _MIN_SHARED_TOKENS)
+            if self._awaited_lengths or (is_mostly_cold and not prompt.has_media):
+                stops.add(last_savable)
+        else:
+            stops = {stop for stop in self._checkpoint_stops(contents) if stop <= self._max_cached_tokens}
+        if prompt.has_media:  # the text is saved before the first medium, or never
+            is_worth_saving = engine.costs.is_worth_saving(last_savable, last_savable - reused)
+            if is_worth_saving or prompt.write_options.pins:
+                stops.add(min(last_savable, self._max_cached_tokens))
+        return {stop for stop in stops if stop <= last_savable}
+
+    def _checkpoint_stops(self, contents: SlotContents) -> set[int]:
+        """Returns the stops of a model that needs checkpoints: where one is missing, and where followers wait."""
+        prompt = self.prompt
+        stops = set(contents.shared_positions)
+        # llama-server's own last checkpoint serves the next turn, unless the template changes more tokens than follow
+        # it. Where that checkpoint is saved by rewinding, the rewind computes one token more.
+        served_length = len(prompt.tokens) - LAG
+        if not self._engine.probe.saves_checkpoints:
+            served_length += 1
+        if not self._engine.can_rewind or prompt.history_length < served_length:
+            stops.add(prompt.history_length)
+        if not prompt.has_media:  # the slot can then be rewound later, so a checkpoint that it has is enough
+            stops = {stop for stop in stops if not contents.checkpoints.can_rewind_to(stop)}
+        return stops | self._awaited_lengths
+
+    def _mark_unsaved(self, slot: Slot, length: int) -> None:
+        """Records that the slot is about to hold the prompt's first `length` tokens, and how to store them."""
+        contents = _contents_of(slot)
+        write_options = self.prompt.write_options.up_to(length)
+        if contents.is_unsaved:  # an earlier request's pins are still owed
+            write_options = write_options.after(contents.write_options, slot.shared_length(self.prompt))
+        contents.write_options = write_options
+        contents.is_unsaved = True
 
     async def _generate(self, slot: Slot) -> SequenceFinished | None:
-        prompt, contents = self.prompt, _contents_of(slot)
+        """Sends the whole request, and queues its events. Returns the last one, or None if the client hung up."""
+        prompt = self.prompt
+        contents = _contents_of(slot)
         if prompt.has_media:
-            if self.keeper.transfers and not contents.unsaved:  # no save came before the medium, to renew its pins
+            if self._transfers and not contents.is_unsaved:  # no save came before the medium, to renew the pins
                 contents.write_options = prompt.write_options
-                await self.keeper.transfers.break_pins(contents)
-            contents.unsaved = False
+                await self._transfers.break_pins(contents)
+            contents.is_unsaved = False  # a slot that holds a medium is never saved
         else:
-            self._claim(slot, len(prompt.tokens))
+            self._mark_unsaved(slot, len(prompt.tokens))
+
         path = "/completion" if "prompt" in self._body else "/v1/chat/completions"
-        length, generated = len(prompt.tokens), 0
+        prompt_length = len(prompt.tokens)
+        generated = 0
         async with aclosing(self._compute(slot, prompt.tokens, path, self._body)) as chunks:
             async for chunk in chunks:
                 if self.abandoned:
                     return None
                 if progress := chunk.get("prompt_progress"):
-                    length = progress["total"]
+                    prompt_length = progress["total"]  # which counts the media's real positions
                     continue
                 if not generated:
-                    self.events.put_nowait(PrefillDone(self._usage(length), self._lookup))
+                    self.events.put_nowait(PrefillDone(self._usage(prompt_length), self._lookup))
                 generated = max(tokens_so_far(chunk), generated, 1)
-                for piece in read_pieces(chunk, generated, self._alternatives):
-                    self.events.put_nowait(piece)
+                for output in read_outputs(chunk, generated, self._top_logprobs):
+                    self.events.put_nowait(output)
                 if reason := stop_reason(chunk):
                     return SequenceFinished("length" if reason in ("limit", "length") else "stop", generated)
         raise EngineLost
 
-    async def _drop_past_limit(self, slot: Slot) -> None:
-        """What follows the last breakpoint must not hit. The slot goes back if it can, and is cleared if not."""
-        contents, limit = _contents_of(slot), self.prompt.write_options.max_cached_tokens
-        can_go_back = self._engine.is_paged or contents.rewinds.reaches(limit)
+    async def _rewind_to_cache_limit(self, slot: Slot) -> None:
+        """Drops the tokens after the request's last explicit breakpoint, which must not hit.
+
+        If the slot cannot go back, `_run` discards all that it holds.
+        """
+        contents = _contents_of(slot)
+        limit = self._max_cached_tokens
+        can_go_back = self._engine.is_paged or contents.checkpoints.can_rewind_to(limit)
         if can_go_back and 0 < limit <= min(self.prompt.text_length, len(contents.tokens), contents.length - 1):
             await self._engine.prefill(slot, self.prompt.tokens[:limit])
             contents.history_length = limit
@@ -227,22 +282,23 @@ class SlotGeneration:
     async def _compute(
         self, slot: Slot, tokens: list[int], path: str, body: dict[str, Any]
     ) -> AsyncGenerator[Chunk, None]:
+        """Runs one request in the slot. The generation's first report of progress says how many tokens hit."""
         assert _contents_of(slot).namespace == self.prompt.namespace
         has_media = len(tokens) > self.prompt.text_length
         async with aclosing(self._engine.compute(slot, tokens, path, body, has_media=has_media)) as chunks:
             async for chunk in chunks:
-                if self._cached is None and "prompt_progress" in chunk:
-                    self._cached = chunk["prompt_progress"]["cache"]
+                if self._reported_cached is None and "prompt_progress" in chunk:
+                    self._reported_cached = chunk["prompt_progress"]["cache"]
                 yield chunk
 
-    def _usage(self, length: int) -> PromptUsage:
-        """llama-server's own count decides. What the tiers did not give was in the slot."""
-        cached = self._cached or 0
-        lower = Counter({tier: tokens for tier, tokens in self._hits.items() if tier != "device"})
-        kept = min(self.prompt.text_length, self.prompt.write_options.max_cached_tokens) if self.keeper.transfers else 0
-        return PromptUsage.of(length, cached, lower, max(kept - cached, 0))
+    def _usage(self, prompt_length: int) -> PromptUsage:
+        """Returns the prompt's usage by llama-server's own count. The hits that no tier gave were in the slot."""
+        cached = self._reported_cached or 0
+        restored_by_tier = Counter({tier: tokens for tier, tokens in self._hits_by_tier.items() if tier != "device"})
+        cacheable = min(self.prompt.text_length, self._max_cached_tokens) if self._transfers else 0
+        return PromptUsage.of(prompt_length, cached, restored_by_tier, max(cacheable - cached, 0))
 
 
 def _contents_of(slot: Slot) -> SlotContents:
-    assert slot.contents, "a job's slot is prepared before it is used"
+    assert slot.contents, "a generation's slot is prepared before it is used"
     return slot.contents

@@ -1,4 +1,4 @@
-"""Finds a GGUF file, on disk or on the hub."""
+"""Finds the GGUF file that a model's source names, on disk or on the Hugging Face hub."""
 
 import glob
 import os
@@ -6,59 +6,82 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from preheat.backends.llamacpp.gguf import SHARD, is_gguf_file
+from preheat.backends.llamacpp.gguf import SHARD_SUFFIX, is_gguf_file
 from preheat.errors import StartupError
 from preheat.utils.hub import find_model, list_files
 
-_ON_HUB = re.compile(
-    r"(?P<host>(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
-    r"(?:/(?P<file>.+\.gguf)|:(?P<tag>[\w.-]+)|(?<=-gguf)|(?(host)|(?!)))",
-    re.IGNORECASE,
+_HUB_NAME = re.compile(
+    r"""
+    (?P<host>(?:hf|huggingface)\.co/)?
+    (?P<repository>\w[\w.-]*/\w[\w.-]*)
+    (?:                          # A bare owner/name could be any checkpoint, so one of these must hold:
+        /(?P<file>.+\.gguf)      # a file is named,
+        | :(?P<tag>[\w.-]+)      # a quantization is named,
+        | (?<=-gguf)             # the repository's name ends in -GGUF,
+        | (?(host)|(?!))         # or the host is given.
+    )
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _NOT_MODELS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")  # projectors, statistics and drafts
+_MAX_FILES_LISTED = 20  # in an error
 
 
 def is_gguf(source: str) -> bool:
+    """Says whether a model's source is meant for this backend. It does not ask the hub."""
     if os.path.exists(os.path.expanduser(source)):
         return is_gguf_file(source)
-    return bool(_ON_HUB.fullmatch(source)) or source.lower().endswith(".gguf")
+    return bool(_HUB_NAME.fullmatch(source)) or source.lower().endswith(".gguf")
 
 
 def find_gguf(source: str) -> Path:
-    """On the hub it is `owner/name/file.gguf`, `owner/name:Q8_0` or `owner/name-GGUF`, after `hf.co/` or not."""
+    """Returns the path of the GGUF, or of its first shard. One on the hub is downloaded if need be.
+
+    A name on the hub is `owner/name/file.gguf`, `owner/name:Q8_0` or `owner/name-GGUF`, and may start with `hf.co/`.
+    """
     if os.path.isfile(os.path.expanduser(source)):
         return Path(source).expanduser().absolute()
-    named = _ON_HUB.fullmatch(source)
-    if named is None:
+    hub_name = _HUB_NAME.fullmatch(source)
+    if hub_name is None:
         raise StartupError(f"There is no file {source}. A GGUF on the hub is owner/name/file.gguf, or owner/name:Q8_0.")
-    repository, tag = named["repo"], None if named["tag"] == "latest" else named["tag"]
+    repository = hub_name["repository"]
+    tag = None if hub_name["tag"] == "latest" else hub_name["tag"]
     files = list_files(repository)
-    chosen = named["file"] or choose_file(files, tag)
+    chosen = hub_name["file"] or choose_file(files, tag)
     if chosen is None or chosen not in files:
-        offered = ", ".join(_models(files)[:20]) or "none"
-        wanted = named["file"] or f"{tag or 'GGUF'} file"
+        offered = ", ".join(_model_files(files)[:_MAX_FILES_LISTED]) or "none"
+        wanted = hub_name["file"] or f"{tag or 'GGUF'} file"
         raise StartupError(f"{repository} has no {wanted}. Name one as {repository}/FILE.gguf. It has: {offered}.")
-    first = SHARD.sub(r"-00001\2", chosen)
-    return find_model(repository, [SHARD.sub(r"-*\2", glob.escape(chosen))]) / first
+    first_shard = SHARD_SUFFIX.sub(r"-00001\g<ending>", chosen)
+    all_shards = SHARD_SUFFIX.sub(r"-*\g<ending>", glob.escape(chosen))
+    return find_model(repository, [all_shards]) / first_shard
 
 
 def choose_file(files: Sequence[str], tag: str | None) -> str | None:
-    """Chooses as llama.cpp does: the file with the tag; or with none, Q4_K_M, then Q8_0, and then the first."""
-    models = _models(files)
-    for wanted in [tag] if tag else _DEFAULT_TAGS:
+    """Chooses one of a repository's files, as llama.cpp does.
+
+    That is the model with the tag in its name. With no tag, it is the Q4_K_M, or else the Q8_0, or else the first.
+    """
+    models = _model_files(files)
+    wanted_tags = (tag,) if tag else _DEFAULT_TAGS
+    for wanted in wanted_tags:
         # llama.cpp does not take an underscore before the tag, but some repositories have only such names.
         for separators in ("-./", "_"):
             pattern = re.compile(rf"(^|[{separators}]){re.escape(wanted)}[.-]", re.IGNORECASE)
-            if found := next(filter(pattern.search, models), None):
-                return found
+            for model in models:
+                if pattern.search(model):
+                    return model
     return models[0] if models and not tag else None
 
 
-def _models(files: Sequence[str]) -> list[str]:
+def _model_files(files: Sequence[str]) -> list[str]:
+    """Returns, in order, the files that llama-server could be given as its model."""
+
     def is_model(path: str) -> bool:
-        name, shard = PurePosixPath(path).name, SHARD.search(path)
-        is_first_shard = shard is None or int(shard[1]) == 1
+        name = PurePosixPath(path).name
+        shard = SHARD_SUFFIX.search(path)
+        is_first_shard = shard is None or int(shard["number"]) == 1
         return name.endswith(".gguf") and is_first_shard and not any(word in name for word in _NOT_MODELS)
 
     return sorted(filter(is_model, files))

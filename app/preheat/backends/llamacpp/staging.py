@@ -1,7 +1,8 @@
-"""The files through which a slot's state passes. They hold prompts, so their folders are private and they are brief.
+"""Manages the temporary files through which a slot's state passes between llama-server and preheat.
 
-A file goes in memory where there is room for it, and otherwise on a disk, with a link from llama-server's one folder.
-Making and removing a large file takes a while, so call these methods from a thread.
+The files hold prompts, so their folders are private, and each file lasts only as long as its transfer. A file goes in
+shared memory where there is room for it, and otherwise on a disk. llama-server reads and writes in one folder only, so
+a file that lies elsewhere gets a symbolic link from there.
 """
 
 import errno
@@ -21,32 +22,39 @@ from preheat.kv_layout import Rows
 from preheat.utils.memory import available_memory
 from preheat.utils.units import MIB, format_size
 
-_MEMORY_FOLDER = "/dev/shm"
-_MEMORY_MARGIN = 512 * MIB
-_HEADROOM = 1.1
+_SHARED_MEMORY = "/dev/shm"
+_MEMORY_MARGIN_BYTES = 512 * MIB  # a large file in shared memory must leave this much of the host's memory free
+_SMALL_FILE_BYTES = 64 * MIB  # a smaller file ignores that margin, and is not worth keeping as the spare
+_HEADROOM = 1.1  # sizes are estimates, and a spare file should fit its conversation's next turn
 _SPARE_SECONDS = 30
-_SMALLEST_SPARE = 64 * MIB
-_END_MARK_BYTES = 8
+_END_MARK_BYTES = 8  # as long as the tag of a slot file's appendix
 
 
 class StagedFile:
+    """One temporary slot file."""
+
     def __init__(self, link: Path, path: Path, *, is_in_memory: bool) -> None:
+        """The file will lie at `path`. `link` is its place in llama-server's folder, which may be the same."""
         self.name = link.name
-        """llama-server knows the file by this name."""
+        """The name by which llama-server knows the file."""
         self.path = path
         self.is_in_memory = is_in_memory
         self.buffer: Rows = np.empty(0, np.uint8)
+        """The file's bytes, mapped for writing, once `allocate` has been called."""
         self._link = link
         if link != path:
             link.symlink_to(path)
 
     def read(self) -> Rows:
-        """Maps the file, so that only the bytes which are used are read."""
+        """Maps the file for reading, so that only the bytes which are used are read."""
         with self.path.open("rb") as file:
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
     def allocate(self, size: int) -> None:
-        """The room is claimed first, since a write to a mapping that finds none would kill the process."""
+        """Creates the file, and maps it as `buffer`.
+
+        Its room is claimed first, since a write to a mapping that finds no room would kill the process.
+        """
         with self.path.open("w+b") as file:
             if hasattr(os, "posix_fallocate"):  # macOS lacks it
                 os.posix_fallocate(file.fileno(), 0, size)
@@ -60,24 +68,33 @@ class StagedFile:
 
 
 class Staging:
+    """The private folders of one llama-server. Making or removing a large file is slow, so use a worker thread.
+
+    After a restore, one large file is kept for a moment as the spare, for the next restore to fill again. Filling
+    fresh memory takes four times as long.
+    """
+
     def __init__(self) -> None:
         self.folders: list[Path] = []
-        """The fastest comes first, and is the one that llama-server is given."""
-        for parent in dict.fromkeys([_MEMORY_FOLDER, tempfile.gettempdir(), "/var/tmp"]):
+        """The folders, fastest first. llama-server is given the first."""
+        for parent in dict.fromkeys([_SHARED_MEMORY, tempfile.gettempdir(), "/var/tmp"]):
             with suppress(OSError):
                 self.folders.append(Path(tempfile.mkdtemp(prefix="preheat-", dir=parent)))
         self._spare: StagedFile | None = None
         self._spare_since = 0.0
-        self._lock = threading.Lock()
+        self._spare_lock = threading.Lock()
 
     def for_saving(self, size: int, *, is_durable: bool = True) -> StagedFile:
-        """Names a file that llama-server will write. Raises `OSError` if no folder has room for it."""
-        folder = self._folder_for(size, is_durable)
-        if folder != self.folders[0] and self._spare:
+        """Names a file that llama-server will write. Raises `OSError` if no folder has room for it.
+
+        A file that is not durable holds a prompt with `in_memory` retention, and never goes on a disk.
+        """
+        folder = self._folder_with_room(size, is_durable)
+        if folder != self.folders[0] and self._spare:  # the spare may be what fills the fastest folder
             self.drop_spare()
-            folder = self._folder_for(size, is_durable)
+            folder = self._folder_with_room(size, is_durable)
         if folder is None:
-            allowed = ", ".join(str(each.parent) for each in self.folders) if is_durable else _MEMORY_FOLDER
+            allowed = ", ".join(str(tried.parent) for tried in self.folders) if is_durable else _SHARED_MEMORY
             raise OSError(errno.ENOSPC, f"there is no room for its {format_size(size)} in {allowed}")
         name = f"{secrets.token_hex(8)}.slot"
         return StagedFile(self.folders[0] / name, folder / name, is_in_memory=_is_in_memory(folder))
@@ -96,20 +113,24 @@ class Staging:
             except OSError:
                 file.remove()
                 raise
-        file.buffer[size : size + _END_MARK_BYTES] = 0  # so that no earlier bytes can pass for an appendix
+        file.buffer[size : size + _END_MARK_BYTES] = 0  # so that a spare's old bytes cannot pass for an appendix
         return file
 
-    def give_back(self, file: StagedFile) -> None:
-        """One large buffer is kept for a moment: filling fresh memory takes four times as long as filling it again."""
-        unneeded: StagedFile | None = file
-        if file.is_in_memory and len(file.buffer) >= _SMALLEST_SPARE:
-            with self._lock:
-                unneeded, self._spare, self._spare_since = self._spare, file, time.monotonic()
-        if unneeded:
-            unneeded.remove()
+    def release(self, file: StagedFile) -> None:
+        """Takes back a file that has been restored. It becomes the spare if it is large, or else is removed."""
+        if not (file.is_in_memory and len(file.buffer) >= _SMALL_FILE_BYTES):
+            file.remove()
+            return
+        with self._spare_lock:
+            replaced = self._spare
+            self._spare = file
+            self._spare_since = time.monotonic()
+        if replaced:
+            replaced.remove()
 
     @property
     def has_stale_spare(self) -> bool:
+        """True if the spare has gone unused for so long that its memory should be given back."""
         return self._spare is not None and time.monotonic() - self._spare_since > _SPARE_SECONDS
 
     def drop_spare(self) -> None:
@@ -117,19 +138,20 @@ class Staging:
             spare.remove()
 
     def _take_spare(self) -> StagedFile | None:
-        with self._lock:
-            spare, self._spare = self._spare, None
+        with self._spare_lock:
+            spare = self._spare
+            self._spare = None
         return spare
 
-    def _folder_for(self, size: int, is_durable: bool) -> Path | None:
+    def _folder_with_room(self, size: int, is_durable: bool) -> Path | None:
         for folder in self.folders:
             room = shutil.disk_usage(folder).free
             if _is_in_memory(folder):
-                room = min(room, max(available_memory() - _MEMORY_MARGIN, _SMALLEST_SPARE))
+                room = min(room, max(available_memory() - _MEMORY_MARGIN_BYTES, _SMALL_FILE_BYTES))
             if size * _HEADROOM <= room and (is_durable or _is_in_memory(folder)):
                 return folder
         return None
 
 
 def _is_in_memory(folder: Path) -> bool:
-    return folder.parent == Path(_MEMORY_FOLDER)
+    return folder.parent == Path(_SHARED_MEMORY)

@@ -1,77 +1,95 @@
-"""Writes the bodies of requests to llama-server."""
+"""Builds the JSON bodies of requests to llama-server."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from preheat.backends.llamacpp.schemas import grammar_tool, reply_schema
+from preheat.backends.llamacpp.schema_rewrite import forced_reply_schema, tool_for_grammar
 from preheat.chat import Conversation, Message
 from preheat.frontend.engine_request import EngineRequest
 
-_ASCII = "root ::= [ -~]+"
-_UNSAID = {"name": "", "description": "", "parameters": {}}
+_ASCII_GRAMMAR = "root ::= [ -~]+"
+_FUNCTION_DEFAULTS = {"name": "", "description": "", "parameters": {}}  # for the fields that a tool leaves out
+_MAX_TOP_K = 2**31 - 1
+_RANDOM_SEED = 2**32 - 1  # llama-server takes this seed to mean a random one, so a client's must stay below it
 
 
 def prefill_body(tokens: Sequence[int], slot: int) -> dict[str, Any]:
-    """Leaves exactly these tokens in the slot. A token must be sampled, and one that is not UTF-8 is an error."""
+    """Returns a `/completion` request that leaves exactly these tokens in the slot.
+
+    llama-server always samples one token, and fails if that is not UTF-8. So a grammar keeps it to ASCII.
+    """
     return {
         "prompt": tokens,
         "id_slot": slot,
         "cache_prompt": True,
         "n_predict": 1,
         "temperature": 0,
-        "grammar": _ASCII,
+        "grammar": _ASCII_GRAMMAR,
     }
 
 
 def messages_body(conversation: Conversation) -> dict[str, Any]:
-    """The tools go straight to the template, so the prompt is the same whichever of them the model may call."""
+    """Returns the fields from which llama-server renders a chat's prompt.
+
+    The tools go straight to the template, so the prompt is the same whichever of them the model may call.
+    """
     variables = dict(conversation.variables)
     if conversation.tools:
-        functions = (_UNSAID | tool.definition["function"] for tool in conversation.tools)
+        functions = (_FUNCTION_DEFAULTS | tool.definition["function"] for tool in conversation.tools)
         variables["tools"] = [{"type": "function", "function": function} for function in functions]
-    return {"messages": list(map(_message, conversation.messages)), "chat_template_kwargs": variables}
+    messages = [_message_body(message) for message in conversation.messages]
+    return {"messages": messages, "chat_template_kwargs": variables}
 
 
-def prompt_body(task: EngineRequest) -> dict[str, Any]:
-    """Returns the fields that all of a task's choices share. It can take a while over large schemas."""
-    if not (task.is_parsed_by_engine and task.conversation):
-        return {"prompt": task.tokens, "return_tokens": True, "preserved_tokens": task.markers}
-    format_ = task.request.constraint
-    body = messages_body(task.tool_format.adapt(task.conversation)) | {"timings_per_token": True}
-    if format_.is_forced:
-        body["json_schema"] = reply_schema(format_)
-    elif format_.tools and task.tool_format.is_native:
-        body["tools"] = list(map(grammar_tool, format_.tools))
-        if not format_.parallel:  # otherwise the template decides
+def prompt_body(engine_request: EngineRequest) -> dict[str, Any]:
+    """Returns the fields that all of a request's choices share. Rewriting large schemas can take a while.
+
+    A chat whose reply llama-server parses goes as messages, and any other prompt as tokens.
+    """
+    conversation = engine_request.conversation
+    if not (engine_request.is_parsed_by_engine and conversation):
+        return {"prompt": engine_request.tokens, "return_tokens": True, "preserved_tokens": engine_request.markers}
+    constraint = engine_request.request.constraint
+    body = messages_body(engine_request.tool_format.adapt(conversation))
+    body["timings_per_token"] = True  # only then does each chunk say how many tokens have been generated
+    if constraint.is_forced:
+        body["json_schema"] = forced_reply_schema(constraint)
+    elif constraint.tools and engine_request.tool_format.is_native:
+        body["tools"] = [tool_for_grammar(tool) for tool in constraint.tools]
+        if not constraint.parallel:  # otherwise the template decides
             body["parallel_tool_calls"] = False
     return body
 
 
-def sampling_body(task: EngineRequest, choice: int, context: int) -> dict[str, Any]:
-    """It is built field by field, so that nothing of a client's can choose a slot or an adapter."""
-    request, sampling = task.request, task.sampling(choice)
+def sampling_body(engine_request: EngineRequest, choice: int, context: int) -> dict[str, Any]:
+    """Returns the sampling fields of one choice.
+
+    They are named one by one, so that no field of a client's can choose a slot or an adapter.
+    """
+    request = engine_request.request
+    sampling = engine_request.sampling(choice)
     fields = {
-        "n_predict": task.max_tokens(context),
+        "n_predict": engine_request.max_tokens(context),
         "stop": request.stop,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "top_k": None if sampling.top_k is None else min(sampling.top_k, 2**31 - 1),
+        "top_k": None if sampling.top_k is None else min(sampling.top_k, _MAX_TOP_K),
         "min_p": sampling.min_p,
         "repeat_penalty": sampling.repetition_penalty,
         "presence_penalty": sampling.presence_penalty or None,
         "frequency_penalty": sampling.frequency_penalty or None,
         "logit_bias": list(sampling.logit_bias.items()),
-        "seed": None if sampling.seed is None else sampling.seed % (2**32 - 1),  # which itself means random
+        "seed": None if sampling.seed is None else sampling.seed % _RANDOM_SEED,
         "n_probs": None if request.logprobs is None else max(request.logprobs, 1),
     }
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _message(message: Message) -> dict[str, Any]:
-    calls = [
+def _message_body(message: Message) -> dict[str, Any]:
+    tool_calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
         for call in message.tool_calls
     ]
     role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": message.parts or message.content} | message.optional_fields(calls)
+    return {"role": role, "content": message.parts or message.content} | message.optional_fields(tool_calls)
