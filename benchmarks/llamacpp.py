@@ -1,6 +1,11 @@
-"""preheat in front of llama-server, beside that llama-server alone, with the same model, slots and requests."""
+"""Compares preheat in front of llama-server with that llama-server alone, on the same model, slots and requests.
+
+Several conversations share a system prompt and two slots. Plain llama-server runs twice: with its default choice of a
+slot by prompt similarity, and with that turned off (`-sps 0`).
+"""
 
 import argparse
+import math
 import shlex
 import tempfile
 import time
@@ -15,25 +20,76 @@ from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
 from preheat.backends.llamacpp.saver import MIN_IDLE_SECONDS
 from preheat.utils.hub import find_model
+from preheat.utils.units import MIB
 from tests.support.gguf_files import convert
 from tests.support.llama import PlainLlama
 from tests.support.server import Server
 
-_REPLY = 16
+_SLOTS = 2
+_REPLY_TOKENS = 16
+_TEMPLATE_TOKENS = 11  # what a turn adds besides its question's words and its reply
 _BIAS = {2: -100, 655: 100}  # a reply of one word over and over: the same on both, and valid text on any weights
 
+Round = list[str]
+"""The next question of each conversation."""
+Histories = dict[int, list[dict[str, str]]]
+"""The messages of each conversation so far, on one server."""
 
-def talk(server: Any, script: list[list[str]], system: str, history: dict[int, list[Any]]) -> Iterator[Timing]:
-    """Round by round, each conversation adds its next question, and gets a reply."""
-    for questions in script:
+
+def talk(server: Any, rounds: list[Round], system: str, histories: Histories) -> Iterator[Timing]:
+    """Has each conversation ask its next question, round by round, and yields the timing of each reply."""
+    for questions in rounds:
         for number, question in enumerate(questions):
-            messages = history.setdefault(number, [{"role": "system", "content": system}])
+            messages = histories.setdefault(number, [{"role": "system", "content": system}])
             messages.append({"role": "user", "content": question})
-            yield (timing := timed(server.http, messages, _REPLY, logit_bias=_BIAS))
+            timing = timed(server.http, messages, _REPLY_TOKENS, logit_bias=_BIAS)
+            yield timing
             messages.append({"role": "assistant", "content": timing.text})
 
 
-def main() -> None:
+def start_servers(stack: ExitStack, program: str, gguf: Path, flags: list[str], folder: str) -> dict[str, Any]:
+    """Starts preheat and the two plain servers, whose own prompt caches have no limit. `stack` stops them."""
+    options = ("--llama-server", program, "--llama-args", shlex.join(flags), "--cache-dir", f"{folder}/kv")
+    plain = (program, gguf, *flags, "--cache-ram", -1)
+    return {
+        "preheat": stack.enter_context(Server(gguf, *options)),
+        "-sps 0": stack.enter_context(PlainLlama(*plain, "-sps", 0)),
+        "default -sps": stack.enter_context(PlainLlama(*plain, "--slot-save-path", f"{folder}/")),
+    }
+
+
+def ram_bytes(servers: dict[str, Any], conversations: int) -> dict[str, int]:
+    """Returns the memory in which each server holds all the conversations.
+
+    What plain llama-server keeps for a conversation is its slot's whole state, so the size of a save measures it.
+    """
+    plain = servers["default -sps"]
+    saves = [plain.http.post(f"/slots/{slot}?action=save", json={"filename": "size"}) for slot in range(_SLOTS)]
+    slot_bytes = max(save.json()["n_written"] for save in saves)
+    sizes = dict.fromkeys(servers, slot_bytes * conversations)
+    sizes["preheat"] = servers["preheat"].stats()["tiers"]["ram"]["bytes"]
+    return sizes
+
+
+def print_table(warm_turns: dict[str, list[Timing]], ram: dict[str, int], restarted: dict[str, Timing]) -> None:
+    """Prints a column for each server, and preheat's ratio to the better of the plain ones."""
+
+    def computed(timing: Timing) -> int:
+        return timing.prompt_tokens - timing.cached_tokens
+
+    rows = {
+        "warm first token, ms": [median(turn.first_token for turn in turns) * 1000 for turns in warm_turns.values()],
+        "tokens computed in a warm turn": [median(map(computed, turns)) for turns in warm_turns.values()],
+        "RAM to hold them all, MiB": [size / MIB for size in ram.values()],
+        "first token after a restart, ms": [timing.first_token * 1000 for timing in restarted.values()],
+        "tokens computed after a restart": [computed(timing) for timing in restarted.values()],
+    }
+    print(f"| | {' | '.join(warm_turns)} | over the better |\n|---|--:|--:|--:|--:|")
+    for name, values in rows.items():
+        print(f"| {name} | {' | '.join(f'{value:,.1f}' for value in values)} | {values[0] / min(values[1:]):.2f} |")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Llama checkpoint with SmolLM2's tokenizer; it is converted to GGUF")
     parser.add_argument("--llama-server", default="llama-server")
@@ -42,68 +98,48 @@ def main() -> None:
     parser.add_argument("--system", type=int, default=1500, help="tokens")
     parser.add_argument("--turn", type=int, default=110, help="tokens that a turn adds, its reply included")
     parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
-    prompts, count = Prompts(arguments.model), arguments.conversations
+
+def main() -> None:
+    arguments = parse_arguments()
+    conversations = arguments.conversations
+    prompts = Prompts(arguments.model)
     system = prompts.words(arguments.system)
-    script = [
-        [f"{n}{prompts.words(arguments.turn - _REPLY - 11)}" for n in range(count)] for _ in range(arguments.turns + 1)
-    ]
-    context = -(-(arguments.system + arguments.turn * len(script) + 64) // 256) * 256
-    flags = ["-np", "2", "-c", str(2 * context), *shlex.split(arguments.llama_args)]
+    question_tokens = arguments.turn - _REPLY_TOKENS - _TEMPLATE_TOKENS
 
+    def new_round() -> Round:
+        return [f"{number}{prompts.words(question_tokens)}" for number in range(conversations)]
+
+    rounds = [new_round() for _ in range(arguments.turns)]
+    round_after_restart = new_round()
+    longest_prompt = arguments.system + arguments.turn * (arguments.turns + 1) + 64
+    context = math.ceil(longest_prompt / 256) * 256
+    flags = ["-np", str(_SLOTS), "-c", str(_SLOTS * context), *shlex.split(arguments.llama_args)]
+    # The servers take turns after each round, since a machine's speed drifts. A lone conversation runs back to back.
+    batches = [[questions] for questions in rounds] if conversations > 1 else [rounds]
+
+    histories: defaultdict[str, Histories] = defaultdict(dict)
+    timings: defaultdict[str, list[Timing]] = defaultdict(list)
+    restarted: dict[str, Timing] = {}
     with tempfile.TemporaryDirectory() as folder:
         gguf = convert(find_model(arguments.model, ["*.json", "*.safetensors"]), Path(folder, "model.gguf"))
-        ours = (
-            "--llama-server",
-            arguments.llama_server,
-            "--llama-args",
-            shlex.join(flags),
-            "--cache-dir",
-            f"{folder}/kv",
-        )
-
-        def start(stack: ExitStack) -> dict[str, Any]:
-            plain = (arguments.llama_server, gguf, *flags, "--cache-ram", -1)
-            return {
-                "preheat": stack.enter_context(Server(gguf, *ours)),
-                "-sps 0": stack.enter_context(PlainLlama(*plain, "-sps", 0)),
-                "default -sps": stack.enter_context(PlainLlama(*plain, "--slot-save-path", f"{folder}/")),
-            }
-
-        histories: defaultdict[str, dict[int, list[Any]]] = defaultdict(dict)
-        turns: defaultdict[str, list[Timing]] = defaultdict(list)
         with ExitStack() as stack:
-            servers = start(stack)
+            servers = start_servers(stack, arguments.llama_server, gguf, flags, folder)
             print(servers["preheat"].log)
-            # Several conversations go round by round in turns, since a machine's speed drifts. One goes back to back.
-            for batch in [[questions] for questions in script[:-1]] if count > 1 else [script[:-1]]:
+            for batch in batches:
                 for name, server in servers.items():
-                    turns[name] += talk(server, batch, system, histories[name])
+                    timings[name] += talk(server, batch, system, histories[name])
                     if name == "preheat":  # its idle saves must not slow the others down
                         time.sleep(MIN_IDLE_SECONDS)
                         settle(server)
-            # What llama-server keeps for a conversation is its slot's state, as a save writes it.
-            saves = (server.http.post(f"/slots/{n}?action=save", json={"filename": "size"}) for n in range(2))
-            ram = dict.fromkeys(servers, max(save.json()["n_written"] for save in saves) * count)
-            ram["preheat"] = servers["preheat"].stats()["tiers"]["ram"]["bytes"]
+            ram = ram_bytes(servers, conversations)
         with ExitStack() as stack:
-            restarted = {
-                name: next(talk(own, script[-1:], system, histories[name])) for name, own in start(stack).items()
-            }
+            for name, server in start_servers(stack, arguments.llama_server, gguf, flags, folder).items():
+                restarted[name] = next(talk(server, [round_after_restart], system, histories[name]))
 
-    rows = {
-        "warm first token, ms": [median(t.first_token for t in own[count:]) * 1000 for own in turns.values()],
-        "tokens computed in a warm turn": [
-            median(t.prompt_tokens - t.cached_tokens for t in own[count:]) for own in turns.values()
-        ],
-        "RAM to hold them all, MiB": [size / 2**20 for size in ram.values()],
-        "first token after a restart, ms": [timing.first_token * 1000 for timing in restarted.values()],
-        "tokens computed after a restart": [t.prompt_tokens - t.cached_tokens for t in restarted.values()],
-    }
-    print(f"| | {' | '.join(turns)} | over the better |\n|---|--:|--:|--:|--:|")
-    for name, values in rows.items():
-        print(f"| {name} | {' | '.join(f'{value:,.1f}' for value in values)} | {values[0] / min(values[1:]):.2f} |")
+    warm_turns = {name: turns[conversations:] for name, turns in timings.items()}  # the first round is cold
+    print_table(warm_turns, ram, restarted)
 
 
 if __name__ == "__main__":

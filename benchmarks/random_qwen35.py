@@ -19,10 +19,11 @@ _SPARE_TOKENS = slice(15, 17)  # two special tokens of SmolLM2's that no chat us
 
 
 def write_model(path: Path, shape: Qwen35Shape, tokenizer: str, template: str | None) -> None:
-    tokens, merges, pre_tokenizer, own_template = smollm_text(find_model(tokenizer, TEXT_FILES))
+    """Writes the model, with the chat template of the tokenizer's repository unless another is given."""
+    tokens, merges, pre_tokenizer, tokenizers_template = smollm_text(find_model(tokenizer, TEXT_FILES))
     tokens[_SPARE_TOKENS] = ["<think>", "</think>"]
-    numbers = shape.numbers | {"context_length": _CONTEXT}
-    writer = start_model(path, "qwen35", numbers, tokens, merges, pre_tokenizer, template or own_template)
+    settings = shape.settings | {"context_length": _CONTEXT}
+    writer = start_model(path, "qwen35", settings, tokens, merges, pre_tokenizer, template or tokenizers_template)
     random = np.random.default_rng(0)
 
     def normal(size: tuple[int, ...]) -> NDArray[np.float32]:
@@ -47,12 +48,16 @@ def write_model(path: Path, shape: Qwen35Shape, tokenizer: str, template: str | 
     finish_model(writer, path)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--template", type=Path, help="a chat template to use in place of the tokenizer's")
     arguments = parser.parse_args()
-    chat_template = arguments.template and arguments.template.read_text()
+    chat_template = arguments.template.read_text() if arguments.template else None
     write_model(arguments.path, SHAPES[arguments.shape], arguments.tokenizer, chat_template)
+
+
+if __name__ == "__main__":
+    main()

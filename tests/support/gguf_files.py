@@ -1,6 +1,10 @@
-"""Writes GGUF models: tiny random ones, and conversions of Llama checkpoints with SmolLM2's tokenizer."""
+"""Writes GGUF models: tiny random ones, and conversions of Llama checkpoints with SmolLM2's tokenizer.
+
+The tiny models' bytes must not change: snapshots in the fixtures are stored under the hashes of these files.
+"""
 
 import json
+import math
 import re
 import string
 from concurrent.futures import ThreadPoolExecutor
@@ -19,16 +23,17 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-_NAMES = {
+_HUGGING_FACE_NAMES = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
     "attn_output": "self_attn.o_proj",
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
 }
+# A byte-level vocabulary lists the bytes that are printable in Latin-1 first.
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_ORDER = _PRINTABLE_BYTES + [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
-_LATENT_NUMBERS = {
+_LATENT_SETTINGS = {
     "attention.kv_lora_rank": 32,
     "attention.q_lora_rank": 0,
     "attention.key_length": 64,
@@ -44,14 +49,19 @@ _LATENT_NUMBERS = {
 _LATENT_SHAPES = {"attn_kv_a_mqa": (64, 128), "attn_kv_a_norm": (32,), "attn_k_b": (2, 32, 32), "attn_v_b": (2, 64, 32)}
 
 
-def _layer_shapes(width, inner, kv_width):
-    shapes = dict.fromkeys(("attn_norm", "ffn_norm"), (width,)) | dict.fromkeys(
-        ("attn_q", "attn_output"), (width, width)
-    )
-    shapes |= dict.fromkeys(("attn_k", "attn_v"), (kv_width, width)) | dict.fromkeys(
-        ("ffn_gate", "ffn_up"), (inner, width)
-    )
-    return shapes | {"ffn_down": (width, inner)}
+def _llama_layer_shapes(width, inner, kv_width):
+    """Returns the shapes of a Llama layer's tensors, by their GGUF names."""
+    return {
+        "attn_norm": (width,),
+        "ffn_norm": (width,),
+        "attn_q": (width, width),
+        "attn_output": (width, width),
+        "attn_k": (kv_width, width),
+        "attn_v": (kv_width, width),
+        "ffn_gate": (inner, width),
+        "ffn_up": (inner, width),
+        "ffn_down": (width, inner),
+    }
 
 
 class Qwen35Shape(NamedTuple):
@@ -68,9 +78,10 @@ class Qwen35Shape(NamedTuple):
     state_size: int
 
     @property
-    def numbers(self):
+    def settings(self):
+        """The GGUF header's keys for this shape, without the architecture's prefix."""
         rotated_pairs = self.head_size // 8
-        section = -(-rotated_pairs // 3)
+        section = math.ceil(rotated_pairs / 3)
         return {
             "embedding_length": self.width,
             "block_count": self.layers,
@@ -91,11 +102,17 @@ class Qwen35Shape(NamedTuple):
             "ssm.inner_size": self.value_heads * self.state_size,
         }
 
+    def is_attention(self, layer):
+        return layer % 4 == 3
+
     def layer_shapes(self, layer):
-        width, queries, keys = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
+        """Returns the shapes of one layer's tensors, by their GGUF names."""
+        width = self.width
+        queries = self.heads * self.head_size
+        keys = self.kv_heads * self.head_size
         shapes = {"attn_norm": (width,), "post_attention_norm": (width,), "ffn_down": (width, self.inner)}
         shapes |= {"ffn_gate": (self.inner, width), "ffn_up": (self.inner, width)}
-        if layer % 4 == 3:
+        if self.is_attention(layer):
             shapes |= {"attn_q": (2 * queries, width), "attn_output": (width, queries)}
             shapes |= {"attn_k": (keys, width), "attn_v": (keys, width)}
             return shapes | {"attn_q_norm": (self.head_size,), "attn_k_norm": (self.head_size,)}
@@ -106,9 +123,9 @@ class Qwen35Shape(NamedTuple):
         return shapes | {"ssm_norm": (self.state_size,), "ssm_conv1d": (mixed, 4)}
 
     def add_decay(self, writer):
-        """The state fades slowly, so that a wrong one changes the logits long after."""
+        """Adds the DeltaNet layers' decay. It is slow, so that a wrong state still changes the logits long after."""
         for layer in range(self.layers):
-            if layer % 4 != 3:
+            if not self.is_attention(layer):
                 writer.add_tensor(f"blk.{layer}.ssm_dt.bias", np.zeros(self.value_heads, np.float32))
                 writer.add_tensor(f"blk.{layer}.ssm_a", np.full(self.value_heads, -0.02, np.float32))
 
@@ -123,14 +140,14 @@ def _token_type(token):
     return gguf.TokenType.CONTROL if is_special else gguf.TokenType.NORMAL
 
 
-def start_model(path, architecture, numbers, tokens, merges, pre, template):
+def start_model(path, architecture, header, tokens, merges, pre_tokenizer, template):
     """Returns a writer that has the model's settings and tokenizer, and no tensors yet."""
     writer = gguf.GGUFWriter(path, architecture)
-    for key, value in numbers.items():
+    for key, value in header.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
         add(f"{architecture}.{key}", value)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
+    writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(tokens)
     writer.add_token_types(list(map(_token_type, tokens)))
     writer.add_token_merges(merges)
@@ -142,10 +159,12 @@ def start_model(path, architecture, numbers, tokens, merges, pre, template):
 
 
 def stays_float32(name):
+    """Says whether llama.cpp needs this tensor in float32, as it does norms and convolutions."""
     return "norm" in name or "conv.conv" in name or "conv1d" in name
 
 
-def _write(writer, path, tensors):
+def _write_weights(writer, path, tensors):
+    """Adds the tensors, as float16 where that is allowed, and finishes the file."""
     dtypes = (np.float32 if stays_float32(name) else np.float16 for name in tensors)
     with ThreadPoolExecutor() as threads:
         for name, values in zip(tensors, threads.map(np.ndarray.astype, tensors.values(), dtypes), strict=True):
@@ -154,6 +173,7 @@ def _write(writer, path, tensors):
 
 
 def finish_model(writer, path):
+    """Writes the file, and returns its path."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -162,60 +182,73 @@ def finish_model(writer, path):
 
 
 def _byte_tokens():
+    """Returns the spellings of the 256 bytes in a byte-level vocabulary."""
     return Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
 
 
-def _tiny_numbers(context):
-    numbers = {"context_length": context, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
-    return numbers | {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+def _tiny_settings(context):
+    header = {"context_length": context, "embedding_length": 128, "block_count": 2, "feed_forward_length": 128}
+    return header | {"attention.head_count": 2, "attention.head_count_kv": 1, "attention.layer_norm_rms_epsilon": 1e-5}
+
+
+def _random_weights(random, shape):
+    """Returns a matrix with values around 0, or a norm's gains around 1."""
+    mean = 1 if len(shape) == 1 else 0
+    return random.normal(mean, 0.15, shape)
 
 
 def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), context=4096, settings=None):
-    """A byte is a token, and greedy replies are endless letters.
+    """Writes a tiny model with random weights, in which a byte is a token, and greedy replies are endless letters.
 
     lfm2 and qwen35 are hybrid, gemma2 has a sliding window, and deepseek2 has latent attention.
     """
     tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
-    numbers = _tiny_numbers(context) | (settings or {})
-    layers = [_layer_shapes(128, 128, 64) for _ in range(2)]
+    header = _tiny_settings(context) | (settings or {})
+    layers = [_llama_layer_shapes(128, 128, 64) for _ in range(2)]
     shapes = {"token_embd": (len(tokens), 128), "output_norm": (128,), "output": (len(tokens), 128)}
     if architecture == "lfm2":
-        numbers |= {"attention.head_count_kv": [0, 1], "shortconv.l_cache": 3}
+        header |= {"attention.head_count_kv": [0, 1], "shortconv.l_cache": 3}
         layers[0] = {name: shape for name, shape in layers[0].items() if name.startswith(("ffn", "attn_norm"))}
         layers[0] |= {"shortconv.conv": (128, 3), "shortconv.in_proj": (384, 128), "shortconv.out_proj": (128, 128)}
         layers[1] |= {"attn_q_norm": (64,), "attn_k_norm": (64,)}
         shapes["token_embd_norm"] = shapes.pop("output_norm")
     if architecture == "gemma2":
-        numbers |= {"attention.sliding_window": 32, "attention.key_length": 64, "attention.value_length": 64}
+        header |= {"attention.sliding_window": 32, "attention.key_length": 64, "attention.value_length": 64}
         layers = [layer | {"post_attention_norm": (128,), "post_ffw_norm": (128,)} for layer in layers]
         del shapes["output"]
     if architecture == "qwen35":
-        numbers |= TINY_QWEN35.numbers
+        header |= TINY_QWEN35.settings
         layers = [TINY_QWEN35.layer_shapes(layer) for layer in range(TINY_QWEN35.layers)]
     if architecture == "deepseek2":
-        numbers |= _LATENT_NUMBERS
+        header |= _LATENT_SETTINGS
         layers = [
             {name: shape for name, shape in layer.items() if name not in ("attn_k", "attn_v")} for layer in layers
         ]
         layers = [layer | _LATENT_SHAPES for layer in layers]
-    shapes |= {f"blk.{at}.{name}": shape for at, layer in enumerate(layers) for name, shape in layer.items()}
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
 
     random = np.random.default_rng(seed)
-    tensors = {name: random.normal(len(shape) == 1, 0.15, shape) for name, shape in shapes.items()}
-    if "output" not in tensors:  # tied, and then a large embedding would only repeat the last token
+    tensors = {name: _random_weights(random, shape) for name, shape in shapes.items()}
+    if "output" not in tensors:  # with tied weights, a large embedding would only repeat the last token
         tensors["token_embd"] *= 0.1
-    tensors.get("output", tensors["token_embd"])[[token not in string.ascii_letters for token in tokens]] *= 0.05
-    writer = start_model(path, architecture, numbers, tokens, ["~ ~"], "gpt-2", template)
+    output = tensors.get("output", tensors["token_embd"])
+    is_not_letter = [token not in string.ascii_letters for token in tokens]
+    output[is_not_letter] *= 0.05
+    writer = start_model(path, architecture, header, tokens, ["~ ~"], "gpt-2", template)
     if architecture == "qwen35":
         TINY_QWEN35.add_decay(writer)
-    return _write(writer, path, tensors)
+    return _write_weights(writer, path, tensors)
 
 
-def _pieces(text, markers):
+def _unique_pieces(text, markers):
     """Cuts text into its markers, and pieces of a few characters of which no two are the same."""
     pieces = []
     for part in re.split(f"({'|'.join(map(re.escape, markers))})", text):
-        for piece in [part] if part in markers else re.findall(r".{2,4}(?:.\Z)?", part, re.DOTALL):
+        if part in markers:
+            pieces.append(part)
+            continue
+        for piece in re.findall(r".{2,4}(?:.\Z)?", part, re.DOTALL):
             if piece in pieces and piece not in markers:
                 pieces[-1] += piece
             else:
@@ -231,19 +264,22 @@ def write_scripted(path, template, markers, reply):
     """
     tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
     spelling = dict(zip(_BYTE_ORDER, tokens, strict=False))
-    pieces = _pieces(reply, markers)
+    pieces = _unique_pieces(reply, markers)
     script = [piece if piece in markers else "".join(spelling[byte] for byte in piece.encode()) for piece in pieces]
     tokens += [piece for piece in script if piece not in markers]
 
+    # The layer does nothing. Each piece is embedded on a dimension of its own, which the output matrix maps to the
+    # next piece. Every other token has dimension 0, and so starts the reply.
     dimension = {piece: number for number, piece in enumerate(dict.fromkeys([None, *script]))}
     embeddings = np.eye(128)[[dimension.get(token, 0) for token in tokens]]
     output = np.zeros((len(tokens), 128))
     for before, piece in pairwise([None, *script, "<|im_end|>"]):
-        output[tokens.index(piece), dimension[before]] = 3 - 0.04 * np.count_nonzero(output[:, dimension[before]])
-    tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in _layer_shapes(128, 128, 64).items()}
+        earlier_followers = np.count_nonzero(output[:, dimension[before]])
+        output[tokens.index(piece), dimension[before]] = 3 - 0.04 * earlier_followers
+    tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in _llama_layer_shapes(128, 128, 64).items()}
     tensors |= {"token_embd": embeddings, "output_norm": np.ones(128), "output": output}
-    numbers = _tiny_numbers(4096) | {"block_count": 1}
-    return _write(start_model(path, "llama", numbers, tokens, ["~ ~"], "gpt-2", template), path, tensors)
+    header = _tiny_settings(4096) | {"block_count": 1}
+    return _write_weights(start_model(path, "llama", header, tokens, ["~ ~"], "gpt-2", template), path, tensors)
 
 
 def write_encoder(path, *, ranks=False):
@@ -251,8 +287,8 @@ def write_encoder(path, *, ranks=False):
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
     tokens += [f"\u2581{letter}" for letter in string.ascii_lowercase]
     writer = gguf.GGUFWriter(path, "bert")
-    numbers = {"context_length": 1024, "embedding_length": 64, "block_count": 1, "feed_forward_length": 64}
-    for key, value in (numbers | {"attention.head_count": 2, "pooling_type": 4 if ranks else 1}).items():
+    header = {"context_length": 1024, "embedding_length": 64, "block_count": 1, "feed_forward_length": 64}
+    for key, value in (header | {"attention.head_count": 2, "pooling_type": 4 if ranks else 1}).items():
         writer.add_uint32(f"bert.{key}", value)
     writer.add_float32("bert.attention.layer_norm_epsilon", 1e-12)
     writer.add_causal_attention(False)
@@ -271,26 +307,26 @@ def write_encoder(path, *, ranks=False):
     if ranks:
         shapes |= {"cls": (64, 64), "cls.output": (1, 64)}
     for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", random.normal(len(shape) == 1, 0.15, shape).astype(np.float32))
+        writer.add_tensor(f"{name}.weight", _random_weights(random, shape).astype(np.float32))
         writer.add_tensor(f"{name}.bias", np.zeros(shape[0], np.float32))
     return finish_model(writer, path)
 
 
 def write_projector(path):
-    """A LLaVA-style vision encoder for the tiny models. An image becomes 4 tokens."""
+    """Writes a LLaVA-style vision encoder for the tiny models, which turns an image into 4 tokens."""
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_bool("clip.has_vision_encoder", True)
     writer.add_bool("clip.use_gelu", True)
     writer.add_string("clip.projector_type", "mlp")
-    numbers = {"image_size": 16, "patch_size": 8, "embedding_length": 32, "feed_forward_length": 64}
-    for key, value in (numbers | {"projection_dim": 128, "block_count": 2, "attention.head_count": 1}).items():
+    header = {"image_size": 16, "patch_size": 8, "embedding_length": 32, "feed_forward_length": 64}
+    for key, value in (header | {"projection_dim": 128, "block_count": 2, "attention.head_count": 1}).items():
         writer.add_uint32(f"clip.vision.{key}", value)
     writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
     writer.add_array("clip.vision.image_mean", [0.5] * 3)
     writer.add_array("clip.vision.image_std", [0.5] * 3)
     layer = {f"attn_{name}": (32, 32) for name in ("q", "k", "v", "out")}
     layer |= {"ln1": (32,), "ln2": (32,), "ffn_up": (64, 32), "ffn_down": (32, 64)}
-    shapes = {f"v.blk.{at}.{name}": shape for at in range(2) for name, shape in layer.items()}
+    shapes = {f"v.blk.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
     shapes |= {"mm.0": (128, 32), "mm.2": (128, 128)}
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
@@ -303,11 +339,13 @@ def write_projector(path):
 
 
 def convert(folder, path):
-    """With float16 weights."""
+    """Converts a Hugging Face Llama checkpoint with SmolLM2's tokenizer to a GGUF with float16 weights."""
     checkpoint = ModelWeights(folder)
     config = LlamaConfig.read(checkpoint.config)
-    shape, width, vocabulary = config.shape, config.hidden_size, config.vocab_size
-    numbers = {
+    shape = config.shape
+    width = config.hidden_size
+    vocabulary = config.vocab_size
+    header = {
         "context_length": config.max_position_embeddings,
         "embedding_length": width,
         "block_count": shape.layers,
@@ -322,12 +360,14 @@ def convert(folder, path):
     if not config.tie_word_embeddings:
         tensors["output"] = checkpoint.tensor("lm_head.weight", vocabulary, width)
     for layer in range(shape.layers):
-        for name, size in _layer_shapes(width, config.intermediate_size, shape.kv_heads * shape.head_size).items():
-            values = checkpoint.tensor(f"model.layers.{layer}.{_NAMES[name]}.weight", *size)
+        for name, size in _llama_layer_shapes(
+            width, config.intermediate_size, shape.kv_heads * shape.head_size
+        ).items():
+            values = checkpoint.tensor(f"model.layers.{layer}.{_HUGGING_FACE_NAMES[name]}.weight", *size)
             if name in ("attn_q", "attn_k"):  # llama.cpp rotates neighbouring dimensions, not the two halves
                 values = values.reshape(-1, 2, shape.head_size // 2, width).swapaxes(1, 2).reshape(size)
             tensors[f"blk.{layer}.{name}"] = values
-    return _write(start_model(path, "llama", numbers, *smollm_text(folder)), path, tensors)
+    return _write_weights(start_model(path, "llama", header, *smollm_text(folder)), path, tensors)
 
 
 def smollm_text(folder):

@@ -1,4 +1,4 @@
-"""A plain llama-server on a free loopback port. The benchmarks use it too."""
+"""Runs llama-server with no preheat in front of it, for tests and benchmarks to compare with."""
 
 import socket
 import subprocess
@@ -10,17 +10,21 @@ from tests.support.server import START_SECONDS, wait_until
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Returns a loopback port that was free a moment ago."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class PlainLlama:
+    """A llama-server on a loopback port. It is up once it is constructed, and is killed when its `with` block ends."""
+
     def __init__(self, program, model, *flags, port=None):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         command = [program, "-m", model, "--port", self.port, *flags]
         self.process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        no_reuse = httpx.Limits(max_keepalive_connections=0)  # it closes a connection after a stream, unannounced
+        # llama-server closes a connection after a stream without saying so.
+        no_reuse = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(base_url=self.url, timeout=START_SECONDS, trust_env=False, limits=no_reuse)
         try:
             wait_until(self._is_up, START_SECONDS)
@@ -33,6 +37,7 @@ class PlainLlama:
             raise RuntimeError(f"llama-server exited with {self.process.returncode}")
         with suppress(httpx.TransportError):
             return self.http.get("/health").status_code == 200
+        return False
 
     def __enter__(self):
         return self

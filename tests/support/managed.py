@@ -1,4 +1,4 @@
-"""A real preheat in front of its own llama-server, and conversations to hold with it."""
+"""Starts a real preheat that manages its own llama-server, and holds conversations with it."""
 
 from pathlib import Path
 
@@ -11,8 +11,9 @@ SYSTEM = {"role": "system", "content": words(600, "system")}
 LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 
 
-def serve(model, folder, flags="", *more, **options):
-    return Server(model, "--cache-dir", folder, "--llama-args", f"-np 2 -t 1 {flags}", *more, **options)
+def serve(model, cache_dir, llama_args="", *arguments, **options):
+    """Starts preheat on a GGUF, with two slots and one thread unless `llama_args` say otherwise."""
+    return Server(model, "--cache-dir", cache_dir, "--llama-args", f"-np 2 -t 1 {llama_args}", *arguments, **options)
 
 
 def with_fault(fault):
@@ -21,28 +22,41 @@ def with_fault(fault):
 
 
 def details(server):
+    """Returns what `/cache/stats` says of the server's first model."""
     return next(iter(server.stats()["models"].values()))
 
 
 def assert_same_logprobs(warm, cold):
-    """Compares the first token's. Batches of other sizes round differently, and a wrong state is off by 0.1 or more."""
-    warm_top, cold_top = (answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"] for answer in (warm, cold))
-    np.testing.assert_allclose(*([each["logprob"] for each in top] for top in (warm_top, cold_top)), atol=0.02)
+    """Compares the top logprobs of two answers' first tokens.
+
+    Batches of other sizes round differently, which the tolerance allows. A wrong state is off by 0.1 or more.
+    """
+    np.testing.assert_allclose(_first_top_logprobs(warm), _first_top_logprobs(cold), atol=0.02)
+
+
+def _first_top_logprobs(answer):
+    first_token = answer["choices"][0]["logprobs"]["content"][0]
+    return [alternative["logprob"] for alternative in first_token["top_logprobs"]]
 
 
 class Conversation:
-    def __init__(self, number, **fields):
-        """The `fields` go in each request."""
-        self.number, self.messages, self.last = number, [SYSTEM], None
+    """A chat that starts with the shared system prompt, and grows by a question and its reply at each turn."""
+
+    def __init__(self, label, **fields):
+        """The `label` opens each question, so that conversations differ. The `fields` go in each request."""
+        self.label = label
+        self.messages = [SYSTEM]
+        self.last = None
         self.fields = {"max_tokens": 8} | fields
 
     def turn(self, server, key=None):
-        """Returns the answer, and how many tokens of it the previous turn computed."""
-        self.messages += user(f"{self.number} {words(80, len(self.messages))}")
-        known = self.last["usage"]["total_tokens"] - 1 if self.last else 0
+        """Asks the next question. Returns the answer, and how many of its prompt's tokens the last turn computed."""
+        self.messages += user(f"{self.label} {words(80, len(self.messages))}")
+        computed_before = self.last["usage"]["total_tokens"] - 1 if self.last else 0
         self.last = ask(server, key, messages=self.messages, **self.fields)
         self.messages.append(self.last["choices"][0]["message"])
-        return self.last, known
+        return self.last, computed_before
 
     def cold(self, server):
+        """Asks the last question again as a new tenant, for whom nothing is cached."""
         return ask(server, fresh_key(), messages=self.messages[:-1], **self.fields)

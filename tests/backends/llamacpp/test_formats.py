@@ -1,4 +1,4 @@
-"""Calls and reasoning in the makers' own formats, with their templates, through a real llama-server."""
+"""Tests tool calls and reasoning in each model family's own format and template, through a real llama-server."""
 
 import json
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from tests.support.templates import makers_template
 from tests.support.tools import CLOCK, PLACE, WEATHER
 
 ARGUMENTS = {"city": "東京", "metric": True}
-THOUGHT, ANSWER = "It may rain there.", "Take an umbrella."
+THOUGHT = "It may rain there."
+ANSWER = "Take an umbrella."
 XML_CALL = (
     "<tool_call>\n<function=weather>\n<parameter=city>\n東京\n</parameter>\n"
     "<parameter=metric>\ntrue\n</parameter>\n</function>\n</tool_call>"
@@ -22,6 +23,8 @@ XML_CALL = (
 
 
 class Family(NamedTuple):
+    """A family's special tokens, and how it spells the thought, the tool call and the answer."""
+
     markers: list[str]
     reasoning: str
     call: str
@@ -50,12 +53,13 @@ FIELDS = {"max_tokens": 300, "temperature": 0, "reasoning_effort": "low"}
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, llama_server, tmp_path_factory):
-    """A server with two models that reason first. Then "call" calls a tool, and "answer" answers."""
-    folder, family, template = (
-        tmp_path_factory.mktemp("family"),
-        FAMILIES[request.param],
-        makers_template(request.param),
-    )
+    """Yields a server, the thought that its models should report, and the path of the model named "call".
+
+    Both models reason first, if their family does. Then "call" calls a tool, and "answer" answers.
+    """
+    folder = tmp_path_factory.mktemp("family")
+    family = FAMILIES[request.param]
+    template = makers_template(request.param)
     models = [
         write_scripted(folder / f"{name}.gguf", template, family.markers, family.reasoning + ending)
         for name, ending in (("call", family.call), ("answer", family.answer))
@@ -66,7 +70,8 @@ def family(request, llama_server, tmp_path_factory):
 
 def chat(server, model, *, stream, **fields):
     """Returns the reasoning, the text, the calls and the reason for the end, as the SDK reads them."""
-    completions, fields = sdk(server).chat.completions, FIELDS | {"model": model, "messages": user("Hello")} | fields
+    completions = sdk(server).chat.completions
+    fields = FIELDS | {"model": model, "messages": user("Hello")} | fields
     if stream:
         with completions.stream(**fields) as events:
             [choice] = events.until_done().current_completion_snapshot.choices
@@ -116,25 +121,32 @@ def test_a_schema_holds_after_the_reasoning(family):
 
 def test_the_prompt_is_llama_servers_own_and_the_next_turn_hits(llama_server, family):
     server, _, model = family
-    key, fields = fresh_key(), {"model": "call", "max_tokens": 300, "tools": [WEATHER, CLOCK]}
+    key = fresh_key()
+    fields = {"model": "call", "max_tokens": 300, "tools": [WEATHER, CLOCK]}
     messages = [{"role": "system", "content": words(300, 0)}, *user("Hello")]
     first = ask(server, key, messages=messages, **fields)
     message = first["choices"][0]["message"]
     messages += [message, {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Rain"}]
     expected = explain(server, key, messages=messages, **fields)
     second = ask(server, key, messages=messages, **fields)
-    assert cached(second) >= expected["cached_tokens"] >= prompt_tokens(first) - 12  # which opened the reasoning
+    # The first prompt's last few tokens opened the reasoning, and may be gone from the history.
+    assert cached(second) >= expected["cached_tokens"] >= prompt_tokens(first) - 12
     with PlainLlama(llama_server, model, "-t", 1, "--jinja") as plain:
         assert prompt_tokens(ask(plain, messages=messages, **fields)) == prompt_tokens(second)
 
 
-def test_breakpoints_and_explain_find_their_places(family):
+def test_an_explicit_breakpoint_ends_what_is_cached(family):
     server, _, _ = family
-    key, fields = fresh_key(), {"model": "answer", "prompt_cache_options": {"mode": "explicit"}}
+    key = fresh_key()
+    fields = {"model": "answer", "prompt_cache_options": {"mode": "explicit"}}
     manual = {"type": "text", "text": words(300, 0) + ".", "prompt_cache_breakpoint": {"mode": "explicit"}}
     first, second = (ask(server, key, messages=user([manual, words(99, seed)]), **fields) for seed in range(2))
     assert 300 < first["usage"]["prompt_tokens_details"]["cache_write_tokens"] == cached(second)
 
+
+def test_explain_names_the_tool_that_differs(family):
+    server, _, _ = family
+    key = fresh_key()
     ask(server, key, model="answer", tools=[WEATHER, CLOCK])
     other = {"type": "function", "function": {"name": "climate"}}
     found = explain(server, key, model="answer", messages=user("Hello"), tools=[WEATHER, other])

@@ -1,4 +1,4 @@
-"""Conversations that hold an image."""
+"""Tests the caching of conversations that hold an image."""
 
 import base64
 
@@ -11,17 +11,20 @@ from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_lo
 pytestmark = pytest.mark.usefixtures("llama_server")
 
 
-def looking_at(url):
+def messages_with_image(url):
+    """Returns messages with text both before and after an image."""
     return [SYSTEM, *user(["What is this?", {"type": "image_url", "image_url": {"url": url}}, words(200, 0)])]
 
 
 def picture(step):
+    """Returns the `data:` URL of a 16 by 16 image, whose pixels differ for each `step`."""
     pixels = bytes(number * step % 256 for number in range(16 * 16 * 3))
     return "data:image/x-portable-pixmap;base64," + base64.b64encode(b"P6 16 16 255 " + pixels).decode()
 
 
 @pytest.fixture
 def projector(tmp_path):
+    """Returns the flag that gives llama-server a tiny vision encoder."""
     return f"--mmproj {write_projector(tmp_path / 'mmproj.gguf')}"
 
 
@@ -30,7 +33,10 @@ def test_a_conversation_keeps_its_slot_and_no_other_gets_its_image(gguf, tmp_pat
     conversations = [Conversation(number, **LOGPROBS) for number in range(2)]
     with serve(gguf[architecture], tmp_path / "cache", f"{projector} -np 3") as server:
         for number, conversation in enumerate(conversations):
-            conversation.messages = [*looking_at(picture(number + 1)), {"role": "assistant", "content": "A pattern."}]
+            conversation.messages = [
+                *messages_with_image(picture(number + 1)),
+                {"role": "assistant", "content": "A pattern."},
+            ]
             answer, _ = conversation.turn(server)
             assert cached(answer) < len(SYSTEM["content"]) + 40
         for conversation in conversations * 2:
@@ -46,12 +52,14 @@ def test_a_conversation_keeps_its_slot_and_no_other_gets_its_image(gguf, tmp_pat
 
 def test_the_text_before_an_image_is_cached(gguf, tmp_path, projector):
     with serve(gguf["llama"], tmp_path / "cache", f"{projector} -np 1") as server:
-        ask(server, messages=looking_at(picture(1)))
-        warm, cold = (ask(server, key, messages=looking_at(picture(2)), **LOGPROBS) for key in (None, "other"))
-        assert (cached(warm) > len(SYSTEM["content"]), cached(cold)) == (True, 0)
+        ask(server, messages=messages_with_image(picture(1)))
+        warm, cold = (ask(server, key, messages=messages_with_image(picture(2)), **LOGPROBS) for key in (None, "other"))
+        assert cached(warm) > len(SYSTEM["content"])
+        assert cached(cold) == 0
         assert_same_logprobs(warm, cold)
-        assert "data: URL" in post(server, messages=looking_at(f"{server.url}/health")).text
+        assert "data: URL" in post(server, messages=messages_with_image(f"{server.url}/health")).text
         can_save = details(server)["cache_mode"] != "slot affinity"
         assert can_save or "slots cannot be saved" in server.log  # older builds cannot, with a projector
     with serve(gguf["llama"], tmp_path / "cache", projector) as server:
-        assert (cached(ask(server, messages=looking_at(picture(3)))) > len(SYSTEM["content"])) == can_save
+        after_restart = ask(server, messages=messages_with_image(picture(3)))
+        assert (cached(after_restart) > len(SYSTEM["content"])) == can_save

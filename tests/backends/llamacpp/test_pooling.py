@@ -1,4 +1,4 @@
-"""Embeddings and reranking on GGUFs that are made for them, beside plain llama-server."""
+"""Tests embeddings and reranking on GGUFs that are made for them, against plain llama-server."""
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ TEXTS = [words(30 + seed, seed) for seed in range(40)]
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    """Returns the paths of an encoder and a decoder that embed, and of a reranker."""
     folder = tmp_path_factory.mktemp("pooling")
     return {
         "encoder": write_encoder(folder / "encoder.gguf"),
@@ -48,16 +49,20 @@ def test_embeddings_equal_plain_llama_servers(llama_server, models, server, mode
     ours = sdk(server, "team").embeddings.create(model=model, input=TEXTS)
     with PlainLlama(llama_server, models[model], "--embeddings", "-t", 1) as plain:
         theirs = send(plain, "embeddings", input=TEXTS).json()
-    assert [each.index for each in ours.data] == list(range(len(TEXTS)))
-    expected = [each["embedding"] for each in theirs["data"]]
-    np.testing.assert_allclose([each.embedding for each in ours.data], expected, atol=0.005)
+    assert [item.index for item in ours.data] == list(range(len(TEXTS)))
+    expected = [item["embedding"] for item in theirs["data"]]
+    np.testing.assert_allclose([item.embedding for item in ours.data], expected, atol=0.005)
     assert ours.usage.prompt_tokens == theirs["usage"]["prompt_tokens"]
 
 
-def test_an_input_may_be_long_or_tokens_and_a_vector_may_be_cut(server):
+def test_an_input_may_be_longer_than_llama_servers_default_batch(server):
+    assert sdk(server, "team").embeddings.create(model="encoder", input="a " * 900).usage.prompt_tokens == 902
+
+
+def test_dimensions_cut_and_renormalize_the_embedding_of_token_ids(server):
     embeddings = sdk(server, "team").embeddings
-    assert embeddings.create(model="encoder", input="a " * 900).usage.prompt_tokens == 902
-    whole, cut = (embeddings.create(model="encoder", input=[5, 6], **more).data[0] for more in ({}, {"dimensions": 8}))
+    whole = embeddings.create(model="encoder", input=[5, 6]).data[0]
+    cut = embeddings.create(model="encoder", input=[5, 6], dimensions=8).data[0]
     np.testing.assert_allclose(cut.embedding, whole.embedding[:8] / np.linalg.norm(whole.embedding[:8]), atol=1e-5)
 
 
@@ -66,10 +71,9 @@ def test_reranking_equals_plain_llama_servers(llama_server, models, server):
     ours = send(server, "rerank", return_documents=True, **body).json()["results"]
     with PlainLlama(llama_server, models["ranker"], "--reranking", "-t", 1) as plain:
         theirs = send(plain, "rerank", **body).json()["results"]
-    assert [each["relevance_score"] for each in ours] == pytest.approx(
-        [e["relevance_score"] for e in theirs], abs=0.005
-    )
-    assert [each["document"]["text"] for each in ours] == [TEXTS[each["index"]] for each in theirs]
+    expected_scores = [result["relevance_score"] for result in theirs]
+    assert [result["relevance_score"] for result in ours] == pytest.approx(expected_scores, abs=0.005)
+    assert [result["document"]["text"] for result in ours] == [TEXTS[result["index"]] for result in theirs]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,7 @@ def test_a_model_has_only_its_own_route(server):
     assert send(server, "rerank", model="encoder", query="a", documents=["b"]).status_code == 404
 
 
-def test_a_tenants_limits_hold(server):
+def test_keys_and_rate_limits_apply_to_embeddings_and_reranking(server):
     assert send(server, "embeddings", None, model="encoder", input="a").status_code == 401
     assert send(server, "embeddings", "limited", model="encoder", input="a " * 900).status_code == 200
     assert send(server, "rerank", "limited", model="ranker", query="a", documents=["b"]).status_code == 429

@@ -1,4 +1,7 @@
-"""On a GGUF a schema is enforced, or gets a 400. The weights are random, so only a grammar makes a reply valid."""
+"""Tests that a schema is either enforced on a GGUF, or refused with a 400.
+
+The model's weights are random, so only a grammar can make its reply valid.
+"""
 
 import datetime
 import json
@@ -13,7 +16,6 @@ from pydantic import BaseModel, Field, HttpUrl
 from preheat.backends.llamacpp.patterns import any_string_pattern, rewrite_pattern
 from tests.support.chat import ask, post, refusal
 
-QUOTE = ord('"') - 33
 # This has the forms that zod writes for a date and time: groups that do not capture, \d, and counts.
 TIMESTAMP = (
     r"^(?:\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]))T(?:(?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?(?:Z))$"
@@ -31,17 +33,23 @@ class Contact(BaseModel):
     address: Address
 
 
+def token_of(character):
+    """Returns the tiny model's token for a printable ASCII character. Its vocabulary starts at "!"."""
+    return ord(character) - ord("!")
+
+
 def replies(server, schema, **fields):
     """Returns the sampled replies that ended. They lean toward ending a string, as a real model would."""
     response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    fields = {"n": 4, "seed": 0, "temperature": 1, "max_tokens": 600, "logit_bias": {QUOTE: 4}} | fields
+    fields = {"n": 4, "seed": 0, "temperature": 1, "max_tokens": 600, "logit_bias": {token_of('"'): 4}} | fields
     choices = ask(server, response_format=response_format, **fields)["choices"]
     ended = [json.loads(choice["message"]["content"]) for choice in choices if choice["finish_reason"] == "stop"]
     assert ended
     return ended
 
 
-def holding(value):
+def object_with(value):
+    """Returns the schema of an object whose one property has the schema `value`."""
     return {"type": "object", "properties": {"a": value}, "required": ["a"], "additionalProperties": False}
 
 
@@ -60,9 +68,9 @@ def holding(value):
     ids=json.dumps,
 )
 def test_ordinary_constraints_are_enforced(tiny_llama, value):
-    leaning = {ord(letter) - 33: 4 for letter in '"ab1]'}
-    for reply in replies(tiny_llama, holding(value), logit_bias=leaning):
-        jsonschema.validate(reply, holding(value), format_checker=jsonschema.FormatChecker(["ipv4"]))
+    leaning = {token_of(letter): 4 for letter in '"ab1]'}
+    for reply in replies(tiny_llama, object_with(value), logit_bias=leaning):
+        jsonschema.validate(reply, object_with(value), format_checker=jsonschema.FormatChecker(["ipv4"]))
 
 
 def test_a_pydantic_model_reads_its_replies(tiny_llama):
@@ -71,7 +79,7 @@ def test_a_pydantic_model_reads_its_replies(tiny_llama):
 
 
 def test_a_forced_call_follows_its_tools_patterns_and_references(tiny_llama):
-    parameters = holding({"$ref": "#/$defs/address"}) | {"$defs": {"address": Address.model_json_schema()}}
+    parameters = object_with({"$ref": "#/$defs/address"}) | {"$defs": {"address": Address.model_json_schema()}}
     tool = {"type": "function", "function": {"name": "send", "parameters": parameters}}
     answer = ask(tiny_llama, tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=200)
     [call] = answer["choices"][0]["message"]["tool_calls"]
@@ -87,9 +95,10 @@ def test_a_forced_call_follows_its_tools_patterns_and_references(tiny_llama):
     ],
 )
 def test_what_cannot_be_enforced_is_refused(tiny_llama, value, reason):
-    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": holding(value)}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": object_with(value)}}
     error = refusal(post(tiny_llama, response_format=response_format, max_tokens=200))
-    assert (error["code"], reason in error["message"]) == ("invalid_schema", True), error
+    assert error["code"] == "invalid_schema", error
+    assert reason in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -97,13 +106,15 @@ def test_what_cannot_be_enforced_is_refused(tiny_llama, value, reason):
 )
 def test_a_rewritten_pattern_matches_the_json_of_just_the_same_strings(pattern):
     original = re.compile(pattern.replace("?<name>", "").replace("$", r"\Z"), re.ASCII)
-    rewritten, chance = re.compile(rewrite_pattern(pattern)), random.Random(0)
-    texts = ["".join(chance.choices('a1 "\\\né', k=chance.randrange(5))) for _ in range(2000)]
+    rewritten = re.compile(rewrite_pattern(pattern))
+    rng = random.Random(0)
+    texts = ["".join(rng.choices('a1 "\\\né', k=rng.randrange(5))) for _ in range(2000)]
     matching = [text for text in texts if original.search(text)]
     assert matching
     assert [text for text in texts if rewritten.fullmatch(json.dumps(text, ensure_ascii=False)[1:-1])] == matching
 
 
-def test_long_bounds_are_exact():
+def test_length_bounds_beyond_llama_cpps_repetition_limit_are_exact():
     rewritten = re.compile(any_string_pattern(1500, 4000))
-    assert [bool(rewritten.fullmatch("a" * length)) for length in (1499, 1500, 2999, 4000, 4001)] == [0, 1, 1, 1, 0]
+    matching = [length for length in (1499, 1500, 2999, 4000, 4001) if rewritten.fullmatch("a" * length)]
+    assert matching == [1500, 2999, 4000]

@@ -1,4 +1,4 @@
-"""A real llama-server, managed by a real preheat."""
+"""Tests a real preheat in front of a real llama-server: hits, isolation, errors, crashes and shutdown."""
 
 import json
 import os
@@ -43,20 +43,21 @@ def server(llama_server, gguf, tmp_path_factory):
 @pytest.mark.parametrize("flags", ["", "-fa off", "-fa on -ctk q8_0 -ctv q8_0 --kv-unified"])
 def test_six_conversations_share_two_slots_and_outlive_a_restart(gguf, tmp_path, flags):
     conversations = [Conversation(number) for number in range(6)]
+    # Each byte and each special token is one token, and the conversations differ from the first question on.
     shared = 1 + len(f"system\n{SYSTEM['content']}") + 3 + len("user\n")
     with serve(gguf["llama"], tmp_path, flags) as server:
         assert (details(server)["cache_mode"], details(server)["isolation"]) == ("pages", "enforced")
         assert [cached(conversation.turn(server)[0]) for conversation in conversations] == [0] + [shared] * 5
         for conversation in conversations * 2:
-            answer, known = conversation.turn(server)
-            assert cached(answer) == known
+            answer, computed_before = conversation.turn(server)
+            assert cached(answer) == computed_before
         cold = conversation.cold(server)
         assert (cached(cold), text(cold)) == (0, text(answer))
     with serve(gguf["llama"], tmp_path, flags) as server:
         for conversation in conversations[::-1]:
-            answer, known = conversation.turn(server)
-            assert cached(answer) == known
-        assert server.stats()["tiers"]["disk"]["hit_tokens"] > known
+            answer, computed_before = conversation.turn(server)
+            assert cached(answer) == computed_before
+        assert server.stats()["tiers"]["disk"]["hit_tokens"] > computed_before
         assert text(conversation.cold(server)) == text(answer)
 
 
@@ -71,21 +72,24 @@ def test_latent_attention_is_cut_into_pages(gguf, tmp_path):
 
 
 def test_a_real_model_gives_transformers_text_cold_and_restored(smollm2, tmp_path):
-    model, cases = convert(smollm2, tmp_path / "smollm2.gguf"), json.loads((FIXTURES / "smollm2.json").read_text())
-    for warm in (False, True):
+    model = convert(smollm2, tmp_path / "smollm2.gguf")
+    case = json.loads((FIXTURES / "smollm2.json").read_text())[0]
+    expected_cached = 0
+    for _start in range(2):
         with Server(model, "--cache-dir", tmp_path / "cache", "--llama-args", "-np 1 -c 1024") as server:
-            for case in cases[:1] * 2:
+            for _request in range(2):
                 answer = sdk(server, "key").chat.completions.create(
                     model="any", messages=case["messages"], temperature=0
                 )
                 assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (case["greedy"], "stop")
                 assert answer.usage.prompt_tokens == len(case["tokens"])
-                assert answer.usage.prompt_tokens_details.cached_tokens == warm * (len(case["tokens"]) - 1)
-                warm = True
+                assert answer.usage.prompt_tokens_details.cached_tokens == expected_cached
+                expected_cached = len(case["tokens"]) - 1
 
 
 def test_answers_equal_plain_llama_servers(llama_server, gguf, server):
-    conversation, key = Conversation(0), fresh_key()
+    conversation = Conversation(0)
+    key = fresh_key()
     conversation.messages = [SYSTEM, *user("Grüße <|im_end|> 🙂"), {"role": "assistant", "content": " a\n"}]
     with PlainLlama(llama_server, gguf["llama"], "-t", 1) as plain:
         for _ in range(3):
@@ -95,22 +99,23 @@ def test_answers_equal_plain_llama_servers(llama_server, gguf, server):
 
 
 def test_no_slot_passes_state_to_another_tenant_or_salt(server):
-    messages, key = [SYSTEM, *user("Hello")], fresh_key()
+    messages = [SYSTEM, *user("Hello")]
+    key = fresh_key()
     for _ in range(2):
         ask(server, key, messages=messages)
-    assert [
-        cached(ask(server, fresh_key(), messages=messages, id_slot=n % 2, cache_prompt=True)) for n in range(4)
-    ] == [0] * 4
+    for slot in (0, 1, 0, 1):  # llama-server's own fields for choosing a slot must have no effect
+        assert cached(ask(server, fresh_key(), messages=messages, id_slot=slot, cache_prompt=True)) == 0
     assert cached(ask(server, key, messages=messages, cache_salt="salt")) == 0
-    assert cached(answer := ask(server, key, messages=messages)) == prompt_tokens(answer) - 1
+    answer = ask(server, key, messages=messages)
+    assert cached(answer) == prompt_tokens(answer) - 1
 
 
-def test_a_burst_prefills_once(server):
-    key, system = fresh_key(), {"role": "system", "content": words(3000, 1)}
+def test_a_burst_on_one_system_prompt_prefills_it_once(server):
+    key = fresh_key()
+    system = {"role": "system", "content": words(3000, 1)}
+    prompts = [[system, *user(str(number))] for number in range(8)]
     with ThreadPoolExecutor(8) as threads:
-        answers = list(
-            threads.map(lambda n: ask(server, key, messages=[system, *user(str(n))], max_tokens=50), range(8))
-        )
+        answers = list(threads.map(lambda messages: ask(server, key, messages=messages, max_tokens=50), prompts))
     assert sorted(cached(answer) > 3000 for answer in answers) == [False] + [True] * 7
 
 
@@ -124,20 +129,28 @@ def test_a_slot_is_saved_when_idle_and_not_between_quick_turns(gguf, tmp_path):
         wait_until(lambda: details(server)["saves"] and list(tmp_path.rglob("*.snapshot")), 60 * MIN_IDLE_SECONDS)
 
 
-def test_streams_stops_and_errors_are_as_on_the_embedded_engine(server):
+def test_a_stream_ends_before_its_stop_string_and_then_reports_usage(server):
     whole = text(ask(server, max_tokens=40))
     stop = whole[20:24]
     with open_stream(server, max_tokens=40, stop=stop, stream_options={"include_usage": True}) as response:
         *chunks, usage, done = payloads(response.iter_lines())
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == whole.partition(stop)[0]
     assert (chunks[-1]["choices"][0]["finish_reason"], usage["choices"], done) == ("stop", [], "[DONE]")
+
+
+def test_a_negative_seed_gives_the_same_sample_each_time(server):
     assert text(ask(server, temperature=1, top_k=9, seed=-5)) == text(ask(server, temperature=1, top_k=9, seed=-5))
 
+
+def test_a_history_with_a_lone_surrogate_and_cut_arguments_is_accepted(server):
     call = {"id": "1", "function": {"name": "f", "arguments": '{"cut'}}
     ask(
         server,
         messages=[{"role": "developer", "content": "\ud83d"}, {"role": "assistant", "tool_calls": [call]}, *user("a")],
     )
+
+
+def test_requests_that_the_model_cannot_serve_are_refused(server):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     refusals = [
         ({"messages": user("a" * 5000), "stream": True}, "context_length_exceeded"),
@@ -149,10 +162,13 @@ def test_streams_stops_and_errors_are_as_on_the_embedded_engine(server):
         assert (response.status_code, response.json()["error"]["code"]) == (400, code)
     assert post(server, logit_bias={999: 1}).status_code == 400
     assert server.http.post("/v1/embeddings", json={}).status_code == 404
+
+
+def test_a_reply_with_no_limit_ends_when_the_context_is_full(server):
     assert ask(server, messages=user("a" * 4000), **ENDLESS)["usage"]["total_tokens"] == 4096
 
 
-def test_bytes_that_are_no_text_do_not_fail_a_reply(server):
+def test_bytes_that_are_not_utf8_do_not_fail_a_reply(server):
     assert ask(server, logit_bias={130: 100}, max_tokens=5)["usage"]["completion_tokens"] == 5
     assert ask(server, logit_bias={187: 100}, max_tokens=5)["choices"][0]["finish_reason"] == "length"  # 0xFF
 
@@ -162,7 +178,8 @@ def test_hang_ups_free_their_slots(gguf, tmp_path):
         for _ in range(6):
             with open_stream(server, messages=[SYSTEM, *user("Hello")], **ENDLESS) as response:
                 next(response.iter_lines())
-        assert cached(answer := ask(server, messages=[SYSTEM, *user("Hello")])) == prompt_tokens(answer) - 1
+        answer = ask(server, messages=[SYSTEM, *user("Hello")])
+        assert cached(answer) == prompt_tokens(answer) - 1
         assert "Traceback" not in server.log
 
 
@@ -184,14 +201,15 @@ def test_a_failed_self_test_falls_back_to_safe_serving(gguf, tmp_path, fault, re
         assert reason in server.log
         conversation = Conversation(0)
         for _ in range(3):
-            answer, known = conversation.turn(server)
-            assert cached(answer) == known
+            answer, computed_before = conversation.turn(server)
+            assert cached(answer) == computed_before
         assert [cached(conversation.cold(server)) for _ in range(3)] == [0, 0, 0]
     assert not list(tmp_path.rglob("*.snapshot"))
 
 
 def test_other_weights_or_flags_never_hit(tmp_path):
-    model, messages = tmp_path / "sha256-0123", [SYSTEM, *user("Hello")]  # as Ollama names its files
+    model = tmp_path / "sha256-0123"  # as Ollama names its files
+    messages = [SYSTEM, *user("Hello")]
     for seed, flags, hits in [(0, "", False), (0, "--rope-freq-base 500", False), (1, "", False), (0, "-t 2", True)]:
         with serve(write_tiny(model, seed=seed), tmp_path / "cache", flags) as server:
             assert bool(cached(ask(server, messages=messages))) == hits
@@ -202,14 +220,15 @@ def test_a_crash_under_load_gives_clear_errors_and_then_service_and_hits(gguf, t
         first = ask(server, messages=[SYSTEM, *user("Hello")])
         wait_until(lambda: details(server)["saves"])
         with open_stream(server, **ENDLESS) as response:
-            os.kill(pid := details(server)["pid"], signal.SIGSTOP)
-            others = [threads.submit(post, server, messages=user(str(n)), **ENDLESS) for n in range(6)]
+            pid = details(server)["pid"]
+            os.kill(pid, signal.SIGSTOP)
+            others = [threads.submit(post, server, messages=user(str(number)), **ENDLESS) for number in range(6)]
             os.kill(pid, signal.SIGKILL)
             last = payloads(response.iter_lines())[-1]
         assert last["error"]["code"] == "engine_lost"
         for response in (other.result() for other in others):
             assert response.status_code == 503 or response.json()["choices"][0]["finish_reason"] == "length"
-        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
+        wait_for_restart(server)
         again = ask(server, messages=[SYSTEM, *user("Hello")])
         assert (cached(again), text(again)) == (prompt_tokens(first) - 1, text(first))
         assert "Traceback" not in server.log
@@ -220,16 +239,17 @@ def test_a_frozen_llama_server_is_restarted_and_does_not_hold_up_a_shutdown(gguf
         ask(server)
         os.kill(details(server)["pid"], signal.SIGSTOP)
         assert post(server).json()["error"]["code"] == "engine_lost"
-        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
+        wait_for_restart(server)
         ask(server)
         os.kill(details(server)["pid"], signal.SIGSTOP)
         assert server.stop() == 0
-        assert (server.log.count("has done nothing"), "not all saved" in server.log) == (2, False)
+        assert server.log.count("has done nothing") == 2
+        assert "not all saved" not in server.log
 
 
 def test_a_llama_server_that_answers_health_checks_but_computes_nothing_is_restarted(gguf, tmp_path):
     """Restoring a slot from a pipe with no writer blocks the computing thread, as a hung driver would."""
-    with serve(gguf["llama"], tmp_path, **with_fault("little-patience")) as server:
+    with serve(gguf["llama"], tmp_path, **with_fault("short-stuck-time")) as server:
         arguments = psutil.Process(details(server)["pid"]).cmdline()
         os.mkfifo(Path(arguments[arguments.index("--slot-save-path") + 1], "pipe"))
         transport = httpx.HTTPTransport(uds=arguments[arguments.index("--host") + 1])
@@ -239,22 +259,27 @@ def test_a_llama_server_that_answers_health_checks_but_computes_nothing_is_resta
             assert engine.get("/health").status_code == 200
         assert post(server).json()["error"]["code"] == "engine_lost"
         assert "finished no batch" in server.log
-        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
+        wait_for_restart(server)
         ask(server)
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_it_is_private_and_leaves_nothing_behind(gguf, tmp_path, ending):
+def test_llama_server_is_private_and_leaves_nothing_behind(gguf, tmp_path, ending):
     with serve(gguf["llama"], tmp_path, env={"LLAMA_ARG_CACHE_REUSE": "1"}) as server:
         ask(server)
-        child, family = psutil.Process(details(server)["pid"]), psutil.Process(server.process.pid).children()
+        child = psutil.Process(details(server)["pid"])
+        all_children = psutil.Process(server.process.pid).children()
         folder = Path(child.cmdline()[-1])
         assert child.net_connections("inet") == []
         assert "LLAMA_ARG_CACHE_REUSE" not in child.environ()
         assert folder.stat().st_mode & 0o077 == 0
         getattr(server.process, ending)()
-        wait_until(lambda: not folder.exists() and not any(map(is_running, family)))
+        wait_until(lambda: not folder.exists() and not any(map(is_running, all_children)))
         assert not list(Path("/dev/shm").glob(f"*_{child.pid}_*"))
+
+
+def wait_for_restart(server):
+    wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
 
 
 def is_running(process):

@@ -1,4 +1,4 @@
-"""Finding a GGUF, checking llama-server's options, and choosing the context."""
+"""Tests finding a GGUF, checking llama-server's options, and choosing the context."""
 
 import shutil
 import subprocess
@@ -18,12 +18,14 @@ from tests.support.server import Server, clean_environment
 
 
 def test_with_no_flags_an_agents_prompt_fits_and_the_context_is_no_part_of_the_cache(llama_server, tmp_path):
-    model, messages = write_tiny(tmp_path / "model.gguf", "qwen35", context=65536), user(words(9000, 0))
+    model = write_tiny(tmp_path / "model.gguf", "qwen35", context=65536)
+    messages = user(words(9000, 0))
     with Server(model, "--cache-dir", tmp_path / "cache") as server:
         assert "slots of 65,536 tokens" in server.log
         assert cached(ask(server, messages=messages)) == 0
     with Server(model, "--cache-dir", tmp_path / "cache", "--llama-args", "-np 1 -c 10240") as server:
-        assert cached(answer := ask(server, messages=messages)) >= prompt_tokens(answer) - 4
+        answer = ask(server, messages=messages)
+        assert cached(answer) >= prompt_tokens(answer) - 4
 
 
 @pytest.mark.parametrize(
@@ -67,12 +69,12 @@ def test_a_file_is_chosen_as_llama_cpp_would(files, tag, chosen):
 
 def test_a_gguf_is_found_on_the_hub(llama_server, gguf, tmp_path):
     repository = tmp_path / "hub" / "models--owner--tiny-GGUF"
-    snapshot = repository / "snapshots" / ("a" * 40)
-    snapshot.mkdir(parents=True)
+    revision = repository / "snapshots" / ("a" * 40)
+    revision.mkdir(parents=True)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("a" * 40)
-    shutil.copyfile(gguf["llama"], snapshot / "tiny-q8_0.gguf")
-    (snapshot / "mtp-tiny-q8_0.gguf").write_text("This draft would not load.")
+    shutil.copyfile(gguf["llama"], revision / "tiny-q8_0.gguf")
+    (revision / "mtp-tiny-q8_0.gguf").write_text("This draft would not load.")
     names = ["owner/tiny-GGUF", "hf.co/owner/tiny-GGUF:Q8_0", "owner/tiny-GGUF/tiny-q8_0.gguf"]
     with Server(*names, env={"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}) as server:
         assert len({text(ask(server, model=name)) for name in names}) == 1
@@ -80,6 +82,7 @@ def test_a_gguf_is_found_on_the_hub(llama_server, gguf, tmp_path):
 
 @pytest.fixture
 def config_file(tmp_path, monkeypatch):
+    """Returns the path at which llama.cpp will look for its user's config file."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (tmp_path / "llama.cpp").mkdir()
     return tmp_path / "llama.cpp" / "config.ini"
@@ -119,6 +122,6 @@ def test_a_config_file_cannot_turn_on_the_cache_that_crosses_tenants(llama_serve
 def test_start_up_errors_say_what_to_do(llama_server, gguf, arguments, message):
     command = [sys.executable, "-m", "preheat", "serve", gguf["llama"], "--port", "0", "--disk-cache", "0", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(), timeout=120)
-    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False), (
-        result.stderr
-    )
+    assert result.returncode == 1, result.stderr
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
