@@ -1,3 +1,5 @@
+"""The fixtures that the whole suite shares: devices, models, outside programs and long-lived servers."""
+
 import shutil
 
 import pytest
@@ -14,6 +16,7 @@ from tests.support.server import Server
 
 @pytest.fixture(scope="session")
 def adapter():
+    """Returns a WebGPU adapter, which may be a software one."""
     try:
         return find_adapter(allow_software=True)
     except PreheatError as error:
@@ -22,6 +25,7 @@ def adapter():
 
 @pytest.fixture(scope="session", params=["cpu", "gpu"])
 def device(request):
+    """Runs a test once on the CPU device and once on the WebGPU device."""
     if request.param == "gpu":
         request.getfixturevalue("adapter")
     return open_device(request.param)
@@ -29,7 +33,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """The real model's folder."""
+    """Returns the folder of SmolLM2-135M-Instruct, and downloads the model if it is not in the hub's cache."""
     try:
         return find_model(SMOLLM2, ["*.json", "*.safetensors"])
     except PreheatError as error:
@@ -38,24 +42,32 @@ def smollm2():
 
 @pytest.fixture(scope="session")
 def smollm2_server(smollm2):
+    """Serves SmolLM2 on the CPU, for tests that need a trained model's replies or a real tokenizer."""
     with Server(SMOLLM2, "--device", "cpu", "--device-cache", "1GiB") as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def llama_server():
-    return shutil.which("llama-server") or missing("llama-server is not on PATH; conda-forge's llama.cpp has it")
+    """Returns the path of the llama-server program."""
+    program = shutil.which("llama-server")
+    if not program:
+        missing("llama-server is not on PATH; conda-forge's llama.cpp has it")
+    return program
 
 
 @pytest.fixture(scope="session")
 def valkey_server():
+    """Returns the path of the valkey-server program, or of redis-server, which speaks the same protocol."""
     program = shutil.which("valkey-server") or shutil.which("redis-server")
-    return program or missing("valkey-server is not on PATH; conda-forge has it, and Debian has redis-server")
+    if not program:
+        missing("valkey-server is not on PATH; conda-forge has it, and Debian has redis-server")
+    return program
 
 
 @pytest.fixture(scope="session")
 def gguf(tmp_path_factory):
-    """Tiny GGUF models, by architecture."""
+    """Writes tiny GGUF models with random weights, and returns their paths by architecture."""
     folder = tmp_path_factory.mktemp("gguf")
     architectures = ("llama", "lfm2", "gemma2", "qwen35", "deepseek2")
     return {name: write_tiny(folder / f"{name}.gguf", name) for name in architectures}
@@ -63,17 +75,22 @@ def gguf(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server():
+    """Serves the tiny Qwen3 on the embedded engine, with request limits low enough for a test to reach.
+
+    The server is in open mode, where every API key is a tenant, so a test gets an empty cache by using `fresh_key()`.
+    """
     with Server(tiny("qwen3"), "--device", "cpu", "--max-body", "1MiB", "--max-messages", "50") as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(llama_server, gguf):
+    """Serves a tiny GGUF through llama-server, with two slots and one thread."""
     with Server(gguf["llama"], "--llama-args", "-np 2 -t 1") as server:
         yield server
 
 
 @pytest.fixture(scope="session", params=["embedded", "llama.cpp"])
 def local_server(request):
-    """A tiny model on each backend for which preheat makes the prompt and reads the reply."""
+    """Runs a test on the embedded engine and on llama.cpp. For both, preheat makes the prompt and parses the reply."""
     return request.getfixturevalue("tiny_server" if request.param == "embedded" else "tiny_llama")

@@ -1,4 +1,4 @@
-"""The models that tests use. tests/fixtures/make_references.py made the tiny ones."""
+"""Locates the models that tests use. The tiny ones have random weights, from tests/fixtures/make_references.py."""
 
 import json
 import shutil
@@ -6,18 +6,26 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FAMILIES = sorted(folder.name for folder in (FIXTURES / "models").iterdir())
-HYBRID = "lfm2"
+HYBRID = "lfm2"  # the family that has recurrent layers beside its attention layers
 EXPORTS = FIXTURES / "onnx"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY_END = 291  # <|im_end|> of the tiny Qwens
+TINY_END = 291  # the id of <|im_end|>, which ends a reply of the tiny Qwen models
 
 
 def tiny(family):
+    """Returns the folder of a family's tiny checkpoint."""
     return FIXTURES / "models" / family
 
 
+def tiny_token(character):
+    """Returns the token id of a visible ASCII character in the tiny byte-level vocabularies, which start at "!"."""
+    return ord(character) - ord("!")
+
+
 def altered(family, folder, file="config.json", **changes):
-    """A copy of a tiny model, with some keys of one JSON file changed."""
+    """Copies a tiny model into `folder`, sets some keys of one of its JSON files, and returns the folder."""
     shutil.copytree(tiny(family), folder, dirs_exist_ok=True)
-    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+    path = folder / file
+    original = json.loads(path.read_text())
+    path.write_text(json.dumps(original | changes))
     return folder

@@ -1,8 +1,12 @@
+"""Decides what becomes of a test when this machine lacks something that the test needs."""
+
 import os
 
 import pytest
 
 
 def missing(reason):
-    """A test cannot run for lack of a program, an adapter or a model. CI must have them all."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skips the test for lack of a program, an adapter or a model. In CI, which must have them all, it fails."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)

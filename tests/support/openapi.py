@@ -1,4 +1,4 @@
-"""Prints the OpenAPI document of a real server, as openapi/openapi.json has it."""
+"""Prints the OpenAPI document of a real server, in the form in which openapi/openapi.json stores it."""
 
 import json
 
@@ -7,6 +7,7 @@ from tests.support.server import Server
 
 
 def document(server):
+    """Returns the server's OpenAPI document as indented text."""
     return json.dumps(server.http.get("/openapi.json").raise_for_status().json(), indent=2) + "\n"
 
 

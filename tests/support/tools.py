@@ -1,8 +1,8 @@
-"""Tools, and tiny models whose templates write calls in each of the formats."""
+"""Defines sample tools, and builds tiny models whose chat templates write tool calls in each supported format."""
 
 import json
 
-import ml_dtypes  # noqa: F401 (NumPy then knows bfloat16)
+import ml_dtypes  # noqa: F401 (importing it registers bfloat16 with NumPy)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -18,7 +18,8 @@ PLACE = {
 WEATHER = {"type": "function", "function": {"name": "weather", "description": "Look up.", "parameters": PLACE}}
 CLOCK = {"type": "function", "function": {"name": "clock"}}
 
-_CALLS = {
+# For each format, this is the Jinja that writes the tool calls of the message `m`.
+_CALL_TEMPLATES = {
     "hermes": """{% for c in m.tool_calls %}{{ '\\n' if not loop.first }}<tool_call>{{ '\\n' }}\
 {{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}{{ '\\n' }}</tool_call>{% endfor %}""",
     "llama3": """{% if m.tool_calls | length > 1 %}{{ raise_exception('One call a turn.') }}{% endif %}\
@@ -29,31 +30,43 @@ _CALLS = {
     "mistral-args": """{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]\
 {{ c.function.arguments | tojson }}{% endfor %}""",
 }
-FORMATS = list(_CALLS)
-MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
-TOKEN = {"<think>": 292, "</think>": 293} | {marker: 294 + at for at, marker in enumerate(MARKERS[:-2])}
+FORMATS = list(_CALL_TEMPLATES)
+
+# The tiny Qwen3 already has the reasoning markers. `calling_model` appends the call markers to its vocabulary.
+_TINY_VOCAB_SIZE = 294
+_CALL_MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
+MARKERS = [*_CALL_MARKERS, "<think>", "</think>"]
+TOKEN = {"<think>": 292, "</think>": 293}
+TOKEN |= {marker: token for token, marker in enumerate(_CALL_MARKERS, start=_TINY_VOCAB_SIZE)}
 
 
 def template(format_):
-    """With `enable_thinking`, its prompt opens the reasoning."""
+    """Returns a chat template that writes calls in this format. With `enable_thinking`, a prompt ends in <think>."""
     return (
         "{% if tools %}<|im_start|>tools{% for t in tools %}{{ '\\n' }}{{ t | tojson }}{% endfor %}"
         "<|im_end|>{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
         "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-        f"{{% if m.tool_calls %}}{_CALLS[format_]}{{% endif %}}<|im_end|>{{% endfor %}}"
+        f"{{% if m.tool_calls %}}{_CALL_TEMPLATES[format_]}{{% endif %}}<|im_end|>{{% endfor %}}"
         "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{{ '<think>' if enable_thinking }}{% endif %}"
     )
 
 
 def calling_model(format_, folder, *, special=True):
-    """The markers of its calls are special tokens, or plain ones."""
-    added = {str(294 + at): {"content": marker, "special": special} for at, marker in enumerate(MARKERS[:-2])}
+    """Writes a copy of the tiny Qwen3 that calls tools in this format, and returns its folder.
+
+    `special` says whether the call markers are special tokens or plain ones.
+    """
+    added = {str(TOKEN[marker]): {"content": marker, "special": special} for marker in _CALL_MARKERS}
     altered("qwen3", folder, "tokenizer_config.json", added_tokens_decoder=added)
     (folder / "chat_template.jinja").write_text(template(format_))
-    config, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+    # Each new token needs an embedding of its own, and negated copies of the first rows will do.
+    weights = load_file(folder / "model.safetensors")
     for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
         weights[name] = np.concatenate([weights[name], -weights[name][: len(MARKERS)]])
     save_file(weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 294 + len(MARKERS)}))
+
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": _TINY_VOCAB_SIZE + len(MARKERS)}))
     return folder
