@@ -1,4 +1,7 @@
-"""Agent frameworks, unchanged, against SmolLM2-135M-Instruct. So small a model calls a tool only when it must."""
+"""Tests that unmodified agent frameworks work against SmolLM2-135M-Instruct, and hit the cache on every later turn.
+
+A model this small calls a tool only when it must, so the tests force each call with `tool_choice`.
+"""
 
 import asyncio
 import json
@@ -17,9 +20,15 @@ from pydantic import BaseModel
 from tests.support.chat import fresh_key, payloads, strictly, user
 
 QUESTION = "What is the weather in Oslo?"
-TYPES = {"chat.completion": ChatCompletion, "chat.completion.chunk": ChatCompletionChunk, "response": Response}
+ONE_FORCED_CALL = {"tool_choice": "required", "parallel_tool_calls": False}
+SDK_TYPE_BY_OBJECT = {
+    "chat.completion": ChatCompletion,
+    "chat.completion.chunk": ChatCompletionChunk,
+    "response": Response,
+}
 
 
+# The frameworks put the names and docstrings of the next three definitions into the prompt.
 class Weather(BaseModel):
     city: Literal["Oslo", "Lima"]
 
@@ -34,89 +43,103 @@ def weather(city: Literal["Oslo", "Lima"]) -> str:
     return f"It is raining in {city}."
 
 
-class Watched:
-    """A client's options, with which every body and chunk is checked against the SDK's types."""
+class ResponseChecker:
+    """Makes HTTP clients that check every body and chunk against the SDK's types, and record each cache hit."""
 
     def __init__(self, server):
-        self.options = {"base_url": f"{server.url}/v1", "api_key": fresh_key(), "max_retries": 0}
-        self.hits = []
+        self.client_options = {"base_url": f"{server.url}/v1", "api_key": fresh_key(), "max_retries": 0}
+        self.cached_tokens = []  # one entry for each request, in order
 
-    def http(self):
-        return openai.DefaultHttpxClient(event_hooks={"response": [lambda answer: self._check(answer.read())]})
+    def http_client(self):
+        def check(response):
+            self._check(response.read())
 
-    def async_http(self):
-        async def check(answer):
-            self._check(await answer.aread())
+        return openai.DefaultHttpxClient(event_hooks={"response": [check]})
+
+    def async_http_client(self):
+        async def check(response):
+            self._check(await response.aread())
 
         return openai.DefaultAsyncHttpxClient(event_hooks={"response": [check]})
 
     def _check(self, content):
-        bodies = [json.loads(content)] if content.startswith(b"{") else payloads(content.decode().split("\n"))
-        for body in (body for body in bodies if body != "[DONE]"):
-            strictly(TYPES.get(body.get("object"), ResponseStreamEvent), body)
-            if usage := body.get("response", body).get("usage"):
-                self.hits.append((usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"])
+        is_stream = not content.startswith(b"{")
+        bodies = payloads(content.decode().split("\n")) if is_stream else [json.loads(content)]
+        for body in bodies:
+            if body == "[DONE]":
+                continue
+            strictly(SDK_TYPE_BY_OBJECT.get(body.get("object"), ResponseStreamEvent), body)
+            usage = body.get("response", body).get("usage")
+            if usage:
+                details = usage.get("prompt_tokens_details") or usage["input_tokens_details"]
+                self.cached_tokens.append(details["cached_tokens"])
 
 
 @pytest.fixture
-def watched(smollm2_server):
-    yield (watched := Watched(smollm2_server))
-    assert len(watched.hits) == 3
-    assert 0 == watched.hits[0] < watched.hits[1] < watched.hits[2]
+def checker(smollm2_server):
+    """Gives a ResponseChecker, and afterwards checks that the test sent three turns with ever longer cache hits."""
+    checker = ResponseChecker(smollm2_server)
+    yield checker
+    assert len(checker.cached_tokens) == 3
+    first, second, third = checker.cached_tokens
+    assert 0 == first < second < third
 
 
-def test_the_sdks_create_stream_and_parse(watched):
-    chat = openai.OpenAI(**watched.options, http_client=watched.http()).chat.completions
+def test_the_openai_sdk_creates_streams_and_parses_chat_completions(checker):
+    chat = openai.OpenAI(**checker.client_options, http_client=checker.http_client()).chat.completions
     messages = user(QUESTION)
     fields = {"model": "any", "messages": messages, "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}
 
-    def run_tool(answer):
-        [call] = answer.choices[0].message.tool_calls
+    def append_call_and_result(answer):
+        message = answer.choices[0].message
+        [call] = message.tool_calls
         result = weather(**json.loads(call.function.arguments))
-        messages.extend([answer.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": result}])
+        messages.extend([message, {"role": "tool", "tool_call_id": call.id, "content": result}])
 
-    forced = {"tool_choice": "required", "parallel_tool_calls": False}
-    run_tool(chat.create(**fields, **forced))
-    with chat.stream(**fields, **forced, stream_options={"include_usage": True}) as stream:
-        run_tool(answer := stream.get_final_completion())
-    assert answer.choices[0].message.tool_calls[0].function.parsed_arguments == Weather(city="Oslo")
+    append_call_and_result(chat.create(**fields, **ONE_FORCED_CALL))
+
+    with chat.stream(**fields, **ONE_FORCED_CALL, stream_options={"include_usage": True}) as stream:
+        streamed = stream.get_final_completion()
+    append_call_and_result(streamed)
+    assert streamed.choices[0].message.tool_calls[0].function.parsed_arguments == Weather(city="Oslo")
+
     report = chat.parse(**fields, tool_choice="none", response_format=Report).choices[0].message.parsed
     assert report.city == "Oslo"
 
 
-def test_the_sdks_responses(watched):
-    responses = openai.OpenAI(**watched.options, http_client=watched.http()).responses
+def test_the_openai_sdk_streams_creates_and_parses_responses(checker):
+    responses = openai.OpenAI(**checker.client_options, http_client=checker.http_client()).responses
     fields = {"model": "any", "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}
 
-    def after(response):
+    def follow_up(response):
+        """Returns the fields of the next turn, which gives the result of the response's tool call."""
         [call] = response.output
         output = weather(**json.loads(call.arguments))
         result = {"type": "function_call_output", "call_id": call.call_id, "output": output}
         return {"previous_response_id": response.id, "input": [result]}
 
-    forced = {"tool_choice": "required", "parallel_tool_calls": False}
-    with responses.stream(input=QUESTION, **fields, **forced) as stream:
+    with responses.stream(input=QUESTION, **fields, **ONE_FORCED_CALL) as stream:
         first = stream.get_final_response()
-    tools = [own.model_dump(exclude_none=True) for own in first.tools]
-    second = responses.create(**after(first), **fields | {"tools": tools}, **forced)
-    assert responses.parse(**after(second), **fields, tool_choice="none", text_format=Report).output_parsed.city
+    echoed_tools = [definition.model_dump(exclude_none=True) for definition in first.tools]
+    second = responses.create(**follow_up(first), **fields | {"tools": echoed_tools}, **ONE_FORCED_CALL)
+    third = responses.parse(**follow_up(second), **fields, tool_choice="none", text_format=Report)
+    assert third.output_parsed.city
 
 
-@pytest.mark.parametrize("kind", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
-def test_the_agents_sdk(watched, kind):
-    settings = agents.ModelSettings(
-        temperature=0, parallel_tool_calls=False, include_usage=True, tool_choice="required"
-    )
+@pytest.mark.parametrize("model_class", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+def test_the_agents_sdk_runs_a_tool_and_gets_structured_output(checker, model_class):
+    settings = agents.ModelSettings(temperature=0, include_usage=True, **ONE_FORCED_CALL)
 
     class AnswerAfterTheTool(agents.AgentHooks):
         async def on_tool_end(self, *_):
             settings.tool_choice = "none"
 
     async def converse():
+        client = openai.AsyncOpenAI(**checker.client_options, http_client=checker.async_http_client())
         agent = agents.Agent(
             name="Forecaster",
             instructions="Answer briefly.",
-            model=kind("any", openai.AsyncOpenAI(**watched.options, http_client=watched.async_http())),
+            model=model_class("any", client),
             model_settings=settings,
             tools=[agents.function_tool(weather)],
             output_type=Report,
@@ -129,19 +152,26 @@ def test_the_agents_sdk(watched, kind):
         assert [event async for event in second.stream_events()]
         return second.final_output
 
-    agents.set_tracing_disabled(True)  # or it reports to OpenAI
+    agents.set_tracing_disabled(True)  # otherwise the Agents SDK sends traces to OpenAI
     assert isinstance(asyncio.run(converse()), Report)
 
 
-def test_langchain(watched):
-    model = ChatOpenAI(**watched.options, http_client=watched.http(), temperature=0, max_tokens=60, stream_usage=True)
-    look_up, messages = tool(weather), [HumanMessage(QUESTION)]
-    forced = model.bind_tools([look_up], tool_choice="weather")
-    first = forced.invoke(messages)
-    messages += [first, look_up.invoke(first.tool_calls[0])]
-    second, *chunks = forced.stream(messages)
-    second = sum(chunks, second)
-    messages += [second, look_up.invoke(second.tool_calls[0])]
-    last = model.bind_tools([look_up], tool_choice="none").invoke(messages, max_tokens=8)
-    assert (messages[-1].content, bool(last.content)) == (weather("Oslo"), True)
-    assert last.usage_metadata["input_token_details"]["cache_read"] == watched.hits[-1]
+def test_langchain_calls_tools_and_reports_the_cache_hit(checker):
+    model = ChatOpenAI(
+        **checker.client_options, http_client=checker.http_client(), temperature=0, max_tokens=60, stream_usage=True
+    )
+    weather_tool = tool(weather)
+    calling_model = model.bind_tools([weather_tool], tool_choice="weather")
+    messages = [HumanMessage(QUESTION)]
+
+    first = calling_model.invoke(messages)
+    messages += [first, weather_tool.invoke(first.tool_calls[0])]
+
+    first_chunk, *later_chunks = calling_model.stream(messages)
+    second = sum(later_chunks, start=first_chunk)
+    messages += [second, weather_tool.invoke(second.tool_calls[0])]
+
+    last = model.bind_tools([weather_tool], tool_choice="none").invoke(messages, max_tokens=8)
+    assert messages[-1].content == weather("Oslo")
+    assert last.content
+    assert last.usage_metadata["input_token_details"]["cache_read"] == checker.cached_tokens[-1]

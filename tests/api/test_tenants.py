@@ -1,9 +1,14 @@
+"""Tests how API keys map to tenants, and what each tenant may see.
+
+A server with no tenants in its configuration is in open mode, where every key is a tenant of its own.
+"""
+
 import pytest
 
 from preheat.config import Settings
 from preheat.errors import Forbidden
 from preheat.tenancy.tenants import MAX_OPEN_TENANTS, Tenants
-from tests.support.chat import ask, cached, fresh_key, post, user
+from tests.support.chat import ask, cached, fresh_key, post, prompt_tokens, user
 from tests.support.models import tiny
 from tests.support.server import Server, bearer
 
@@ -22,6 +27,7 @@ partition_by = ["user"]
 
 @pytest.fixture
 def server(tmp_path):
+    """Starts a new server with the tenants of CONFIG, whose admin key is "root"."""
     (tmp_path / "preheat.toml").write_text(CONFIG)
     with Server(tiny("qwen3"), "--config", tmp_path / "preheat.toml", env={"ADMIN": "root"}) as server:
         yield server
@@ -38,7 +44,7 @@ def test_only_a_known_key_gets_in(server):
 
 
 def test_a_tenants_keys_share_a_cache_that_a_request_can_only_narrow(server):
-    length = ask(server, "acme-1")["usage"]["prompt_tokens"]
+    length = prompt_tokens(ask(server, "acme-1"))
     assert cached(ask(server, "acme-2", user="ignored")) == length
     assert cached(ask(server, "shop-1", cache_salt="acme", tenant="acme")) == 0
     assert [cached(ask(server, "shop-1", user=name)) for name in ("x", "y", None, "x")] == [0, 0, 0, length]
@@ -46,13 +52,13 @@ def test_a_tenants_keys_share_a_cache_that_a_request_can_only_narrow(server):
 
 def test_the_admin_sees_all_figures_and_a_tenant_only_its_own(server):
     ask(server, "acme-1")
-    length = ask(server, "acme-1")["usage"]["prompt_tokens"]
-    before = server.stats("acme-1")
+    length = prompt_tokens(ask(server, "acme-1"))
+    acme = server.stats("acme-1")
     ask(server, "shop-1", messages=user("Something else, and rather longer than a page."))
-    assert server.stats("acme-1") == before
-    assert list(before["tenants"]) == ["acme"]
-    assert (before["requests"], before["prompt_tokens"], before["hit_rate"]) == (2, 2 * length, 0.5)
-    assert before["tiers"]["device"]["hit_tokens"] == before["cached_tokens"] == length
+    assert server.stats("acme-1") == acme
+    assert list(acme["tenants"]) == ["acme"]
+    assert (acme["requests"], acme["prompt_tokens"], acme["hit_rate"]) == (2, 2 * length, 0.5)
+    assert acme["tiers"]["device"]["hit_tokens"] == acme["cached_tokens"] == length
 
     everything = server.stats("root")
     pages = everything["pages"]
@@ -66,7 +72,8 @@ def test_the_admin_sees_all_figures_and_a_tenant_only_its_own(server):
 def test_open_mode_names_tenants_by_a_hash_and_never_by_the_key(tiny_server):
     key = fresh_key()
     known = tiny_server.stats()["tenants"].keys() | {"anonymous"}
-    ask(tiny_server, key), ask(tiny_server)
+    ask(tiny_server, key)
+    ask(tiny_server)
     stats = tiny_server.stats()
     assert len(stats["tenants"].keys() - known) == 1
     assert stats["tenants"]["anonymous"]["requests"]
@@ -75,14 +82,15 @@ def test_open_mode_names_tenants_by_a_hash_and_never_by_the_key(tiny_server):
 
 def test_open_mode_has_a_limit_on_tenants():
     tenants = Tenants(Settings())
-    first, *_ = (tenants.identify(str(n)) for n in range(MAX_OPEN_TENANTS))
+    first, *_ = (tenants.identify(str(number)) for number in range(MAX_OPEN_TENANTS))
     with pytest.raises(Forbidden, match="limit of 1024"):
         tenants.identify("one more")
     assert tenants.identify("0") == first
 
 
-def test_an_admin_key_guards_open_modes_figures_too():
+def test_in_open_mode_an_admin_key_limits_other_callers_to_their_own_figures():
     tenants = Tenants(Settings(admin_key="root"))
+    # `admin_view` returns the one tenant whose figures the caller may see, or None for all of them.
     assert [tenants.admin_view(key) for key in ("root", None)] == [None, "anonymous"]
 
 
@@ -103,6 +111,6 @@ def test_open_mode_refuses_a_foreign_origin_or_host(tiny_server, headers, status
     assert ("--allow-remote" in response.text) == (status == 403)
 
 
-def test_the_flag_lets_them_in():
+def test_allow_remote_lets_a_foreign_host_in():
     with Server(tiny("qwen3"), "--device", "cpu", "--allow-remote") as server:
         assert server.http.get("/v1/models", headers={"Host": "host.docker.internal"}).status_code == 200

@@ -9,6 +9,7 @@ import string
 import uuid
 
 from openai import OpenAI
+from openai.types.chat import ChatCompletionChunk
 from pydantic import TypeAdapter
 
 from tests.support.models import TINY_END
@@ -94,6 +95,13 @@ def refusal(response, status=400):
 def strictly(type_, value):
     """Parses a JSON value as one of the SDK's types, and raises where a field would have to be coerced."""
     return TypeAdapter(type_).validate_json(json.dumps(value), strict=True)
+
+
+def streamed_choices(server, key=None, **fields):
+    """Streams a chat request, and returns the choice that each chunk holds, as the SDK's type."""
+    with open_stream(server, key, **fields) as response:
+        *chunks, _ = payloads(response.iter_lines())
+    return [strictly(ChatCompletionChunk, chunk).choices[0] for chunk in chunks]
 
 
 def explain(server, key=None, **fields):
