@@ -1,4 +1,7 @@
-"""Checks an installed `preheat` command, which has none of the extras. .ci/installed runs it."""
+"""Checks that a `preheat` command which was installed without any extras can serve a model.
+
+.ci/installed runs this module with the command as its arguments. Pytest does not collect it.
+"""
 
 import os
 import subprocess
@@ -8,14 +11,29 @@ from tests.support.chat import ask, cached, prompt_tokens
 from tests.support.models import EXPORTS, tiny
 from tests.support.server import Server
 
-if __name__ == "__main__":
-    del os.environ["PYTHONPATH"]
-    for device in ("cpu", "gpu"):
-        with Server(tiny("qwen3"), "--device", device, "--device-cache", "4MiB", command=sys.argv[1:]) as server:
-            assert cached(ask(server)) == 0
-            assert cached(repeat := ask(server)) == prompt_tokens(repeat)
-            assert server.stats()["models"]["qwen3"]["device"].startswith(device)
-            server.http.get("/cache").raise_for_status()
-    refused = subprocess.run([*sys.argv[1:], "serve", "--port", "0", EXPORTS / "llama"], capture_output=True, text=True)
+
+def check_serves_with_a_cache_hit(command, device):
+    with Server(tiny("qwen3"), "--device", device, "--device-cache", "4MiB", command=command) as server:
+        assert cached(ask(server)) == 0
+        repeat = ask(server)
+        assert cached(repeat) == prompt_tokens(repeat)
+        assert server.stats()["models"]["qwen3"]["device"].startswith(device)
+        server.http.get("/cache").raise_for_status()  # the dashboard's page has to be in the wheel
+
+
+def check_names_the_missing_extra(command):
+    refused = subprocess.run([*command, "serve", "--port", "0", EXPORTS / "llama"], capture_output=True, text=True)
     assert "needs the extra `onnx`" in refused.stderr, refused.stderr
-    print(f"{sys.argv[1]} answers on both devices")
+
+
+def main():
+    command = sys.argv[1:]
+    del os.environ["PYTHONPATH"]  # the installed command must not import anything from this checkout
+    for device in ("cpu", "gpu"):
+        check_serves_with_a_cache_hit(command, device)
+    check_names_the_missing_extra(command)
+    print(f"{command[0]} answers on both devices")
+
+
+if __name__ == "__main__":
+    main()

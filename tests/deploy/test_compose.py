@@ -1,4 +1,4 @@
-"""docker/, without a Docker engine: Compose checks the files, and their commands run as plain processes."""
+"""Tests docker/ without a Docker engine: Compose parses the files, and their commands run as plain processes."""
 
 import json
 import os
@@ -24,25 +24,37 @@ SECRETS = {"ADMIN_KEY": "admin", "TEAM_KEY": "team", "SALT_KEY": "salt", "VALKEY
 
 
 def instructions():
+    """Returns each instruction of the Dockerfile as its name and the rest of its line."""
     lines = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", " ").splitlines()
     return [line.split(None, 1) for line in lines if line and not line.startswith("#")]
 
 
 @pytest.fixture
 def services():
-    program = shutil.which("docker-compose") or missing("docker-compose is not on PATH; conda-forge has it")
+    """Returns the services of the Compose files by name, as Compose itself resolves them."""
+    program = shutil.which("docker-compose")
+    if not program:
+        missing("docker-compose is not on PATH; conda-forge has it")
     command = [program, "--file", "compose.yaml", "--file", "compose.nvidia.yaml", "config", "--format", "json"]
     env = os.environ | SECRETS | {"MODEL": str(tiny("qwen3"))}
     return json.loads(subprocess.check_output(command, cwd=ROOT / "docker", env=env))["services"]
 
 
-def test_the_image_copies_what_exists_runs_valid_commands_and_is_not_root():
-    included = (ROOT / "docker/Dockerfile.dockerignore").read_text().split()
+def test_the_image_copies_only_files_that_exist_and_are_in_its_build_context():
+    ignore_rules = (ROOT / "docker/Dockerfile.dockerignore").read_text().split()
     for name, rest in instructions():
         if name == "COPY" and not rest.startswith("--from"):
-            assert all((ROOT / path).exists() and f"!{path}" in included for path in rest.split()[:-1])
+            *sources, _ = rest.split()
+            assert all((ROOT / path).exists() and f"!{path}" in ignore_rules for path in sources)
+
+
+def test_the_images_commands_are_valid_shell():
+    for name, rest in instructions():
         if name == "RUN":
             subprocess.run(["sh", "-n", "-c", rest], check=True)
+
+
+def test_the_image_does_not_run_as_root():
     assert int(dict(instructions())["USER"]) > 0
 
 
@@ -51,34 +63,43 @@ def test_replicas_have_shared_memory_for_slot_files(services):
 
 
 def test_the_router_and_replicas_work_together(services, valkey_server, tmp_path):
-    image, hosts = dict(instructions()), {}
+    image = dict(instructions())
+    addresses = {}  # the loopback address of each service that has been started
     assert json.loads(image["ENTRYPOINT"]) == ["preheat", "serve"]
 
-    def here(text):
-        """With this machine's paths and ports for the containers'."""
-        text = re.sub(r"(valkey|replica-.):\d+", lambda found: hosts[found[1]], text)
-        if not text.startswith("/config/"):
-            return text
-        (tmp_path / Path(text).name).write_text(here((ROOT / "docker" / text[1:]).read_text()))
-        return tmp_path / Path(text).name
+    def localized(value):
+        """Swaps containers' addresses for local ones, and the path of a mounted file for that of a localized copy."""
+        value = re.sub(r"(valkey|replica-.):\d+", lambda found: addresses[found[1]], value)
+        if not value.startswith("/config/"):
+            return value
+        original = ROOT / "docker" / value.removeprefix("/")
+        copy = tmp_path / original.name
+        copy.write_text(localized(original.read_text()))
+        return copy
 
     def start(name):
-        env = {key: here(value) for key, value in services[name]["environment"].items()}
-        assert "PREHEAT_HOST=0.0.0.0" in shlex.split(image["ENV"])  # a test stays on loopback
-        server = stack.enter_context(Server(*map(here, services[name]["command"]), env=env))
-        hosts[name] = server.url.removeprefix("http://")
+        """Runs a service's command as a local server."""
+        env = {key: localized(value) for key, value in services[name]["environment"].items()}
+        assert "PREHEAT_HOST=0.0.0.0" in shlex.split(image["ENV"])  # it is not applied, so the test stays on loopback
+        server = stack.enter_context(Server(*map(localized, services[name]["command"]), env=env))
+        addresses[name] = server.url.removeprefix("http://")
         return server
 
-    def is_healthy(host):
-        _, *check = json.loads(image["HEALTHCHECK"].partition("CMD")[2].replace("8000", host.partition(":")[2]))
-        return subprocess.run([sys.executable, *check], capture_output=True).returncode == 0
+    def is_healthy(address):
+        """Runs the image's health check against the server at this address."""
+        port = address.partition(":")[2]
+        command = image["HEALTHCHECK"].partition("CMD")[2].replace("8000", port)
+        _python, *arguments = json.loads(command)
+        return subprocess.run([sys.executable, *arguments], capture_output=True).returncode == 0
 
     with ExitStack() as stack:
-        _, config, *flags = map(here, services["valkey"]["command"])
-        hosts["valkey"] = f"127.0.0.1:{stack.enter_context(Valkey(valkey_server, *flags, config=[config])).port}"
+        _, config, *flags = map(localized, services["valkey"]["command"])
+        store = stack.enter_context(Valkey(valkey_server, *flags, config=[config]))
+        addresses["valkey"] = f"127.0.0.1:{store.port}"
         *replicas, router = map(start, ["replica-a", "replica-b", "router"])
-        assert all(is_healthy(hosts[name]) for name in ("replica-a", "replica-b", "router"))
+        assert all(is_healthy(addresses[name]) for name in ("replica-a", "replica-b", "router"))
 
+        # When the replica that holds a prompt stops, the other one loads the prompt from Valkey.
         messages = user(words(900, 0))
         first = ask(router, "team", messages=messages)
         holder = explain(router, "team", messages=messages)["replica"]
