@@ -1,1 +1,1 @@
-"""Measurements. Run each from the repository's root, as `python -m benchmarks.NAME --help`."""
+"""These programs measure preheat. Run each from the repository's root, as `python -m benchmarks.NAME --help`."""

@@ -1,4 +1,7 @@
-"""preheat against llama-server: the same weights, requests and memory for KV, over HTTP, one after the other."""
+"""Compares preheat with llama-server, the peer, on the same weights, requests and memory for KV.
+
+The servers run one after the other, and are measured over HTTP. Each row of the result is one workload.
+"""
 
 import argparse
 import asyncio
@@ -7,7 +10,7 @@ import shlex
 from collections.abc import Awaitable, Callable
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from benchmarks.client import Prompts
@@ -19,35 +22,42 @@ from tests.support.llama import PlainLlama
 from tests.support.server import Server
 
 SLOTS = 8
+SPARE_TOKENS = 1024  # the room in each slot beyond a prompt, for replies and later turns
+PAGE_TOKENS = 16
+KV_ELEMENT_BYTES = {"gpu": 2, "cpu": 4}
 
 
 class Row(NamedTuple):
+    """A workload, and the unit of its figure: "ms", where less is better, or "tokens/s", where more is."""
+
     run: Callable[[Workloads], Awaitable[float]]
     unit: str
 
 
 COMPARED = {
     "conversations": Row(Workloads.conversations, "ms"),
-    "overflow": Row(lambda load: load.conversations(32), "ms"),
+    "overflow": Row(lambda workloads: workloads.conversations(32), "ms"),
     "streams": Row(Workloads.streams, "tokens/s"),
     "burst": Row(Workloads.burst, "ms"),
     "turn": Row(Workloads.one_conversation, "ms"),
     "decode": Row(Workloads.decode, "tokens/s"),
     "prefill": Row(Workloads.prefill, "tokens/s"),
 }
-OURS_ALONE = {
-    "64-streams": Row(lambda load: load.streams(64), "tokens/s"),
-    "64-sampled": Row(lambda load: load.streams(64, temperature=0.8, top_p=0.9), "tokens/s"),
+PREHEAT_ONLY = {
+    "64-streams": Row(lambda workloads: workloads.streams(64), "tokens/s"),
+    "64-sampled": Row(lambda workloads: workloads.streams(64, temperature=0.8, top_p=0.9), "tokens/s"),
     "stall": Row(Workloads.stall, "ms"),
     "repeat": Row(Workloads.repeat, "ms"),
-    "long-turn": Row(lambda load: load.one_conversation(32768), "ms"),
+    "long-turn": Row(lambda workloads: workloads.one_conversation(32768), "ms"),
 }
-ROWS = COMPARED | OURS_ALONE | {"one-round": Row(lambda load: load.conversations(turns=1), "ms")}
+ROWS = COMPARED | PREHEAT_ONLY | {"one-round": Row(lambda workloads: workloads.conversations(turns=1), "ms")}
+
+# --sweep tries every combination of the peer's flags for slot selection, its RAM cache and a unified KV cache.
 SWEEP = [
     " ".join(flags)
     for flags in product(["-sps 0.1", "-sps 0"], ["--cache-ram 0", "--cache-ram 65536"], ["-no-kvu", "-kvu"])
 ]
-# The winners of that sweep, on an H200. With `-sps 0` a lone conversation loses its slot at every turn.
+# These flags won that sweep on an H200, for these rows. With `-sps 0` a lone conversation loses its slot every turn.
 BEST_FLAGS = {
     "--cache-ram 0": ["streams", "turn", "decode", "prefill"],
     "--cache-ram 0 -sps 0 -ub 2048": ["conversations", "overflow", "burst", "prefill"],
@@ -55,11 +65,15 @@ BEST_FLAGS = {
 
 
 def measure(port: int, names: list[str], arguments: argparse.Namespace, label: str) -> dict[str, float]:
+    """Runs the named rows against the server on this port, and prints and returns their figures.
+
+    A row's name is its random seed, so every server gets the same prompts, whichever rows ran before.
+    """
     figures = {}
     for name in names:
-        load = Workloads(port, Prompts(arguments.model, seed=name), arguments.length, arguments.rounds)
+        workloads = Workloads(port, Prompts(arguments.model, seed=name), arguments.length, arguments.rounds)
         try:
-            figures[name] = asyncio.run(asyncio.wait_for(ROWS[name].run(load), arguments.patience))
+            figures[name] = asyncio.run(asyncio.wait_for(ROWS[name].run(workloads), arguments.patience))
         except TimeoutError:
             print(f"{label}: {name} takes over {arguments.patience} s, so the rest is left out", flush=True)
             break
@@ -67,14 +81,55 @@ def measure(port: int, names: list[str], arguments: argparse.Namespace, label: s
     return figures
 
 
-def trials(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
-    """Each set of the peer's flags, and the rows to run with it."""
-    names = [name for name in arguments.rows if name not in OURS_ALONE]
+def measure_preheat(arguments: argparse.Namespace, kv_tokens: int) -> dict[str, float]:
+    """Returns preheat's figure for each row, with a device cache that holds `kv_tokens` tokens."""
+    shape = LlamaConfig.read(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).shape
+    pool_bytes = kv_tokens * shape.page_elements // PAGE_TOKENS * KV_ELEMENT_BYTES[arguments.device]
+    flags = ["--device", arguments.device, "--device-cache", pool_bytes]
+    if arguments.device == "gpu":
+        flags += ["--ram-cache", "64GiB"]
+    with Server(arguments.model, *flags) as server:
+        print(server.log, flush=True)
+        return measure(urlsplit(server.url).port or 0, arguments.rows, arguments, "preheat")
+
+
+def measure_peer(arguments: argparse.Namespace, kv_tokens: int) -> dict[str, list[float]]:
+    """Returns llama-server's figures for each row: one for each set of flags that the row ran with."""
+    common_flags = ["-np", SLOTS, "-c", kv_tokens]
+    if arguments.device == "gpu":
+        common_flags += ["-ngl", 99, "-fa", "on"]
+    figures: dict[str, list[float]] = {}
+    for flags, names in peer_trials(arguments):
+        with PlainLlama(arguments.llama_server, arguments.gguf, *common_flags, *shlex.split(flags)) as peer:
+            for name, figure in measure(peer.port, names, arguments, f"llama-server {flags}").items():
+                figures.setdefault(name, []).append(figure)
+    return figures
+
+
+def peer_trials(arguments: argparse.Namespace) -> list[tuple[str, list[str]]]:
+    """Returns each set of flags with which to start the peer, and the rows to run with that set."""
+    names = [name for name in arguments.rows if name not in PREHEAT_ONLY]
     if arguments.sweep:
         return [(" ".join(flags), names) for flags in product(arguments.flags or [""], SWEEP)]
     if arguments.flags is not None:
         return [(flags, names) for flags in arguments.flags]
-    return [(flags, own) for flags, rows in BEST_FLAGS.items() if (own := [name for name in names if name in rows])]
+    trials = []
+    for flags, best_for in BEST_FLAGS.items():
+        chosen = [name for name in names if name in best_for]
+        if chosen:
+            trials.append((flags, chosen))
+    return trials
+
+
+def compare(preheat_figure: float, peer_figures: list[float], unit: str) -> dict[str, Any]:
+    """Compares preheat's figure with the peer's best. A ratio over 1 means that preheat is faster."""
+    if unit == "ms":
+        best = min(peer_figures)
+        ratio = best / preheat_figure
+    else:
+        best = max(peer_figures)
+        ratio = preheat_figure / best
+    return {"preheat": preheat_figure, "peer": best, "unit": unit, "ratio": ratio}
 
 
 def main() -> None:
@@ -85,39 +140,25 @@ def main() -> None:
     parser.add_argument("--llama-server", default="llama-server")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(COMPARED))
     parser.add_argument(
-        "--length", type=int, default=8192, help="of a prompt; the KV has room for 8, and 1,024 more each"
+        "--length", type=int, default=8192, help="tokens in a prompt; the KV has room for 8, and 1,024 more each"
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--patience", type=float, default=600, help="seconds for one row")
+    parser.add_argument("--patience", type=float, default=600, help="the most seconds that one row may take")
     parser.add_argument("--flags", nargs="*", help="sets of the peer's flags for every row; the best set counts")
-    parser.add_argument("--sweep", action="store_true", help="try the peer's cache flags with each, and not preheat")
+    parser.add_argument("--sweep", action="store_true", help="try the peer's cache flags with each set; skip preheat")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     arguments = parser.parse_args()
 
-    shape = LlamaConfig.read(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).shape
-    room = SLOTS * (arguments.length + 1024)
-    pool = room * shape.page_elements // 16 * (2 if arguments.device == "gpu" else 4)
-    ours: dict[str, float] = {}
-    if not arguments.sweep:
-        budgets = ["--device-cache", pool, *(["--ram-cache", "64GiB"] if arguments.device == "gpu" else [])]
-        with Server(arguments.model, "--device", arguments.device, *budgets) as server:
-            print(server.log, flush=True)
-            ours = measure(urlsplit(server.url).port or 0, arguments.rows, arguments, "preheat")
-
-    theirs: dict[str, list[float]] = {}
-    common = ["-np", SLOTS, "-c", room, *(["-ngl", 99, "-fa", "on"] if arguments.device == "gpu" else [])]
-    for flags, names in trials(arguments):
-        with PlainLlama(arguments.llama_server, arguments.gguf, *common, *shlex.split(flags)) as peer:
-            for name, figure in measure(peer.port, names, arguments, f"llama-server {flags}").items():
-                theirs.setdefault(name, []).append(figure)
+    kv_tokens = SLOTS * (arguments.length + SPARE_TOKENS)
+    preheat_figures = {} if arguments.sweep else measure_preheat(arguments, kv_tokens)
+    peer_figures = measure_peer(arguments, kv_tokens)
 
     results = {}
-    for name in (name for name in ours if name in theirs):
-        unit = ROWS[name].unit
-        best = (min if unit == "ms" else max)(theirs[name])
-        ratio = best / ours[name] if unit == "ms" else ours[name] / best
-        results[name] = {"preheat": ours[name], "peer": best, "unit": unit, "ratio": ratio}
-        print(f"{name:14}{ours[name]:10.1f} against {best:10.1f} {unit:9}{ratio:6.2f}x")
+    for name, figure in preheat_figures.items():
+        if name in peer_figures:
+            result = compare(figure, peer_figures[name], ROWS[name].unit)
+            results[name] = result
+            print(f"{name:14}{figure:10.1f} against {result['peer']:10.1f} {result['unit']:9}{result['ratio']:6.2f}x")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
 

@@ -1,4 +1,7 @@
-"""Where the time to a warm first token goes, in a real server: the medians of one conversation's turns."""
+"""Splits the time to a warm first token into stages, in a real server. Figures are medians over a conversation's turns.
+
+This module is also the server that it measures: with MARKS_FILE set, it runs preheat and records when each stage ends.
+"""
 
 import argparse
 import asyncio
@@ -14,7 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.client import Prompts
-from benchmarks.workloads import Workloads
+from benchmarks.workloads import Stream, Workloads
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import TokenBackend
@@ -25,18 +28,23 @@ STAGES = ("HTTP and JSON", "template and tokens", "hashes, look-up and pages", "
 
 
 def serve(marks_file: Path) -> None:
-    """The server's side. It notes when each stage ends, on a clock that processes share."""
+    """Runs preheat, and at its exit writes a mark for each time that a request passed from one stage to the next.
+
+    A mark is a reading of `time.perf_counter`, which is the same clock in the client's process.
+    """
     marks: list[float] = []
 
     def marked(function: Callable[..., Any], *, also_after: bool = False) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        """Wraps a function so that it records a mark when it is called, and optionally when it returns."""
+
+        def wrapper(*arguments: Any) -> Any:
             marks.append(time.perf_counter())
             result = function(*arguments)
             if also_after:
                 marks.append(time.perf_counter())
             return result
 
-        return call
+        return wrapper
 
     TokenBackend.answer = marked(TokenBackend.answer)
     Worker.submit = marked(Worker.submit)
@@ -45,6 +53,15 @@ def serve(marks_file: Path) -> None:
         run_preheat()
     finally:
         marks_file.write_text(json.dumps(marks))
+
+
+def stage_milliseconds(turn: Stream, marks: list[float]) -> dict[str, float]:
+    """Returns how long each stage of a turn took, from the marks between its request and its first token."""
+    first_chunk = turn.arrivals[0]
+    marks_of_turn = [mark for mark in marks if turn.sent < mark < first_chunk]
+    boundaries = [turn.sent, *marks_of_turn, first_chunk]
+    durations = [1000 * (end - start) for start, end in pairwise(boundaries)]
+    return dict(zip(STAGES, durations, strict=True))
 
 
 def main() -> None:
@@ -57,19 +74,17 @@ def main() -> None:
 
     with TemporaryDirectory() as folder:
         marks_file = Path(folder, "marks")
-        side = {"program": ("-m", "benchmarks.timeline"), "env": {"MARKS_FILE": str(marks_file)}}
-        with Server(arguments.model, "--device", arguments.device, **side) as server:
-            load = Workloads(urlsplit(server.url).port or 0, Prompts(arguments.model), arguments.length, 1)
-            turns = asyncio.run(load.turns(arguments.turns))
+        instrumented = {"program": ("-m", "benchmarks.timeline"), "env": {"MARKS_FILE": str(marks_file)}}
+        with Server(arguments.model, "--device", arguments.device, **instrumented) as server:
+            workloads = Workloads(urlsplit(server.url).port or 0, Prompts(arguments.model), arguments.length, rounds=1)
+            turns = asyncio.run(workloads.turns(arguments.turns))
         marks = json.loads(marks_file.read_text())
 
-    rows = []
-    for turn in turns:
-        times = [turn.sent, *(mark for mark in marks if turn.sent < mark < turn.arrivals[0]), turn.arrivals[0]]
-        rows.append(dict(zip(STAGES, (1000 * (end - start) for start, end in pairwise(times)), strict=True)))
+    rows = [stage_milliseconds(turn, marks) for turn in turns]
     for stage in STAGES:
         print(f"{stage:28}{median(row[stage] for row in rows):8.2f} ms")
-    print(f"{'outside the model':28}{median(sum(row.values()) - row['the model'] for row in rows):8.2f} ms")
+    outside_the_model = median(sum(row.values()) - row["the model"] for row in rows)
+    print(f"{'outside the model':28}{outside_the_model:8.2f} ms")
     print("each turn: " + " ".join(f"{1000 * turn.first_token:.1f}" for turn in turns))
 
 

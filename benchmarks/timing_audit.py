@@ -1,4 +1,7 @@
-"""Can first-token times tell that a prefix has been sent? Within a tenant they should, and across tenants never."""
+"""Audits the cache for a timing side channel: does the time to a first token show that a prefix was sent before?
+
+Within a tenant it should, which proves that the audit can detect a hit. Across tenants it must not.
+"""
 
 import argparse
 import random
@@ -8,46 +11,70 @@ from statistics import median
 from benchmarks.client import Prompts, timed
 from tests.support.server import Server, bearer
 
-FOUND, NOTHING = 1e-8, 0.01  # p-values
+PROBER = "prober"  # the API key of the tenant that measures the times
+QUESTION_TOKENS = 16  # the end of a prompt, which follows the prefix
+DETECTED_BELOW = 1e-8  # a p-value under this counts as detecting the prefix
+UNDETECTED_ABOVE = 0.01  # a p-value over this counts as no evidence of it
 
 
 def chance_of_being_faster(hits: list[float], misses: list[float]) -> float:
-    """The exact p-value of a one-sided Kolmogorov-Smirnov test, for two samples of one size."""
-    lead = most = 0
-    for _, step in sorted([(time, 1) for time in hits] + [(time, -1) for time in misses]):
-        most = max(most, lead := lead + step)
-    return comb(2 * len(hits), len(hits) - most) / comb(2 * len(hits), len(hits))
+    """Returns the chance that `hits` would look this much faster than `misses` if both had one distribution.
+
+    This is the exact p-value of a one-sided Kolmogorov-Smirnov test, for two samples of the same size.
+    """
+    # The statistic is the furthest that the count of hits gets ahead of the count of misses, from the fastest time up.
+    steps = [(seconds, 1) for seconds in hits] + [(seconds, -1) for seconds in misses]
+    lead = 0
+    largest_lead = 0
+    for _, step in sorted(steps):
+        lead += step
+        largest_lead = max(largest_lead, lead)
+    size = len(hits)
+    return comb(2 * size, size - largest_lead) / comb(2 * size, size)
 
 
 def audit(server: Server, prompts: Prompts, sender: str, trials: int, length: int) -> tuple[list[float], list[float]]:
-    """In each trial `sender` sends a prompt. The prober then times one with its prefix, or with a new one."""
+    """Returns the prober's times to a first token for prefixes that `sender` has just sent, and for new prefixes.
+
+    In each trial `sender` sends a prompt, and the prober then times one of the two kinds. Their order is shuffled.
+    """
     kinds = [True, False] * trials
     random.Random(0).shuffle(kinds)
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for is_hit in kinds:
-        (sent, same), [other] = prompts.branches(length - 16, 16, 2), prompts.branches(length - 16, 16, 1)
+    hits = []
+    misses = []
+    for probes_sent_prefix in kinds:
+        sent, same_prefix = prompts.branches(length - QUESTION_TOKENS, QUESTION_TOKENS, 2)
+        [new_prefix] = prompts.branches(length - QUESTION_TOKENS, QUESTION_TOKENS, 1)
         server.http.headers.update(bearer(sender))
         timed(server.http, sent)
-        server.http.headers.update(bearer("prober"))
-        times[is_hit].append(timed(server.http, same if is_hit else other).first_token)
-    return times[True], times[False]
+        server.http.headers.update(bearer(PROBER))
+        if probes_sent_prefix:
+            hits.append(timed(server.http, same_prefix).first_token)
+        else:
+            misses.append(timed(server.http, new_prefix).first_token)
+    return hits, misses
+
+
+def report(title: str, hits: list[float], misses: list[float]) -> float:
+    """Prints an audit's median times and its p-value, and returns the p-value."""
+    p_value = chance_of_being_faster(hits, misses)
+    medians = f"{median(hits) * 1000:.1f} ms against {median(misses) * 1000:.1f} ms"
+    print(f"{title}: {medians}, p = {p_value:.2g}", flush=True)
+    return p_value
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `preheat serve`.")
     parser.add_argument("model")
-    parser.add_argument("--trials", type=int, default=250, help="of each kind")
-    parser.add_argument("--length", type=int, default=512, help="of a prompt")
-    arguments, more = parser.parse_known_args()
+    parser.add_argument("--trials", type=int, default=250, help="trials with a sent prefix, and as many with a new one")
+    parser.add_argument("--length", type=int, default=512, help="tokens in a prompt")
+    arguments, server_flags = parser.parse_known_args()
 
-    prompts, chances = Prompts(arguments.model), []
-    with Server(arguments.model, *more) as server:
-        for name, sender in (("within a tenant", "prober"), ("across tenants", "other")):
-            hits, misses = audit(server, prompts, sender, arguments.trials, arguments.length)
-            chances.append(chance_of_being_faster(hits, misses))
-            medians = f"{median(hits) * 1000:.1f} ms against {median(misses) * 1000:.1f} ms"
-            print(f"{name}: {medians}, p = {chances[-1]:.2g}", flush=True)
-    if not (chances[0] < FOUND and chances[1] > NOTHING):
+    prompts = Prompts(arguments.model)
+    with Server(arguments.model, *server_flags) as server:
+        within = report("within a tenant", *audit(server, prompts, PROBER, arguments.trials, arguments.length))
+        across = report("across tenants", *audit(server, prompts, "other", arguments.trials, arguments.length))
+    if not (within < DETECTED_BELOW and across > UNDETECTED_ABOVE):
         raise SystemExit("The audit has failed.")
 
 
