@@ -10,7 +10,7 @@ from preheat.errors import Forbidden
 from preheat.tenancy.tenants import MAX_OPEN_TENANTS, Tenants
 from tests.support.chat import ask, cached, fresh_key, post, prompt_tokens, user
 from tests.support.models import tiny
-from tests.support.server import Server, bearer
+from tests.support.server import Server, bearer, wait_until
 
 CONFIG = """
 admin_key = "env:ADMIN"
@@ -51,8 +51,13 @@ def test_a_tenants_keys_share_a_cache_that_a_request_can_only_narrow(server):
 
 
 def test_the_admin_sees_all_figures_and_a_tenant_only_its_own(server):
+    def acme_is_offloaded():
+        tiers = server.stats("acme-1")["tiers"]
+        return 0 < tiers["ram"]["bytes"] <= tiers["disk"]["bytes"]
+
     ask(server, "acme-1")
     length = prompt_tokens(ask(server, "acme-1"))
+    wait_until(acme_is_offloaded)  # until then, the tenant's figures still change by themselves
     acme = server.stats("acme-1")
     ask(server, "shop-1", messages=user("Something else, and rather longer than a page."))
     assert server.stats("acme-1") == acme
