@@ -7,7 +7,8 @@ from dataclasses import replace
 from preheat.cache import Pin, Retention, WriteOptions
 from preheat.chat import CacheControl, Conversation, GenerationRequest, Prompt, check_room, check_tokens, sorted_keys
 from preheat.errors import InvalidRequest
-from preheat.frontend.engine_request import EngineRequest, PromptCodec
+from preheat.frontend.engine_request import EngineRequest
+from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
 from preheat.text.source_map import PromptSpan, SourceMap
 from preheat.text.tool_format import PROBE, ToolFormat

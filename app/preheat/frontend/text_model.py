@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from preheat.chat import Conversation, Sampling, check_tokens
 from preheat.errors import StartupError
-from preheat.frontend.engine_request import PromptCodec
+from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import Namespace
 from preheat.text.template import ChatTemplate
 from preheat.text.tokenizer import ChatTokenizer

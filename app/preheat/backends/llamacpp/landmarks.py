@@ -7,7 +7,8 @@ from itertools import takewhile
 
 from blake3 import blake3
 
-from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec, LockedLRU
+from preheat.backends.llamacpp.locked_lru import LockedLRU
+from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.rewinds import LAG
 from preheat.backends.llamacpp.slots import MEDIA_MARK, SlotPrompt
 from preheat.backends.llamacpp.wire import messages_body

@@ -1,44 +1,20 @@
 """A request's tokens, from the GGUF's own template and tokenizer."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from blake3 import blake3
 
 from preheat.backends.llamacpp.client import BlockingLlamaClient, EngineLost
+from preheat.backends.llamacpp.locked_lru import LockedLRU
 from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
-from preheat.frontend.engine_request import PromptCodec
+from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import Namespace
-from preheat.utils.fair_lru import FairLRU
 
 _REMEMBERED_TOKENS = 1 << 20
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
-
-
-class LockedLRU(Generic[Key, Value]):
-    """A `FairLRU` that the codec's threads use, and that the event loop purges meanwhile."""
-
-    def __init__(self, budget: int) -> None:
-        self._entries: FairLRU[Key, Value] = FairLRU(budget)
-        self._lock = threading.Lock()
-
-    def get(self, tenant: str, key: Key) -> Value | None:
-        with self._lock:
-            return self._entries.get(tenant, key)
-
-    def put(self, tenant: str, key: Key, value: Value, size: int = 1) -> None:
-        with self._lock:
-            self._entries.put(tenant, key, value, size)
-
-    def forget(self, tenant: str | None) -> None:
-        with self._lock:
-            self._entries.forget(tenant)
 
 
 class LlamaPromptCodec(PromptCodec):

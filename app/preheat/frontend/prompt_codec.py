@@ -1,0 +1,53 @@
+"""The interface to a model's chat template and tokenizer, whether they run in this process or in an engine's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+
+from preheat.chat import Conversation
+from preheat.frontend.blocking import Arguments, Result, run_blocking
+from preheat.identity import Namespace
+
+
+class PromptCodec(ABC):
+    """A model's chat template and tokenizer.
+
+    Its methods block, and several threads may call them at once. The event loop calls them through `run`.
+    """
+
+    template: str
+    vocabulary: int
+    media_marker = ""
+    """`render` writes this in place of each image or sound."""
+    executor: Executor | None = None
+    """A codec that waits for another process has threads of its own, so that a stall there holds up no other model."""
+
+    async def run(
+        self, work: Callable[[*Arguments], Result], *arguments: *Arguments, may_block: bool = False
+    ) -> Result:
+        """Runs work that uses this codec on a thread; or, if it may block and waits for no other process, inline."""
+        return await run_blocking(work, *arguments, inline=may_block and not self.executor, executor=self.executor)
+
+    @abstractmethod
+    def render(self, conversation: Conversation) -> str:
+        """Applies the chat template."""
+
+    def spelled(self, rendered: str) -> str:
+        """Returns a rendered prompt with each special token written as it is spelled."""
+        return rendered
+
+    @abstractmethod
+    def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
+        """Tokenizes a rendered prompt, or the start of one."""
+
+    @abstractmethod
+    def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
+        """Tokenizes a client's own text. Special spellings become their tokens, and any start token is added."""
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the tokens' text, with the special tokens spelled out."""
+
+    @abstractmethod
+    def token_of(self, spelling: str) -> int | None:
+        """Returns the token that has this spelling, or None if it takes more than one."""
