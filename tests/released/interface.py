@@ -58,6 +58,7 @@ WEB_PAGE = "https://chat.example.com"
 
 
 def list_interface() -> dict[str, list[str]]:
+    """Returns the sorted entries of each section of the list."""
     with tempfile.TemporaryDirectory(prefix="preheat-interface-") as folder:
         sections = {
             "imports": importable_paths(),
@@ -84,7 +85,7 @@ def error_classes() -> dict[str, type[Exception]]:
 
 
 def error_ancestry() -> Iterator[str]:
-    """Each entry is an `except` clause that catches an error."""
+    """Yields an entry for each `except` clause that catches one of preheat's errors."""
     classes = {"Exception": Exception} | error_classes()
     for name, error in classes.items():
         for base_name, base in classes.items():
@@ -93,6 +94,7 @@ def error_ancestry() -> Iterator[str]:
 
 
 def promised_calls() -> Iterator[str]:
+    """Yields each way to call the functions, methods and constructors that an embedding program may use."""
     yield from ways_to_call("create_app", create_app)
     yield from ways_to_call("Gateway", Gateway)
     for name, method in inspect.getmembers(Gateway):
@@ -128,6 +130,7 @@ def ways_to_call(name: str, function: Callable[..., object]) -> Iterator[str]:
 
 
 def command_line(command: click.Command, words: str, parent: click.Context | None = None) -> Iterator[str]:
+    """Yields each flag and argument of a command and of its subcommands. `words` is what is typed to run it."""
     context = click.Context(command, parent, **command.context_settings)
     parameters = command.get_params(context)
     if not any(parameter.required for parameter in parameters):
@@ -229,6 +232,7 @@ async def observe_a_gateway(folder: Path) -> dict[str, Iterable[str]]:
 
 
 def gateway_settings(folder: Path, valkey_url: str, upstream_url: str) -> Settings:
+    """Returns settings with every tier, a model on each kind of backend, and a tenant that soon meets its limit."""
     return Settings.model_validate(
         {
             "device": "cpu",
@@ -282,6 +286,7 @@ async def send_requests(client: httpx.AsyncClient) -> dict[str, httpx.Response]:
 
 
 def response_headers(responses: dict[str, httpx.Response]) -> Iterator[str]:
+    """Yields the names of the headers that each occasion brings, and of those that a web page may read."""
     for occasion, response in responses.items():
         for name in response.headers.keys() - {"content-length", "vary"}:  # the web framework decides on these
             yield f"{occasion}: {name}"

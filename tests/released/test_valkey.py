@@ -27,6 +27,7 @@ PURGES = "preheat:1:purges"
 
 @pytest.fixture(params=RELEASED_DUMPS, ids=lambda path: path.stem)
 def released(request):
+    """Gives each release's dump of Valkey in turn."""
     return json.loads(request.param.read_text())
 
 

@@ -31,13 +31,14 @@ admin_key = "{ADMIN_KEY}"
 tenants.kept.keys = "{KEPT_KEY}"
 tenants.purged.keys = "{PURGED_KEY}"
 """
-BINARY = "base64:"
+BASE64_PREFIX = "base64:"
 SCORED_BY_TIME = (":used", ":ends")
+"""The scores of a sorted set are timestamps if its key ends in one of these."""
 
 
 @contextmanager
 def replica(store: Valkey) -> Iterator[Server]:
-    """Starts a server with the tenants `kept` and `purged`. Its patience keeps a busy machine from causing a miss."""
+    """Starts a server with the tenants `kept` and `purged`. Its long time-out keeps a busy machine from missing."""
     with tempfile.TemporaryDirectory(prefix="preheat-config-") as folder:
         config_file = Path(folder, "preheat.toml")
         config_file.write_text(CONFIG)
@@ -60,6 +61,7 @@ def write_marks_and_snapshots(server: Server) -> None:
 
 
 def dump(store: Valkey) -> Json:
+    """Returns every key that Valkey holds, with its type, its remaining lifetime and its value."""
     client: Any = store.client
     keys = {}
     for key in sorted(client.keys()):
@@ -99,18 +101,19 @@ def restore(store: Valkey, dumped: Json) -> None:
 
 
 def to_text(data: bytes) -> str:
+    """Spells bytes for JSON: printable ASCII as it is, and all else in base64. `to_bytes` reverses this."""
     if data.isascii() and data.decode().isprintable():
         return data.decode()
-    return BINARY + base64.b64encode(data).decode()
+    return BASE64_PREFIX + base64.b64encode(data).decode()
 
 
 def to_bytes(text: str) -> bytes:
-    return base64.b64decode(text.removeprefix(BINARY)) if text.startswith(BINARY) else text.encode()
+    return base64.b64decode(text.removeprefix(BASE64_PREFIX)) if text.startswith(BASE64_PREFIX) else text.encode()
 
 
 def main() -> None:
     with Valkey(shutil.which("valkey-server") or "redis-server") as store:
-        with replica(store) as server:  # it finishes its writes when it stops
+        with replica(store) as server:  # the server finishes its writes when it stops
             write_marks_and_snapshots(server)
         print(json.dumps(dump(store), indent=2))
 

@@ -109,7 +109,7 @@ CASES = {
 
 def parse(format_name, pieces, tools=("f", "g"), **options):
     """Pushes a reply into a new parser piece by piece, and joins the deltas as a client would."""
-    tool_format = ToolFormat(CALL_FORMATS[format_name], is_native=True, thinking=("<think>", "</think>"))
+    tool_format = ToolFormat(CALL_FORMATS[format_name], is_native=True, reasoning_markers=("<think>", "</think>"))
     parser = ReplyParser(tool_format, 0, tools, **options)
     deltas = []
     for piece in pieces:
@@ -166,7 +166,7 @@ def test_a_random_mix_of_markers_and_json_is_read_the_same_whole_or_by_character
     replies_with_calls = 0
     for _ in range(1500):
         reply = "".join(rng.choices(fragments, k=rng.randrange(12)))
-        options = {name: rng.random() < 0.3 for name in ("thinking", "bare", "is_json")}
+        options = {name: rng.random() < 0.3 for name in ("starts_in_reasoning", "allows_bare_calls", "is_json")}
         parsed_whole = parse(format_name, [reply], **options)
         assert parse(format_name, list(reply), **options) == parsed_whole, reply
         if parsed_whole.calls:
@@ -190,4 +190,4 @@ def test_without_tools_a_call_is_text():
 
 
 def test_a_reply_starts_in_its_reasoning_if_the_prompt_opened_that():
-    assert parse("hermes", ["Hm.\n</think>\n\nYes."], thinking=True) == Parsed(reasoning="Hm.", text="Yes.")
+    assert parse("hermes", ["Hm.\n</think>\n\nYes."], starts_in_reasoning=True) == Parsed(reasoning="Hm.", text="Yes.")

@@ -1,4 +1,4 @@
-"""What an engine is asked for, and what it gives."""
+"""The values that pass between the front end and an engine: a tokenized prompt goes in, and outputs come back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,47 +10,60 @@ from preheat.events import Logprob, PromptUsage
 from preheat.identity import Namespace
 from preheat.text.tool_format import ToolFormat
 
+_SEED_STRIDE = 0x9E3779B1  # it is large, so that no choice gets the seed of another request with a nearby one
+
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """One prompt of a request."""
+    """One prompt of a request, tokenized and ready for an engine."""
 
     request: GenerationRequest
     tokens: Sequence[int]
-    """If it has media, these are only the tokens before the first."""
+    """The prompt's tokens. If it has media, these are only the tokens before the first image or sound."""
     namespace: Namespace
     write_options: WriteOptions
     tool_format: ToolFormat
     conversation: Conversation | None = None
-    """In the request's own terms, not the dialect's."""
+    """The conversation as the client sent it, before `tool_format` adapts it. It is None for a raw prompt."""
     rendered: str = ""
+    """The text that the chat template made of the conversation."""
     breakpoints: tuple[int, ...] = ()
-    is_thinking: bool = False
-    """Whether the prompt has opened the reasoning."""
+    """The number of tokens before each of the client's cache breakpoints."""
+    starts_in_reasoning: bool = False
+    """True if the prompt ends with the marker that opens the model's reasoning."""
     is_parsed_by_engine: bool = False
-    """It is True if the engine is sent the conversation, and sets the reply's reasoning and calls apart itself."""
+    """True if the engine is sent the conversation, and itself separates the reply's reasoning and tool calls."""
     former_namespace: Namespace | None = None
-    """An earlier release kept this scope's snapshots here, and they are still read."""
+    """An earlier release kept this scope's snapshots in this namespace, and they are still read."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """They must reach the parser, even where they are special tokens."""
-        calls = self.tool_format.call_markers if self.request.constraint.tools else ()
-        return (*calls, *(self.tool_format.thinking or ()))
+        """Returns the markers of tool calls and reasoning, which must reach the parser even as special tokens."""
+        call_markers = self.tool_format.call_markers if self.request.constraint.tools else ()
+        reasoning_markers = self.tool_format.reasoning_markers or ()
+        return (*call_markers, *reasoning_markers)
 
     def max_tokens(self, context: int) -> int:
-        """A request for none still samples one, which is never computed."""
-        wanted = self.request.max_tokens
-        return min(context if wanted is None else max(wanted, 1), context - len(self.tokens))
+        """Returns the most tokens that a reply may have, in a context of this size.
+
+        A request for no tokens still samples one. That costs little, since the token is never fed to the model.
+        """
+        room = context - len(self.tokens)
+        if self.request.max_tokens is None:
+            return room
+        return min(max(self.request.max_tokens, 1), room)
 
     def sampling(self, choice: int) -> Sampling:
-        asked = self.request.sampling
-        return asked if asked.seed is None else replace(asked, seed=asked.seed + choice * 0x9E3779B1)
+        """Returns the sampling options of one choice. Each choice gets its own seed, so that the replies differ."""
+        sampling = self.request.sampling
+        if sampling.seed is None:
+            return sampling
+        return replace(sampling, seed=sampling.seed + choice * _SEED_STRIDE)
 
 
 @dataclass(frozen=True)
 class PrefillDone:
-    """A choice's first event."""
+    """The first output of every choice, which says how much of the prompt was cached."""
 
     usage: PromptUsage
     lookup: LookupResult
@@ -58,15 +71,17 @@ class PrefillDone:
 
 @dataclass(frozen=True)
 class TextChunk:
+    """The next piece of a reply's text, which may still hold the markers of reasoning and tool calls."""
+
     text: str
     tokens: int
-    """Of the reply so far."""
+    """The length of the whole reply so far, here as in the other outputs."""
     logprobs: Sequence[Logprob] = ()
 
 
 @dataclass(frozen=True)
 class ReasoningChunk:
-    """This is reasoning that the engine has set apart."""
+    """The next piece of the reasoning, from an engine that separates reasoning itself."""
 
     text: str
     tokens: int
@@ -74,7 +89,7 @@ class ReasoningChunk:
 
 @dataclass(frozen=True)
 class ToolCallChunk:
-    """This is a part of a tool call that the engine has read. Only a call's first part has its name."""
+    """The next piece of a tool call, from an engine that parses calls itself. Only a call's first has its name."""
 
     index: int
     name: str
@@ -84,8 +99,11 @@ class ToolCallChunk:
 
 @dataclass(frozen=True)
 class SequenceFinished:
+    """The last output of every choice, which says why the reply has ended."""
+
     reason: Literal["stop", "length"]
     tokens: int
 
 
-EngineOutput = PrefillDone | TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished
+ReplyOutput = TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished
+EngineOutput = PrefillDone | ReplyOutput

@@ -1,11 +1,21 @@
-"""Turns a request into tasks: each prompt's tokens, and what the cache is to keep of them."""
+"""Turns a request into engine requests: each prompt's tokens, and what the cache is to keep of them."""
 
 import secrets
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from preheat.cache import Pin, Retention, WriteOptions
-from preheat.chat import CacheControl, Conversation, GenerationRequest, Prompt, check_room, check_tokens, sorted_keys
+from preheat.chat import (
+    CacheControl,
+    Conversation,
+    GenerationRequest,
+    Prompt,
+    Source,
+    check_room,
+    check_tokens,
+    sorted_keys,
+)
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.prompt_codec import PromptCodec
@@ -15,10 +25,18 @@ from preheat.text.tool_format import PROBE, ToolFormat
 from preheat.utils.tokens import common_prefix
 
 MAX_BREAKPOINTS = 4
-"""The latest count. The one that is implied at the prompt's end is among them."""
+"""Only this many of a prompt's last cache breakpoints count, including the one that is implied at its end."""
+
+_BANNING_BIAS = -100  # a token with this logit bias is never sampled
+_PROMPT_TAIL_CHARACTERS = 200  # enough to hold the marker that opens the reasoning, and the white space after it
 
 
 class InputProcessor:
+    """Renders and tokenizes one model's prompts, and gives each its namespace and its cache breakpoints.
+
+    Every method blocks on the codec, so the event loop calls them through `PromptCodec.run`.
+    """
+
     def __init__(
         self,
         codec: PromptCodec,
@@ -28,114 +46,185 @@ class InputProcessor:
         engine_parses_chat: bool = False,
         former_identity: ModelIdentity | None = None,
     ) -> None:
-        self._engine_parses_chat = engine_parses_chat
-        self._former_identity = former_identity
+        """`engine_parses_chat` says that the engine can find a reply's reasoning and tool calls by itself.
+
+        `former_identity` is the identity under which an earlier release stored this model's snapshots.
+        """
         self.codec = codec
         self._identity = identity
         self._context = context
-        self._tool_format: ToolFormat | None = None
+        self._engine_parses_chat = engine_parses_chat
+        self._former_identity = former_identity
+        self._tool_format: ToolFormat | None = None  # it is detected when the first conversation comes
 
     def process(self, request: GenerationRequest, scope: CacheScope) -> list[EngineRequest]:
-        """Returns an engine request for each prompt. Like every method here, it blocks: see `PromptCodec.run`."""
+        """Returns an engine request for each prompt, or raises `InvalidRequest` if the model cannot take one."""
         return [self._process_prompt(request, prompt, scope) for prompt in request.prompts]
+
+    def spans(self, engine_request: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
+        """Returns where each part of the conversation lies in the rendered prompt. A raw prompt has no parts.
+
+        If `decoded` is given, it is the text that the prompt's tokens decode to, and the spans lie in that instead.
+        """
+        if engine_request.conversation is None:
+            return []
+        source_map = SourceMap(engine_request.conversation)
+        marked = self.codec.render(engine_request.tool_format.adapt(source_map.conversation))
+        if decoded is None:
+            return source_map.spans(marked, engine_request.rendered)
+        marked_tokens = self.codec.encode(marked, engine_request.namespace)
+        return source_map.spans(self.codec.decode(marked_tokens), decoded)
+
+    def tokens_before(self, engine_request: EngineRequest, offset: int) -> int:
+        """Counts the prompt's tokens that end at or before this character of the rendered prompt."""
+        prefix_tokens = self.codec.encode(engine_request.rendered[:offset], engine_request.namespace)
+        return common_prefix(prefix_tokens, engine_request.tokens)
 
     def _process_prompt(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
         check_tokens(request.sampling.logit_bias, self.codec.vocabulary, "logit_bias")
-        task = EngineRequest(request, [], derive_namespace(self._identity, scope), WriteOptions(), ToolFormat())
+        namespace = derive_namespace(self._identity, scope)
         if isinstance(prompt, Conversation):
-            task = self._rendered(task, prompt)
-            text = task.rendered.partition(self.codec.media_marker)[0] if prompt.has_media else task.rendered
-            tokens = self.codec.encode(text, task.namespace)
-        elif isinstance(prompt, str):
-            tokens = self.codec.encode_raw(prompt, task.namespace)
+            engine_request = self._tokenize_conversation(request, prompt, namespace)
         else:
-            assert isinstance(prompt, tuple), "speech has a backend of its own"
-            check_tokens(tokens := list(prompt), self.codec.vocabulary, request.prompt_field)
-        if not tokens:
-            raise InvalidRequest(
-                f"The model makes no tokens of the {request.prompt_field}.", param=request.prompt_field
-            )
-        check_room(len(tokens), self._context, request.prompt_field)
+            tokens = self._tokenize_raw(request, prompt, namespace)
+            engine_request = EngineRequest(request, tokens, namespace, WriteOptions(), ToolFormat())
+        field = request.prompt_field
+        if not engine_request.tokens:
+            raise InvalidRequest(f"The model makes no tokens of the {field}.", param=field)
+        check_room(len(engine_request.tokens), self._context, field)
+        return self._with_cache_control(engine_request, scope)
 
-        task = replace(task, tokens=tokens)
-        pins = self._breakpoints(task)
-        task = replace(
-            task,
-            write_options=_write_options(request.caching, pins, len(tokens)),
-            breakpoints=tuple(p[0] for p in pins),
-        )
-        if not task.write_options.max_cached_tokens:
-            return replace(task, namespace=self._unshared(scope))
-        if self._former_identity:
-            return replace(task, former_namespace=derive_namespace(self._former_identity, scope))
-        return task
+    def _tokenize_raw(self, request: GenerationRequest, prompt: Prompt, namespace: Namespace) -> Sequence[int]:
+        """Returns the tokens of a prompt that gets no chat template, and came either as text or as token ids."""
+        if isinstance(prompt, str):
+            return self.codec.encode_raw(prompt, namespace)
+        assert isinstance(prompt, tuple), "speech has a backend of its own"
+        check_tokens(prompt, self.codec.vocabulary, request.prompt_field)
+        return list(prompt)
 
-    def places(self, task: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
-        """In the rendered prompt, or in what its tokens decode to."""
-        if task.conversation is None:
-            return []
-        marks = SourceMap(task.conversation)
-        marked = self.codec.render(task.tool_format.adapt(marks.conversation))
-        if decoded is None:
-            return marks.places(marked, task.rendered)
-        return marks.places(self.codec.decode(self.codec.encode(marked, task.namespace)), decoded)
-
-    def tokens_before(self, task: EngineRequest, offset: int) -> int:
-        """Those that end at or before this character of the rendered prompt."""
-        return common_prefix(self.codec.encode(task.rendered[:offset], task.namespace), task.tokens)
-
-    def _rendered(self, task: EngineRequest, conversation: Conversation) -> EngineRequest:
-        self._tool_format = tool_format = self._tool_format or self._detect()
-        request = task.request
-        if conversation.tools and not request.constraint.tools and (opener := self.codec.token_of(tool_format.opener)):
-            sampling = replace(request.sampling, logit_bias={**request.sampling.logit_bias, opener: -100})
-            request = replace(request, sampling=sampling)
+    def _tokenize_conversation(
+        self, request: GenerationRequest, conversation: Conversation, namespace: Namespace
+    ) -> EngineRequest:
+        """Applies the chat template, tokenizes the result, and decides who is to parse the reply."""
+        if self._tool_format is None:
+            self._tool_format = self._detect_tool_format()
+        tool_format = self._tool_format
+        if conversation.tools and not request.constraint.tools:
+            request = self._with_tool_calls_banned(request, tool_format)
         rendered = self.codec.render(tool_format.adapt(conversation))
-        task = replace(task, request=request, conversation=conversation, tool_format=tool_format, rendered=rendered)
-        # A model that was told of its tools in the system prompt may write markers which only we know to keep.
-        has_our_markers = request.constraint.tools and not (tool_format.is_native or request.constraint.is_forced)
-        if self._engine_parses_chat and (conversation.has_media or not has_our_markers):
-            return replace(task, is_parsed_by_engine=True)
-        if tool_format.thinking and self.codec.spelled(rendered[-200:]).rstrip().endswith(tool_format.thinking[0]):
-            return replace(task, is_thinking=True)
-        return task
+        is_parsed_by_engine = self._is_parsed_by_engine(request, conversation, tool_format)
+        starts_in_reasoning = not is_parsed_by_engine and self._opens_reasoning(rendered, tool_format)
+        text_before_media = rendered.partition(self.codec.media_marker)[0] if conversation.has_media else rendered
+        return EngineRequest(
+            request,
+            self.codec.encode(text_before_media, namespace),
+            namespace,
+            WriteOptions(),
+            tool_format,
+            conversation=conversation,
+            rendered=rendered,
+            starts_in_reasoning=starts_in_reasoning,
+            is_parsed_by_engine=is_parsed_by_engine,
+        )
 
-    def _detect(self) -> ToolFormat:
+    def _detect_tool_format(self) -> ToolFormat:
         try:
             probe = self.codec.spelled(self.codec.render(PROBE))
-        except InvalidRequest:
+        except InvalidRequest:  # a template that refuses tools has no format of its own for them
             probe = ""
         return ToolFormat.detect(self.codec.template, probe, engine_reads_calls=self._engine_parses_chat)
 
-    def _breakpoints(self, task: EngineRequest) -> list[Pin]:
-        if not (task.conversation and _has_breakpoints(task.conversation)):
-            return []
-        ends = [(place.end, place.source.ttl) for place in self.places(task) if place.source.ttl is not None]
-        latest = ends[task.request.caching.caches_whole_prompt - MAX_BREAKPOINTS :]
-        return [Pin(length, ttl) for end, ttl in latest if (length := self.tokens_before(task, end))]
+    def _with_tool_calls_banned(self, request: GenerationRequest, tool_format: ToolFormat) -> GenerationRequest:
+        """Bans the token that opens a call, for a prompt that lists tools which its reply may not call."""
+        opener_token = self.codec.token_of(tool_format.opener)
+        if not opener_token:
+            return request
+        logit_bias = {**request.sampling.logit_bias, opener_token: _BANNING_BIAS}
+        return replace(request, sampling=replace(request.sampling, logit_bias=logit_bias))
 
-    def _unshared(self, scope: CacheScope) -> Namespace:
+    def _is_parsed_by_engine(
+        self, request: GenerationRequest, conversation: Conversation, tool_format: ToolFormat
+    ) -> bool:
+        if not self._engine_parses_chat:
+            return False
+        if conversation.has_media:  # media reach the engine only as parts of messages
+            return True
+        # A model that was told of its tools in the system prompt may write markers which the engine would drop.
+        constraint = request.constraint
+        may_write_our_markers = bool(constraint.tools) and not tool_format.is_native and not constraint.is_forced
+        return not may_write_our_markers
+
+    def _opens_reasoning(self, rendered: str, tool_format: ToolFormat) -> bool:
+        """Says whether the prompt ends with the marker that opens the reasoning, as some templates' prompts do."""
+        if tool_format.reasoning_markers is None:
+            return False
+        opener, _ = tool_format.reasoning_markers
+        return self.codec.spelled(rendered[-_PROMPT_TAIL_CHARACTERS:]).rstrip().endswith(opener)
+
+    def _with_cache_control(self, engine_request: EngineRequest, scope: CacheScope) -> EngineRequest:
+        """Adds what the request asks of the cache: its breakpoints, its retention, and how much may be stored."""
+        pins = self._breakpoint_pins(engine_request)
+        write_options = _write_options(engine_request.request.caching, pins, len(engine_request.tokens))
+        breakpoints = tuple(pin.length for pin in pins)
+        engine_request = replace(engine_request, write_options=write_options, breakpoints=breakpoints)
+        if not write_options.max_cached_tokens:
+            return replace(engine_request, namespace=self._private_namespace(scope))
+        if self._former_identity:
+            return replace(engine_request, former_namespace=derive_namespace(self._former_identity, scope))
+        return engine_request
+
+    def _breakpoint_pins(self, engine_request: EngineRequest) -> list[Pin]:
+        """Returns a pin for each cache breakpoint that counts. Finding them takes a second rendering of the prompt."""
+        conversation = engine_request.conversation
+        if conversation is None or all(source.ttl is None for source in _sources(conversation)):
+            return []
+        breakpoints = [
+            (span.end, span.source.ttl) for span in self.spans(engine_request) if span.source.ttl is not None
+        ]
+        has_implied_breakpoint = engine_request.request.caching.caches_whole_prompt
+        limit = MAX_BREAKPOINTS - 1 if has_implied_breakpoint else MAX_BREAKPOINTS
+        pins = []
+        for offset, ttl in breakpoints[-limit:]:
+            if length := self.tokens_before(engine_request, offset):
+                pins.append(Pin(length, ttl))
+        return pins
+
+    def _private_namespace(self, scope: CacheScope) -> Namespace:
+        """Returns a random namespace, in which a prompt that is not to be cached shares nothing with any other."""
         return derive_namespace(self._identity, replace(scope, salt=secrets.token_hex(16)))
 
 
 def with_sorted_tools(request: GenerationRequest) -> GenerationRequest:
-    def sort(prompt: Prompt) -> Prompt:
-        if not isinstance(prompt, Conversation):
-            return prompt
-        tools = (replace(tool, parameters=sorted_keys(tool.parameters)) for tool in prompt.tools)
-        return replace(prompt, tools=tuple(sorted(tools, key=lambda tool: tool.name)))
-
-    return replace(request, prompts=list(map(sort, request.prompts)))
+    """Sorts a request's tools and their schemas' keys, so that a client that reorders them still hits the cache."""
+    return replace(request, prompts=[_sort_tools(prompt) for prompt in request.prompts])
 
 
-def _has_breakpoints(conversation: Conversation) -> bool:
-    parts = (part for message in conversation.messages for part in (*message.sections, *message.tool_calls))
-    return any(part.source.ttl is not None for part in (*parts, *conversation.tools))  # type: ignore[attr-defined]
+def _sort_tools(prompt: Prompt) -> Prompt:
+    if not isinstance(prompt, Conversation):
+        return prompt
+    tools = (replace(tool, parameters=sorted_keys(tool.parameters)) for tool in prompt.tools)
+    return replace(prompt, tools=tuple(sorted(tools, key=lambda tool: tool.name)))
 
 
-def _write_options(caching: CacheControl, pins: list[Pin], length: int) -> WriteOptions:
+def _sources(conversation: Conversation) -> Iterator[Source]:
+    """Yields the source of every part of a conversation that can carry a cache breakpoint."""
+    for message in conversation.messages:
+        for section in message.sections:
+            yield section.source
+        for call in message.tool_calls:
+            yield call.source
+    for tool in conversation.tools:
+        yield tool.source
+
+
+def _write_options(caching: CacheControl, pins: list[Pin], prompt_length: int) -> WriteOptions:
+    """Translates a request's cache controls, and the pins of its breakpoints, into the cache's options."""
     if caching == CacheControl() and not pins:
         return WriteOptions()
-    limit = sys.maxsize if caching.caches_whole_prompt else max((pin.length for pin in pins), default=0)
-    implied = [Pin(length, caching.ttl)] if caching.caches_whole_prompt and caching.ttl else []
-    return WriteOptions(Retention(not caching.in_memory, caching.max_age), limit, (*pins, *implied))
+    retention = Retention(durable=not caching.in_memory, max_age=caching.max_age)
+    if not caching.caches_whole_prompt:
+        last_breakpoint = max((pin.length for pin in pins), default=0)
+        return WriteOptions(retention, max_cached_tokens=last_breakpoint, pins=tuple(pins))
+    if caching.ttl:
+        pins = [*pins, Pin(prompt_length, caching.ttl)]
+    return WriteOptions(retention, max_cached_tokens=sys.maxsize, pins=tuple(pins))

@@ -1,4 +1,4 @@
-"""Why a prompt's tokens were not cached, and where it left the prompts before it."""
+"""Explains a cache miss: why a prompt's tokens were computed, and where the prompt differs from an earlier one."""
 
 from preheat.cache import LookupResult
 from preheat.events import Cause, Divergence
@@ -8,58 +8,81 @@ from preheat.text.overlap import shared_start
 from preheat.text.source_map import PromptSpan
 from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
 
-_LONGEST_OPENING = 256  # tokens that a template may write before any of the request's
-_SAME_TEXT = slice(16, 48)  # tokens after a difference; if another prompt has them too, it is this one, changed
+_MAX_PREAMBLE_TOKENS = 256  # a template is taken to write no more than this before any of the request's text
+_SAMPLE_OFFSET_TOKENS = 16  # the sample that tells an edited prompt from a new one starts this far past the difference
+_SAMPLE_TOKENS = 32
 
 
 async def lost_tokens(
-    input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult, length: int, cached: int
+    input_processor: InputProcessor, engine_request: EngineRequest, lookup: LookupResult, length: int, cached: int
 ) -> dict[Cause, int]:
-    """In the prompt's order."""
-    held = max(lookup.cached, cached)
-    seen = max(lookup.known_tokens, held)
-    written = max(min(task.write_options.max_cached_tokens, length), seen)
-    has_diverged = seen == lookup.known_tokens < written and await _has_diverged(input_processor, task, lookup)
+    """Counts the tokens that missed, by cause, for a prompt of `length` tokens of which `cached` hit.
+
+    The causes are consecutive stretches of the prompt, and are returned in that order:
+
+        0 ... cached ........... held_end ........... known_end ...................... written_end ........... length
+         hit        recomputed            lookup.loss           diverged or first_seen             not_written
+    """
+    held_end = max(lookup.cached, cached)
+    known_end = max(lookup.known_tokens, held_end)
+    written_end = max(min(engine_request.write_options.max_cached_tokens, length), known_end)
+    leaves_known_prefix = known_end == lookup.known_tokens and known_end < written_end
+    has_diverged = leaves_known_prefix and await _has_diverged(input_processor, engine_request, lookup)
+    cause_of_new_tokens: Cause = "diverged" if has_diverged else "first_seen"
     lost: dict[Cause, int] = {
-        "recomputed": held - cached,
-        lookup.loss: seen - held,
-        "diverged" if has_diverged else "first_seen": written - seen,
-        "not_written": length - written,
+        "recomputed": held_end - cached,
+        lookup.loss: known_end - held_end,
+        cause_of_new_tokens: written_end - known_end,
+        "not_written": length - written_end,
     }
     return {cause: tokens for cause, tokens in lost.items() if tokens > 0}
 
 
-async def _has_diverged(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> bool:
-    """Prompts that share only the template's opening are unrelated."""
-    if not lookup.other_continuation or lookup.known_tokens >= _LONGEST_OPENING:
-        return bool(lookup.other_continuation)
-    later = pack_tokens(task.tokens[lookup.known_tokens :][_SAME_TEXT])
-    if len(later) == (_SAME_TEXT.stop - _SAME_TEXT.start) * TOKEN_BYTES and later in pack_tokens(
-        lookup.other_continuation
-    ):
-        return True
-    return lookup.known_tokens > await input_processor.codec.run(_opening_length, input_processor, task)
-
-
-def _opening_length(input_processor: InputProcessor, task: EngineRequest) -> int:
-    """Counts the tokens that the template writes before any of the request's. A raw prompt has its start token."""
-    places = input_processor.places(task)
-    return input_processor.tokens_before(task, places[0].start) if places else 1
-
-
-def locate(input_processor: InputProcessor, task: EngineRequest, lookup: LookupResult) -> Divergence:
-    """Finds the field and the character at which a prompt leaves the cached one. It blocks on the codec."""
+def locate(input_processor: InputProcessor, engine_request: EngineRequest, lookup: LookupResult) -> Divergence:
+    """Finds the field and the character at which a prompt first differs from the cached one. It blocks on the codec."""
     codec = input_processor.codec
-    ours = codec.decode(task.tokens)
-    theirs = codec.decode([*task.tokens[: lookup.known_tokens], *lookup.other_continuation])
-    at = shared_start(ours, theirs)
-    places = input_processor.places(task, decoded=ours)
-    place = _place_at(places, at)
-    if place is None:
-        return Divergence.between(task.request.prompt_field, None if places else at, ours, theirs, at)
-    return Divergence.between(place.source.json_path, place.character(at), ours, theirs, at)
+    text = codec.decode(engine_request.tokens)
+    cached_text = codec.decode([*engine_request.tokens[: lookup.known_tokens], *lookup.other_continuation])
+    offset = shared_start(text, cached_text)
+    spans = input_processor.spans(engine_request, decoded=text)
+    if not spans:
+        return Divergence.between(engine_request.request.prompt_field, offset, text, cached_text, offset)
+    span = _span_at(spans, offset)
+    return Divergence.between(span.source.json_path, span.character(offset), text, cached_text, offset)
 
 
-def _place_at(places: list[PromptSpan], at: int) -> PromptSpan | None:
-    """The part that holds this character, or that ends too soon for it. What the template writes is the next part's."""
-    return next((place for place in places if at <= place.end), places[-1] if places else None)
+async def _has_diverged(input_processor: InputProcessor, engine_request: EngineRequest, lookup: LookupResult) -> bool:
+    """Says whether the prompt is a changed form of a cached one, and not simply new.
+
+    Prompts that share only the template's preamble are unrelated, unless they agree again after their difference.
+    """
+    if not lookup.other_continuation:
+        return False
+    if lookup.known_tokens >= _MAX_PREAMBLE_TOKENS or _agrees_after_difference(engine_request, lookup):
+        return True
+    preamble_length = await input_processor.codec.run(_preamble_length, input_processor, engine_request)
+    return lookup.known_tokens > preamble_length
+
+
+def _agrees_after_difference(engine_request: EngineRequest, lookup: LookupResult) -> bool:
+    """Says whether a sample of the tokens that follow the difference also occurs in the cached prompt."""
+    start = lookup.known_tokens + _SAMPLE_OFFSET_TOKENS
+    sample = pack_tokens(engine_request.tokens[start : start + _SAMPLE_TOKENS])
+    return len(sample) == _SAMPLE_TOKENS * TOKEN_BYTES and sample in pack_tokens(lookup.other_continuation)
+
+
+def _preamble_length(input_processor: InputProcessor, engine_request: EngineRequest) -> int:
+    """Counts the tokens that the template writes before any of the request's. A raw prompt has its start token."""
+    spans = input_processor.spans(engine_request)
+    return input_processor.tokens_before(engine_request, spans[0].start) if spans else 1
+
+
+def _span_at(spans: list[PromptSpan], offset: int) -> PromptSpan:
+    """Returns the span to blame for a difference at this character: the one that holds it, or ends right before it.
+
+    What the template writes between two spans counts for the later one, and what it writes after all for the last.
+    """
+    for span in spans:
+        if offset <= span.end:
+            return span
+    return spans[-1]

@@ -1,6 +1,7 @@
-"""One choice of an answer, from an engine's text to events."""
+"""Turns an engine's outputs for one choice into the events that an API writes out: text, reasoning and tool calls."""
 
 from dataclasses import replace
+from typing import Literal
 
 from preheat.events import (
     ArgumentsDelta,
@@ -13,92 +14,115 @@ from preheat.events import (
     TextDelta,
     ToolCallStarted,
 )
-from preheat.frontend.engine_request import EngineRequest, ReasoningChunk, SequenceFinished, TextChunk, ToolCallChunk
+from preheat.frontend.engine_request import (
+    EngineRequest,
+    ReasoningChunk,
+    ReplyOutput,
+    SequenceFinished,
+    TextChunk,
+    ToolCallChunk,
+)
 from preheat.text.parser import ReplyParser
+
+_CallFinder = Literal["engine", "parser"]
 
 
 class OutputProcessor:
-    """Text always goes through our parser, which finds the calls that the engine did not set apart."""
+    """Reads one choice's reply, and counts its tokens.
 
-    def __init__(self, number: int, task: EngineRequest) -> None:
-        format_ = task.request.constraint
-        self.tokens = self.reasoning_tokens = 0
+    Text always goes through our own parser, which finds any tool calls that the engine did not separate itself.
+    """
+
+    def __init__(self, choice: int, engine_request: EngineRequest) -> None:
+        constraint = engine_request.request.constraint
+        self.tokens = 0
+        self.reasoning_tokens = 0
         self.deltas: list[Delta] = []
-        """These are kept if the request has a schema or tools."""
+        """The reply so far, for checking it at its end. It is only kept if the request has a schema or tools."""
         self.is_complete = False
-        """It is set if the reply has ended by itself."""
-        self._number = number
-        self._tool_format = task.tool_format
-        self._format = format_
-        self._is_wanted = task.request.max_tokens != 0
-        self._logprobs: list[Logprob] = []
-        self._call_numbers: dict[tuple[str, int], int] = {}  # by who read the call, and its number for them
+        """True once the reply has ended by itself, and was not cut short."""
+        self._choice = choice
+        self._tool_format = engine_request.tool_format
+        self._constraint = constraint
+        self._only_fills_cache = engine_request.request.max_tokens == 0
+        self._pending_logprobs: list[Logprob] = []
+        self._call_indexes: dict[tuple[_CallFinder, int], int] = {}
         self._parser = ReplyParser(
-            task.tool_format,
-            number,
-            {tool.name for tool in format_.tools},
-            parallel=format_.parallel,
-            thinking=task.is_thinking,
-            bare=task.is_parsed_by_engine and format_.is_forced,
-            is_json=format_.schema is not None,
+            engine_request.tool_format,
+            choice,
+            {tool.name for tool in constraint.tools},
+            parallel=constraint.parallel,
+            starts_in_reasoning=engine_request.starts_in_reasoning,
+            allows_bare_calls=engine_request.is_parsed_by_engine and constraint.is_forced,
+            is_json=constraint.schema is not None,
         )
 
-    def read(self, output: TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished) -> list[ChatEvent]:
-        if not self._is_wanted:
-            return [ChoiceEnded(self._number, "length")] if isinstance(output, SequenceFinished) else []
-        was_thinking = self._parser.is_thinking
+    def read(self, output: ReplyOutput) -> list[ChatEvent]:
+        """Takes the engine's next output, and returns the events that have become certain with it."""
+        if self._only_fills_cache:
+            return [ChoiceEnded(self._choice, "length")] if isinstance(output, SequenceFinished) else []
+        was_in_reasoning = self._parser.is_in_reasoning
         deltas = self._deltas_of(output)
-        if was_thinking or self._parser.is_thinking or isinstance(output, ReasoningChunk):
+        if was_in_reasoning or self._parser.is_in_reasoning or isinstance(output, ReasoningChunk):
             self.reasoning_tokens += output.tokens - self.tokens
-            self._logprobs.clear()
+            self._pending_logprobs.clear()
         self.tokens = output.tokens
-        if self._format.tools or self._format.schema is not None:
+        if self._constraint.tools or self._constraint.schema is not None:
             self.deltas += deltas
-        events: list[ChatEvent] = list(map(self._with_logprobs, deltas))
+        events: list[ChatEvent] = [self._with_logprobs(delta) for delta in deltas]
         if isinstance(output, SequenceFinished):
-            reason = self._reason(output)
+            reason = self._finish_reason(output)
             self.is_complete = reason != "length"
-            events.append(ChoiceEnded(self._number, reason))
+            events.append(ChoiceEnded(self._choice, reason))
         return events
 
-    def _deltas_of(self, output: TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished) -> list[Delta]:
+    def _deltas_of(self, output: ReplyOutput) -> list[Delta]:
         if isinstance(output, ReasoningChunk):
-            return [ReasoningDelta(self._number, output.text)]
+            return [ReasoningDelta(self._choice, output.text)]
         if isinstance(output, ToolCallChunk):
-            return self._engine_call(output)
+            return self._engine_call_deltas(output)
         if isinstance(output, TextChunk):
-            self._logprobs += output.logprobs
-            parsed = self._parser.push(output.text)
-        else:
-            parsed = self._parser.push("", is_last=True)
-        return [
-            replace(delta, index=self._call_number("parser", delta.index))
-            if isinstance(delta, ToolCallStarted | ArgumentsDelta)
-            else delta
-            for delta in parsed
-        ]
+            self._pending_logprobs += output.logprobs
+            return self._parse(output.text)
+        return self._parse("", is_last=True)
 
-    def _engine_call(self, piece: ToolCallChunk) -> list[Delta]:
-        if piece.index and not self._format.parallel:
-            return []
+    def _parse(self, text: str, *, is_last: bool = False) -> list[Delta]:
+        """Gives text to the parser, and returns its deltas with each tool call under its index in the whole reply."""
         deltas: list[Delta] = []
-        is_new = ("engine", piece.index) not in self._call_numbers
-        index = self._call_number("engine", piece.index)
-        if is_new:
-            deltas.append(ToolCallStarted(self._number, index, self._tool_format.new_call_id(), piece.name))
-        if piece.arguments:
-            deltas.append(ArgumentsDelta(self._number, index, piece.arguments))
+        for delta in self._parser.push(text, is_last=is_last):
+            if isinstance(delta, ToolCallStarted | ArgumentsDelta):
+                deltas.append(replace(delta, index=self._call_index("parser", delta.index)))
+            else:
+                deltas.append(delta)
         return deltas
 
-    def _call_number(self, reader: str, index: int) -> int:
-        return self._call_numbers.setdefault((reader, index), len(self._call_numbers))
+    def _engine_call_deltas(self, chunk: ToolCallChunk) -> list[Delta]:
+        """Converts a piece of a call that the engine has parsed. Without parallel calls, only the first is kept."""
+        if chunk.index > 0 and not self._constraint.parallel:
+            return []
+        deltas: list[Delta] = []
+        is_new_call = ("engine", chunk.index) not in self._call_indexes
+        index = self._call_index("engine", chunk.index)
+        if is_new_call:
+            deltas.append(ToolCallStarted(self._choice, index, self._tool_format.new_call_id(), chunk.name))
+        if chunk.arguments:
+            deltas.append(ArgumentsDelta(self._choice, index, chunk.arguments))
+        return deltas
+
+    def _call_index(self, finder: _CallFinder, finder_index: int) -> int:
+        """Returns a call's index in the reply. The engine and the parser each count the calls they find from 0."""
+        return self._call_indexes.setdefault((finder, finder_index), len(self._call_indexes))
 
     def _with_logprobs(self, delta: Delta) -> Delta:
-        """Text gets those of the tokens since the last delta. Only text has any."""
-        logprobs, self._logprobs = self._logprobs, []
-        return replace(delta, logprobs=logprobs) if logprobs and isinstance(delta, TextDelta) else delta
+        """Gives a text delta the logprobs of the tokens since the last delta. Any other kind of delta drops them."""
+        logprobs = self._pending_logprobs
+        self._pending_logprobs = []
+        if logprobs and isinstance(delta, TextDelta):
+            return replace(delta, logprobs=logprobs)
+        return delta
 
-    def _reason(self, end: SequenceFinished) -> FinishReason:
-        if end.reason == "length" or self._parser.is_in_call:
+    def _finish_reason(self, finished: SequenceFinished) -> FinishReason:
+        """Returns the reason that the client is given. A reply that stops inside a tool call counts as cut short."""
+        if finished.reason == "length" or self._parser.is_in_call:
             return "length"
-        return "tool_calls" if self._call_numbers else "stop"
+        return "tool_calls" if self._call_indexes else "stop"

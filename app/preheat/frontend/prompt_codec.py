@@ -10,13 +10,15 @@ from preheat.identity import Namespace
 
 
 class PromptCodec(ABC):
-    """A model's chat template and tokenizer.
+    """A codec turns conversations into text with a model's chat template, and text into tokens and back.
 
     Its methods block, and several threads may call them at once. The event loop calls them through `run`.
     """
 
     template: str
+    """The source of the chat template, which is empty if the model has none."""
     vocabulary: int
+    """The number of tokens that the model accepts."""
     media_marker = ""
     """`render` writes this in place of each image or sound."""
     executor: Executor | None = None
@@ -25,8 +27,12 @@ class PromptCodec(ABC):
     async def run(
         self, work: Callable[[*Arguments], Result], *arguments: *Arguments, may_block: bool = False
     ) -> Result:
-        """Runs work that uses this codec on a thread; or, if it may block and waits for no other process, inline."""
-        return await run_blocking(work, *arguments, inline=may_block and not self.executor, executor=self.executor)
+        """Runs work that uses this codec, normally on a thread.
+
+        If the caller allows it to block the event loop, and the codec waits for no other process, it runs inline.
+        """
+        inline = may_block and self.executor is None
+        return await run_blocking(work, *arguments, inline=inline, executor=self.executor)
 
     @abstractmethod
     def render(self, conversation: Conversation) -> str:

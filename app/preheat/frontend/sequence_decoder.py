@@ -1,4 +1,4 @@
-"""One choice's reply, from logits to text."""
+"""Turns one sequence's logits into its reply: it samples each token, detokenizes it, and decides when to stop."""
 
 import asyncio
 import logging
@@ -19,51 +19,76 @@ from preheat.text.grammar import Constraint, needs_constraint
 
 logger = logging.getLogger(__name__)
 
+_MIN_LOGPROB = -9999  # this stands for an impossible token, since JSON has no infinity
+
 Emit = Callable[[Any], None]
-"""Takes an `Output`. The embedded engine also sends a `RequestError` this way."""
+"""This callback passes an `EngineOutput` to the request. The embedded engine also sends a `RequestError` this way."""
 
 
-async def constraint_for(task: EngineRequest, text: TextModel) -> Constraint | None:
-    """It also gets the vocabulary's bytes ready for a task that needs them, which the device's thread must not do."""
-    format_ = task.request.constraint
-    is_needed = needs_constraint(format_, len(task.conversation.tools) if task.conversation else 0)
-    if not is_needed and task.request.logprobs is None:
+async def constraint_for(engine_request: EngineRequest, text_model: TextModel) -> Constraint | None:
+    """Compiles the grammar that a reply must follow, or returns None if it needs none.
+
+    For a grammar or for logprobs, it also builds the model's byte vocabulary, which would stall the device's thread.
+    """
+    request = engine_request.request
+    conversation = engine_request.conversation
+    offered_tools = len(conversation.tools) if conversation else 0
+    needs_grammar = needs_constraint(request.constraint, offered_tools)
+    if not needs_grammar and request.logprobs is None:
         return None
-    vocabulary = await asyncio.to_thread(lambda: text.byte_vocabulary)
-    if not is_needed:
+    vocabulary = await asyncio.to_thread(lambda: text_model.byte_vocabulary)
+    if not needs_grammar:
         return None
-    tool_format = task.tool_format
-    if task.conversation and task.conversation.variables.get("enable_thinking") is False and not task.is_thinking:
-        tool_format = replace(tool_format, thinking=None)
-    return await asyncio.to_thread(Constraint.of, vocabulary, format_, tool_format, thinking=task.is_thinking)
+    tool_format = engine_request.tool_format
+    starts_in_reasoning = engine_request.starts_in_reasoning
+    is_reasoning_disabled = conversation is not None and conversation.variables.get("enable_thinking") is False
+    if is_reasoning_disabled and not starts_in_reasoning:
+        tool_format = replace(tool_format, reasoning_markers=None)
+    return await asyncio.to_thread(
+        Constraint.compile, vocabulary, request.constraint, tool_format, starts_in_reasoning=starts_in_reasoning
+    )
 
 
 class SequenceDecoder:
+    """Makes one choice's reply, token by token. The engine calls `advance` after each step, until `ending` is set."""
+
     def __init__(
-        self, task: EngineRequest, choice: int, text: TextModel, context: int, constraint: Constraint | None, emit: Emit
+        self,
+        engine_request: EngineRequest,
+        choice: int,
+        text_model: TextModel,
+        context: int,
+        constraint: Constraint | None,
+        emit: Emit,
     ) -> None:
         self.emit = emit
         self.ending: SequenceFinished | None = None
-        """Set with the last token. The engine sends it once the sequence's pages are back in the cache."""
-        self._sampler = Sampler(task.sampling(choice), text.defaults, task.tokens, text.vocabulary)
-        self._constraint = constraint
-        self._model = text
-        self._text = Detokenizer(
-            text.tokenizer, task.request.stop, task.markers, () if task.conversation else task.tokens
+        """This is set with the last token. The engine sends it once the sequence's pages are back in the cache."""
+        request = engine_request.request
+        self._sampler = Sampler(
+            engine_request.sampling(choice), text_model.defaults, engine_request.tokens, text_model.vocabulary
         )
-        self._alternatives = task.request.logprobs
-        self._limit = task.max_tokens(context)
+        self._constraint = constraint
+        self._text_model = text_model
+        # The reply to a raw prompt continues the prompt's text, whereas a chat reply starts a text of its own.
+        preceding_tokens = () if engine_request.conversation else engine_request.tokens
+        self._detokenizer = Detokenizer(text_model.tokenizer, request.stop, engine_request.markers, preceding_tokens)
+        self._top_logprobs = request.logprobs
+        self._max_tokens = engine_request.max_tokens(context)
         self._length = 0
 
     @property
     def draw(self) -> SamplingStep | None:
-        """The next choice, if it needs no logits here."""
-        return None if self._constraint or self._alternatives is not None else self._sampler.draw
+        """Says how the device can sample the next token. It is None if a grammar or logprobs need the logits here."""
+        if self._constraint or self._top_logprobs is not None:
+            return None
+        return self._sampler.draw
 
     def advance(self, result: Floats | int, prefilled: PrefillDone) -> int:
-        """Takes the next token, or chooses it from its logits, and sends the text that it completes.
+        """Takes the next token, or its logits to sample it from. Emits the text that it completes, and returns it.
 
-        Whatever goes wrong in that is this reply's alone, so it raises only a `RequestError`.
+        `prefilled` is emitted ahead of the first token. Any failure is raised as a `RequestError`, so that it ends
+        only this reply and not the engine's whole batch.
         """
         try:
             return self._advance(result, prefilled)
@@ -74,31 +99,44 @@ class SequenceDecoder:
             raise Unavailable("This reply could not be sampled or decoded. The server's log has the cause.") from error
 
     def _advance(self, result: Floats | int, prefilled: PrefillDone) -> int:
+        token = self._take_token(result)
+        if self._length == 0:
+            self.emit(prefilled)
+        self._length += 1
+
+        is_end_token = token in self._text_model.end_tokens
+        text = "" if is_end_token else self._detokenizer.push(token)
+        if is_end_token or self._detokenizer.stopped or self._length == self._max_tokens:
+            text += self._detokenizer.flush()
+            has_stopped = is_end_token or self._detokenizer.stopped  # the flushed text may complete a stop string
+            self.ending = SequenceFinished("stop" if has_stopped else "length", self._length)
+
+        logprobs = []
+        if self._top_logprobs is not None and not is_end_token and not isinstance(result, int):
+            logprobs.append(self._logprob(result, token, self._top_logprobs))
+        if text or logprobs:
+            self.emit(TextChunk(text, self._length, logprobs))
+        return token
+
+    def _take_token(self, result: Floats | int) -> int:
+        """Samples the token unless the device has done so, and moves the sampler and the grammar past it."""
         allowed = self._constraint.allowed() if self._constraint else None
         token = result if isinstance(result, int) else self._sampler.choose(result, allowed)
         self._sampler.accept(token)
         if self._constraint:
             self._constraint.advance(token)
-        if self._length == 0:
-            self.emit(prefilled)
-        self._length += 1
-        ended = token in self._model.end_tokens
-        text = "" if ended else self._text.push(token)
-        if ended or self._text.stopped or self._length == self._limit:
-            text += self._text.flush()
-            self.ending = SequenceFinished("stop" if ended or self._text.stopped else "length", self._length)
-        logprobs = []
-        if not (ended or self._alternatives is None or isinstance(result, int)):
-            logprobs.append(self._logprob(result, token, self._alternatives))
-        if text or logprobs:
-            self.emit(TextChunk(text, self._length, logprobs))
         return token
 
-    def _logprob(self, logits: Floats, token: int, alternatives: int) -> Logprob:
-        """The model's own, before any bias, penalty, constraint or temperature."""
-        scores = logits[: self._model.vocabulary] - logits[: self._model.vocabulary].max()
-        scores = (scores - np.log(np.exp(scores).sum())).clip(min=-9999)
-        best = np.argpartition(-scores, alternatives)[:alternatives]
-        spelled = self._model.byte_vocabulary.tokens
-        top = [Logprob(spelled[other], float(scores[other])) for other in best[np.argsort(-scores[best])].tolist()]
-        return Logprob(spelled[token], float(scores[token]), top)
+    def _logprob(self, logits: Floats, token: int, top_count: int) -> Logprob:
+        """Returns the log probabilities of a token and of the `top_count` likeliest ones.
+
+        They are the model's own, from before any bias, penalty, constraint or temperature.
+        """
+        logits = logits[: self._text_model.vocabulary]
+        shifted = logits - logits.max()
+        logprobs = (shifted - np.log(np.exp(shifted).sum())).clip(min=_MIN_LOGPROB)
+        top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
+        top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
+        token_bytes = self._text_model.byte_vocabulary.tokens
+        top = [Logprob(token_bytes[top_token], float(logprobs[top_token])) for top_token in top_tokens.tolist()]
+        return Logprob(token_bytes[token], float(logprobs[token]), top)

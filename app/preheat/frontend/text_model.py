@@ -27,31 +27,49 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.*",
 )
+"""These patterns match every file that `read_text_model` may read, so no other needs to be downloaded for it."""
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass
 class TextModel(PromptCodec):
+    """The codec of a Hugging Face model, which runs in this process. It also says how replies are sampled and end."""
+
     tokenizer: ChatTokenizer
     end_tokens: frozenset[int]
+    """Each of these tokens ends a message."""
     defaults: Sampling
+    """The model's authors chose these values for what a request leaves out."""
     vocabulary: int
-    """The tokens that both the model and the tokenizer have. Either may be padded."""
+    """The number of tokens that both the model and the tokenizer have. Either may be padded."""
 
     def __post_init__(self) -> None:
         self.template = self.tokenizer.template.source if self.tokenizer.template else ""
 
     @cached_property
     def byte_vocabulary(self) -> Vocabulary:
+        """Gives each token's bytes, for grammars and logprobs. It is slow to build, so that waits for its first use."""
         return Vocabulary(self.tokenizer, self.end_tokens)
 
     def prompt(self, conversation: Conversation) -> list[int]:
+        """Renders and tokenizes a conversation in one step."""
         return list(self.tokenizer.encode(self.tokenizer.render(conversation)))
 
     def boundaries(self, tokens: Sequence[int]) -> list[int]:
-        """Where each message ends: after its end token, and any line break before the next special token."""
-        ends = (np.flatnonzero(np.isin(tokens, list(self.end_tokens))) + 1).tolist()
+        """Returns the position at which each message of a prompt ends.
+
+        That is after its end token, and after any line break that stands between that and the next special token.
+        """
         added = self.tokenizer.added
-        return [at + (at + 1 < len(tokens) and tokens[at] not in added and tokens[at + 1] in added) for at in ends]
+        after_end_tokens = np.flatnonzero(np.isin(tokens, list(self.end_tokens))) + 1
+        boundaries = []
+        for position in after_end_tokens.tolist():
+            has_line_break = (
+                position + 1 < len(tokens) and tokens[position] not in added and tokens[position + 1] in added
+            )
+            boundaries.append(position + 1 if has_line_break else position)
+        return boundaries
 
     def render(self, conversation: Conversation) -> str:
         return self.tokenizer.render(conversation)
@@ -60,10 +78,10 @@ class TextModel(PromptCodec):
         return self.tokenizer.spelled(rendered)
 
     def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
-        return self._known(self.tokenizer.encode(rendered))
+        return self._checked(self.tokenizer.encode(rendered))
 
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
-        return self._known(self.tokenizer.encode_raw(text))
+        return self._checked(self.tokenizer.encode_raw(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, special=True)
@@ -72,13 +90,16 @@ class TextModel(PromptCodec):
         token = self.tokenizer.token_id(spelling)
         return token if token is not None and token < self.vocabulary else None
 
-    def _known(self, tokens: Sequence[int]) -> Sequence[int]:
+    def _checked(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Returns the tokens, or refuses the request if the tokenizer has made one that the model lacks."""
         if self.tokenizer.size > self.vocabulary:
             check_tokens(tokens, self.vocabulary, "messages")
         return tokens
 
 
-class _Generation(BaseModel):
+class _GenerationConfig(BaseModel):
+    """The fields of generation_config.json that preheat follows."""
+
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0)
@@ -89,59 +110,81 @@ class _Generation(BaseModel):
 
 
 def read_text_model(folder: Path, vocabulary: int) -> TextModel:
-    config = read_json(folder / "special_tokens_map.json", required=False)
-    config |= read_json(folder / "tokenizer_config.json", required=False)
-    spellings = {
-        key: spelling
-        for key, value in config.items()
-        if key.endswith("_token") and isinstance(spelling := _spelling(value), str)
-    }
-    source = _template_source(folder, config)
-    template = ChatTemplate(source, spellings) if source else None
+    """Reads a model's text files, or raises a `StartupError`. `vocabulary` is the number of tokens in its weights."""
+    tokenizer_config = read_json(folder / "special_tokens_map.json", required=False)
+    tokenizer_config |= read_json(folder / "tokenizer_config.json", required=False)
+    spellings = _special_spellings(tokenizer_config)
+    template_source = _read_template_source(folder, tokenizer_config)
+    template = ChatTemplate(template_source, spellings) if template_source else None
     try:
-        tokenizer = ChatTokenizer(_read_tokenizer(folder, config, spellings), template)
+        tokenizer = ChatTokenizer(_read_tokenizer(folder, tokenizer_config, spellings), template)
     except (OSError, ValueError) as error:
         raise StartupError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from error
 
-    path = folder / "generation_config.json"
-    path = path if path.exists() else folder / "config.json"
-    try:
-        generation = _Generation.model_validate(read_json(path))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise StartupError(f"In {path.name}, {problem['loc'][0]}: {problem['msg']}.") from None
-    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    own_end = tokenizer.token_id(spellings.get("eos_token", ""))
-    defaults = generation.model_dump(exclude={"eos_token_id", "do_sample"})
-    if generation.do_sample is False:
-        defaults["temperature"] = 0.0
-    end_tokens = frozenset(token for token in [*ends, own_end] if token is not None)
-    return TextModel(tokenizer, end_tokens, Sampling(**defaults), min(vocabulary, tokenizer.size))
+    generation_config = _read_generation_config(folder)
+    end_tokens = _end_tokens(generation_config, tokenizer.token_id(spellings.get("eos_token", "")))
+    return TextModel(tokenizer, end_tokens, _sampling_defaults(generation_config), min(vocabulary, tokenizer.size))
 
 
-def _spelling(token: object) -> object:
-    return token.get("content") if isinstance(token, dict) else token
+def _special_spellings(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the spelling of each named special token, such as `eos_token`. A config gives a string or an object."""
+    spellings = {}
+    for name, token in tokenizer_config.items():
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(spelling, str):
+            spellings[name] = spelling
+    return spellings
 
 
-def _read_tokenizer(folder: Path, config: Mapping[str, Any], spellings: Mapping[str, str]) -> Tokenizer:
-    """transformers also adds the tokens that only tokenizer_config.json lists, and so must we."""
+def _read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    """Returns the chat template from the first of the three files that can hold one, or None if there is none."""
+    template_file = folder / "chat_template.jinja"
+    if template_file.exists():
+        return template_file.read_text(encoding="utf-8-sig")
+    source = tokenizer_config.get("chat_template")
+    if not source:
+        source = read_json(folder / "chat_template.json", required=False).get("chat_template")
+    if isinstance(source, list):  # the model has several templates, each with a name
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source if isinstance(source, str) else None
+
+
+def _read_tokenizer(folder: Path, tokenizer_config: Mapping[str, Any], spellings: Mapping[str, str]) -> Tokenizer:
+    """Loads tokenizer.json, and adds the tokens that only the tokenizer's config lists, as transformers does."""
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
     known = {token.content for token in tokenizer.compile().added_tokens.values()}
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    for _, entry in sorted((int(id_), entry) for id_, entry in config.get("added_tokens_decoder", {}).items()):
+    listed_tokens = tokenizer_config.get("added_tokens_decoder", {})
+    for token_id in sorted(listed_tokens, key=int):  # the tokenizer numbers them in the order of adding
+        entry = listed_tokens[token_id]
         if entry["content"] not in known:
             known.add(entry["content"])
-            tokenizer.add_tokens([AddedToken(entry["content"], **{f: entry[f] for f in flags if f in entry})])
+            flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
+            tokenizer.add_tokens([AddedToken(entry["content"], **flags)])
     tokenizer.add_special_tokens([spelling for spelling in spellings.values() if spelling and spelling not in known])
     return tokenizer
 
 
-def _template_source(folder: Path, config: Mapping[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-    source = config.get("chat_template") or read_json(folder / "chat_template.json", required=False).get(
-        "chat_template"
-    )
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source if isinstance(source, str) else None
+def _read_generation_config(folder: Path) -> _GenerationConfig:
+    """Reads generation_config.json. A model without that file has the same fields in config.json."""
+    path = folder / "generation_config.json"
+    if not path.exists():
+        path = folder / "config.json"
+    try:
+        return _GenerationConfig.model_validate(read_json(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise StartupError(f"In {path.name}, {problem['loc'][0]}: {problem['msg']}.") from None
+
+
+def _end_tokens(generation_config: _GenerationConfig, tokenizer_end: int | None) -> frozenset[int]:
+    """Returns the end tokens of the generation config together with the tokenizer's, since the two may differ."""
+    configured = generation_config.eos_token_id
+    candidates = [*configured, tokenizer_end] if isinstance(configured, list) else [configured, tokenizer_end]
+    return frozenset(token for token in candidates if token is not None)
+
+
+def _sampling_defaults(generation_config: _GenerationConfig) -> Sampling:
+    defaults = generation_config.model_dump(exclude={"eos_token_id", "do_sample"})
+    if generation_config.do_sample is False:
+        defaults["temperature"] = 0.0
+    return Sampling(**defaults)

@@ -35,9 +35,13 @@ class Constraint:
         self._vocabulary_size = vocabulary_size
 
     @classmethod
-    def of(cls, vocabulary: Vocabulary, output: OutputConstraint, tool_format: ToolFormat, *, thinking: bool) -> Self:
-        """Compiles the grammar of a reply. `thinking` says that the prompt has already opened the reasoning."""
-        grammar = _reply_grammar(vocabulary.special_tokens, output, tool_format, starts_in_reasoning=thinking)
+    def compile(
+        cls, vocabulary: Vocabulary, output: OutputConstraint, tool_format: ToolFormat, *, starts_in_reasoning: bool
+    ) -> Self:
+        """Compiles the grammar of a reply. `starts_in_reasoning` says that the prompt has opened the reasoning."""
+        grammar = _reply_grammar(
+            vocabulary.special_tokens, output, tool_format, starts_in_reasoning=starts_in_reasoning
+        )
         matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
         constraint = cls(matcher, len(vocabulary.tokens))
         constraint.allowed()  # a grammar that cannot be enforced fails here, before any prefill
@@ -115,9 +119,9 @@ def _reply_grammar(
     """Returns the grammar of a whole reply: free reasoning, if the model reasons, and then the constrained answer."""
     builder = GrammarBuilder(special_tokens)
     answer = builder.rule(_answer_expression(builder, output, tool_format.calls))
-    if tool_format.thinking is None:
+    if tool_format.reasoning_markers is None:
         return builder.build(answer)
-    opener, closer = tool_format.thinking
+    opener, closer = tool_format.reasoning_markers
     reasoning = f"{builder.text_through(closer)} {SHORT_GAP}?"
     if starts_in_reasoning:
         return builder.build(f"{reasoning} {answer}")

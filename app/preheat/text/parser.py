@@ -25,21 +25,21 @@ class ReplyParser:
         tools: Collection[str] = (),
         *,
         parallel: bool = True,
-        thinking: bool = False,
-        bare: bool = False,
+        starts_in_reasoning: bool = False,
+        allows_bare_calls: bool = False,
         is_json: bool = False,
     ) -> None:
         """`tools` holds the names that the reply may call. Unless `parallel` is true, only its first call is kept.
 
-        `thinking` says that the prompt has already opened the reasoning. `bare` says that the answer may start with
-        calls in plain JSON, with no opener. `is_json` says that the answer's text follows a schema, so that an opener
-        inside that text opens no call.
+        `starts_in_reasoning` says that the prompt has already opened the reasoning. `allows_bare_calls` says that the
+        answer may start with calls in plain JSON, with no opener. `is_json` says that the answer's text follows a
+        schema, so that an opener inside that text opens no call.
         """
-        self.is_thinking = thinking
+        self.is_in_reasoning = starts_in_reasoning
         """This is true while the parser is inside the reasoning."""
         self._call_format = tool_format.calls
-        self._reasoning_markers = tool_format.thinking
-        self._allows_bare_calls = bare or self._call_format.is_opener_optional
+        self._reasoning_markers = tool_format.reasoning_markers
+        self._allows_bare_calls = allows_bare_calls or self._call_format.is_opener_optional
         self._is_json = is_json
         self._collector = _DeltaCollector(choice, tools, self._call_format, parallel=parallel)
         self._scanner = Scanner()
@@ -73,12 +73,12 @@ class ReplyParser:
     def _read_reasoning(self, opener: str, closer: str) -> Reading[None]:
         """Reads the reasoning, if the reply starts with it. If the closer never comes, that is the whole reply."""
         scanner = self._scanner
-        if not self.is_thinking and not (yield from scanner.accept(opener)):
+        if not self.is_in_reasoning and not (yield from scanner.accept(opener)):
             return
-        self.is_thinking = True
+        self.is_in_reasoning = True
         yield from scanner.skip_space()
         if (yield from scanner.read_until(closer, self._collector.emit_reasoning)):
-            self.is_thinking = False
+            self.is_in_reasoning = False
             yield from scanner.skip_space()
 
     def _read_calls_then_json(self) -> Reading[None]:

@@ -48,7 +48,7 @@ class _MarkedPart:
 
 
 class SourceMap:
-    """The caller renders `conversation`, which has the marks, and gives the result to `places`."""
+    """The caller renders `conversation`, which has the marks, and gives the result to `spans`."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._parts: list[_MarkedPart] = []
@@ -56,7 +56,7 @@ class SourceMap:
         messages = tuple(self._marked_message(message) for message in conversation.messages)
         self.conversation = replace(conversation, messages=messages, tools=tools)
 
-    def places(self, marked: str, prompt: str) -> list[PromptSpan]:
+    def spans(self, marked: str, prompt: str) -> list[PromptSpan]:
         """Returns each part's span in `prompt`, in the prompt's order.
 
         `marked` is the rendering of the marked conversation, and `prompt` is the rendering of the original one.

@@ -33,7 +33,7 @@ class ToolFormat:
     calls: CallFormat = _DEFAULT_CALL_FORMAT
     is_native: bool = False
     """This is true if the chat template writes tools and calls. Otherwise we write them into the messages' text."""
-    thinking: tuple[str, str] | None = None
+    reasoning_markers: tuple[str, str] | None = None
     """These markers open and close the model's reasoning, if it reasons."""
 
     @classmethod
@@ -43,15 +43,15 @@ class ToolFormat:
         `engine_reads_calls` says that the engine has a parser of its own. A template may then write tools and calls
         in a format that is not in our table.
         """
-        thinking = _find_reasoning_markers(template)
+        reasoning_markers = _find_reasoning_markers(template)
         calls = _find_call_format(probe)
         writes_calls = probe.count(_CALLED_TOOL) > 1  # the list of tools has the name once
         if calls is None and engine_reads_calls and writes_calls:
             calls = _DEFAULT_CALL_FORMAT
         writes_tools = _UNCALLED_TOOL in probe
         if calls is None or not writes_tools:
-            return cls(thinking=thinking)
-        return cls(calls, is_native=True, thinking=thinking)
+            return cls(reasoning_markers=reasoning_markers)
+        return cls(calls, is_native=True, reasoning_markers=reasoning_markers)
 
     @property
     def opener(self) -> str:

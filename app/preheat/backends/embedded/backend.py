@@ -1,4 +1,4 @@
-"""The embedded engine, as the event loop sees it."""
+"""Connects the event loop to the embedded engine, which runs on a worker thread: sequences go in, outputs come out."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,19 +19,26 @@ from preheat.frontend.text_model import TextModel
 from preheat.identity import ModelIdentity
 from preheat.text.grammar import Constraint
 
-_MOST_BOUNDARIES = 64  # the latest of a prompt's get snapshots
+_MAX_MESSAGE_CHECKPOINTS = 64  # a hybrid model takes a checkpoint after this many of a prompt's last messages
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A model whose weights are on the device."""
+
     make_engine: Callable[[PrefixCache], Engine]
+    """The engine needs the cache, which is opened only after every model has loaded."""
     text: TextModel
     identity: ModelIdentity
     context: int
+    """The model's own limit on the tokens of one sequence."""
     pool_tokens: int
+    """The number of tokens whose KV fits in the model's page pool on the device."""
 
 
 class EmbeddedBackend(TokenBackend):
+    """Serves one model with the embedded engine. The models on one device share a worker thread."""
+
     kind = "embedded"
     context: int
 
@@ -59,14 +66,15 @@ class EmbeddedBackend(TokenBackend):
 
     @property
     def summary(self) -> str:
-        capped = f" (of {self._model.context:,}; raise --device-cache)" if self.context < self._model.context else ""
-        return f"context {self.context:,} tokens{capped}, room for {self._model.pool_tokens:,} on the device"
+        context = f"context {self.context:,} tokens"
+        if self.context < self._model.context:
+            context += f" (of {self._model.context:,}; raise --device-cache)"
+        return f"{context}, room for {self._model.pool_tokens:,} on the device"
 
     async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
         constraint = await constraint_for(engine_request, self._model.text)
-        return [
-            self._generation(engine_request, choice, constraint) for choice in range(engine_request.request.choices)
-        ]
+        choices = range(engine_request.request.choices)
+        return [self._generate_choice(engine_request, choice, constraint) for choice in choices]
 
     async def find(self, engine_request: EngineRequest) -> LookupResult:
         return await asyncio.to_thread(
@@ -76,20 +84,19 @@ class EmbeddedBackend(TokenBackend):
     async def close(self) -> None:
         await asyncio.to_thread(self._worker.stop)
 
-    async def _generation(
+    async def _generate_choice(
         self, engine_request: EngineRequest, choice: int, constraint: Constraint | None
     ) -> Generation:
+        """Submits one sequence to the engine, and yields its outputs. Closing the generator cancels the sequence."""
         outputs: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         emit = partial(self._engine.outbox.post, outputs.put_nowait)
-        reply = SequenceDecoder(
-            engine_request, choice, self._model.text, self.context, constraint and constraint.copy(), emit
+        choice_constraint = constraint.copy() if constraint else None
+        decoder = SequenceDecoder(engine_request, choice, self._model.text, self.context, choice_constraint, emit)
+        sequence = EngineSequence(
+            engine_request.tokens, engine_request.namespace, decoder, engine_request.write_options
         )
-        sequence = EngineSequence(engine_request.tokens, engine_request.namespace, reply, engine_request.write_options)
         if self._pool.state_pool:
-            sequence.cuts = {
-                *engine_request.breakpoints,
-                *self._model.text.boundaries(engine_request.tokens)[-_MOST_BOUNDARIES:],
-            }
+            sequence.cuts = self._checkpoint_positions(engine_request)
         self._worker.submit(self._engine, sequence)
         try:
             while True:
@@ -101,3 +108,8 @@ class EmbeddedBackend(TokenBackend):
                     return
         finally:
             sequence.cancelled = True
+
+    def _checkpoint_positions(self, engine_request: EngineRequest) -> set[int]:
+        """Returns where to keep the recurrent state, which cannot be cut later: at breakpoints and after messages."""
+        message_ends = self._model.text.boundaries(engine_request.tokens)
+        return {*engine_request.breakpoints, *message_ends[-_MAX_MESSAGE_CHECKPOINTS:]}

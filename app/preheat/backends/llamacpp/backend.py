@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from preheat.backends.base import Capabilities, StoredState
@@ -28,12 +27,21 @@ from preheat.identity import ModelIdentity, Namespace
 
 logger = logging.getLogger(__name__)
 
-_CLOSE_SECONDS = 30
-_CLOSE_SECONDS_PER_SAVE_SECOND = 10  # rewinding, and writing to the disk, take several times the save itself
-_MEDIA = {"vision": "image_url", "audio": "input_audio"}
+# At shutdown, the slots get a fixed time to be saved, plus a multiple of the time that their saves should take.
+_SHUTDOWN_BASE_SECONDS = 30
+_SHUTDOWN_SAVE_FACTOR = 10  # rewinding, and writing to the disk, take several times the save itself
+_SHUTDOWN_POLL_SECONDS = 0.01
+
+_PART_TYPES_BY_MODALITY = {"vision": "image_url", "audio": "input_audio"}
 
 
 class LlamaBackend(TokenBackend):
+    """Serves a GGUF text model. llama-server computes, and a `SlotCache` moves its slots to and from the tiers.
+
+    When llama-server is restarted, all that describes the process is made anew: the slot cache, the codec and the
+    input processor.
+    """
+
     kind = "llama.cpp"
     device = "llama-server"
     context: int
@@ -42,7 +50,8 @@ class LlamaBackend(TokenBackend):
     def __init__(self, server: LlamaServer, flags: Flags) -> None:
         self._server = server
         self._launcher = Launcher(server, flags)
-        self._jobs: list[SlotGeneration] = []
+        self._generations: list[SlotGeneration] = []
+        """The generations that are waiting or running, in their order of arrival."""
         self._media_requests = 0
         self._is_attached = False
         self._closing: asyncio.Task[None] | None = None
@@ -53,27 +62,30 @@ class LlamaBackend(TokenBackend):
 
     @property
     def summary(self) -> str:
-        slots, build = len(self._keeper.slots.all), self._launched.props["build_info"]
+        build = self._launched.props["build_info"]
+        slots = len(self._slot_cache.slots.all)
         return f"llama.cpp {build}, {slots} slots of {self.context:,} tokens, cached as {self._cache_mode}"
 
     @property
     def details(self) -> Mapping[str, object]:
-        keeper = self._keeper
+        slot_cache = self._slot_cache
+        transfer_counts = slot_cache.transfers.counts if slot_cache.transfers else dict.fromkeys(COUNTERS, 0)
         return {
             "build": self._launched.props["build_info"],
             "pid": self._server.pid,
-            "slots": len(keeper.slots.all),
+            "slots": len(slot_cache.slots.all),
             "cache_mode": self._cache_mode,
-            "fallback": keeper.engine.probe.fallback,
+            "fallback": slot_cache.engine.probe.fallback,
             "in_slot_checkpoints": self._launched.has_checkpoints,
-            **(keeper.transfers.counts if keeper.transfers else dict.fromkeys(COUNTERS, 0)),
+            **transfer_counts,
             "restarts": self._server.restarts,
             "media_requests": self._media_requests,
         }
 
     @property
     def _cache_mode(self) -> str:
-        engine = self._keeper.engine
+        """Names the form in which the model's state is cached. With slot affinity, it never leaves its slot."""
+        engine = self._slot_cache.engine
         if engine.needs_checkpoints:
             return "pages and checkpoints"
         return "pages" if engine.is_paged else "slot affinity"
@@ -83,22 +95,29 @@ class LlamaBackend(TokenBackend):
 
     def attach(self, cache: Cache) -> None:
         super().attach(cache)
-        self._keeper = self._launched.slot_cache(cache.prefixes)
+        self._slot_cache = self._launched.slot_cache(cache.prefixes)
         self._is_attached = True
-        self._server.supervise(self._relaunch, lambda: self._keeper.tend(), self._is_in_use)
+        self._server.supervise(self._relaunch, self._on_tick, self._is_in_use)
 
     async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
-        keeper, request = self._keeper, engine_request.request
-        shared, prompt = await self._codec.run(self._body_and_prompt, engine_request)
-        self._media_requests += prompt.has_media
-        bodies = [shared | sampling_body(engine_request, choice, self.context) for choice in range(request.choices)]
-        return [self._generation(SlotGeneration(keeper, prompt, body, request.logprobs)) for body in bodies]
+        request = engine_request.request
+        # This is read before the wait, so that a restart during the wait is noticed when the generation starts.
+        slot_cache = self._slot_cache
+        common_body, prompt = await self._codec.run(self._body_and_prompt, engine_request)
+        if prompt.has_media:
+            self._media_requests += 1
+        choices = []
+        for choice in range(request.choices):
+            body = common_body | sampling_body(engine_request, choice, self.context)
+            choices.append(self._generate_choice(SlotGeneration(slot_cache, prompt, body, request.logprobs)))
+        return choices
 
     async def find(self, engine_request: EngineRequest) -> LookupResult:
         prompt = await self._codec.run(self._landmarks.slot_prompt, engine_request)
-        return self._keeper.with_slots(prompt, await self._keeper.find_in_tiers(prompt))
+        return self._slot_cache.with_slots(prompt, await self._slot_cache.find_in_tiers(prompt))
 
     async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
+        """Validates a finished reply against its schema, since llama-server cannot enforce every keyword."""
         request = engine_request.request
         if not promises_a_schema(request.constraint):
             return True
@@ -107,7 +126,7 @@ class LlamaBackend(TokenBackend):
     def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
         """Also searches the namespace in which an earlier release stored this scope's snapshots."""
         searches = super().shared_searches(engine_request)
-        transfers = self._keeper.transfers
+        transfers = self._slot_cache.transfers
         if engine_request.former_namespace and transfers:
             former_state = StoredState.WHOLE_SLOTS if transfers.store.former_is_whole else StoredState.PAGES
             searches.append((engine_request.former_namespace, former_state))
@@ -119,24 +138,25 @@ class LlamaBackend(TokenBackend):
         await asyncio.to_thread(self._server.staging.drop_spare)
 
     async def close(self) -> None:
-        self._closing = self._closing or asyncio.create_task(self._close())
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close())
         await self._closing
 
-    async def _relaunch(self) -> None:
-        await self._launch()
-        self._keeper = self._launched.slot_cache(self.cache.prefixes)
-
     async def _launch(self) -> None:
-        self._launched = launched = await self._launcher.launch()
-        client, props = self._server.client, launched.props
-        vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
-        self.context, self.identity = launched.context, launched.identity
+        """Starts llama-server, and sets up all that depends on what the new process reports."""
+        launched = await self._launcher.launch()
+        self._launched = launched
+        client = self._server.client
+        vocabulary = await client.vocabulary_size()
+        self.context = launched.context
+        self.identity = launched.identity
         needs_checkpoints = launched.engine.needs_checkpoints
+        modalities = launched.props.get("modalities", {})
         self.capabilities = Capabilities(
-            media={part for modality, part in _MEDIA.items() if props.get("modalities", {}).get(modality)},
+            media={part_type for modality, part_type in _PART_TYPES_BY_MODALITY.items() if modalities.get(modality)},
             stored_state=StoredState.PAGES_AND_CHECKPOINTS if needs_checkpoints else StoredState.PAGES,
         )
-        self._codec = LlamaPromptCodec(client.blocking, props, vocabulary)
+        self._codec = LlamaPromptCodec(client.blocking, launched.props, vocabulary)
         self._landmarks = Landmarks(self._codec, needs_checkpoints=needs_checkpoints)
         self.input_processor = InputProcessor(
             self._codec,
@@ -146,55 +166,73 @@ class LlamaBackend(TokenBackend):
             former_identity=launched.former_identity,
         )
 
+    async def _relaunch(self) -> None:
+        """Replaces a llama-server that has ended. Its slots went with it, so the new one gets a new slot cache."""
+        await self._launch()
+        self._slot_cache = self._launched.slot_cache(self.cache.prefixes)
+
+    def _on_tick(self) -> None:
+        """Lets the present slot cache, which every restart replaces, save and clear its idle slots."""
+        self._slot_cache.tend()
+
     def _body_and_prompt(self, engine_request: EngineRequest) -> tuple[dict[str, Any], SlotPrompt]:
         """Does both blocking steps of starting a prompt, so that they take one trip to a thread."""
         return prompt_body(engine_request), self._landmarks.slot_prompt(engine_request)
 
     def _is_in_use(self) -> bool:
-        return self._keeper.is_busy or any(job.is_running for job in self._jobs)
+        return self._slot_cache.is_busy or any(generation.is_running for generation in self._generations)
 
-    async def _generation(self, job: SlotGeneration) -> Generation:
+    async def _generate_choice(self, generation: SlotGeneration) -> Generation:
+        """Starts a generation, and yields its outputs. Closing the generator tells the generation to stop."""
         self._server.check()
-        if job.keeper is not self._keeper:
+        if generation.keeper is not self._slot_cache:  # it was made for a llama-server that has since been replaced
             raise EngineLost
-        earlier = list(self._jobs)
-        self._jobs.append(job)
+        earlier = list(self._generations)
+        self._generations.append(generation)
         try:
-            await job.begin(earlier)
+            await generation.begin(earlier)
             while True:
-                event = await job.events.get()
-                if isinstance(event, RequestError):
-                    if self._closing and self.unavailable_reason:
+                output = await generation.events.get()
+                if isinstance(output, RequestError):
+                    if self._closing and self.unavailable_reason:  # the shutdown is the real cause
                         raise Unavailable(self.unavailable_reason)
-                    raise event
-                yield event
-                if isinstance(event, SequenceFinished):
+                    raise output
+                yield output
+                if isinstance(output, SequenceFinished):
                     return
         finally:
-            job.abandoned = True
-            if job.task:
-                job.task.add_done_callback(lambda _: self._jobs.remove(job))
-            else:
-                job.prefilled.set()
-                self._jobs.remove(job)
+            self._abandon(generation)
+
+    def _abandon(self, generation: SlotGeneration) -> None:
+        """Marks a generation as no longer read. One that has a slot stays listed until it has given the slot back."""
+        generation.abandoned = True
+        if generation.task:
+            generation.task.add_done_callback(lambda _: self._generations.remove(generation))
+        else:
+            generation.prefilled.set()  # others may be waiting for a prefill that will now never run
+            self._generations.remove(generation)
 
     async def _close(self) -> None:
         was_running = self._is_attached and not self.unavailable_reason
         self._server.stop_supervising()
-        for job in self._jobs:
-            job.abandoned = True
+        for generation in self._generations:
+            generation.abandoned = True
         if was_running:
-            await self._server.end_if_frozen(probes=1)
+            await self._server.end_if_frozen(probes=1)  # saving from a frozen process would only run out the time
             await self._save_slots()
         await self._server.close()
 
     async def _save_slots(self) -> None:
-        keeper = self._keeper
-        lengths = [slot.contents.length for slot in keeper.slots.all if slot.contents]
-        seconds = _CLOSE_SECONDS + _CLOSE_SECONDS_PER_SAVE_SECOND * sum(map(keeper.engine.costs.save, lengths))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while keeper.save_for_shutdown() or keeper.is_busy:
-                    await asyncio.sleep(0.01)
-                return
-        logger.warning("llama-server's slots were not all saved in %d s, so the next start computes the rest", seconds)
+        """Saves the slots' unsaved tokens at shutdown, and gives up with a warning if that takes too long."""
+        slot_cache = self._slot_cache
+        lengths = [slot.contents.length for slot in slot_cache.slots.all if slot.contents]
+        expected_seconds = sum(slot_cache.engine.costs.save(length) for length in lengths)
+        timeout_seconds = _SHUTDOWN_BASE_SECONDS + _SHUTDOWN_SAVE_FACTOR * expected_seconds
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                while slot_cache.save_for_shutdown() or slot_cache.is_busy:
+                    await asyncio.sleep(_SHUTDOWN_POLL_SECONDS)
+        except TimeoutError:
+            logger.warning(
+                "llama-server's slots were not all saved in %d s, so the next start computes the rest", timeout_seconds
+            )

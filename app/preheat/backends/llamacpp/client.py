@@ -1,4 +1,4 @@
-"""llama-server's HTTP API, over its socket."""
+"""Calls llama-server's HTTP API over its Unix socket, and turns its failures into preheat's errors."""
 
 import http.client
 import json
@@ -20,11 +20,22 @@ from preheat.utils.sse import event_data, split_events
 _MAX_BLOCKING_CALLS = 256
 
 
+class NotText(Unavailable):
+    """llama-server has given up on a reply, at the first bytes that cannot be UTF-8 or that break its format."""
+
+
+class EngineLost(Unavailable):
+    """The connection to llama-server has failed, which means that its process has ended."""
+
+    def __init__(self) -> None:
+        super().__init__("llama-server has stopped, and is being restarted. Try again shortly.", code="engine_lost")
+
+
 class BlockingLlamaClient:
     """Makes the prompt codec's calls, which apply the template, tokenize and detokenize.
 
-    A call waits for as long as llama-server does not answer. It ends when the supervisor kills a frozen server. So
-    calls belong on `executor`, where they cannot use up the threads that other models share.
+    A call has no time-out: on a frozen llama-server it ends only when the supervisor kills the process. Calls therefore
+    belong on `executor`, where they cannot use up the threads that other models share.
     """
 
     def __init__(self, socket_path: Path) -> None:
@@ -32,62 +43,72 @@ class BlockingLlamaClient:
         self._socket_path = socket_path
 
     def call(self, path: str, body: Mapping[str, Any]) -> Any:
-        """Posts JSON and returns the answer's. Each call has its own connection, so threads share nothing."""
+        """Posts JSON, and returns the parsed answer. Each call has its own connection, so threads share nothing."""
         payload = json.dumps(body, ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode()
-        with _lost_connection(), closing(http.client.HTTPConnection("localhost")) as connection:
+        with _detect_engine_loss(), closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.connect(str(self._socket_path))
-            with suppress(ConnectionError):  # it may refuse a body before it has read it all, and says why
+            with suppress(ConnectionError):  # llama-server may refuse a body before reading it all, and still says why
                 connection.request("POST", path, payload, {"content-type": "application/json"})
             with connection.getresponse() as response:
                 content = response.read()
         if response.status != 200:
-            raise _refusal(path, response.status, content)
+            raise _error_for_status(path, response.status, content)
         return json.loads(content.decode(errors="replace"))
 
 
 class LlamaClient:
+    """Makes the event loop's calls to llama-server. A call that fails raises a `RequestError`."""
+
     def __init__(self, socket_path: Path) -> None:
-        # It closes a connection after a few requests, and a new one costs little on a local socket.
+        # llama-server closes a connection after a few requests, and a new one costs little on a local socket.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx.AsyncHTTPTransport(uds=str(socket_path), limits=limits, verify=False)
         self.blocking = BlockingLlamaClient(socket_path)
 
     async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        with _lost_connection():
+        """Posts a JSON body, or with none sends a GET, and returns the parsed answer."""
+        with _detect_engine_loss():
             response = await self._send(path, body)
             return json.loads((await response.aread()).decode(errors="replace"))
 
     async def stream(self, path: str, body: Mapping[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
-        with _lost_connection():
+        """Posts a streaming request, and yields each server-sent event's JSON. Closing the generator hangs up."""
+        with _detect_engine_loss():
             response = await self._send(path, {**body, "stream": True})
             try:
                 async for event in split_events(response.aiter_raw()):
-                    if (data := event_data(event)).startswith(b"{"):
-                        chunk = json.loads(data.decode(errors="replace"))
-                        if "error" in chunk:
-                            raise _failure(chunk)
-                        yield chunk
+                    data = event_data(event)
+                    if not data.startswith(b"{"):  # such as the closing `[DONE]`
+                        continue
+                    chunk = json.loads(data.decode(errors="replace"))
+                    if "error" in chunk:
+                        raise _error_from_body(chunk)
+                    yield chunk
             finally:
                 await response.aclose()
+
+    async def vocabulary_size(self) -> int:
+        models = await self.call("/v1/models")
+        return int(models["data"][0]["meta"]["n_vocab"])
 
     async def erase(self, slot: int) -> None:
         await self.call(f"/slots/{slot}?action=erase", {})
 
     async def save(self, slot: int, file: StagedFile) -> float:
-        """Returns the seconds that it took, without the wait for other slots' work."""
+        """Writes a slot's state to the file. Returns the seconds that took, without the wait for other slots' work."""
         answer = await self.call(f"/slots/{slot}?action=save", {"filename": file.name})
-        if not answer["n_written"]:  # which is how some builds report a full disk
+        if not answer["n_written"]:  # some builds report a full disk only in this way
             raise Unavailable("llama-server could not write the slot's file.")
         return float(answer["timings"]["save_ms"]) / 1000
 
     async def restore(self, slot: int, file: StagedFile) -> float:
-        """Returns the seconds that it took, as `save` does. The slot must be erased first."""
+        """Reads the file into a slot, which must have been erased. Returns the seconds that took, as `save` does."""
         answer = await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
         return float(answer["timings"]["restore_ms"]) / 1000
 
     async def clear_checkpoints(self, slot: int, tokens: Sequence[int]) -> None:
-        """llama-server's in-slot checkpoints can outlive an erase. A tiny prompt that reuses nothing drops them."""
+        """Drops in-slot checkpoints, which can outlive an erase, by sending a tiny prompt that reuses nothing."""
         await self.call("/completion", prefill_body(tokens[:2], slot) | {"cache_prompt": False})
 
     async def close(self) -> None:
@@ -97,19 +118,20 @@ class LlamaClient:
         request = httpx.Request("GET" if body is None else "POST", f"http://localhost{path}", json=body)
         response = await self._transport.handle_async_request(request)
         if response.status_code != 200:
-            raise _refusal(path, response.status_code, await response.aread())
+            raise _error_for_status(path, response.status_code, await response.aread())
         return response
 
 
-def _refusal(path: str, status: int, content: bytes) -> RequestError:
+def _error_for_status(path: str, status: int, content: bytes) -> RequestError:
     """Returns the error for an answer whose status is not 200."""
     try:
-        return _failure(json.loads(content))
+        return _error_from_body(json.loads(content))
     except ValueError:
         return Unavailable(f"llama-server answered {path} with {status}.")
 
 
-def _failure(body: Mapping[str, Any]) -> RequestError:
+def _error_from_body(body: Mapping[str, Any]) -> RequestError:
+    """Classifies one of llama-server's errors. Most kinds can be told apart only by the words of their message."""
     error = body.get("error") or {}
     message = f"llama-server: {error.get('message', 'unknown error')}"
     if error.get("type") == "exceed_context_size_error":
@@ -123,17 +145,9 @@ def _failure(body: Mapping[str, Any]) -> RequestError:
     return InvalidRequest(message) if error.get("code") == 400 else Unavailable(message)
 
 
-class NotText(Unavailable):
-    """llama-server gives a reply up at the first bytes that cannot be UTF-8, or that break its format."""
-
-
-class EngineLost(Unavailable):
-    def __init__(self) -> None:
-        super().__init__("llama-server has stopped, and is being restarted. Try again shortly.", code="engine_lost")
-
-
 @contextmanager
-def _lost_connection() -> Iterator[None]:
+def _detect_engine_loss() -> Iterator[None]:
+    """Raises `EngineLost` in place of any error of the connection."""
     try:
         yield
     except (httpx.TransportError, http.client.HTTPException, OSError) as error:

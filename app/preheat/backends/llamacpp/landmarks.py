@@ -1,7 +1,6 @@
-"""Finds the places in a prompt where others will branch off it, which are where checkpoints belong."""
+"""Finds a prompt's landmarks: the positions where later prompts will branch off it, and so where checkpoints belong."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
@@ -15,88 +14,106 @@ from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
+from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
-_REMEMBERED = 4096
+_MAX_REMEMBERED_LENGTHS = 4096
+_MEDIA_DIGEST_BYTES = 8
 _QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts
 _NEXT_TURN = (Message("assistant", "A reply."), Message("user", "A question."))
 
 
 class Landmarks:
-    """A template is a program, so this asks it. That takes llama-server tens of milliseconds, so answers are kept.
+    """Finds where a prompt's system text ends, and how much of the prompt the conversation's next turn will share.
 
-    The methods block on the codec, and run on its threads.
+    A chat template is a program, so the only way to know is to render made-up conversations and compare their tokens.
+    That takes llama-server tens of milliseconds, so the results are remembered. The methods block on the codec, and
+    run on its threads.
     """
 
     def __init__(self, codec: LlamaPromptCodec, *, needs_checkpoints: bool) -> None:
         self._codec = codec
         self._needs_checkpoints = needs_checkpoints
-        self._lengths: LockedLRU[bytes, int] = LockedLRU(_REMEMBERED)
-        self.forget = self._lengths.forget
+        self._lengths: LockedLRU[bytes, int] = LockedLRU(_MAX_REMEMBERED_LENGTHS)
 
-    def slot_prompt(self, task: EngineRequest) -> SlotPrompt:
-        tokens, conversation = list(task.tokens), task.conversation
-        shared_ends, changing = [], 0
+    def slot_prompt(self, engine_request: EngineRequest) -> SlotPrompt:
+        """Returns the prompt with its landmarks, and with stand-in tokens for any media."""
+        conversation = engine_request.conversation
+        tokens = list(engine_request.tokens)
+        transient_tokens = 0
+        shared_ends = []
         if conversation:
-            changing = self._changing_tokens(task, conversation)
+            transient_tokens = self._count_transient_tokens(engine_request.namespace, conversation)
             if self._needs_checkpoints:
-                shared_ends = [self._system_length(task, conversation), *task.breakpoints]
+                shared_ends = [self._system_length(engine_request, conversation), *engine_request.breakpoints]
             if conversation.has_media:
-                tokens += self._media_stand_ins(task, conversation)
-        # llama-server's own last checkpoint is one token before this, which is just what going back to it takes.
-        history_length = max(len(tokens) - max(changing, LAG - 1), 1)
-        ends = {
-            min(end, len(task.tokens), len(tokens) - 1)
-            for end in shared_ends
-            if 0 < end <= task.write_options.max_cached_tokens
-        }
+                tokens += self._media_stand_ins(engine_request, conversation)
+
+        # The history ends at least `LAG - 1` tokens early. llama-server's own last checkpoint is then one token before
+        # that end, which is just what going back to it takes.
+        history_length = max(len(tokens) - max(transient_tokens, LAG - 1), 1)
+        text_length = len(engine_request.tokens)
+        max_restorable = min(text_length, len(tokens) - 1)
+        write_options = engine_request.write_options
+        cacheable_ends = {min(end, max_restorable) for end in shared_ends if 0 < end <= write_options.max_cached_tokens}
         return SlotPrompt(
-            task.namespace,
-            task.former_namespace,
-            tokens,
-            len(task.tokens),
-            task.write_options,
-            history_length,
-            tuple(sorted(ends)),
+            namespace=engine_request.namespace,
+            former_namespace=engine_request.former_namespace,
+            tokens=tokens,
+            text_length=text_length,
+            write_options=write_options,
+            history_length=history_length,
+            shared_ends=tuple(sorted(cacheable_ends)),
         )
 
-    def _system_length(self, task: EngineRequest, conversation: Conversation) -> int:
+    def forget(self, tenant: str | None) -> None:
+        """Drops what is remembered of one tenant's prompts, or with None of all."""
+        self._lengths.forget(tenant)
+
+    def _system_length(self, engine_request: EngineRequest, conversation: Conversation) -> int:
         """Returns how many tokens a new conversation with the same system prompt and tools would share."""
-        opening = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
-        new_conversation = task.tool_format.adapt(replace(conversation, messages=(*opening, _QUESTION)))
-        key = self._key(task, b"system", new_conversation)
-        if (length := self._lengths.get(task.namespace.tenant, key)) is None:
-            length = common_prefix(self._tokens(task, new_conversation), task.tokens)
-            self._lengths.put(task.namespace.tenant, key, length)
+        namespace = engine_request.namespace
+        system_messages = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
+        new_conversation = replace(conversation, messages=(*system_messages, _QUESTION))
+        new_conversation = engine_request.tool_format.adapt(new_conversation)
+        key = _length_key(namespace, b"system", new_conversation)
+        length = self._lengths.get(namespace.tenant, key)
+        if length is None:
+            length = common_prefix(self._tokenize(namespace, new_conversation), engine_request.tokens)
+            self._lengths.put(namespace.tenant, key, length)
         return length
 
-    def _changing_tokens(self, task: EngineRequest, conversation: Conversation) -> int:
+    def _count_transient_tokens(self, namespace: Namespace, conversation: Conversation) -> int:
         """Returns how many of the generation prompt's tokens are gone once the reply is history, as `<think>` is."""
-        first_turn = Conversation((_QUESTION,), (), conversation.variables)
-        key = self._key(task, b"changing", first_turn)
-        if (count := self._lengths.get(task.namespace.tenant, key)) is None:
-            asked = self._tokens(task, first_turn)
-            later = self._tokens(task, replace(first_turn, messages=(_QUESTION, *_NEXT_TURN)))
-            count = len(asked) - common_prefix(asked, later) if later else 0
-            self._lengths.put(task.namespace.tenant, key, count)
+        first_turn = Conversation((_QUESTION,), variables=conversation.variables)
+        key = _length_key(namespace, b"changing", first_turn)
+        count = self._lengths.get(namespace.tenant, key)
+        if count is None:
+            first_prompt = self._tokenize(namespace, first_turn)
+            second_prompt = self._tokenize(namespace, replace(first_turn, messages=(_QUESTION, *_NEXT_TURN)))
+            count = len(first_prompt) - common_prefix(first_prompt, second_prompt) if second_prompt else 0
+            self._lengths.put(namespace.tenant, key, count)
         return count
 
-    def _media_stand_ins(self, task: EngineRequest, conversation: Conversation) -> list[int]:
-        """Returns tokens for all that follows the text, in which each medium is spelled as its hash."""
-        parts = (part for message in conversation.messages for part in message.parts if part["type"] != "text")
-        rendered = task.rendered
-        for part in parts:
-            digest = blake3(json.dumps(part).encode()).hexdigest(8)
-            rendered = rendered.replace(self._codec.media_marker, digest, 1)
-        tokens = self._codec.encode(rendered, task.namespace)
-        return [MEDIA_MARK, *tokens[common_prefix(tokens, task.tokens) :]]
+    def _media_stand_ins(self, engine_request: EngineRequest, conversation: Conversation) -> list[int]:
+        """Returns tokens for the prompt from its first image or sound on, with each of those spelled as its hash."""
+        rendered = engine_request.rendered
+        for message in conversation.messages:
+            for part in message.parts:
+                if part["type"] != "text":
+                    digest = blake3(json.dumps(part).encode()).hexdigest(_MEDIA_DIGEST_BYTES)
+                    rendered = rendered.replace(self._codec.media_marker, digest, 1)
+        tokens = self._codec.encode(rendered, engine_request.namespace)
+        return [MEDIA_MARK, *tokens[common_prefix(tokens, engine_request.tokens) :]]
 
-    def _tokens(self, task: EngineRequest, conversation: Conversation) -> list[int]:
-        """Returns none if the template refuses such a conversation."""
-        with suppress(InvalidRequest):
-            return self._codec.encode(self._codec.render(conversation), task.namespace)
-        return []
+    def _tokenize(self, namespace: Namespace, conversation: Conversation) -> list[int]:
+        """Returns a made-up conversation's tokens, or an empty list if the chat template refuses the conversation."""
+        try:
+            return self._codec.encode(self._codec.render(conversation), namespace)
+        except InvalidRequest:
+            return []
 
-    @staticmethod
-    def _key(task: EngineRequest, question: bytes, conversation: Conversation) -> bytes:
-        return blake3(task.namespace.key + question + json.dumps(messages_body(conversation)).encode()).digest()
+
+def _length_key(namespace: Namespace, measure: bytes, conversation: Conversation) -> bytes:
+    """Returns the key under which one measure of a made-up conversation is remembered."""
+    return blake3(namespace.key + measure + json.dumps(messages_body(conversation)).encode()).digest()

@@ -10,7 +10,7 @@ Value = TypeVar("Value")
 
 
 class LockedLRU(Generic[Key, Value]):
-    """A `FairLRU` that the codec's threads use, and that the event loop purges meanwhile."""
+    """A `FairLRU` behind a lock, since the codec's threads use it while the event loop may purge it."""
 
     def __init__(self, budget: int) -> None:
         self._entries: FairLRU[Key, Value] = FairLRU(budget)

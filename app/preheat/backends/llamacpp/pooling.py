@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from preheat.backends.base import Capabilities, PoolingBackend
-from preheat.backends.llamacpp import flags as names
+from preheat.backends.llamacpp import flags as flag_names
 from preheat.backends.llamacpp.flags import Flags
 from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import LlamaServer
@@ -16,14 +16,14 @@ from preheat.chat import GenerationRequest, check_tokens
 from preheat.events import Pooled
 from preheat.identity import CacheScope
 
-_INPUTS_A_TURN = 16
-_INDEX = itemgetter("index")
+_INPUTS_PER_TURN = 16  # a larger request is sent in parts, so that other tenants get their turns in between
 
 
 class LlamaPoolingBackend(PoolingBackend):
-    """Tenants take turns at the whole server, a few inputs at a time.
+    """Serves a GGUF embedding or reranking model. Tenants take turns at the whole server, a few inputs at a time.
 
-    A decoder's slots would reuse one input's prefix for the next, so they are erased between scopes.
+    With a decoder model, llama-server reuses the prefix that a slot holds from one input for the next. The slots are
+    therefore erased whenever the cache scope changes, so that no tenant's speed tells of another's inputs.
     """
 
     kind = "llama.cpp"
@@ -36,7 +36,9 @@ class LlamaPoolingBackend(PoolingBackend):
         self._facts = facts
         self._purpose = purpose
         self._turns = Slots(1)
+        """The whole server counts as one slot here, which gives it the slots' fair queue."""
         self._last_scope: CacheScope | None = None
+        """The scope whose inputs the slots may hold. With None, they are erased before the next turn."""
 
     @property
     def unavailable_reason(self) -> str | None:
@@ -53,21 +55,21 @@ class LlamaPoolingBackend(PoolingBackend):
 
     async def start(self) -> None:
         await self._server.start(self._set_up)
-        self._server.supervise(self._set_up, lambda: None, lambda: self._turns.all[0].holder is not None)
+        self._server.supervise(self._set_up, lambda: None, self._is_in_use)
 
     async def pool(self, request: GenerationRequest, scope: CacheScope) -> Pooled:
         if any(isinstance(prompt, tuple) for prompt in request.prompts):
             await asyncio.to_thread(self._check_tokens, request)
         values: list[list[float]] = []
         tokens = 0
-        for start in range(0, len(request.prompts), _INPUTS_A_TURN):
-            inputs = request.prompts[start : start + _INPUTS_A_TURN]
+        for start in range(0, len(request.prompts), _INPUTS_PER_TURN):
+            inputs = request.prompts[start : start + _INPUTS_PER_TURN]
             if request.query is None:
-                answer = await self._take_a_turn(scope, {"input": inputs})
-                values += [result["embedding"] for result in sorted(answer["data"], key=_INDEX)]
+                answer = await self._take_turn(scope, {"input": inputs})
+                values += [result["embedding"] for result in _in_input_order(answer["data"])]
             else:
-                answer = await self._take_a_turn(scope, {"query": request.query, "documents": inputs})
-                values += [[result["relevance_score"]] for result in sorted(answer["results"], key=_INDEX)]
+                answer = await self._take_turn(scope, {"query": request.query, "documents": inputs})
+                values += [[result["relevance_score"]] for result in _in_input_order(answer["results"])]
             tokens += answer["usage"]["prompt_tokens"]
         return Pooled(values, tokens)
 
@@ -79,28 +81,43 @@ class LlamaPoolingBackend(PoolingBackend):
         await self._server.close()
 
     async def _set_up(self) -> None:
-        flags, client = self._flags, self._server.client
-        slots = flags.count(*names.SLOTS) or MOST_SLOTS
-        total = flags.count(*names.CONTEXT) or slots * min(self._facts.context or SMALL_CONTEXT, SMALL_CONTEXT)
-        words = [*flags.words, "--reranking" if self._purpose == "rerank" else "--embeddings"]
-        words += ["-np", str(slots), "-c", str(total)]
-        if self._facts.reads_input_whole and not flags.has(*names.MICRO_BATCH):
-            words += ["-b", str(total // slots), "-ub", str(total // slots)]
-        props = await self._server.launch(words)
-        self._build, self._slot_count = props["build_info"], props["total_slots"]
-        self._vocabulary = (await client.call("/v1/models"))["data"][0]["meta"]["n_vocab"]
+        """Starts llama-server, at first and after each crash, and notes what the new process reports."""
+        props = await self._server.launch(self._launch_flags())
+        self._build = props["build_info"]
+        self._slot_count = props["total_slots"]
+        self._vocabulary = await self._server.client.vocabulary_size()
         self.context = props["default_generation_settings"]["n_ctx"]
         self._last_scope = None
 
+    def _launch_flags(self) -> list[str]:
+        """Returns the operator's flags, with the mode, the slots and the context that this model needs."""
+        flags = self._flags
+        slots = flags.count(*flag_names.SLOTS) or MOST_SLOTS
+        default_slot_context = min(self._facts.context or SMALL_CONTEXT, SMALL_CONTEXT)
+        total_context = flags.count(*flag_names.CONTEXT) or slots * default_slot_context
+        mode = "--reranking" if self._purpose == "rerank" else "--embeddings"
+        words = [*flags.words, mode, "-np", str(slots), "-c", str(total_context)]
+        if self._facts.reads_input_whole and not flags.has(*flag_names.MICRO_BATCH):
+            batch_tokens = str(total_context // slots)  # the longest input must fit in one micro-batch
+            words += ["-b", batch_tokens, "-ub", batch_tokens]
+        return words
+
+    def _is_in_use(self) -> bool:
+        return not self._turns.free
+
     def _check_tokens(self, request: GenerationRequest) -> None:
+        """Refuses an input that is given as token ids, if the model lacks one of them."""
         for prompt in request.prompts:
             if isinstance(prompt, tuple):
                 check_tokens(prompt, self._vocabulary, request.prompt_field)
 
-    async def _take_a_turn(self, scope: CacheScope, body: dict[str, Any]) -> Any:
-        """A turn lasts until llama-server has answered, even if its client hangs up."""
+    async def _take_turn(self, scope: CacheScope, body: dict[str, Any]) -> Any:
+        """Waits for the tenant's turn, sends one body, and returns llama-server's answer.
+
+        The turn lasts until llama-server has answered, even if the client hangs up.
+        """
         self._server.check()
-        turn = await self._turns.acquire(scope.tenant, lambda free: free[0])
+        turn = await self._turns.acquire(scope.tenant, lambda free_slots: free_slots[0])
         work = asyncio.create_task(self._compute(scope, body))
         work.add_done_callback(lambda _: self._turns.release(turn))
         return await asyncio.shield(work)
@@ -112,3 +129,7 @@ class LlamaPoolingBackend(PoolingBackend):
                 await client.erase(slot)
             self._last_scope = scope
         return await client.call(f"/v1/{self._purpose}", body)
+
+
+def _in_input_order(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(results, key=itemgetter("index"))

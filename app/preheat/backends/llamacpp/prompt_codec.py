@@ -1,7 +1,7 @@
-"""A request's tokens, from the GGUF's own template and tokenizer."""
+"""Renders and tokenizes prompts with a GGUF's own chat template and tokenizer, by asking llama-server."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 from blake3 import blake3
@@ -14,13 +14,15 @@ from preheat.errors import InvalidRequest, RequestError
 from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import Namespace
 
-_REMEMBERED_TOKENS = 1 << 20
+_MAX_REMEMBERED_TOKENS = 1 << 20
 
 
 class LlamaPromptCodec(PromptCodec):
-    """llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU, so earlier turns are remembered.
+    """This codec remembers the tokens of a conversation's earlier turns, and has llama-server tokenize only the rest.
 
-    It cuts text at special tokens before all else. So what follows an end token is tokenized the same alone.
+    That matters since llama.cpp's tokenizer takes longer than a short turn's prefill on a GPU. It is exact since the
+    tokenizer first of all cuts text at special tokens. A *segment*, which runs from one end token up to the next, is
+    therefore tokenized the same alone as in the whole prompt.
     """
 
     def __init__(self, client: BlockingLlamaClient, props: Mapping[str, Any], vocabulary: int) -> None:
@@ -30,22 +32,8 @@ class LlamaPromptCodec(PromptCodec):
         self.executor = client.executor
         self._client = client
         self._end_spelling: str = props["eos_token"]
-        self._singles: dict[str, int | None] = {}
-        # By a hash of the namespace and all the text so far: a hit's speed tells a tenant only of itself.
-        self._pieces: LockedLRU[bytes, list[int]] = LockedLRU(_REMEMBERED_TOKENS)
-        self.forget = self._pieces.forget
-
-    def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
-        return self.encode(text, namespace)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._client.call("/detokenize", {"tokens": tokens})["content"])
-
-    def token_of(self, spelling: str) -> int | None:
-        if spelling not in self._singles:
-            tokens = self._client.call("/tokenize", {"content": spelling, "parse_special": True})["tokens"]
-            self._singles[spelling] = tokens[0] if len(tokens) == 1 else None
-        return self._singles[spelling]
+        self._tokens_by_spelling: dict[str, int | None] = {}
+        self._segment_tokens: LockedLRU[bytes, list[int]] = LockedLRU(_MAX_REMEMBERED_TOKENS)
 
     def render(self, conversation: Conversation) -> str:
         try:
@@ -56,28 +44,70 @@ class LlamaPromptCodec(PromptCodec):
             raise InvalidRequest(f"The chat template refused these messages. {error}", param="messages") from None
 
     def encode(self, rendered: str, namespace: Namespace) -> list[int]:
-        end = self.token_of(self._end_spelling)
-        first, *later = rendered.split(self._end_spelling) if end is not None else [rendered]
-        pieces = [first, *(self._end_spelling + piece for piece in later)]
-        keys = list(
-            accumulate(pieces, lambda key, piece: blake3(key + piece.encode()).digest(), initial=bytes(namespace.key))
-        )[1:]
+        end_token = self.token_of(self._end_spelling)
+        segments = [rendered] if end_token is None else _split_before(self._end_spelling, rendered)
+        keys = _segment_keys(segments, namespace)
+        known_count, known_tokens = self._recall(namespace.tenant, keys)
+        if known_count == len(segments):
+            return known_tokens
+
+        is_prompt_start = known_count == 0
+        body = {"content": "".join(segments[known_count:]), "add_special": is_prompt_start, "parse_special": True}
+        new_tokens: list[int] = self._client.call("/tokenize", body)["tokens"]
+        starts = [position for position, token in enumerate(new_tokens) if token == end_token]
+        if is_prompt_start:  # only the first segment opens with no end token
+            starts.insert(0, 0)
+        new_keys = keys[known_count:]
+        if len(starts) == len(new_keys):  # otherwise the tokens cannot be matched with the segments
+            for key, (start, end) in zip(new_keys, pairwise([*starts, len(new_tokens)]), strict=True):
+                self._remember(namespace.tenant, key, new_tokens[start:end])
+        return known_tokens + new_tokens
+
+    def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
+        return self.encode(text, namespace)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._client.call("/detokenize", {"tokens": tokens})["content"])
+
+    def token_of(self, spelling: str) -> int | None:
+        if spelling not in self._tokens_by_spelling:
+            tokens = self._client.call("/tokenize", {"content": spelling, "parse_special": True})["tokens"]
+            self._tokens_by_spelling[spelling] = tokens[0] if len(tokens) == 1 else None
+        return self._tokens_by_spelling[spelling]
+
+    def forget(self, tenant: str | None) -> None:
+        """Drops the remembered tokens of one tenant, or with None those of all."""
+        self._segment_tokens.forget(tenant)
+
+    def _recall(self, tenant: str, keys: Sequence[bytes]) -> tuple[int, list[int]]:
+        """Returns how many of a prompt's leading segments are remembered, and the tokens of those."""
         tokens: list[int] = []
-        known = 0
-        while known < len(keys) and (piece := self._pieces.get(namespace.tenant, keys[known])) is not None:
-            self._remember(keys[known], namespace.tenant, piece)  # which makes it the newest
-            tokens += piece
-            known += 1
-        if known == len(keys):
-            return tokens
+        for count, key in enumerate(keys):
+            segment_tokens = self._segment_tokens.get(tenant, key)
+            if segment_tokens is None:
+                return count, tokens
+            self._remember(tenant, key, segment_tokens)  # storing it again makes it the last to be evicted
+            tokens += segment_tokens
+        return len(keys), tokens
 
-        body = {"content": "".join(pieces[known:]), "add_special": not known, "parse_special": True}
-        new: list[int] = self._client.call("/tokenize", body)["tokens"]
-        cuts = [0] * (not known) + [at for at, token in enumerate(new) if token == end] + [len(new)]
-        if len(cuts) - 1 == len(keys) - known:
-            for key, (start, stop) in zip(keys[known:], pairwise(cuts), strict=True):
-                self._remember(key, namespace.tenant, new[start:stop])
-        return tokens + new
+    def _remember(self, tenant: str, key: bytes, tokens: list[int]) -> None:
+        self._segment_tokens.put(tenant, key, tokens, size=len(tokens) + 1)  # even an empty segment takes room
 
-    def _remember(self, key: bytes, tenant: str, tokens: list[int]) -> None:
-        self._pieces.put(tenant, key, tokens, len(tokens) + 1)
+
+def _split_before(separator: str, text: str) -> list[str]:
+    """Splits the text so that every part but the first starts with the separator."""
+    first, *later = text.split(separator)
+    return [first, *(separator + part for part in later)]
+
+
+def _segment_keys(segments: Sequence[str], namespace: Namespace) -> list[bytes]:
+    """Returns a key for each segment, which is a chained hash of the namespace and all the text up to its end.
+
+    With the namespace in the key, the speed of a hit tells a tenant only of its own prompts.
+    """
+    keys = []
+    key = bytes(namespace.key)
+    for segment in segments:
+        key = blake3(key + segment.encode()).digest()
+        keys.append(key)
+    return keys

@@ -1,4 +1,4 @@
-"""Makes the backend that suits each GGUF."""
+"""Makes the backend that suits each GGUF: one that generates text, or one that embeds or reranks."""
 
 from collections.abc import Mapping
 
@@ -14,12 +14,15 @@ from preheat.config import ModelSettings, Settings
 
 
 def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
+    """Returns a backend for each model, with a llama-server of its own that is not yet running."""
     program = find_program(settings.llama_server)
+    # Every model's flags are checked first, since finding a GGUF may mean a long download.
     flags = {name: Flags.checked([*settings.llama_args, *model.llama_args]) for name, model in models.items()}
     backends: dict[str, Backend] = {}
     for name, model in models.items():
         path = find_gguf(model.source[0])
-        facts, server = ModelFacts.read(path), LlamaServer(program, path)
+        facts = ModelFacts.read(path)
+        server = LlamaServer(program, path)
         purpose = _purpose(facts, flags[name])
         if purpose == "text":
             backends[name] = LlamaBackend(server, flags[name])
@@ -29,7 +32,9 @@ def open_llamacpp(models: Mapping[str, ModelSettings], settings: Settings) -> di
 
 
 def _purpose(facts: ModelFacts, flags: Flags) -> Purpose:
-    """The operator's flags decide for a file that does not say."""
+    """Returns what a model is served for. The operator's flags decide for a file that does not say."""
     if flags.has(*RERANK) or flags.value("--pooling") == "rank":
         return "rerank"
-    return "embeddings" if flags.has(*EMBEDDINGS) and facts.purpose == "text" else facts.purpose
+    if flags.has(*EMBEDDINGS) and facts.purpose == "text":
+        return "embeddings"
+    return facts.purpose
