@@ -24,7 +24,8 @@ SPELLS = 8
 """A run has this many spells, and the tenant is at work in every second one."""
 
 _LARGE_PROMPT_TOKENS = 2000  # nearly all of the tiny model's context
-_AUDIO_MINUTES, _AUDIO_RATE = 15, 8000
+_AUDIO_MINUTES = 15
+_AUDIO_RATE = 8000
 
 
 class HarmfulTenant:
@@ -55,6 +56,7 @@ class HarmfulTenant:
         return int((moment - self._start) / self._spell_seconds) % 2 == 1
 
     def run(self, until: float) -> None:
+        """Goes through its actions on each replica in turn, and rests in every second spell."""
         turns = cycle(product(self._actions, self._servers))
         with self._open_sockets:
             while (now := time.monotonic()) < until:
@@ -102,6 +104,7 @@ class HarmfulTenant:
 
 
 def _silence() -> bytes:
+    """Returns a long WAV file that is just under the limit on a body."""
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
         file.setparams((1, 2, _AUDIO_RATE, 0, "NONE", ""))

@@ -44,6 +44,8 @@ class Request(NamedTuple):
 
 
 class Case(NamedTuple):
+    """One thing that a client controls, and the sizes at which it is measured."""
+
     request: Callable[[int], Request]
     """It makes the request of a given size."""
     usual: int
@@ -106,6 +108,8 @@ _ROUTER_CASES = {
 
 
 class Cost(NamedTuple):
+    """What one request took of the server."""
+
     status: int
     seconds: float
     added_bytes: int
@@ -120,10 +124,10 @@ def measure(server: Server, route: str, request: Request) -> Cost:
     headers = request.headers | {"content-length": str(len(request.content))}
     head = f"POST {route} HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     message = f"{head}\r\n".encode() + request.content
-    ours, theirs = multiprocessing.Pipe()
-    watcher = multiprocessing.Process(target=_watch, args=(server.url, server.process.pid, theirs))
+    to_watcher, from_parent = multiprocessing.Pipe()
+    watcher = multiprocessing.Process(target=_watch, args=(server.url, server.process.pid, from_parent))
     watcher.start()
-    ours.recv()
+    to_watcher.recv()
     started = time.monotonic()
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30) as connection:
         connection.sendall(message)
@@ -131,8 +135,8 @@ def measure(server: Server, route: str, request: Request) -> Cost:
         response.begin()
         response.read()
     seconds = time.monotonic() - started
-    ours.send("stop")
-    added_bytes, longest_health_check = ours.recv()
+    to_watcher.send("stop")
+    added_bytes, longest_health_check = to_watcher.recv()
     watcher.join()
     return Cost(response.status, seconds, added_bytes, longest_health_check)
 
