@@ -18,10 +18,11 @@ from urllib.parse import urlsplit
 
 from benchmarks.client import Prompts
 from benchmarks.workloads import Stream, Workloads
-from preheat.backends.embedded.models.decoder import Decoder
+from preheat.backends.embedded.runner import ModelOutput, PendingOutput, Runner
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import TokenBackend
 from preheat.cli import main as run_preheat
+from preheat.devices.batch import Batch
 from tests.support.server import Server
 
 STAGES = ("HTTP and JSON", "template and tokens", "hashes, look-up and pages", "the model", "the first chunk")
@@ -34,21 +35,31 @@ def serve(marks_file: Path) -> None:
     """
     marks: list[float] = []
 
-    def marked(function: Callable[..., Any], *, also_after: bool = False) -> Callable[..., Any]:
-        """Wraps a function so that it records a mark when it is called, and optionally when it returns."""
+    def marked(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function so that it records a mark when it is called."""
 
         def wrapper(*arguments: Any) -> Any:
             marks.append(time.perf_counter())
-            result = function(*arguments)
-            if also_after:
-                marks.append(time.perf_counter())
-            return result
+            return function(*arguments)
 
         return wrapper
 
-    TokenBackend.answer = marked(TokenBackend.answer)
+    submit_step = marked(Runner.submit)
+
+    def submit_and_mark_result(runner: Runner, batch: Batch) -> PendingOutput:
+        """Makes the model's stage last from the submission of a step until its output has come back."""
+        pending = submit_step(runner, batch)
+
+        def result() -> ModelOutput:
+            output = pending.result()
+            marks.append(time.perf_counter())
+            return output
+
+        return PendingOutput(result)
+
+    TokenBackend.generate = marked(TokenBackend.generate)
     Worker.submit = marked(Worker.submit)
-    Decoder.forward = marked(Decoder.forward, also_after=True)
+    Runner.submit = submit_and_mark_result
     try:
         run_preheat()
     finally:
