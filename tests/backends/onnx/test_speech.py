@@ -1,4 +1,4 @@
-"""Speech models through the openai SDK: Optimum's exports of tiny random ones, and real ones from the hub."""
+"""These tests transcribe through the openai SDK, with exports of tiny random models and real ones from the hub."""
 
 import io
 import json
@@ -11,7 +11,7 @@ import openai
 import pytest
 from openai.types.audio import Transcription, TranscriptionStreamEvent
 
-from preheat.backends.onnx.audio import read_audio, windows
+from preheat.backends.onnx.audio import read_audio, split_into_windows
 from preheat.backends.onnx.files import find_export
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.folder import inspect
@@ -22,107 +22,128 @@ from tests.support.needs import missing
 from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
+SAMPLE_RATE = 16000
 SPEECH = (EXPORTS / "speech.flac").read_bytes()
-SAMPLES = read_audio(SPEECH, 16000)
-WHISPER, MOONSHINE = "Xenova/whisper-tiny", "onnx-community/moonshine-tiny-ONNX"
+SAMPLES = read_audio(SPEECH, SAMPLE_RATE)
+WHISPER_TINY = "Xenova/whisper-tiny"
+MOONSHINE_TINY = "onnx-community/moonshine-tiny-ONNX"
 ROUTE = "/v1/audio/transcriptions"
+CROSS_ATTENTION_TYPE_TAG = 2
 
 
-def encoded(samples, container="flac", codec="flac", rate=16000, layout="mono"):
+def audio_file(samples, container="flac", codec="flac", rate=SAMPLE_RATE, layout="mono"):
+    """Returns the bytes of a file in this format that holds the samples, which are mono at `SAMPLE_RATE`."""
     frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
-    frame.sample_rate, frame.pts, frame.time_base = 16000, 0, Fraction(1, 16000)
-    with av.open(data := io.BytesIO(), "w", container) as file:
+    frame.sample_rate = SAMPLE_RATE
+    frame.pts = 0
+    frame.time_base = Fraction(1, SAMPLE_RATE)
+    data = io.BytesIO()
+    with av.open(data, "w", container) as file:
         stream = file.add_stream(codec, rate=rate, layout=layout)
         file.mux([*stream.encode(frame), *stream.encode()])
     return data.getvalue()
 
 
 def transcribe(server, model, key="key", file=SPEECH, **fields):
-    """The text, and the tier that spared the encoder."""
+    """Returns the transcript, and the tier that had the audio's KV, which is "none" if the encoder ran."""
     raw = sdk(server, key).audio.transcriptions.with_raw_response.create(model=model, file=("audio", file), **fields)
     return strictly(Transcription, json.loads(raw.content)).text, raw.headers["x-preheat-cache-tier"]
 
 
-def runs(server, model):
+def encoder_runs(server, model):
     return server.stats()["models"][model]["encoder_runs"]
 
 
-def check_cases(server, model, cases):
-    """The encoder runs once for all of one tenant's languages and prompts, and again for another's."""
-    key, before = fresh_key(), runs(server, model)
-    for at, case in enumerate(cases * 2):
-        assert transcribe(server, model, key, **case["asked"]) == (case["text"], "ram" if at else "none")
-    assert runs(server, model) == before + 1
+def check_reference_cases(server, model, cases):
+    """Checks each case's text twice. The encoder must run once for all of a tenant's cases, and again for another's."""
+    key = fresh_key()
+    runs_before = encoder_runs(server, model)
+    for index, case in enumerate(cases * 2):
+        expected_tier = "none" if index == 0 else "ram"
+        assert transcribe(server, model, key, **case["asked"]) == (case["text"], expected_tier)
+    assert encoder_runs(server, model) == runs_before + 1
     assert transcribe(server, model, fresh_key(), **cases[-1]["asked"]) == (cases[-1]["text"], "none")
-    assert runs(server, model) == before + 2
+    assert encoder_runs(server, model) == runs_before + 2
 
 
 @pytest.fixture(scope="module")
 def server():
+    """Serves the tiny random exports of both families."""
     with Server(EXPORTS / "whisper", EXPORTS / "moonshine", "--max-body", "4MiB") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def real():
-    try:
-        for source in (WHISPER, MOONSHINE):
+def pretrained_server():
+    """Serves real models of both families, which are downloaded from the hub."""
+    for source in (WHISPER_TINY, MOONSHINE_TINY):
+        try:
             find_export(source)
-    except StartupError as error:
-        missing(f"{source}: {error}")
-    with Server(WHISPER, MOONSHINE) as server:
+        except StartupError as error:
+            missing(f"{source}: {error}")
+    with Server(WHISPER_TINY, MOONSHINE_TINY) as server:
         yield server
 
 
 @pytest.mark.parametrize("model", ["whisper", "moonshine"])
-def test_tiny_exports_give_transformers_text_cold_and_warm(server, model):
-    check_cases(server, model, json.loads((EXPORTS / model / "cases.json").read_text()))
+def test_tiny_exports_match_transformers_cold_and_warm(server, model):
+    check_reference_cases(server, model, json.loads((EXPORTS / model / "cases.json").read_text()))
 
 
-def test_so_does_whisper_tiny(real):
-    check_cases(real, WHISPER, json.loads((EXPORTS / "whisper-tiny.json").read_text()))
+def test_pretrained_whisper_matches_transformers_cold_and_warm(pretrained_server):
+    check_reference_cases(pretrained_server, WHISPER_TINY, json.loads((EXPORTS / "whisper-tiny.json").read_text()))
 
 
-def test_moonshine_tiny_hears_the_words_in_each_window_of_a_long_recording(real):
-    pause = np.zeros(24 * 16000, np.float32)
-    file = encoded(np.concatenate([SAMPLES, pause, SAMPLES]))
-    cold, warm = (transcribe(real, MOONSHINE, file=file) for _ in range(2))
-    assert (cold[0].count("going home"), warm) == (2, (cold[0], "ram"))
+def test_pretrained_moonshine_transcribes_each_window_of_a_long_recording(pretrained_server):
+    pause = np.zeros(24 * SAMPLE_RATE, np.float32)
+    file = audio_file(np.concatenate([SAMPLES, pause, SAMPLES]))
+    cold_text, _ = transcribe(pretrained_server, MOONSHINE_TINY, file=file)
+    assert cold_text.count("going home") == 2
+    assert transcribe(pretrained_server, MOONSHINE_TINY, file=file) == (cold_text, "ram")
 
 
-def test_requests_that_come_together_run_the_encoder_once(server):
-    key, before = fresh_key(), runs(server, "whisper")
+def test_concurrent_requests_run_the_encoder_once_and_other_audio_runs_it_again(server):
+    key = fresh_key()
+    runs_before = encoder_runs(server, "whisper")
     with ThreadPoolExecutor(4) as threads:
-        assert len({text for text, _ in threads.map(lambda _: transcribe(server, "whisper", key), range(4))}) == 1
-    assert runs(server, "whisper") == before + 1
-    transcribe(server, "whisper", key, encoded(SAMPLES[1:]))
-    assert runs(server, "whisper") == before + 2
+        answers = list(threads.map(lambda _: transcribe(server, "whisper", key), range(4)))
+    assert len({text for text, _ in answers}) == 1
+    assert encoder_runs(server, "whisper") == runs_before + 1
+    transcribe(server, "whisper", key, audio_file(SAMPLES[1:]))
+    assert encoder_runs(server, "whisper") == runs_before + 2
 
 
 def test_cross_attention_goes_through_the_disk_and_the_shared_tier_and_is_purged(tmp_path, valkey_server):
-    model, answers = EXPORTS / "moonshine", []
+    model = EXPORTS / "moonshine"
     with Valkey(valkey_server) as store:
-        shared = ["--shared-cache", store.url, "--shared-timeout", "5s"]
-        for flags in ([*shared, "--cache-dir", tmp_path], ["--cache-dir", tmp_path], shared):
-            with Server(model, *flags) as server:
-                answers.append(transcribe(server, "any"))
-                server.http.delete("/cache") if flags is shared else None
-                answers += [transcribe(server, "any")] if flags is shared else []
-    assert answers == [(answers[0][0], tier) for tier in ("none", "disk", "shared", "none")]
+        disk_flags = ["--cache-dir", tmp_path]
+        shared_flags = ["--shared-cache", store.url, "--shared-timeout", "5s"]
+        with Server(model, *shared_flags, *disk_flags) as server:
+            cold_text, cold_tier = transcribe(server, "any")
+            assert cold_tier == "none"
+        with Server(model, *disk_flags) as server:
+            assert transcribe(server, "any") == (cold_text, "disk")
+        with Server(model, *shared_flags) as server:
+            assert transcribe(server, "any") == (cold_text, "shared")
+            server.http.delete("/cache")
+            assert transcribe(server, "any") == (cold_text, "none")
+
     [path] = tmp_path.glob("*/*.snapshot")
-    assert (
-        snapshot_generated.KvCacheEntry.GetRootAs(path.read_bytes()[inspect(path)[0].size :]).Layers(0).TypeTag() == 2
-    )
+    header = inspect(path)[0]
+    entry = snapshot_generated.KvCacheEntry.GetRootAs(path.read_bytes()[header.size :])
+    assert entry.Layers(0).TypeTag() == CROSS_ATTENTION_TYPE_TAG
 
 
-def test_plain_text_a_stream_and_a_regional_language(server):
-    create, fields = sdk(server).audio.transcriptions.create, {"model": "whisper", "file": ("a.flac", SPEECH)}
+def test_plain_text_in_a_regional_language_and_a_stream_give_the_same_transcript_as_json(server):
+    create = sdk(server).audio.transcriptions.create
+    fields = {"model": "whisper", "file": ("a.flac", SPEECH)}
     expected = create(language="de", **fields).text
     assert create(response_format="text", language="de-AT", **fields) == f"{expected}\n"
-    response = server.http.post(
-        ROUTE, files={"file": SPEECH}, data={"model": "whisper", "language": "de", "stream": "true"}
-    )
-    delta, done = (strictly(TranscriptionStreamEvent, own) for own in payloads(response.text.split("\n"))[:-1])
+
+    form = {"model": "whisper", "language": "de", "stream": "true"}
+    response = server.http.post(ROUTE, files={"file": SPEECH}, data=form)
+    events = payloads(response.text.split("\n"))[:-1]
+    delta, done = (strictly(TranscriptionStreamEvent, event) for event in events)
     assert delta.delta == done.text == expected
 
 
@@ -143,19 +164,27 @@ def test_a_bad_field_is_refused_by_name(server, fields, param):
     assert caught.value.param == param
 
 
-def test_so_is_a_body_that_is_no_upload(server):
-    assert "-F file=@" in refusal(server.http.post(ROUTE, json={"model": "whisper"}))["message"]
-    assert (
-        "-F file=@"
-        in refusal(server.http.post(ROUTE, files={"file": (None, "a"), "model": (None, "whisper")}))["message"]
-    )
+def test_a_body_that_uploads_no_file_is_refused_with_advice(server):
+    as_json = server.http.post(ROUTE, json={"model": "whisper"})
+    assert "-F file=@" in refusal(as_json)["message"]
+    as_text_field = server.http.post(ROUTE, files={"file": (None, "a"), "model": (None, "whisper")})
+    assert "-F file=@" in refusal(as_text_field)["message"]
+
+
+def test_a_malformed_form_is_refused(server):
     refusal(server.http.post(ROUTE, content=b"junk", headers={"Content-Type": "multipart/form-data; boundary=a"}))
+
+
+def test_an_upload_over_the_body_limit_is_refused(server):
     refusal(server.http.post(ROUTE, files={"file": bytes(5 << 20)}), 413)
+
+
+def test_a_chat_request_to_a_speech_model_is_pointed_to_the_transcription_route(server):
     assert ROUTE in refusal(post(server, model="whisper"), 404)["message"]
 
 
 @pytest.mark.parametrize(
-    "kind",
+    "audio_format",
     [
         ("wav", "pcm_s24le", 44100, "stereo"),
         ("wav", "pcm_mulaw", 8000, "mono"),
@@ -166,39 +195,48 @@ def test_so_is_a_body_that_is_no_upload(server):
     ],
     ids=str,
 )
-def test_common_formats_and_rates_give_the_same_sound(kind):
-    heard = read_audio(encoded(SAMPLES, *kind), 16000)[: len(SAMPLES) - 200]
-    assert np.corrcoef(heard, SAMPLES[: len(heard)])[0, 1] > 0.9
-    assert len(heard) == len(SAMPLES) - 200
+def test_common_formats_and_rates_give_the_same_sound(audio_format):
+    compared_length = len(SAMPLES) - 200  # a codec may pad or trim the end
+    decoded = read_audio(audio_file(SAMPLES, *audio_format), SAMPLE_RATE)[:compared_length]
+    assert len(decoded) == compared_length
+    assert np.corrcoef(decoded, SAMPLES[:compared_length])[0, 1] > 0.9
 
 
-def test_a_playlist_opens_no_file_and_length_has_limits(tmp_path):
+def refusal_code(data):
+    """Returns the code of the error with which this audio file is refused."""
+    with pytest.raises(InvalidRequest) as caught:
+        read_audio(data, SAMPLE_RATE)
+    return caught.value.code
+
+
+def test_a_playlist_is_refused_and_opens_no_file(tmp_path):
     (tmp_path / "secret.flac").write_bytes(SPEECH)
-    playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\n{tmp_path}/secret.flac\n#EXT-X-ENDLIST\n".encode()
-    silence = encoded(np.zeros(31 * 60 * 16000, np.float32))
-    for data, code in [
-        (playlist, "invalid_audio"),
-        (encoded(SAMPLES[:800]), "audio_too_short"),
-        (silence, "audio_too_long"),
-    ]:
-        with pytest.raises(InvalidRequest) as caught:
-            read_audio(data, 16000)
-        assert caught.value.code == code
+    playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\n{tmp_path}/secret.flac\n#EXT-X-ENDLIST\n"
+    assert refusal_code(playlist.encode()) == "invalid_audio"
+
+
+def test_audio_that_is_too_short_or_too_long_is_refused():
+    assert refusal_code(audio_file(SAMPLES[:800])) == "audio_too_short"
+    long_silence = np.zeros(31 * 60 * SAMPLE_RATE, np.float32)
+    assert refusal_code(audio_file(long_silence)) == "audio_too_long"
 
 
 def test_a_long_recording_is_cut_at_its_pauses():
-    samples = np.ones(70 * 1000, np.float32)
-    samples[27_000:27_200] = samples[55_500:55_700] = 0
-    assert [len(own) for own in windows(samples, 1000, 30)] == [27_050, 28_450, 14_400]
+    samples = np.ones(70_000, np.float32)
+    samples[27_000:27_200] = 0
+    samples[55_500:55_700] = 0
+    windows = split_into_windows(samples, sample_rate=1000, window_seconds=30)
+    assert [len(window) for window in windows] == [27_050, 28_450, 14_400]
 
 
-def test_one_tenants_long_files_leave_a_place_for_anothers_clip(server):
-    long_files = [encoded(np.roll(np.tile(SAMPLES, 30), shift)) for shift in range(8)]
-    before = runs(server, "whisper")
+def test_one_tenants_long_files_do_not_hold_up_another_tenants_clip(server):
+    # Each file is shifted differently, so that none hits another's KV.
+    long_files = [audio_file(np.roll(np.tile(SAMPLES, 30), shift)) for shift in range(8)]
+    runs_before = encoder_runs(server, "whisper")
     with ThreadPoolExecutor(8) as threads:
-        others = [threads.submit(transcribe, server, "whisper", "busy", file) for file in long_files]
-        wait_until(lambda: runs(server, "whisper") >= before + 2)
+        long_requests = [threads.submit(transcribe, server, "whisper", "busy", file) for file in long_files]
+        wait_until(lambda: encoder_runs(server, "whisper") >= runs_before + 2)
         transcribe(server, "whisper", fresh_key())
-        assert sum(other.done() for other in others) < 4
-        for other in others:
-            other.result()
+        assert sum(request.done() for request in long_requests) < 4
+        for request in long_requests:
+            request.result()

@@ -1,4 +1,7 @@
-"""Hugging Face ONNX exports, on ONNX Runtime. That is an extra, so only `files` is imported until one is served."""
+"""The ONNX backends run Hugging Face's exports of text and speech models on ONNX Runtime.
+
+ONNX Runtime is an optional extra, so only `files` is imported until an export is served.
+"""
 
 from collections.abc import Mapping
 
@@ -9,6 +12,7 @@ from preheat.errors import StartupError
 
 
 def open_onnx(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
+    """Returns a backend for each export: a speech backend if the export has an encoder, and otherwise a text one."""
     try:
         from preheat.backends.onnx.speech import SpeechBackend
         from preheat.backends.onnx.text import TextBackend

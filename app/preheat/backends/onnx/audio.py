@@ -1,80 +1,137 @@
-"""From an audio file to what a speech model's encoder takes."""
+"""This module turns an audio file into what a speech model's encoder takes: windows of samples, or a spectrogram."""
 
 import io
+from collections.abc import Iterator
 from functools import cache
 
 import av
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest
 
-LONGEST_SECONDS = 30 * 60
-# Playlists and the like name other files and hosts, which the decoder would open.
-_OPTIONS = {"format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,amr,mpeg", "protocol_whitelist": "none"}
-_SEARCH_SECONDS, _PAUSE_SECONDS = 5, 0.1
-_SILENCE = 1e-6  # mean square: 60 dB under full scale
+_LONGEST_SECONDS = 30 * 60
+_SHORTEST_SECONDS = 0.1
+_MAX_AMPLITUDE = 8  # full scale is 1, but a file of floats can hold any value
+# Formats such as playlists name other files and hosts, which FFmpeg would open. So only these formats are allowed.
+_FFMPEG_OPTIONS = {
+    "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,amr,mpeg",
+    "protocol_whitelist": "none",
+}
+
+_PAUSE_SEARCH_SECONDS = 5  # a window is cut within this time of its greatest length
+_BLOCK_SECONDS = 0.1  # loudness is measured in blocks of this length
+_SILENT_MEAN_SQUARE = 1e-6  # this is 60 dB under full scale
+
+_MIN_POWER = 1e-10
+_DYNAMIC_RANGE_DECADES = 8
+
+# Slaney's mel scale is linear up to this frequency, which is its 15th mel, and logarithmic above it.
+_LINEAR_LIMIT_HZ = 1000
+_LINEAR_LIMIT_MELS = 15
+_LOG_FREQUENCY_PER_MEL = np.log(6.4) / 27
 
 
-def read_audio(data: bytes, rate: int) -> Floats:
-    """Mono, at this rate."""
-    pieces, count = [], 0
-    resampler = av.AudioResampler("flt", "mono", rate)
+def read_audio(data: bytes, sample_rate: int) -> Floats:
+    """Decodes an audio file to mono samples at this rate. Refuses a file that is unreadable, too long or too short."""
+    pieces = []
+    num_samples = 0
+    resampler = av.AudioResampler("flt", "mono", sample_rate)
     try:
-        with av.open(io.BytesIO(data), "r", options=_OPTIONS) as file:
-            for frame in (own for packet in file.demux(audio=0) for own in packet.decode()):
-                frame.pts = None
+        with av.open(io.BytesIO(data), "r", options=_FFMPEG_OPTIONS) as container:
+            for frame in _audio_frames(container):
+                frame.pts = None  # the frames are simply joined, whatever their timestamps say
                 for resampled in resampler.resample(frame):
                     pieces.append(resampled.to_ndarray()[0])
-                    count += resampled.samples
-                if count > LONGEST_SECONDS * rate:
-                    message = f"The audio is longer than {LONGEST_SECONDS // 60} minutes. Send it in parts."
+                    num_samples += resampled.samples
+                if num_samples > _LONGEST_SECONDS * sample_rate:
+                    message = f"The audio is longer than {_LONGEST_SECONDS // 60} minutes. Send it in parts."
                     raise InvalidRequest(message, code="audio_too_long", param="file")
-            pieces += [resampled.to_ndarray()[0] for resampled in resampler.resample(None)]
+            for resampled in resampler.resample(None):  # None flushes the resampler
+                pieces.append(resampled.to_ndarray()[0])
     except (av.FFmpegError, IndexError, ValueError):
         raise InvalidRequest(
             "The file is not audio that can be read. Send WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM.",
             code="invalid_audio",
             param="file",
         ) from None
-    if sum(map(len, pieces)) < _PAUSE_SECONDS * rate:
-        raise InvalidRequest(f"The audio is shorter than {_PAUSE_SECONDS} s.", code="audio_too_short", param="file")
-    samples: Floats = np.nan_to_num(np.concatenate(pieces)).clip(-8, 8)
+    if sum(map(len, pieces)) < _SHORTEST_SECONDS * sample_rate:
+        raise InvalidRequest(f"The audio is shorter than {_SHORTEST_SECONDS} s.", code="audio_too_short", param="file")
+    samples: Floats = np.nan_to_num(np.concatenate(pieces)).clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE)
     return samples
 
 
-def windows(samples: Floats, rate: int, seconds: int) -> list[Floats]:
-    """Pieces of at most so long, each cut at the quietest moment near its end.
+def _audio_frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """Yields the decoded frames of the file's first audio stream."""
+    for packet in container.demux(audio=0):
+        yield from packet.decode()
 
-    The rest of that pause is left out, since Moonshine hears nothing in a piece that starts with a long one.
+
+def split_into_windows(samples: Floats, sample_rate: int, window_seconds: int) -> list[Floats]:
+    """Splits a recording into windows of at most `window_seconds`, each cut at the quietest moment near its end.
+
+    The rest of that pause is left out, since Moonshine transcribes nothing of a window that starts with a long silence.
     """
-    pieces, pause = [], int(_PAUSE_SECONDS * rate)
-    while len(samples) > seconds * rate:
-        start = (seconds - _SEARCH_SECONDS) * rate
-        loudness = np.square(samples[start : seconds * rate - pause]).reshape(-1, pause).sum(axis=1)
-        cut = start + int(loudness.argmin()) * pause
-        pieces.append(samples[: cut + pause // 2])
-        while cut + 3 * pause < len(samples) and np.square(samples[cut + pause :][:pause]).sum() <= _SILENCE * pause:
-            cut += pause
-        samples = samples[cut + pause // 2 :]
-    return [*pieces, samples]
+    window_samples = window_seconds * sample_rate
+    block_samples = int(_BLOCK_SECONDS * sample_rate)
+    search_start = (window_seconds - _PAUSE_SEARCH_SECONDS) * sample_rate
+    windows = []
+    while len(samples) > window_samples:
+        blocks = samples[search_start : window_samples - block_samples].reshape(-1, block_samples)
+        quietest_block = int(np.square(blocks).sum(axis=1).argmin())
+        pause_start = search_start + quietest_block * block_samples
+        windows.append(samples[: pause_start + block_samples // 2])
+        last_block_start = _last_block_of_pause(samples, pause_start, block_samples)
+        samples = samples[last_block_start + block_samples // 2 :]
+    windows.append(samples)
+    return windows
 
 
-def log_mel(samples: Floats, length: int, rate: int, bands: int, fft: int, hop: int) -> Floats:
-    """Whisper's features, of the samples padded to `length`: [bands, length / hop]."""
-    padded = np.pad(np.pad(samples, (0, length - len(samples))), fft // 2, "reflect")
-    frames = np.lib.stride_tricks.sliding_window_view(padded, fft)[::hop][:-1] * np.hanning(fft + 1)[:-1]
-    levels = np.log10(np.maximum(_filters(rate, bands, fft) @ np.square(np.abs(np.fft.rfft(frames))).T, 1e-10))
-    features: Floats = ((np.maximum(levels, levels.max() - 8) + 4) / 4).astype(np.float32)
+def _last_block_of_pause(samples: Floats, block_start: int, block_samples: int) -> int:
+    """Steps over the silent blocks that follow the one at `block_start`, and returns where the last of them starts.
+
+    It stops two blocks before the recording's end, so that the final window is never too short for an encoder.
+    """
+    while block_start + 3 * block_samples < len(samples):
+        next_start = block_start + block_samples
+        next_block = samples[next_start : next_start + block_samples]
+        if np.square(next_block).sum() > _SILENT_MEAN_SQUARE * block_samples:
+            break
+        block_start = next_start
+    return block_start
+
+
+def log_mel_spectrogram(
+    samples: Floats, padded_length: int, sample_rate: int, num_bands: int, fft_size: int, hop_length: int
+) -> Floats:
+    """Returns Whisper's input features, of shape [num_bands, padded_length / hop_length]."""
+    padded = np.pad(samples, (0, padded_length - len(samples)))
+    centered = np.pad(padded, fft_size // 2, "reflect")
+    periodic_hann_window = np.hanning(fft_size + 1)[:-1]
+    frames = sliding_window_view(centered, fft_size)[::hop_length][:-1] * periodic_hann_window
+    power = np.square(np.abs(np.fft.rfft(frames)))
+    mel_power = _mel_filters(sample_rate, num_bands, fft_size) @ power.T
+    levels = np.log10(np.maximum(mel_power, _MIN_POWER))
+    levels = np.maximum(levels, levels.max() - _DYNAMIC_RANGE_DECADES)
+    features: Floats = ((levels + 4) / 4).astype(np.float32)  # Whisper was trained on this scale, of about -1 to 1
     return features
 
 
 @cache
-def _filters(rate: int, bands: int, fft: int) -> Floats:
-    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, its 15th mel, and logarithmic above."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(rate / 2000) / step, bands + 2)
-    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * step))
-    frequencies = np.fft.rfftfreq(fft, 1 / rate)
-    triangles = np.lib.stride_tricks.sliding_window_view(edges, 3)
-    return np.array([np.interp(frequencies, own, [0, 2 / (own[2] - own[0]), 0]) for own in triangles])
+def _mel_filters(sample_rate: int, num_bands: int, fft_size: int) -> Floats:
+    """Returns the mel filter bank, [num_bands, FFT bins]: triangles of equal area, spaced evenly on Slaney's scale."""
+    nyquist_hz = sample_rate / 2
+    nyquist_mels = _LINEAR_LIMIT_MELS + np.log(nyquist_hz / _LINEAR_LIMIT_HZ) / _LOG_FREQUENCY_PER_MEL
+    corner_mels = np.linspace(0, nyquist_mels, num_bands + 2)
+    corner_hz = np.where(
+        corner_mels < _LINEAR_LIMIT_MELS,
+        corner_mels * _LINEAR_LIMIT_HZ / _LINEAR_LIMIT_MELS,
+        _LINEAR_LIMIT_HZ * np.exp((corner_mels - _LINEAR_LIMIT_MELS) * _LOG_FREQUENCY_PER_MEL),
+    )
+    bin_hz = np.fft.rfftfreq(fft_size, 1 / sample_rate)
+    filters = []
+    for low, peak, high in sliding_window_view(corner_hz, 3):
+        height = 2 / (high - low)
+        filters.append(np.interp(bin_hz, [low, peak, high], [0, height, 0]))
+    return np.array(filters)

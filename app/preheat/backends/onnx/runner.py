@@ -1,4 +1,4 @@
-"""Runs an ONNX export's steps on one thread, for the text backend and the speech backend alike."""
+"""This module runs an ONNX export's steps on one thread, for the text backend and the speech backend alike."""
 
 import asyncio
 from collections import defaultdict
@@ -19,20 +19,20 @@ Result = TypeVar("Result")
 KIND = "onnx"
 DEVICE = f"ONNX Runtime {ort.__version__}, on the CPU"
 LAYOUT_VERSION = 1
-_MAX_RUNNING = 8  # requests; each holds a copy of its KV, or its whole audio
+_MAX_RUNNING_REQUESTS = 8  # a running request holds a copy of its KV, or its whole audio, in memory
 
 
 class OnnxRunner:
-    """Owns the decoder's graph, and lets a limited number of requests take turns at it."""
+    """The runner owns the decoder's graph, and lets a limited number of requests take turns at running it."""
 
     def __init__(self, export: Export, *, max_running_per_tenant: int) -> None:
-        """`max_running_per_tenant` is below the limit for all, which leaves room for other tenants."""
+        """`max_running_per_tenant` should be below the overall limit, to leave room for other tenants."""
         self.graph = Graph(export.decoder)
-        layers = range(len(self.graph.own) // 2)
+        layers = range(self.graph.num_layers)
         self.identity = ModelIdentity(export.fingerprint(), LAYOUT_VERSION, "onnx", layers, "")
         self.unavailable_reason: str | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnx")
-        self._running = asyncio.Semaphore(_MAX_RUNNING)
+        self._running = asyncio.Semaphore(_MAX_RUNNING_REQUESTS)
         self._running_by_tenant: dict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(max_running_per_tenant)
         )
@@ -44,7 +44,7 @@ class OnnxRunner:
             yield
 
     async def compute(self, step: Callable[..., Result], *arguments: object) -> Result:
-        """Runs a step in turn with other requests'. A step that has begun ends, even if its request hangs up."""
+        """Runs a step after those already queued. A step that has begun runs to its end, even after a hang-up."""
         if self.unavailable_reason:
             raise Unavailable(self.unavailable_reason)
         return await asyncio.wrap_future(self.submit(step, *arguments))
@@ -58,5 +58,6 @@ class OnnxRunner:
         await asyncio.wrap_future(self.submit(lambda: None))
 
     async def close(self) -> None:
+        """Refuses further calls to `compute`, and waits for the steps that are already queued."""
         self.unavailable_reason = "The server is shutting down."
         await self.drain()

@@ -1,11 +1,14 @@
-"""Each family of speech models: what its encoder takes, and how its decoder is prompted."""
+"""This module says, for each family of speech models, what its encoder takes and how its decoder is prompted.
+
+A new family is a subclass of `SpeechModel` and a row in `FAMILIES`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from preheat.backends.onnx.audio import log_mel
+from preheat.backends.onnx.audio import log_mel_spectrogram
 from preheat.chat import Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
@@ -14,115 +17,139 @@ from preheat.utils.hub import read_json
 
 
 class SpeechModel(ABC):
-    seconds = 30
-    """Of one window."""
+    """A speech model holds an export's configuration, and does what differs between families outside the graphs."""
+
+    window_seconds = 30
+    """The encoder takes at most this much audio at once."""
     context: int
+    """The decoder takes at most this many tokens of prompt and transcript together."""
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         self._config = read_json(folder / "config.json")
-        self._generation: Mapping[str, Any] = self._config | read_json(
-            folder / "generation_config.json", required=False
-        )
-        self._features = read_json(folder / "preprocessor_config.json", required=False)
+        generation_overrides = read_json(folder / "generation_config.json", required=False)
+        self._generation_config: Mapping[str, Any] = self._config | generation_overrides
+        self._preprocessor_config = read_json(folder / "preprocessor_config.json", required=False)
         self._tokenizer = tokenizer
-        self.rate: int = self._features.get("sampling_rate", 16000)
-        self.start: int = self._generation["decoder_start_token_id"]
-        self.width: int = self._config.get("d_model") or self._config["hidden_size"]
-        self.banned: list[int] = self._generation.get("suppress_tokens") or []
-        self.banned_first: list[int] = self._generation.get("begin_suppress_tokens") or []
+        self.sample_rate: int = self._preprocessor_config.get("sampling_rate", 16000)
+        self.start_token: int = self._generation_config["decoder_start_token_id"]
+        self.hidden_size: int = self._config.get("d_model") or self._config["hidden_size"]
+        self.suppressed_tokens: list[int] = self._generation_config.get("suppress_tokens") or []
+        """These tokens are never generated."""
+        self.suppressed_first_tokens: list[int] = self._generation_config.get("begin_suppress_tokens") or []
+        """A transcript never starts with one of these tokens."""
 
     @abstractmethod
-    def features(self, samples: Floats) -> Floats: ...
+    def features(self, samples: Floats) -> Floats:
+        """Returns the encoder's input for one window of audio, without a batch dimension."""
 
     @abstractmethod
-    def check(self, speech: Speech) -> None:
-        """Refuse what the model cannot do."""
+    def check_request(self, speech: Speech) -> None:
+        """Raises `InvalidRequest` if the request asks for something that the model cannot do."""
 
     @abstractmethod
     def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
-        """`first_logits` follow the start token alone."""
+        """Returns the decoder's prompt for one window. `first_logits` are those that follow the start token alone."""
 
-    def most_tokens(self, samples: int) -> int:
+    def max_new_tokens(self, num_samples: int) -> int:
+        """Returns the most tokens to generate for a window of this length."""
         return self.context
 
-    def text(self, tokens: list[int]) -> str:
+    def detokenize(self, tokens: list[int]) -> str:
+        """Returns the text of one window's transcript."""
         return self._tokenizer.decode(tokens).strip()
 
 
 class Whisper(SpeechModel):
+    """Whisper takes a spectrogram of a padded window, and is told the language and the task by special tokens."""
+
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(folder, tokenizer)
         self.context = self._config["max_target_positions"]
-        self._languages = {mark[2:-2]: token for mark, token in self._generation.get("lang_to_id", {}).items()}
+        tokens_by_spelling = self._generation_config.get("lang_to_id", {})
+        self._language_tokens = {spelling[2:-2]: token for spelling, token in tokens_by_spelling.items()}
+        """This maps a code such as "de" to the token <|de|>. It is empty for a model that knows only English."""
 
     def features(self, samples: Floats) -> Floats:
-        own = self._features
-        sizes = self._config["num_mel_bins"], own.get("n_fft", 400), own.get("hop_length", 160)
-        return log_mel(samples, self.seconds * self.rate, self.rate, *sizes)
+        return log_mel_spectrogram(
+            samples,
+            padded_length=self.window_seconds * self.sample_rate,
+            sample_rate=self.sample_rate,
+            num_bands=self._config["num_mel_bins"],
+            fft_size=self._preprocessor_config.get("n_fft", 400),
+            hop_length=self._preprocessor_config.get("hop_length", 160),
+        )
 
-    def check(self, speech: Speech) -> None:
-        _check_language(speech, list(self._languages) or ["en"])
+    def check_request(self, speech: Speech) -> None:
+        languages = sorted(self._language_tokens) or ["en"]
+        if speech.language and speech.language not in languages:
+            message = f"This model does not know the language {speech.language[:40]!r}. It has: {', '.join(languages)}."
+            raise InvalidRequest(message, code="unsupported_language", param="language")
 
     def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
-        tokens = [self.start]
+        tokens = []
         if speech.hint:
-            tokens = [
-                self._mark("startofprev"),
-                *self._tokenizer.encode(f" {speech.hint}")[1 - self.context // 2 :],
-                *tokens,
-            ]
-        if self._languages:
-            heard = max(self._languages.values(), key=first_logits.__getitem__)
-            tokens += [self._languages.get(speech.language or "", heard), self._mark("transcribe")]
-        return [*tokens, self._mark("notimestamps")]
+            # The hint poses as the previous window's text. With its marker, it may fill half of the context.
+            max_hint_tokens = self.context // 2 - 1
+            tokens.append(self._special_token("startofprev"))
+            tokens.extend(self._tokenizer.encode(f" {speech.hint}")[-max_hint_tokens:])
+        tokens.append(self.start_token)
+        if self._language_tokens:
+            detected_language = max(self._language_tokens.values(), key=lambda token: first_logits[token])
+            tokens.append(self._language_tokens.get(speech.language or "", detected_language))
+            tokens.append(self._special_token("transcribe"))
+        tokens.append(self._special_token("notimestamps"))
+        return tokens
 
-    def text(self, tokens: list[int]) -> str:
-        """Timestamps come after the end token, and are not marked as special."""
-        return super().text([token for token in tokens if token < self._mark("endoftext")])
+    def detokenize(self, tokens: list[int]) -> str:
+        """Leaves out timestamps too. They are not marked as special tokens, but their ids are above the end token's."""
+        return super().detokenize([token for token in tokens if token < self._special_token("endoftext")])
 
-    def _mark(self, name: str) -> int:
-        if (token := self._tokenizer.token_id(f"<|{name}|>")) is None:
+    def _special_token(self, name: str) -> int:
+        token = self._tokenizer.token_id(f"<|{name}|>")
+        if token is None:
             raise InvalidRequest(f"This model's tokenizer has no <|{name}|>.")
         return token
 
 
 class Moonshine(SpeechModel):
-    _MOST_A_SECOND = 13  # tokens; a bound against loops that no language's speech reaches
+    """Moonshine takes the samples themselves, without padding, and its prompt is only the start token."""
+
+    _MAX_TOKENS_PER_SECOND = 13  # no language is spoken this fast, so the limit only ends a decoder that loops
+    _SPARE_TOKENS = 4
+    _VARIANCE_EPSILON = 1e-7
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(folder, tokenizer)
         self.context = self._config["max_position_embeddings"]
 
     def features(self, samples: Floats) -> Floats:
-        return (
-            (samples - samples.mean()) / (samples.var() + 1e-7) ** 0.5
-            if self._features.get("do_normalize")
-            else samples
-        )
+        if not self._preprocessor_config.get("do_normalize"):
+            return samples
+        normalized: Floats = (samples - samples.mean()) / (samples.var() + self._VARIANCE_EPSILON) ** 0.5
+        return normalized
 
-    def check(self, speech: Speech) -> None:
-        """It knows one language, which its files do not name, and takes no prompt. Both are only hints."""
+    def check_request(self, speech: Speech) -> None:
+        """Accepts every request, since its language and its prompt are only hints.
+
+        The model takes no prompt, and knows one language, which its files do not name.
+        """
 
     def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
-        return [self.start]
+        return [self.start_token]
 
-    def most_tokens(self, samples: int) -> int:
-        return self._MOST_A_SECOND * samples // self.rate + 4
+    def max_new_tokens(self, num_samples: int) -> int:
+        return self._MAX_TOKENS_PER_SECOND * num_samples // self.sample_rate + self._SPARE_TOKENS
 
 
 FAMILIES: dict[str, type[SpeechModel]] = {"whisper": Whisper, "moonshine": Moonshine}
 
 
-def read_listener(folder: Path, tokenizer: ChatTokenizer) -> SpeechModel:
-    if (kind := str(read_json(folder / "config.json").get("model_type"))) not in FAMILIES:
-        raise StartupError(f"Of encoder-decoder models, preheat serves {' and '.join(FAMILIES)}; this is {kind}.")
+def read_speech_model(folder: Path, tokenizer: ChatTokenizer) -> SpeechModel:
+    """Returns the speech model of the family that the folder's config.json names."""
+    model_type = str(read_json(folder / "config.json").get("model_type"))
+    if model_type not in FAMILIES:
+        raise StartupError(f"Of encoder-decoder models, preheat serves {' and '.join(FAMILIES)}; this is {model_type}.")
     try:
-        return FAMILIES[kind](folder, tokenizer)
+        return FAMILIES[model_type](folder, tokenizer)
     except KeyError as error:
         raise StartupError(f"config.json has no {error.args[0]}.") from None
-
-
-def _check_language(speech: Speech, known: list[str]) -> None:
-    if speech.language and speech.language not in known:
-        message = f"This model does not know the language {speech.language[:40]!r}. It has: {', '.join(sorted(known))}."
-        raise InvalidRequest(message, code="unsupported_language", param="language")

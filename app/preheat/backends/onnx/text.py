@@ -1,13 +1,14 @@
-"""A decoder-only export. Its KV is fetched from the tiers before a request, and stored in them after."""
+"""This module generates text with a decoder-only export, and keeps the KV in the cache's tiers between requests."""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from preheat.backends.onnx.files import Export
-from preheat.backends.onnx.graph import DecodeSession, layout_of
+from preheat.backends.onnx.graph import DecodeSession, Graph, row_layout
 from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
@@ -24,39 +25,42 @@ from preheat.text.grammar import Constraint
 from preheat.utils.hub import read_json
 from preheat.utils.tokens import common_prefix
 
-_CHUNK = 128  # tokens of prefill between other requests' steps
-_UNSTATED_CONTEXT = 2048
+_PREFILL_CHUNK_TOKENS = 128  # other requests' steps run between the chunks
+_DEFAULT_CONTEXT_TOKENS = 2048
 _MAX_RUNNING_PER_TENANT = 6
+
+_PROBE_PROMPT = tuple(range(3, 11))
+_PROBE_PREFIX_TOKENS = 3
+# A graph that quantizes its activations gives slightly different logits when its tokens are batched differently.
+_PROBE_RELATIVE_TOLERANCE = 0.15
 
 
 class TextBackend(TokenBackend):
+    """This backend loads a prompt's cached prefix into a session for each choice, and stores the new KV afterwards."""
+
     kind = KIND
     device = DEVICE
     context: int
     identity: ModelIdentity
 
     def __init__(self, export: Export) -> None:
-        config = read_json(export.folder / "config.json")
-        self.context = config.get("max_position_embeddings") or config.get("n_positions") or _UNSTATED_CONTEXT
-        # Some scalings rotate all keys anew once a prompt is long enough, so a prefix's KV would not hold.
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if (scaling := rope.get("rope_type") or rope.get("type")) in ("longrope", "su"):
-            self.context = config.get("original_max_position_embeddings") or self.context
-        elif scaling == "dynamic":
-            self.context = rope.get("original_max_position_embeddings") or self.context
+        self.context = _usable_context(read_json(export.folder / "config.json"))
         self._runner = OnnxRunner(export, max_running_per_tenant=_MAX_RUNNING_PER_TENANT)
         self._graph = self._runner.graph
         self.identity = self._runner.identity
-        if self._graph.cross:
+        if self._graph.cross_attention:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
-        self._text = read_text_model(export.folder, self._try_out())
+        vocabulary_size = _probe(self._graph)
+        self._text_model = read_text_model(export.folder, vocabulary_size)
         self._cost_model = CostModel()
-        self.input_processor = InputProcessor(self._text, self.identity, self.context)
-        self._prefilling: dict[asyncio.Event, EngineRequest] = {}
+        self.input_processor = InputProcessor(self._text_model, self.identity, self.context)
+        self._prefills: dict[asyncio.Event, EngineRequest] = {}
+        """This has each request that is in its prefill, under the event that is set when the prefill ends."""
 
     def attach(self, cache: Cache) -> None:
         super().attach(cache)
-        self._connector = PagedConnector(cache.prefixes, layout_of(self._graph.own, "onnx"), self._cost_model)
+        layout = row_layout(self._graph.self_attention, "onnx")
+        self._connector = PagedConnector(cache.prefixes, layout, self._cost_model)
 
     @property
     def unavailable_reason(self) -> str | None:
@@ -66,103 +70,152 @@ class TextBackend(TokenBackend):
     def summary(self) -> str:
         return f"an ONNX export, context {self.context:,} tokens"
 
-    async def open_choices(self, task: EngineRequest) -> list[Generation]:
-        constraint = await constraint_for(task, self._text)
-        return [self._generation(task, choice, constraint) for choice in range(task.request.choices)]
+    async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
+        constraint = await constraint_for(engine_request, self._text_model)
+        choices = range(engine_request.request.choices)
+        return [self._generate_choice(engine_request, choice, constraint) for choice in choices]
 
-    async def find(self, task: EngineRequest) -> LookupResult:
-        return await asyncio.to_thread(self._connector.find, task.namespace, task.tokens)
+    async def find(self, engine_request: EngineRequest) -> LookupResult:
+        return await asyncio.to_thread(self._connector.find, engine_request.namespace, engine_request.tokens)
 
     async def close(self) -> None:
         await self._runner.close()
 
-    async def _generation(self, task: EngineRequest, choice: int, constraint: Constraint | None) -> Generation:
+    async def _generate_choice(
+        self, engine_request: EngineRequest, choice: int, constraint: Constraint | None
+    ) -> Generation:
+        """Yields the outputs of one choice. The KV of the prompt and the reply is stored even after a hang-up."""
+        namespace = engine_request.namespace
         outputs: list[EngineOutput] = []
-        reply = SequenceDecoder(
-            task, choice, self._text, self.context, constraint and constraint.copy(), outputs.append
+        choice_constraint = constraint.copy() if constraint else None
+        decoder = SequenceDecoder(
+            engine_request, choice, self._text_model, self.context, choice_constraint, outputs.append
         )
-        purge_token = self.cache.prefixes.purge_token(task.namespace.tenant)
-        write_context = WriteContext(task.namespace, task.write_options, purge_token)
-        run = DecodeSession(self._graph)
-        tokens = list(task.tokens)
-        async with self._runner.admit(task.namespace.tenant):
+        purge_token = self.cache.prefixes.purge_token(namespace.tenant)
+        write_context = WriteContext(namespace, engine_request.write_options, purge_token)
+        session = DecodeSession(self._graph)
+        tokens = list(engine_request.tokens)
+        async with self._runner.admit(namespace.tenant):
             try:
-                logits, prefilled = await self._prefill(task, run, write_context)
+                prompt_logits, prefill_done = await self._prefill(engine_request, session, write_context)
 
-                def advance() -> None:
-                    tokens.append(
-                        reply.advance(run.feed(tokens[-1:]) if len(tokens) > run.length else logits, prefilled)
-                    )
+                def decode_step() -> None:
+                    """Appends one sampled token. The first comes from the prefill's logits, with no forward pass."""
+                    has_unfed_token = len(tokens) > session.length
+                    logits = session.feed(tokens[-1:]) if has_unfed_token else prompt_logits
+                    tokens.append(decoder.advance(logits, prefill_done))
 
-                while not reply.ending:
-                    await self._runner.compute(advance)
+                while not decoder.ending:
+                    await self._runner.compute(decode_step)
                     while outputs:
                         yield outputs.pop(0)
             finally:
-                stored = self._runner.submit(self._store, write_context, tokens, run)
+                stored = self._runner.submit(self._store, write_context, tokens, session)
             await asyncio.wrap_future(stored)
-        yield reply.ending
+        yield decoder.ending
 
     async def _prefill(
-        self, task: EngineRequest, run: DecodeSession, write_context: WriteContext
+        self, engine_request: EngineRequest, session: DecodeSession, write_context: WriteContext
     ) -> tuple[Floats, PrefillDone]:
-        """It waits for earlier requests that are computing its prefix, and caches its own for later ones."""
-        tokens, done = task.tokens, asyncio.Event()
-        leaders = [event for event, other in self._prefilling.items() if _offers(other, task) >= PAGE_SIZE]
-        self._prefilling[done] = task
-        try:
-            for leader in leaders:
-                await leader.wait()
-            await self._runner.drain()  # a leader that hung up has queued what it had
-            lookup = await self.find(task)
-            if fetched := await asyncio.to_thread(self._connector.fetch, task.namespace, tokens[:-1], 0):
-                await self._runner.compute(run.restore, fetched.rows)
-            cached = run.length
-            for start in range(cached, len(tokens), _CHUNK):
-                logits = await self._runner.compute(self._feed, run, tokens[start : start + _CHUNK])
-        finally:
-            self._runner.submit(self._store, write_context, tokens, run)
-            del self._prefilling[done]
-            done.set()
-        written = (
-            max(min(len(tokens), task.write_options.max_cached_tokens) - lookup.cached, 0)
-            if self.cache.prefixes.has_lower_tiers
-            else 0
-        )
-        return logits, PrefillDone(
-            PromptUsage.of(len(tokens), cached, fetched.hits if fetched else {}, written), lookup
-        )
+        """Fills the session with the prompt's KV by chunked prefill, and returns the last logits and the usage.
 
-    def _feed(self, run: DecodeSession, tokens: Sequence[int]) -> Floats:
+        A shared prefix is computed once. This waits for the leaders, which are the earlier requests that are computing
+        a prefix of this prompt, and stores its own KV before it lets later requests go on.
+        """
+        tokens = engine_request.tokens
+        leaders_finished = [
+            finished
+            for finished, earlier_request in self._prefills.items()
+            if _reusable_tokens(earlier_request, engine_request) >= PAGE_SIZE
+        ]
+        finished = asyncio.Event()
+        self._prefills[finished] = engine_request
+        try:
+            for leader_finished in leaders_finished:
+                await leader_finished.wait()
+            await self._runner.drain()  # a leader only queues the storing of its KV, even if it has hung up
+            lookup = await self.find(engine_request)
+            # The last token is always computed, since the cache does not hold its logits.
+            loaded = await asyncio.to_thread(self._connector.fetch, engine_request.namespace, tokens[:-1], 0)
+            if loaded:
+                await self._runner.compute(session.restore, loaded.rows)
+            cached_tokens = session.length
+            for start in range(cached_tokens, len(tokens), _PREFILL_CHUNK_TOKENS):
+                chunk = tokens[start : start + _PREFILL_CHUNK_TOKENS]
+                logits = await self._runner.compute(self._prefill_chunk, session, chunk)
+        finally:
+            self._runner.submit(self._store, write_context, tokens, session)
+            del self._prefills[finished]
+            finished.set()
+
+        written_tokens = 0
+        if self.cache.prefixes.has_lower_tiers:
+            cacheable_tokens = min(len(tokens), engine_request.write_options.max_cached_tokens)
+            written_tokens = max(cacheable_tokens - lookup.cached, 0)
+        usage = PromptUsage.of(len(tokens), cached_tokens, loaded.hits if loaded else {}, written_tokens)
+        return logits, PrefillDone(usage, lookup)
+
+    def _prefill_chunk(self, session: DecodeSession, chunk: Sequence[int]) -> Floats:
+        """Feeds one chunk. Full chunks are timed, so that the cost model can weigh loading KV against computing it."""
         started = time.monotonic()
-        logits = run.feed(tokens)
-        if len(tokens) == _CHUNK:
-            self._cost_model.compute.record(len(tokens), time.monotonic() - started)
+        logits = session.feed(chunk)
+        if len(chunk) == _PREFILL_CHUNK_TOKENS:
+            self._cost_model.compute.record(len(chunk), time.monotonic() - started)
         return logits
 
-    def _store(self, write_context: WriteContext, tokens: Sequence[int], run: DecodeSession) -> None:
-        self._connector.store(write_context, tokens[: run.length], run.rows)
+    def _store(self, write_context: WriteContext, tokens: Sequence[int], session: DecodeSession) -> None:
+        """Stores the KV of as many of the tokens as the session has been fed."""
+        self._connector.store(write_context, tokens[: session.length], session.rows)
 
-    def _try_out(self) -> int:
-        """A prompt in two pieces must give what it gives whole. Returns the number of logits."""
-        graph, tokens = self._graph, list(range(3, 11))
+
+def _usable_context(config: Mapping[str, Any]) -> int:
+    """Returns the most tokens of a sequence for which a prefix's cached KV stays valid.
+
+    Some RoPE scalings rotate all keys anew once a sequence outgrows the original context, so they are held to that.
+    """
+    context: int = config.get("max_position_embeddings") or config.get("n_positions") or _DEFAULT_CONTEXT_TOKENS
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    scaling = rope.get("rope_type") or rope.get("type")
+    if scaling in ("longrope", "su"):
+        return config.get("original_max_position_embeddings") or context
+    if scaling == "dynamic":
+        return rope.get("original_max_position_embeddings") or context
+    return context
+
+
+def _reusable_tokens(leader: EngineRequest, follower: EngineRequest) -> int:
+    """Returns how many of the follower's tokens will be in the cache once the leader has finished its prefill."""
+    if leader.namespace != follower.namespace:
+        return 0
+    return min(common_prefix(leader.tokens, follower.tokens), leader.write_options.max_cached_tokens)
+
+
+def _probe(graph: Graph) -> int:
+    """Checks that the graph gives the same logits after a cached prefix as without one, and returns their number.
+
+    If it fails with chunked prefill, that is turned off for the graph, and the check is repeated token by token.
+    """
+    try:
+        expected_logits = DecodeSession(graph).feed(_PROBE_PROMPT)
         try:
-            whole = DecodeSession(graph).feed(tokens)
-            for graph.continues in (True, False):
-                try:
-                    (run := DecodeSession(graph)).feed(tokens[:3])
-                    run.restore(run.rows(slice(3)))
-                    # Graphs that quantize activations depend a little on how tokens are batched.
-                    if np.linalg.norm(run.feed(tokens[3:]) - whole) <= 0.15 * np.linalg.norm(whole - whole.mean()):
-                        return len(whole)
-                except RequestError:
-                    if not graph.continues:
-                        raise
-        except RequestError as error:
-            raise StartupError(str(error)) from error
+            is_consistent = _resumes_correctly(graph, expected_logits)
+        except RequestError:
+            is_consistent = False
+        if not is_consistent:
+            graph.supports_chunked_prefill = False
+            is_consistent = _resumes_correctly(graph, expected_logits)
+    except RequestError as error:
+        raise StartupError(str(error)) from error
+    if not is_consistent:
         raise StartupError("Its graph gives other logits after a cached prefix than without one. Export it again.")
+    return len(expected_logits)
 
 
-def _offers(leader: EngineRequest, task: EngineRequest) -> int:
-    is_kin = leader.namespace == task.namespace
-    return min(common_prefix(leader.tokens, task.tokens), leader.write_options.max_cached_tokens) if is_kin else 0
+def _resumes_correctly(graph: Graph, expected_logits: Floats) -> bool:
+    """Says whether the probe's prompt gives these logits when its prefix has been through the cache's row format."""
+    session = DecodeSession(graph)
+    session.feed(_PROBE_PROMPT[:_PROBE_PREFIX_TOKENS])
+    session.restore(session.rows(slice(_PROBE_PREFIX_TOKENS)))
+    logits = session.feed(_PROBE_PROMPT[_PROBE_PREFIX_TOKENS:])
+    spread = np.linalg.norm(expected_logits - expected_logits.mean())
+    return bool(np.linalg.norm(logits - expected_logits) <= _PROBE_RELATIVE_TOLERANCE * spread)

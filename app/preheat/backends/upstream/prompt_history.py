@@ -1,4 +1,4 @@
-"""The prompts that were routed lately, as text. An upstream's cache cannot be seen, so this is what explains a miss."""
+"""This module remembers the text of recent prompts. An upstream's cache cannot be seen, so they explain its misses."""
 
 import json
 import time
@@ -9,93 +9,139 @@ from typing import Any
 from blake3 import blake3
 
 from preheat.backends.relay import PromptPart, RawRequest
+from preheat.backends.upstream.prefixes import KEY_BYTES
 from preheat.events import Cause, Divergence, Explanation
 from preheat.text.overlap import shared_start
 from preheat.utils.fair_lru import FairLRU
 from preheat.utils.units import DAY, MIB
 
-_BUDGET = 64 * MIB
-_ENTRY_BYTES = 400  # besides its text
-_MOST_PARTS = 4096  # of one prompt; the rest are joined into one
-_BRANCHES = 8  # that are compared, of those after one prefix
+_BUDGET_BYTES = 64 * MIB
+_NODE_OVERHEAD_BYTES = 400  # a node takes about this much memory besides its text
+_MAX_PARTS = 4096  # a prompt's further parts are joined into one
+_MAX_CHILDREN = 8  # a prompt is compared with only the latest continuations of its prefix
+_COMPARED_END_CHARACTERS = 32
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _Node:
+    """A node stands for one prefix of a relayed prompt."""
+
     part: PromptPart | None
-    replica: int
-    time: float
-    branches: tuple[bytes, ...]
+    """The prefix ends with this part. The root, which is the empty prefix, has none."""
+    replica_index: int
+    """The prefix was last sent to the replica at this position in the pool."""
+    last_sent: float
+    child_keys: tuple[bytes, ...]
+    """These are the keys of the prefixes that are one part longer, the latest first."""
 
 
 class PromptHistory:
-    """A tree of parts, each known by a hash of all before it."""
+    """The history is a prefix tree of prompts' parts. A node's key is a hash of all the parts up to it."""
 
     def __init__(self, max_age: float) -> None:
-        self._max_age = min(max_age, DAY)  # the most that any request may allow
-        self._steps: FairLRU[bytes, _Step] = FairLRU(_BUDGET)
-        self.forget = self._steps.forget
+        self._max_age = min(max_age, DAY)  # no request can allow its prompt to be kept for longer than a day
+        self._nodes: FairLRU[bytes, _Node] = FairLRU(_BUDGET_BYTES)
 
-    def record(self, tenant: str, root: bytes, parts: list[PromptPart], replica: int) -> None:
-        now, keys = time.time(), _keys(root, parts)
-        # The end first, so that a prefix is forgotten after what extends it.
-        for at in reversed(range(len(keys))):
-            old, part = self._steps.get(tenant, keys[at]), parts[at - 1] if at else None
-            branches = tuple(dict.fromkeys([*keys[at + 1 : at + 2], *(old.branches if old else ())]))[:_BRANCHES]
-            size = _ENTRY_BYTES + (len(part.text) if part else 0)
-            self._steps.put(tenant, keys[at], _Step(part, replica, now, branches), size)
+    def record(self, tenant: str, root: bytes, parts: list[PromptPart], replica_index: int) -> None:
+        """Adds a prompt that a replica has answered, and renews each of its prefixes."""
+        now = time.time()
+        keys = _node_keys(root, parts)
+        # The longest prefix is put first, so that a prefix is evicted only after those that extend it.
+        for depth in reversed(range(len(keys))):
+            child_keys = keys[depth + 1 : depth + 2]  # this is empty at the prompt's end
+            if old_node := self._nodes.get(tenant, keys[depth]):
+                child_keys.extend(old_node.child_keys)
+            distinct_child_keys = tuple(dict.fromkeys(child_keys))[:_MAX_CHILDREN]
+            part = parts[depth - 1] if depth > 0 else None
+            size = _NODE_OVERHEAD_BYTES + (len(part.text) if part else 0)
+            self._nodes.put(tenant, keys[depth], _Node(part, replica_index, now, distinct_child_keys), size)
 
     def expire(self) -> None:
-        oldest = time.time() - self._max_age
-        self._steps.expire(lambda step: step.time < oldest)
+        """Drops the prefixes that have not been sent within the cache's maximum age."""
+        cutoff = time.time() - self._max_age
+        self._nodes.expire(lambda node: node.last_sent < cutoff)
+
+    def forget(self, tenant: str | None) -> None:
+        """Drops one tenant's prompts, or every tenant's if `tenant` is None."""
+        self._nodes.forget(tenant)
 
     def explain(self, tenant: str, root: bytes, parts: list[PromptPart]) -> Explanation:
-        steps: list[_Step] = []
-        for key in _keys(root, parts):
-            if not (step := self._steps.get(tenant, key)):
+        """Says how many of the prompt's characters were sent before, to which replica, and where it diverges."""
+        path = self._longest_known_path(tenant, root, parts)
+        known_parts = max(len(path) - 1, 0)  # the path starts with the root, which has no part
+        seen_characters = sum(len(part.text) for part in parts[:known_parts])
+        replica_index = path[-1].replica_index if known_parts else None
+        divergence = None
+
+        children = self._children(tenant, path[-1]) if path else []
+        if children and known_parts < len(parts):
+            new_part = parts[known_parts]
+            overlaps = [_shared_characters(new_part, child.part) for child in children]
+            shared = max(overlaps)
+            closest = children[overlaps.index(shared)]
+            old_text = closest.part.text if closest.part else ""
+            # Prompts that share neither their start nor the end of their first part are taken to be unrelated.
+            has_same_end = new_part.text[-_COMPARED_END_CHARACTERS:] == old_text[-_COMPARED_END_CHARACTERS:]
+            if known_parts or shared or has_same_end:
+                character = shared if new_part.is_text else None
+                divergence = Divergence.between(new_part.place, character, new_part.text, old_text, shared)
+            if shared:
+                seen_characters += shared
+                replica_index = closest.replica_index
+
+        length = sum(len(part.text) for part in parts)
+        tiers = {"upstream": seen_characters} if seen_characters else {}
+        lost: dict[Cause, int] = {}
+        if length > seen_characters:
+            lost["diverged" if divergence else "first_seen"] = length - seen_characters
+        return Explanation("characters", length, tiers, lost, divergence, replica_index)
+
+    def _longest_known_path(self, tenant: str, root: bytes, parts: list[PromptPart]) -> list[_Node]:
+        """Returns the nodes from the root to the prompt's longest remembered prefix."""
+        path = []
+        for key in _node_keys(root, parts):
+            node = self._nodes.get(tenant, key)
+            if node is None:
                 break
-            steps.append(step)
-        known = max(len(steps) - 1, 0)
-        length, seen = (sum(len(part.text) for part in some) for some in (parts, parts[:known]))
-        last, divergence = steps[-1] if known else None, None
-        others = [other for key in steps[-1].branches if (other := self._steps.get(tenant, key))] if steps else []
-        if others and known < len(parts):
-            ours = parts[known]
-            shared, other = max(((_shared(ours, step.part), step) for step in others), key=lambda pair: pair[0])
-            theirs = other.part.text if other.part else ""
-            if known or shared or ours.text[-32:] == theirs[-32:]:  # else they are unrelated
-                seen, last = seen + shared, other if shared else last
-                divergence = Divergence.between(ours.place, shared if ours.is_text else None, ours.text, theirs, shared)
-        lost: dict[Cause, int] = {"diverged" if divergence else "first_seen": length - seen}
-        tiers = {"upstream": seen} if seen else {}
-        return Explanation(
-            "characters", length, tiers, lost if length > seen else {}, divergence, last.replica if last else None
-        )
+            path.append(node)
+        return path
+
+    def _children(self, tenant: str, node: _Node) -> list[_Node]:
+        """Returns those of the node's children that have not been evicted."""
+        children = [self._nodes.get(tenant, key) for key in node.child_keys]
+        return [child for child in children if child is not None]
 
 
-def parts_of(request: RawRequest) -> list[PromptPart]:
-    """Returns a bounded number of parts, so that recording them takes the event loop a bounded time."""
+def prompt_parts(request: RawRequest) -> list[PromptPart]:
+    """Returns the parts of the request's prompt. Their number is bounded, since they are recorded on the event loop."""
     if request.rules.prompt_parts is None:
         return []
-    remaining = request.rules.prompt_parts(request.fields, _dump_large if request.is_large else json.dumps)
-    parts = list(islice(remaining, _MOST_PARTS))
-    if first := next(remaining, None):
-        text = "".join(f"{part.role}:{part.text}\n" for part in chain([first], remaining))
-        parts.append(PromptPart(first.place, first.role, text, is_text=False))
+    dump_json = _dump_json_in_pieces if request.is_large else json.dumps
+    remaining = request.rules.prompt_parts(request.fields, dump_json)
+    parts = list(islice(remaining, _MAX_PARTS))
+    first_excess = next(remaining, None)
+    if first_excess is not None:
+        text = "".join(f"{part.role}:{part.text}\n" for part in chain([first_excess], remaining))
+        parts.append(PromptPart(first_excess.place, first_excess.role, text, is_text=False))
     return parts
 
 
-def _dump_large(value: Any) -> str:
-    """Gives the same text as `json.dumps`, and lets the event loop run meanwhile."""
+def _dump_json_in_pieces(value: Any) -> str:
+    """Returns the same text as `json.dumps`, which would hold the GIL throughout and so stall the event loop."""
     return "".join(json.JSONEncoder().iterencode(value))
 
 
-def _keys(root: bytes, parts: list[PromptPart]) -> list[bytes]:
-    keys = [blake3(root).digest(16)]
+def _node_keys(root: bytes, parts: list[PromptPart]) -> list[bytes]:
+    """Returns the key of the empty prefix, and then the key of the prefix that ends with each part."""
+    keys = [blake3(root).digest(KEY_BYTES)]
     for part in parts:
-        keys.append(blake3(keys[-1] + f"{len(part.role)}:{part.role}{part.text}".encode()).digest(16))
+        content = f"{len(part.role)}:{part.role}{part.text}".encode()
+        keys.append(blake3(keys[-1] + content).digest(KEY_BYTES))
     return keys
 
 
-def _shared(ours: PromptPart, theirs: PromptPart | None) -> int:
-    return shared_start(ours.text, theirs.text) if theirs and theirs.role == ours.role else 0
+def _shared_characters(new_part: PromptPart, old_part: PromptPart | None) -> int:
+    """Returns the length of the two parts' common start, which is 0 if their roles differ."""
+    if old_part is None or old_part.role != new_part.role:
+        return 0
+    return shared_start(new_part.text, old_part.text)
