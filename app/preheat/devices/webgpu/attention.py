@@ -39,7 +39,7 @@ def _team_size(head_size: int) -> int:
 
 
 class _Call(NamedTuple):
-    """One use of an attention layer. It is the key of the kernels, and holds all that can differ between them."""
+    """One use of an attention layer. It holds all that can differ between kernels, which are kept under it."""
 
     layer: int
     qkv: Buffer
@@ -77,25 +77,26 @@ class PagedAttention:
         self._qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
         shard_dimensions = kv.heads_per_shard * (shape.group_size + 2) * shape.head_size
         self._cache_workgroups = ceil_div(shard_dimensions, _DIMENSIONS_PER_CACHE_WORKGROUP)
-        self._kernels: dict[_Call, _LayerKernels] = {}
+        self._kernels: dict[tuple[object, ...], _LayerKernels] = {}  # by the fields of a `_Call`
 
     def launch(self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None, plan: Plan) -> GpuTensor:
         qkv.require_shape(plan.rows, self._qkv_width)
         queries = self._scratch.tensor(plan.rows, self._result_width)
         result = self._scratch.tensor(plan.rows, self._result_width)
-        call = _Call(layer, qkv.buffer, queries.buffer, result.buffer, head_norm)
-        kernels = self._kernels.get(call)
+        key = (layer, qkv.buffer, queries.buffer, result.buffer, head_norm)
+        kernels = self._kernels.get(key)
         if kernels is None:
-            kernels = self._kernels[call] = self._bind(call)
+            kernels = self._kernels[key] = self._bind(_Call(*key))
 
-        enqueue = self._context.enqueue
+        launches = []
+        heads = self._kv.heads_per_shard
         for shard in kernels.shards:
-            enqueue(shard.cache.over(self._cache_workgroups, plan.rows))
+            launches.append(shard.cache.over(self._cache_workgroups, plan.rows))
             if plan.prefill.tiles:
-                enqueue(shard.prefill.over(plan.prefill.tiles, self._kv.heads_per_shard, plan.prefill.kv_splits))
+                launches.append(shard.prefill.over(plan.prefill.tiles, heads, plan.prefill.kv_splits))
             if plan.decode.tiles:
-                enqueue(shard.decode.over(plan.decode.tiles, self._kv.heads_per_shard, plan.decode.kv_splits))
-        enqueue(kernels.merge.over(self._shape.heads, plan.rows))
+                launches.append(shard.decode.over(plan.decode.tiles, heads, plan.decode.kv_splits))
+        self._context.enqueue(*launches, kernels.merge.over(self._shape.heads, plan.rows))
         return result
 
     def _bind(self, call: _Call) -> _LayerKernels:

@@ -96,7 +96,7 @@ class Context:
         self._subgroups = subgroups and "subgroup" in adapter.features
         self.name = f"{adapter.info['device']}, {adapter.info['backend_type']}"
         self.is_software: bool = adapter.info["adapter_type"] == "CPU"
-        with _device_errors():
+        with _device_errors:
             self.device = adapter.request_device_sync(
                 required_features=["subgroup"] if self._subgroups else [], required_limits=dict(limits or {})
             )
@@ -118,7 +118,7 @@ class Context:
             raise OutOfDeviceMemory(
                 f"a buffer of {format_size(size)} is over the adapter's limit, {format_size(self.binding_limit)}"
             )
-        with _device_errors():
+        with _device_errors:
             return self.device.create_buffer(size=size, usage=_STORAGE)
 
     def constant(self, data: NDArray[Any]) -> Buffer:
@@ -137,7 +137,7 @@ class Context:
     def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
         """Copies data into a buffer, after every kernel that is queued so far."""
         self.submit()
-        with _device_errors():
+        with _device_errors:
             self.device.queue.write_buffer(buffer, offset, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
     def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
@@ -145,7 +145,7 @@ class Context:
 
         Two staging buffers take turns, so that one is filled while the other is copied.
         """
-        with _device_errors():
+        with _device_errors:
             staging = self._upload_buffers.popleft()
             if staging is None or staging.size < buffer.size:
                 staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
@@ -162,7 +162,7 @@ class Context:
         constants and grid alone may go without bounds checks.
         """
         key = (name, *constants.items())
-        with _device_errors():
+        with _device_errors:
             if key not in self._pipelines:
                 source = shader_source(name, constants, subgroups=self._subgroups)
                 module = self._calls.compile(self.device, source, checked=checked)
@@ -192,19 +192,19 @@ class Context:
 
     def record(self, launches: Sequence[Launch], copies: Sequence[Copy] = ()) -> Commands:
         """Encodes launches and copies, which must then go through `finish` and `run`."""
-        with _device_errors():
+        with _device_errors:
             return Commands(tuple(launches), self._calls.record(self.device, launches, copies))
 
     def finish(self, recorded: Commands) -> Commands:
         """Makes recorded commands ready to run, once. Other threads can run meanwhile."""
-        with _device_errors():
+        with _device_errors:
             return Commands(recorded.launches, self._calls.finish(recorded.handle))
 
     def run(self, finished: Commands) -> None:
         """Hands finished commands to the GPU, after the launches that are queued."""
         self.submit()
         self.submitted += finished.launches
-        with _device_errors():
+        with _device_errors:
             self._calls.submit(self.device, finished.handle)
 
     def read(self, sources: Sequence[BufferSlice]) -> Bytes:
@@ -220,7 +220,7 @@ class Context:
         total = sum(source.size for source in sources)
         size = max(1 << (total - 1).bit_length(), MIB)
         spares = self._spare_readbacks[size]
-        with _device_errors():
+        with _device_errors:
             if spares:
                 staging = spares.pop()
                 self._calls.unmap(staging)
@@ -235,7 +235,7 @@ class Context:
         return partial(self._wait_for_read, staging, total, spares)
 
     def _wait_for_read(self, staging: Buffer, size: int, spares: deque[Buffer]) -> MappedBytes:
-        with _device_errors():
+        with _device_errors:
             return _lend(self._calls.map(self.device, staging, size), staging, spares)
 
 
@@ -261,14 +261,22 @@ def _lend(data: Bytes, staging: Buffer, spares: deque[Buffer]) -> Iterator[Bytes
     spares.append(staging)
 
 
-@contextmanager
-def _device_errors() -> Iterator[None]:
-    """Raises wgpu's errors as `DeviceError` or `OutOfDeviceMemory`, each on one line."""
-    try:
-        yield
-    except (wgpu.GPUError, RuntimeError) as error:
-        message = " ".join(str(error).split())
-        # wgpu-native reports some failed allocations as validation errors.
-        if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in message.lower():
-            raise OutOfDeviceMemory(message) from error
-        raise DeviceError(message) from error
+class _DeviceErrors:
+    """Raises wgpu's errors as `DeviceError` or `OutOfDeviceMemory`, each on one line.
+
+    A step enters this context dozens of times, and a class costs a fraction of what `contextmanager` does.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, wgpu.GPUError | RuntimeError):
+            message = " ".join(str(error).split())
+            # wgpu-native reports some failed allocations as validation errors.
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in message.lower():
+                raise OutOfDeviceMemory(message) from error
+            raise DeviceError(message) from error
+
+
+_device_errors = _DeviceErrors()

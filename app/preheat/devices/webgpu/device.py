@@ -4,15 +4,7 @@ import numpy as np
 
 from preheat.devices.base import Activation, Device, Floats, Norm, PendingRead, Weights
 from preheat.devices.webgpu.context import Buffer, Context, KernelCache
-from preheat.devices.webgpu.linear import (
-    MAX_MATVEC_ROWS,
-    GpuMatrix,
-    Projection,
-    Projector,
-    load_matrix,
-    padded_rows,
-    require_gain,
-)
+from preheat.devices.webgpu.linear import GpuMatrix, Projector, load_matrix, require_gain
 from preheat.devices.webgpu.store import GpuStore
 from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_div, row_stride
 from preheat.errors import DeviceError
@@ -40,7 +32,7 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
             self.warm_up_batches = (*decodes, (1, 65), (self.max_sequences, 2))
         self.context = context
         self.scratch = Scratch(context, self.max_batch_tokens)
-        self._projector = Projector(context)
+        self._projector = Projector(context, self.scratch)
         self._kernels = KernelCache(context)
 
     def room_for_pages(self, parameters: int) -> None:
@@ -63,21 +55,7 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         activation: Activation | None = None,
         residual: GpuTensor | None = None,
     ) -> GpuTensor:
-        rows = x.rows
-        x.require_shape(rows, matrix.inputs)
-        residual_buffer = None
-        if residual:
-            residual.require_shape(rows, matrix.result_width)
-            residual_buffer = residual.buffer
-        if norm and rows > MAX_MATVEC_ROWS:
-            x = self.rms_norm(x, norm)
-            norm = None
-        result = self.scratch.tensor(rows, matrix.result_width)
-        if rows:
-            self._projector.launch(
-                Projection(matrix, padded_rows(rows), x.buffer, result.buffer, norm, activation, residual_buffer)
-            )
-        return result
+        return self._projector.launch(x, matrix, norm, activation, residual)
 
     def rms_norm(self, x: GpuTensor, norm: Norm[Buffer]) -> GpuTensor:
         if x.width % 4:

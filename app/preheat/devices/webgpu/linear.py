@@ -10,12 +10,10 @@ from preheat.devices.base import Activation, Norm, Weights
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context
 from preheat.devices.webgpu.native import Launch
 from preheat.devices.webgpu.shaders import Constants
-from preheat.devices.webgpu.tensors import TILE_ROWS, ceil_div, row_stride
+from preheat.devices.webgpu.tensors import TILE_ROWS, GpuTensor, Scratch, ceil_div, row_stride
 from preheat.errors import DeviceError
 
-MAX_MATVEC_ROWS = 16
-"""Up to this many rows, passes of matvec.wgsl beat one tile of matmul.wgsl."""
-
+_MAX_MATVEC_ROWS = 16  # Up to this many rows, passes of matvec.wgsl beat one tile of matmul.wgsl.
 _ROWS_PER_MATVEC_PASS = 8
 _MAX_SLAB_OUTPUTS = 65535 * 4  # A grid has at most 65535 workgroups a side, and one of matvec computes 4 outputs.
 _WEIGHT_BYTES = 2
@@ -86,48 +84,83 @@ def _to_16_bits(weights: Weights) -> Weights:
     return weights.astype(np.float16 if fits_float16 else ml_dtypes.bfloat16)
 
 
-def padded_rows(rows: int) -> int:
+def _padded_rows(rows: int) -> int:
     """Rounds up to the rows that the kernels compute: a power of two for matvec, and whole tiles for matmul."""
-    if rows <= MAX_MATVEC_ROWS:
+    if rows <= _MAX_MATVEC_ROWS:
         return 1 << (rows - 1).bit_length()
-    return ceil_div(rows, TILE_ROWS) * TILE_ROWS
+    return rows + -rows % TILE_ROWS
 
 
-class Projection(NamedTuple):
+class _Projection(NamedTuple):
     """One use of a linear layer. Its launches are made from this alone, so it is the key under which they are kept."""
 
     matrix: GpuMatrix
     rows: int
-    """This is a count that `padded_rows` gave."""
+    """This is a count that `_padded_rows` gave."""
     x: Buffer
     result: Buffer
     norm: Norm[Buffer] | None
-    """Only matvec can fuse a norm."""
+    normed: Buffer | None
+    """matmul cannot fuse a norm, as matvec does. It reads its input from this buffer, which rms_norm fills first."""
     activation: Activation | None
     residual: Buffer | None
 
 
 class Projector:
-    """Launches linear layers. It binds the kernels of each `Projection` once."""
+    """Launches linear layers. It binds the kernels of each `_Projection` once."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, scratch: Scratch) -> None:
         self._context = context
+        self._scratch = scratch
         self._partial_sums = context.allocate(min(_FULL_GRID * _TILE_BYTES, context.binding_limit))
         self._split_counts = [context.integer(splits) for splits in range(_MAX_SPLITS + 1)]
-        self._launches: dict[Projection, list[Launch]] = {}
+        self._launches: dict[tuple[object, ...], list[Launch]] = {}
 
-    def launch(self, projection: Projection) -> None:
-        launches = self._launches.get(projection)
+    def launch(
+        self,
+        x: GpuTensor,
+        matrix: GpuMatrix,
+        norm: Norm[Buffer] | None,
+        activation: Activation | None,
+        residual: GpuTensor | None,
+    ) -> GpuTensor:
+        rows = x.rows
+        x.require_shape(rows, matrix.inputs)
+        if residual:
+            residual.require_shape(rows, matrix.result_width)
+        result = self._scratch.tensor(rows, matrix.result_width)
+        if not rows:
+            return result
+        normed = None
+        if norm and rows > _MAX_MATVEC_ROWS:
+            normed = self._scratch.tensor(rows, x.width)
+        # These are the fields of a `_Projection`. A plain tuple is faster to make, and this runs for every layer.
+        key = (
+            matrix,
+            _padded_rows(rows),
+            x.buffer,
+            result.buffer,
+            norm,
+            normed.buffer if normed else None,
+            activation,
+            residual.buffer if residual else None,
+        )
+        launches = self._launches.get(key)
         if launches is None:
-            bind = self._matvec if projection.rows <= MAX_MATVEC_ROWS else self._matmul
-            launches = self._launches[projection] = list(bind(projection))
+            launches = self._launches[key] = self._bind(_Projection(*key))
         self._context.enqueue(*launches)
+        return result
 
-    def _matvec(self, projection: Projection) -> Iterator[Launch]:
+    def _bind(self, projection: _Projection) -> list[Launch]:
+        if projection.norm:
+            require_gain(projection.norm, projection.matrix.inputs)
+        if projection.rows <= _MAX_MATVEC_ROWS:
+            return list(self._matvec(projection))
+        return list(self._matmul(projection))
+
+    def _matvec(self, projection: _Projection) -> Iterator[Launch]:
         matrix = projection.matrix
         norm = projection.norm
-        if norm:
-            require_gain(norm, matrix.inputs)
         rows_per_pass = min(projection.rows, _ROWS_PER_MATVEC_PASS)
         for slab in matrix.slabs:
             constants = {
@@ -143,10 +176,15 @@ class Projector:
             kernel = self._context.kernel("matvec", constants, *buffers, checked=False)
             yield kernel.over(projection.rows // rows_per_pass, slab.outputs // 4)
 
-    def _matmul(self, projection: Projection) -> Iterator[Launch]:
+    def _matmul(self, projection: _Projection) -> Iterator[Launch]:
         """Where there are too few tiles to fill the GPU, the inputs are split among workgroups too (split-K)."""
-        assert projection.norm is None
         matrix = projection.matrix
+        x = projection.x
+        if norm := projection.norm:
+            norm_constants = {"WIDTH": matrix.inputs, "EPSILON": norm.epsilon}
+            rms_norm = self._context.kernel("rms_norm", norm_constants, x, norm.gain, projection.normed)
+            yield rms_norm.over(projection.rows)
+            x = projection.normed
         row_tiles = projection.rows // TILE_ROWS
         for slab in matrix.slabs:
             output_tiles = ceil_div(slab.outputs, _TILE_OUTPUTS)
@@ -155,7 +193,7 @@ class Projector:
             epilogue = _epilogue_constants(projection, slab)
             outputs = _epilogue_buffers(projection, slab)
             constants = {**epilogue, "BF16": matrix.is_bfloat16, "INPUTS": matrix.inputs}
-            buffers = (*outputs, projection.x, slab.weights, self._partial_sums)
+            buffers = (*outputs, x, slab.weights, self._partial_sums)
             matmul = self._context.kernel("matmul", constants, *buffers, checked=False)
             yield matmul.over(row_tiles, output_tiles, splits)
             if splits > 1:
@@ -177,7 +215,7 @@ def _matvec_lanes(rows: int, outputs: int) -> int:
     return 128 if outputs > 4096 else 256
 
 
-def _epilogue_constants(projection: Projection, slab: Slab) -> Constants:
+def _epilogue_constants(projection: _Projection, slab: Slab) -> Constants:
     """Returns the parameters of include/projection.wgsl, which turns a kernel's sums into the result."""
     return {
         "WIDTH": row_stride(projection.matrix.result_width),
@@ -190,6 +228,6 @@ def _epilogue_constants(projection: Projection, slab: Slab) -> Constants:
     }
 
 
-def _epilogue_buffers(projection: Projection, slab: Slab) -> tuple[Buffer | None, ...]:
+def _epilogue_buffers(projection: _Projection, slab: Slab) -> tuple[Buffer | None, ...]:
     """Returns the bindings of include/projection.wgsl."""
     return projection.result, slab.bias, projection.residual

@@ -52,7 +52,7 @@ class Scratch:
 
     def __init__(self, context: Context, max_rows: int) -> None:
         self._context = context
-        self._max_rows = max_rows
+        self._max_rows = ceil_div(max_rows, TILE_ROWS) * TILE_ROWS
         # For each width and capacity in rows: every buffer, and the tensor that had it last.
         self._owners: defaultdict[tuple[int, int], dict[Buffer, weakref.ref[GpuTensor]]] = defaultdict(dict)
 
@@ -61,7 +61,7 @@ class Scratch:
         if rows > self._max_rows:
             raise ValueError(f"a tensor has {rows} rows, and this device takes at most {self._max_rows}")
         # Logits are very wide, but have only a row for each sequence, so few rows get a small buffer.
-        capacity = TILE_ROWS if rows <= TILE_ROWS else ceil_div(self._max_rows, TILE_ROWS) * TILE_ROWS
+        capacity = TILE_ROWS if rows <= TILE_ROWS else self._max_rows
         owners = self._owners[width, capacity]
         for buffer in owners:
             if owners[buffer]() is None:
