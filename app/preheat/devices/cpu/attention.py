@@ -46,6 +46,11 @@ def slot_runs(chunk: SequenceChunk) -> list[SlotRun]:
     return runs
 
 
+def kv_runs(layer_kv: Floats, runs: Sequence[SlotRun]) -> list[KVRun]:
+    """Takes a sequence's runs out of one layer's KV, which has the shape [2, kv_heads, slots, head_size]."""
+    return [KVRun(run.first_position, layer_kv[:, :, run.slots]) for run in runs]
+
+
 def apply_rope(heads: Floats, rotations: Floats, out: Floats) -> None:
     """Rotates [rows, heads, head_size] into `out`, pairing dimension i with i + head_size / 2."""
     cosine = rotations[:, None, 0]

@@ -38,12 +38,18 @@ class Cores:
 
     def split(self, size: int) -> list[slice]:
         """Cuts `range(size)` into at most one slice for each thread."""
+        if self._threads == 1:
+            return [slice(0, size)]
         even_starts = (size * thread // self._threads for thread in range(self._threads))
         starts = {start - start % _SLICE_ALIGNMENT for start in even_starts}
         return [slice(start, stop) for start, stop in pairwise(sorted({*starts, size}))]
 
     def run(self, work: Callable[[Task], None], tasks: Sequence[Task]) -> None:
         """Calls `work` on every task, on this thread and the pool's, and returns when all are done."""
+        if self._threads == 1:
+            for task in tasks:
+                work(task)
+            return
         queue = iter(tasks)
 
         def drain() -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from preheat.devices.base import Floats, Norm, Step
 from preheat.devices.batch import Batch
-from preheat.devices.cpu.attention import KVRun, apply_rope, causal_attention, slot_runs
+from preheat.devices.cpu.attention import apply_rope, causal_attention, kv_runs, slot_runs
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.linear import CpuMatrix, rms_norm
 from preheat.devices.uniform import UniformSpec
@@ -21,7 +21,7 @@ class _QueryBlock(NamedTuple):
 
     rows: slice
     first_position: int
-    runs: list[KVRun]
+    chunk_index: int
 
 
 class CpuStep(Step[Floats, CpuMatrix, Floats]):
@@ -35,6 +35,7 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
         self._cores = cores
         self._slot_mapping = np.array(batch.slot_mapping)
         self._slot_runs = [slot_runs(chunk) for chunk in batch.chunks]
+        self._query_blocks = _query_blocks(batch, cores)
         self._rotations = shape.rotations(batch.positions)
 
     def embed(self, table: CpuMatrix) -> Floats:
@@ -49,13 +50,15 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
 
         queries = rotated[:, : shape.heads].reshape(rows, shape.kv_heads, shape.group_size, shape.head_size)
         window = shape.spec.attention_layers[layer].window
+        layer_kv = self._kv[shape.attention_index[layer]]
+        kv_by_chunk = [kv_runs(layer_kv, runs) for runs in self._slot_runs]
         result = np.empty(queries.shape, np.float32)
 
         def attend(block: _QueryBlock) -> None:
-            result[block.rows] = causal_attention(queries[block.rows], block.first_position, block.runs, window)
+            runs = kv_by_chunk[block.chunk_index]
+            result[block.rows] = causal_attention(queries[block.rows], block.first_position, runs, window)
 
-        # Late queries see the most keys. Started first, they do not hold up the end.
-        self._cores.run(attend, self._query_blocks(layer)[::-1])
+        self._cores.run(attend, self._query_blocks)
         return result.reshape(rows, -1)
 
     def _rotate_and_cache(
@@ -75,19 +78,6 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
         by_head = rounded.reshape(len(rounded), 2, shape.kv_heads, shape.head_size).transpose(1, 2, 0, 3)
         self._kv[shape.attention_index[layer]][:, :, self._slot_mapping[rows]] = by_head
 
-    def _query_blocks(self, layer: int) -> list[_QueryBlock]:
-        """Cuts each chunk's rows into blocks, small enough that every thread gets one."""
-        layer_kv = self._kv[self._shape.attention_index[layer]]
-        blocks = []
-        for chunk, rows, runs in zip(self._batch.chunks, self._batch.chunk_rows, self._slot_runs, strict=True):
-            kv_runs = [KVRun(run.first_position, layer_kv[:, :, run.slots]) for run in runs]
-            rows_per_thread = max(part.stop - part.start for part in self._cores.split(len(rows)))
-            block_size = min(rows_per_thread, _MAX_QUERY_BLOCK)
-            for first_row in rows[::block_size]:
-                block_rows = slice(first_row, min(first_row + block_size, rows.stop))
-                blocks.append(_QueryBlock(block_rows, chunk.start + first_row - rows.start, kv_runs))
-        return blocks
-
     def short_conv(self, inputs: Floats, layer: int, taps: Floats) -> Floats:
         before, after, signal = np.split(inputs, 3, axis=1)
         *weights, bias = taps
@@ -103,3 +93,16 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
 
     def select_rows(self, x: Floats) -> Floats:
         return x[self._batch.logit_rows]
+
+
+def _query_blocks(batch: Batch, cores: Cores) -> list[_QueryBlock]:
+    """Cuts each chunk's rows into blocks, small enough that every thread gets one."""
+    blocks = []
+    for index, (chunk, rows) in enumerate(zip(batch.chunks, batch.chunk_rows, strict=True)):
+        rows_per_thread = max(part.stop - part.start for part in cores.split(len(rows)))
+        block_size = min(rows_per_thread, _MAX_QUERY_BLOCK)
+        for first_row in rows[::block_size]:
+            block_rows = slice(first_row, min(first_row + block_size, rows.stop))
+            blocks.append(_QueryBlock(block_rows, chunk.start + first_row - rows.start, index))
+    # Late queries see the most keys. Started first, they do not hold up the end.
+    return blocks[::-1]
