@@ -11,7 +11,6 @@ from statistics import median
 
 from benchmarks.client import Prompts, timed
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.embedded.startup import row_layout
 from preheat.frontend.text_model import TEXT_FILES
 from preheat.utils.hub import find_model, read_json
 from tests.support.server import Server
@@ -46,8 +45,8 @@ def forget_files(folder: str) -> None:
 
 
 def kv_bytes_per_token(model: str) -> int:
-    shape = describe_model(read_json(find_model(model, TEXT_FILES) / "config.json")).shape
-    return row_layout(shape).token_bytes
+    config = read_json(find_model(model, TEXT_FILES) / "config.json")
+    return describe_model(config).cache_spec.row_layout.token_bytes
 
 
 def store_conversations(server: Server, prompts: Prompts, system_tokens: int) -> int:
