@@ -9,7 +9,7 @@ refers to it. A tensor may have no rows. tests/devices/test_contract.py holds ea
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ __all__ = [
     "AnyDevice",
     "AnyStep",
     "AnyStore",
+    "AnyTensor",
     "Bytes",
     "Device",
     "Floats",
@@ -233,3 +234,5 @@ class Device(ABC, Generic[Tensor, Matrix, Vector]):
 AnyDevice = Device[Any, Any, Any]
 AnyStore = KVStore[Any, Any, Any]
 AnyStep = Step[Any, Any, Any]
+AnyTensor: TypeAlias = Any
+"""This is a tensor of whichever device a model runs on."""

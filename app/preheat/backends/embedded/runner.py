@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from preheat.backends.embedded.models.base import Model
 from preheat.cache import PagePool
-from preheat.devices.base import AnyDevice, AnyStep, AnyStore, Floats, PendingRead, Recording
+from preheat.devices.base import AnyDevice, AnyStep, AnyStore, AnyTensor, Floats, PendingRead, Recording
 from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
@@ -85,7 +85,7 @@ class Runner:
             recording = step.record(results) if batch.is_decode else None
         return PendingOutput(partial(self._collect, pending_read, recording, samples))
 
-    def _run_model(self, step: AnyStep, samples: bool) -> tuple[Any, Any]:
+    def _run_model(self, step: AnyStep, samples: bool) -> tuple[AnyTensor, AnyTensor]:
         """Returns the tensors of the last hidden state, and of either the sampled tokens or the logits."""
         model = self._model
         last_hidden_state = model.forward(model.embed(step), step)

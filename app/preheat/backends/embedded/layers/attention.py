@@ -1,13 +1,11 @@
 """Causal self-attention over the paged KV store."""
 
-from typing import Any
-
 import numpy as np
 
 from preheat.backends.embedded.layers.linear import Linear
 from preheat.backends.embedded.layers.loader import Loader
 from preheat.backends.embedded.layers.norm import RMSNorm
-from preheat.devices.base import AnyStep, Norm
+from preheat.devices.base import AnyStep, AnyTensor, Norm
 from preheat.kv_spec import AttentionSpec
 
 
@@ -34,5 +32,5 @@ class Attention:
             gains = [loader.tensor(f"{name}.weight", spec.head_size) for name in head_norms]
             self._head_norm = Norm(loader.device.vector(np.stack(gains)), epsilon)
 
-    def __call__(self, x: Any, step: AnyStep, *, norm: RMSNorm | None = None) -> Any:
+    def __call__(self, x: AnyTensor, step: AnyStep, *, norm: RMSNorm | None = None) -> AnyTensor:
         return step.attention(self._qkv(x, norm=norm), self._layer, self._head_norm)

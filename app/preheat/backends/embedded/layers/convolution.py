@@ -1,13 +1,11 @@
 """The gated short convolution of hybrid models."""
 
-from typing import Any
-
 import numpy as np
 
 from preheat.backends.embedded.layers.linear import Linear
 from preheat.backends.embedded.layers.loader import Loader
 from preheat.backends.embedded.layers.norm import RMSNorm
-from preheat.devices.base import AnyStep
+from preheat.devices.base import AnyStep, AnyTensor
 
 
 class ShortConv:
@@ -20,5 +18,5 @@ class ShortConv:
         self._input = Linear(loader, width, {"in_proj": 3 * width}, bias=bias)
         self._taps = loader.device.vector(np.vstack([weights, biases.astype(np.float32)]))
 
-    def __call__(self, x: Any, step: AnyStep, *, norm: RMSNorm | None = None) -> Any:
+    def __call__(self, x: AnyTensor, step: AnyStep, *, norm: RMSNorm | None = None) -> AnyTensor:
         return step.short_conv(self._input(x, norm=norm), self._layer, self._taps)

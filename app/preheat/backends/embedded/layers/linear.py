@@ -1,13 +1,12 @@
 """Linear layers, and the gated MLP that is made of two of them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from preheat.backends.embedded.layers.loader import Loader
 from preheat.backends.embedded.layers.norm import RMSNorm
-from preheat.devices.base import Activation, Weights
+from preheat.devices.base import Activation, AnyTensor, Weights
 
 
 class Linear:
@@ -25,8 +24,13 @@ class Linear:
         self.matrix = loader.device.matrix(weights, biases, gated=gated)
 
     def __call__(
-        self, x: Any, *, norm: RMSNorm | None = None, activation: Activation | None = None, residual: Any = None
-    ) -> Any:
+        self,
+        x: AnyTensor,
+        *,
+        norm: RMSNorm | None = None,
+        activation: Activation | None = None,
+        residual: AnyTensor | None = None,
+    ) -> AnyTensor:
         """Returns `residual + activation(linear(norm(x)))`, fused as far as the device can."""
         return self._device.linear(x, self.matrix, norm.weights if norm else None, activation, residual)
 
@@ -49,7 +53,7 @@ class GatedMLP:
         self._down = Linear(loader, inner_width, {down: width}, bias=bias)
         self._activation = activation
 
-    def __call__(self, x: Any, *, norm: RMSNorm | None = None, residual: Any = None) -> Any:
+    def __call__(self, x: AnyTensor, *, norm: RMSNorm | None = None, residual: AnyTensor | None = None) -> AnyTensor:
         return self._down(self._gate_and_up(x, norm=norm, activation=self._activation), residual=residual)
 
 

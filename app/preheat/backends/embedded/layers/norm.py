@@ -1,9 +1,7 @@
 """RMS normalization."""
 
-from typing import Any
-
 from preheat.backends.embedded.layers.loader import Loader
-from preheat.devices.base import Norm
+from preheat.devices.base import AnyTensor, Norm
 
 
 class RMSNorm:
@@ -13,5 +11,5 @@ class RMSNorm:
         self._device = loader.device
         self.weights = Norm(loader.device.vector(loader.tensor(f"{name}.weight", width)), epsilon)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: AnyTensor) -> AnyTensor:
         return self._device.rms_norm(x, self.weights)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.devices.base import AnyDevice, AnyStep
+from preheat.devices.base import AnyDevice, AnyStep, AnyTensor
 from preheat.kv_spec import CacheSpec
 
 
@@ -30,13 +30,13 @@ class Model(ABC):
         """Puts the weights on the device. This must precede the three stages."""
 
     @abstractmethod
-    def embed(self, step: AnyStep) -> Any:
+    def embed(self, step: AnyStep) -> AnyTensor:
         """Returns the first layer's input, with a row for each of the batch's tokens."""
 
     @abstractmethod
-    def forward(self, x: Any, step: AnyStep) -> Any:
+    def forward(self, x: AnyTensor, step: AnyStep) -> AnyTensor:
         """Runs the layers, which store the batch's KV and state. Returns the last hidden state of the logit rows."""
 
     @abstractmethod
-    def logits(self, last_hidden_state: Any) -> Any:
+    def logits(self, last_hidden_state: AnyTensor) -> AnyTensor:
         """Returns the next token's logits for each row. It runs no layer, so an exact repeat needs only this stage."""

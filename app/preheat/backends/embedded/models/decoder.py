@@ -8,14 +8,14 @@ from preheat.backends.embedded.layers import Linear, Loader, RMSNorm
 from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.devices.base import AnyDevice, AnyStep
+from preheat.devices.base import AnyDevice, AnyStep, AnyTensor
 from preheat.kv_spec import CacheSpec
 
 Config = TypeVar("Config", bound=DecoderConfig)
 
 
 class DecoderLayer(Protocol):
-    def forward(self, x: Any, step: AnyStep, *, is_last: bool) -> Any:
+    def forward(self, x: AnyTensor, step: AnyStep, *, is_last: bool) -> AnyTensor:
         """Returns the next layer's input.
 
         The last layer returns only the logit rows. Once it has stored its KV or state, no other row's work is of any
@@ -58,15 +58,15 @@ class Decoder(Model, Generic[Config]):
         else:
             self._head = Linear(loader, config.hidden_size, {"lm_head": self.vocabulary})
 
-    def embed(self, step: AnyStep) -> Any:
+    def embed(self, step: AnyStep) -> AnyTensor:
         return step.embed(self._embedding.matrix)
 
-    def forward(self, x: Any, step: AnyStep) -> Any:
+    def forward(self, x: AnyTensor, step: AnyStep) -> AnyTensor:
         for layer in self._layers:
             x = layer.forward(x, step, is_last=layer is self._layers[-1])
         return x
 
-    def logits(self, last_hidden_state: Any) -> Any:
+    def logits(self, last_hidden_state: AnyTensor) -> AnyTensor:
         return self._head(last_hidden_state, norm=self._final_norm)
 
     @property

@@ -1,13 +1,13 @@
 """LFM2: a hybrid model, in which most layers have a gated short convolution in place of attention."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from preheat.backends.embedded.layers import Attention, GatedMLP, Linear, Loader, RMSNorm, ShortConv
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.models.decoder import Decoder
-from preheat.devices.base import AnyStep
+from preheat.devices.base import AnyStep, AnyTensor
 from preheat.kv_spec import AttentionSpec, StateSpec
 
 
@@ -85,7 +85,7 @@ class Lfm2Layer:
         self.mlp_norm = RMSNorm(loader, "ffn_norm", width, epsilon)
         self.mlp = GatedMLP(loader.under("feed_forward"), width, config.mlp_width, names=("w1", "w3", "w2"))
 
-    def forward(self, x: Any, step: AnyStep, *, is_last: bool) -> Any:
+    def forward(self, x: AnyTensor, step: AnyStep, *, is_last: bool) -> AnyTensor:
         mixed = self.mixer(x, step, norm=self.mixer_norm)
         if is_last:
             x, mixed = step.select_rows(x), step.select_rows(mixed)

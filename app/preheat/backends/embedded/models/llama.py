@@ -1,11 +1,9 @@
 """Llama: pre-norm layers of grouped-query attention and a SwiGLU MLP."""
 
-from typing import Any
-
 from preheat.backends.embedded.layers import Attention, GatedMLP, Linear, Loader, RMSNorm
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.devices.base import AnyStep
+from preheat.devices.base import AnyStep, AnyTensor
 
 
 class LlamaLayer:
@@ -26,7 +24,7 @@ class LlamaLayer:
         self.mlp_norm = RMSNorm(loader, "post_attention_layernorm", width, epsilon)
         self.mlp = GatedMLP(loader.under("mlp"), width, config.intermediate_size, bias=biases.mlp)
 
-    def forward(self, x: Any, step: AnyStep, *, is_last: bool) -> Any:
+    def forward(self, x: AnyTensor, step: AnyStep, *, is_last: bool) -> AnyTensor:
         attended = self.attention(x, step, norm=self.attention_norm)
         if is_last:
             x, attended = step.select_rows(x), step.select_rows(attended)
