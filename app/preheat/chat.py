@@ -1,4 +1,4 @@
-"""A request, as it passes from the API to any backend."""
+"""The typed request that every API's body is translated into, and that generating and pooling backends take."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,17 +14,17 @@ MAX_CHOICES = 128
 
 @dataclass(frozen=True)
 class Source:
-    """Of something that ends up in the prompt."""
+    """Names the request field that a piece of the prompt came from, and holds the TTL of its cache breakpoint."""
 
     json_path: str = ""
-    """In the request's body, as in `messages[0].content`."""
+    """The path in the request's body, such as `messages[0].content`."""
     ttl: float | None = None
-    """Set if a cache breakpoint follows it."""
+    """The breakpoint's lifetime in seconds, or None if no breakpoint follows the piece."""
 
 
 @dataclass(frozen=True)
 class TextPart:
-    """One part of a message's text."""
+    """Says which field of the request gave the characters `start` to `end` of a message's content."""
 
     start: int
     end: int
@@ -33,6 +33,8 @@ class TextPart:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The assistant made this call earlier in the conversation."""
+
     id: str
     name: str
     arguments: Mapping[str, Any]
@@ -41,6 +43,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation. `content` is all of its text, joined."""
+
     role: Role
     content: str
     name: str | None = None
@@ -48,11 +52,12 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     parts: tuple[Mapping[str, Any], ...] = ()
-    """All of its content, in OpenAI's form, if that includes media."""
+    """If the message has media, this holds all of its content as OpenAI's parts. Otherwise it is empty."""
     sections: tuple[TextPart, ...] = ()
+    """These map the ranges of `content` back to the request's fields."""
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
-        """Those that are set, by the names that chat templates know."""
+        """Returns the optional fields that are set, under chat templates' names. The caller formats the tool calls."""
         fields = {
             "name": self.name,
             "reasoning_content": self.reasoning,
@@ -64,6 +69,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that is offered to the model. `parameters` is the JSON schema of its arguments."""
+
     name: str
     description: str | None = None
     parameters: Schema | None = None
@@ -72,14 +79,14 @@ class Tool:
 
     @property
     def definition(self) -> dict[str, Any]:
-        """As chat templates know it."""
+        """Returns the tool in OpenAI's form, which chat templates expect."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """All that a chat template gets."""
+    """A chat template renders this into the prompt's text."""
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
@@ -92,24 +99,27 @@ class Conversation:
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """What a reply may be."""
+    """Says which tools a reply may call, and what form its text must have."""
 
     tools: tuple[Tool, ...] = ()
-    """Those that it may call."""
+    """The reply may call these, which can be fewer than the prompt describes."""
     must_call: bool = False
     parallel: bool = True
+    """Says whether the reply may make more than one call."""
     schema: Schema | None = None
-    """For its text."""
+    """The reply's text must match this JSON schema."""
     schema_path: str = ""
+    """An error in the schema is reported at this path in the request's body."""
 
     @property
     def is_forced(self) -> bool:
+        """Says whether free text is ruled out."""
         return self.must_call or self.schema is not None
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """None leaves the choice to the model's own generation defaults."""
+    """Says how each token is sampled. A field that is None takes the model's own generation default."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -124,71 +134,91 @@ class Sampling:
 
 @dataclass(frozen=True)
 class CacheControl:
+    """Says how much of a request is cached, where, and for how long."""
+
     caches_whole_prompt: bool = True
-    """Whether all of it is cached, or only what its breakpoints end."""
+    """If this is False, the prompt is cached only as far as its last breakpoint."""
     ttl: float | None = None
-    """The least lifetime of the whole prompt."""
+    """The whole prompt is to be kept for at least this many seconds."""
     in_memory: bool = False
+    """If this is True, the request's pages never leave the process's memory."""
     max_age: float = float("inf")
+    """The request's pages expire after this many seconds."""
 
 
 @dataclass(frozen=True)
 class Speech:
+    """A speech model transcribes this prompt."""
+
     data: bytes
-    """An audio file."""
+    """These are the bytes of an audio file, not yet decoded."""
     language: str | None = None
     hint: str = ""
-    """Text that may have come before it."""
+    """The model takes this text for what was said just before the audio."""
 
 
 Prompt = Conversation | Speech | str | tuple[int, ...]
-"""Text and tokens are taken as they are."""
+"""A string or a tuple of token ids goes to the model as it is, with no chat template."""
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
+    """Holds all that a backend needs to answer a request, whichever API the request came through."""
+
     prompts: Sequence[Prompt]
     prompt_field: str = "messages"
-    """The field that holds them."""
+    """Errors name this field of the body as the one that held the prompts."""
     choices: int = 1
-    """For each prompt."""
+    """Each prompt gets this many replies."""
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
-    """0 only fills the cache."""
+    """With 0, the request only fills the cache."""
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
-    """How many alternatives go with each token's own."""
+    """Each token's logprob is reported with this many alternatives. With None, no logprobs are reported."""
     constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
     query: str | None = None
-    """If it is set, the prompts are documents to be ranked against it."""
+    """If there is a query, the prompts are documents to be ranked against it."""
 
 
 def sorted_keys(value: Any) -> Any:
-    """A JSON value that is the same however its sender ordered it. `required` is a set, in a schema."""
-    if isinstance(value, Mapping):
-        value = {key: sorted_keys(value[key]) for key in sorted(value)}
-        return value | ({"required": sorted(value["required"], key=str)} if type(value.get("required")) is list else {})
-    return list(map(sorted_keys, value)) if isinstance(value, list) else value
+    """Returns a JSON value with every object's keys sorted, so that it is the same however its sender ordered it.
+
+    A `required` list is sorted too, because in a JSON schema it is a set.
+    """
+    if isinstance(value, list):
+        return list(map(sorted_keys, value))
+    if not isinstance(value, Mapping):
+        return value
+    ordered = {key: sorted_keys(value[key]) for key in sorted(value)}
+    if isinstance(ordered.get("required"), list):
+        ordered["required"].sort(key=str)
+    return ordered
 
 
-def check_room(prompt: int, context: int, place: str) -> None:
-    if prompt >= context:
+def check_room(prompt_tokens: int, context: int, param: str) -> None:
+    """Refuses a prompt that leaves no room for a reply in the model's context."""
+    if prompt_tokens >= context:
         raise InvalidRequest(
-            f"This model's maximum context length is {context} tokens, and the prompt takes {prompt}, "
-            f"which leaves none for a reply. Shorten the {place}.",
+            f"This model's maximum context length is {context} tokens, and the prompt takes {prompt_tokens}, "
+            f"which leaves none for a reply. Shorten the {param}.",
             code="context_length_exceeded",
-            param=place,
+            param=param,
         )
 
 
-def check_tokens(tokens: Collection[int], vocabulary: int, place: str) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
+def check_tokens(tokens: Collection[int], vocabulary: int, param: str) -> None:
+    """Refuses token ids that are outside the model's vocabulary."""
+    if not tokens:
+        return
+    for token in (min(tokens), max(tokens)):
         if not 0 <= token < vocabulary:
             raise InvalidRequest(
-                f"{place} has token {token}, but this model's tokens are 0 to {vocabulary - 1}.", param=place
+                f"{param} has token {token}, but this model's tokens are 0 to {vocabulary - 1}.", param=param
             )
 
 
 def unknown_response(response_id: str) -> NotFound:
+    """Returns the same error whether a response does not exist or is another tenant's."""
     return NotFound(f"There is no response {response_id[:200]!r} for this key.", code="response_not_found")

@@ -2,7 +2,7 @@
 
 
 class PreheatError(Exception):
-    pass
+    """Catching this catches every error below."""
 
 
 class StartupError(PreheatError):
@@ -14,7 +14,7 @@ class DeviceError(PreheatError):
 
 
 class OutOfDeviceMemory(DeviceError):
-    pass
+    """The device has no room for an allocation."""
 
 
 class RequestError(PreheatError):
@@ -27,36 +27,36 @@ class RequestError(PreheatError):
 
 
 class InvalidRequest(RequestError):
-    pass
+    """The request is malformed, or asks for what the model cannot do (HTTP 400)."""
 
 
 class Unauthorized(RequestError):
-    pass
+    """The API key is missing or unknown (HTTP 401)."""
 
 
 class Forbidden(RequestError):
-    pass
+    """The sender may not do this (HTTP 403)."""
 
 
 class NotFound(RequestError):
-    pass
+    """The model, response or tenant does not exist, as far as this key can see (HTTP 404)."""
 
 
 class TooSlow(RequestError):
-    pass
+    """The client did not send its request in time (HTTP 408)."""
 
 
 class TooLarge(RequestError):
-    pass
+    """The request is over a limit on its size (HTTP 413)."""
 
 
 class Overloaded(RequestError):
-    pass
+    """The model's queue is full, or the tenant is at a rate limit. A later try may succeed (HTTP 429)."""
 
 
 class BadGateway(RequestError):
-    pass
+    """A server behind preheat could not be reached, or gave an answer that cannot be used (HTTP 502)."""
 
 
 class Unavailable(RequestError):
-    pass
+    """The model or the server cannot answer now, through no fault of the request (HTTP 503)."""

@@ -1,4 +1,4 @@
-"""An answer, as it passes from any backend to the API."""
+"""The typed events in which every backend answers, and which each API translates into its own format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,24 +6,33 @@ from typing import Literal, Self
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Cause = Literal["first_seen", "diverged", "evicted", "expired", "no_snapshot", "not_written", "recomputed"]
+"""A cause says why prompt tokens missed the cache. docs/caching.md explains each."""
 
-_QUOTED = 40  # characters
+_QUOTED_CHARACTERS = 40  # on each side of a divergence
 
 
 @dataclass(frozen=True)
 class PromptUsage:
+    """Says how long a request's prompt is, and how much of it was read from the cache and written to it."""
+
     tokens: int
     hits: Mapping[str, int]
-    """The tokens that this request did not compute, by the tier that they came from."""
+    """Counts the tokens that this request did not compute, by the tier that they came from."""
     written: int
 
     @classmethod
     def of(cls, tokens: int, cached: int, loaded: Mapping[str, int], written: int) -> Self:
-        """`loaded` came from the lower tiers, in the prompt's order. The rest of `cached` was on the device."""
+        """Shares the `cached` tokens out among the tiers.
+
+        `loaded` counts what came from each lower tier, in the prompt's order, and the rest was already on the device.
+        More may have been loaded than the request could use, and that excess counts for no tier.
+        """
+        on_device = max(cached - sum(loaded.values()), 0)
+        unassigned = cached
         hits = {}
-        for tier, count in {"device": max(cached - sum(loaded.values()), 0), **loaded}.items():
-            hits[tier] = min(count, cached)
-            cached -= hits[tier]
+        for tier, count in {"device": on_device, **loaded}.items():
+            hits[tier] = min(count, unassigned)
+            unassigned -= hits[tier]
         return cls(tokens, hits, written)
 
     @property
@@ -33,6 +42,8 @@ class PromptUsage:
 
 @dataclass(frozen=True)
 class Logprob:
+    """Holds a token's bytes and its log probability. `top` lists the most likely tokens at the same position."""
+
     token: bytes
     logprob: float
     top: Sequence["Logprob"] = ()
@@ -40,17 +51,21 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Started:
-    """The first event: every prompt is computed."""
+    """This is the first event of an answer. It comes once every prompt has been prefilled."""
 
     usage: PromptUsage
     lost: Mapping[Cause, int]
+    """Counts the prompt tokens that missed, by cause."""
     prompt: Sequence[int]
-    """The first one's tokens."""
+    """These are the tokens of the request's first prompt."""
     choices: int
+    """The answer has this many choices, over all of its prompts."""
 
 
 @dataclass(frozen=True)
 class TextDelta:
+    """A choice's visible text has grown."""
+
     choice: int
     text: str
     logprobs: Sequence[Logprob] = ()
@@ -58,12 +73,16 @@ class TextDelta:
 
 @dataclass(frozen=True)
 class ReasoningDelta:
+    """A choice's reasoning, which is kept apart from its text, has grown."""
+
     choice: int
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCallStarted:
+    """A choice has begun a tool call. `index` counts that choice's calls from 0."""
+
     choice: int
     index: int
     id: str
@@ -72,6 +91,8 @@ class ToolCallStarted:
 
 @dataclass(frozen=True)
 class ArgumentsDelta:
+    """The JSON arguments of a choice's tool call have grown."""
+
     choice: int
     index: int
     text: str
@@ -79,13 +100,15 @@ class ArgumentsDelta:
 
 @dataclass(frozen=True)
 class ChoiceEnded:
+    """This is the last event of one choice."""
+
     choice: int
     reason: FinishReason
 
 
 @dataclass(frozen=True)
 class Finished:
-    """The last event."""
+    """This is the last event of an answer, and holds its final token counts."""
 
     prompt: PromptUsage
     completion_tokens: int
@@ -94,7 +117,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class RelayedBody:
-    """An upstream's whole answer, as it gave it."""
+    """This is an upstream's whole answer, unchanged."""
 
     status: int
     headers: Mapping[str, str]
@@ -103,14 +126,14 @@ class RelayedBody:
 
 @dataclass(frozen=True)
 class RelayedEvent:
-    """One event of an upstream's stream, as it gave it."""
+    """This is one server-sent event of an upstream's stream, unchanged."""
 
     content: bytes
 
 
 @dataclass(frozen=True)
 class UpstreamUsage:
-    """For the figures and headers. None is what the upstream did not say."""
+    """Holds the token counts that an upstream reported, for the totals and headers. One that it left out is None."""
 
     tokens: int | None
     cached: int | None
@@ -136,30 +159,37 @@ RelayEvent = RelayedBody | RelayedEvent | UpstreamUsage
 
 @dataclass(frozen=True)
 class Divergence:
-    """Where a prompt leaves what has been seen."""
+    """Shows where a prompt first differs from the closest one that the cache has seen."""
 
     place: str
+    """This is the JSON path of the request's field that differs. /cache/explain publishes it under this name."""
     character: int | None
-    """From 0, if it is inside a text."""
+    """The offset within that field, from 0, if the difference is inside a text."""
     before: str
+    """Both prompts have this text just before the difference."""
     after: str
+    """The request's prompt goes on with this text."""
     cached_after: str | None
-    """What the other prompt has in place of `after`."""
+    """The other prompt has this text in place of `after`."""
 
     @classmethod
-    def between(cls, place: str, character: int | None, ours: str, theirs: str, at: int) -> Self:
-        after = slice(at, at + _QUOTED)
-        return cls(place, character, ours[max(at - _QUOTED, 0) : at], ours[after], theirs[after])
+    def between(cls, json_path: str, character: int | None, sent: str, cached: str, offset: int) -> Self:
+        """Quotes two texts around `offset`, the first position at which they differ."""
+        before = slice(max(offset - _QUOTED_CHARACTERS, 0), offset)
+        after = slice(offset, offset + _QUOTED_CHARACTERS)
+        return cls(json_path, character, sent[before], sent[after], cached[after])
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """Says how much of a prompt would hit if it were sent now, and why the rest would not."""
+
     unit: Literal["tokens", "characters"]
     length: int
     tiers: Mapping[str, int]
-    """What would hit."""
+    """Counts what would hit, by tier."""
     lost: Mapping[Cause, int]
-    """The rest, in the prompt's order."""
+    """Counts what would miss, by cause, in the prompt's order."""
     divergence: Divergence | None = None
     replica: int | None = None
-    """Of an upstream pool: which of its URLs, from 0, was sent the prefix."""
+    """For a pool of upstreams, this is the index of the URL that was sent the prefix."""

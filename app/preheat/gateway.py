@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
 
 from preheat.backends import open_backends
 from preheat.backends.base import RelayingBackend
@@ -17,19 +18,22 @@ from preheat.tenancy.tenants import Tenant, Tenants
 
 logger = logging.getLogger(__name__)
 
-_RELOADED = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
+_RELOADABLE_SETTINGS: dict[str, Any] = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
+"""These settings take effect without a restart. They are written as pydantic's `exclude` takes them."""
 
 
 class Gateway:
+    """Holds all that outlives a request: the backends, the cache, the tenants, their limits and their totals."""
+
     def __init__(self, settings: Settings) -> None:
-        """Loads the models, which can take minutes. `start` does the rest."""
+        """Loads the models, which can take minutes. The gateway can serve once `start` has been awaited."""
         self.settings = settings
         self.tenants = Tenants(settings)
         self.totals = Totals()
         self.backends = open_backends(settings)
         self.started = int(time.time())
         self.on_purge: list[Callable[[str | None], None]] = []
-        """Whatever else holds something of a tenant's prompts."""
+        """A purge calls these with its tenant, for whatever holds prompts outside the cache and the backends."""
         self.admission = Admission(self.backends, settings.max_queue)
         self._models_with_sorted_tools = {name for name, model in settings.served_models.items() if model.sort_tools}
         self._cache: Cache | None = None
@@ -52,7 +56,7 @@ class Gateway:
         return self._cache
 
     async def reload(self, settings: Settings) -> None:
-        """Keys and tenants. Running requests, the cache and the figures stay."""
+        """Takes on new keys and tenants, and warns of other changes. Running requests, the cache and totals stay."""
         if bool(settings.tenants) != bool(self.settings.tenants):
             raise StartupError("Going into or out of open mode needs a restart.")
         self.tenants = Tenants(settings)
@@ -60,7 +64,8 @@ class Gateway:
             if name in self.backends:
                 self.backends[name].reload(model)
         await asyncio.to_thread(self.cache.prefixes.set_quotas, settings.cache_quotas)
-        old, new = (own.model_dump(exclude=_RELOADED) for own in (self.settings, settings))  # type: ignore[arg-type]
+        old = self.settings.model_dump(exclude=_RELOADABLE_SETTINGS)
+        new = settings.model_dump(exclude=_RELOADABLE_SETTINGS)
         if changed := [key for key in new if new[key] != old[key]]:
             logger.warning("These have changed, and need a restart: %s", ", ".join(changed))
         logger.info("Reloaded keys and tenants: %s", ", ".join(settings.tenants) or "open mode")
@@ -76,35 +81,51 @@ class Gateway:
         return model in self._models_with_sorted_tools
 
     def offered(self, tenant: Tenant) -> dict[str, str]:
-        """Each name that it may send, and its backend's. A configured name beats an upstream's own."""
-        named = {name: name for name, backend in self.backends.items() if backend.names is None}
-        offered = {own: name for name, backend in self.backends.items() for own in backend.names or ()} | named
-        return {own: name for own, name in offered.items() if tenant.models is None or {own, name} & {*tenant.models}}
+        """Maps each model name that the tenant may send to the name of the backend that serves it.
+
+        An upstream may offer its own models' names. A configured name wins over one of those.
+        """
+        backend_by_model = {}
+        for name, backend in self.backends.items():
+            for upstream_model in backend.names or ():
+                backend_by_model[upstream_model] = name
+        for name, backend in self.backends.items():
+            if backend.names is None:
+                backend_by_model[name] = name
+        return {
+            model: name for model, name in backend_by_model.items() if tenant.may_use(model) or tenant.may_use(name)
+        }
 
     def resolve(self, model: str | None, tenant: Tenant, response_id: str | None = None) -> str:
-        """The backend that a request is for."""
-        may_use_all = tenant.models is None or self.backends.keys() <= {*tenant.models}
-        if response_id is None and len(self.backends) == 1 and may_use_all:
-            return next(iter(self.backends))
+        """Returns the name of the backend that a request is for. A lone backend answers to any model name.
+
+        A request that names an upstream's stored response, with `response_id`, can only go to that upstream.
+        """
+        if response_id is None and len(self.backends) == 1:
+            [name] = self.backends
+            if tenant.may_use(name):
+                return name
         offered = self.offered(tenant)
         if response_id is not None:
-            for name, backend in self.backends.items():
-                if isinstance(backend, RelayingBackend) and backend.knows_response(tenant.name, response_id):
-                    # A request that goes on from it may name another of that upstream's models.
-                    if tenant.models is None or name in tenant.models or model is None or offered.get(model) == name:
-                        return name
-                    break
-            else:
-                raise unknown_response(response_id)
+            name = self._upstream_with_response(tenant, response_id)
+            # A request that continues the response may name another of that upstream's models.
+            if tenant.may_use(name) or model is None or offered.get(model) == name:
+                return name
         elif model is not None and model in offered:
             return offered[model]
-        served = f"This key may use: {', '.join(offered) or 'none'}."
+        hint = f"This key may use: {', '.join(offered) or 'none'}."
         if model is None:
-            raise InvalidRequest(f"Name a model. {served}", param="model")
-        raise NotFound(f"There is no model {model[:200]!r}. {served}", code="model_not_found", param="model")
+            raise InvalidRequest(f"Name a model. {hint}", param="model")
+        raise NotFound(f"There is no model {model[:200]!r}. {hint}", code="model_not_found", param="model")
+
+    def _upstream_with_response(self, tenant: Tenant, response_id: str) -> str:
+        for name, backend in self.backends.items():
+            if isinstance(backend, RelayingBackend) and backend.knows_response(tenant.name, response_id):
+                return name
+        raise unknown_response(response_id)
 
     async def purge(self, tenant: str | None) -> dict[str, int]:
-        """Here, and on every other replica. Returns the bytes that each tier held."""
+        """Purges a tenant, or all if it is None, here and on every replica. Returns the bytes that each tier held."""
         return await self.cache.purger.purge(tenant)
 
     async def forget(self, tenant: str | None) -> None:
@@ -117,10 +138,12 @@ class Gateway:
     async def purge_elsewhere(self, tenant: str | None) -> None:
         """The cache calls this during a purge. Every backend is tried before the first error is raised."""
         purges = (backend.purge_elsewhere(tenant) for backend in self.backends.values())
-        for error in filter(None, await asyncio.gather(*purges, return_exceptions=True)):
-            raise error
+        for outcome in await asyncio.gather(*purges, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def close(self) -> None:
+        """Closes the backends before the cache, since they offload their last pages into it."""
         if self._cache:
             self._cache.stop_following_purges()
         await asyncio.gather(*(backend.close() for backend in self.backends.values()))

@@ -1,4 +1,4 @@
-"""Gives each request a meter and an id, and counts and logs it when it ends."""
+"""Gives each request its `RequestStats` and preheat's response headers, and counts and logs it when it ends."""
 
 import logging
 import time
@@ -10,71 +10,88 @@ from preheat.telemetry.request_stats import RequestStats
 
 logger = logging.getLogger("preheat.requests")
 
-_HUNG_UP = 499  # as nginx has it
-_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-_POLLED = ("/health", "/metrics", "/cache/stats")
+_HUNG_UP_STATUS = 499  # nginx logs this for a client that left before the response was complete
+_KNOWN_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_POLLED_ROUTES = ("/health", "/metrics", "/cache/stats")  # their successes would drown the log
+_MAX_LOGGED_ID_LENGTH = 100  # an upstream may choose the id
 
 
 def stats_of(scope: Scope) -> RequestStats:
+    """Returns the stats that `AccessLogMiddleware` has attached to a request."""
     request_stats: RequestStats = scope["request_stats"]
     return request_stats
 
 
 class AccessLogMiddleware:
-    def __init__(self, app: ASGIApp, metrics: Metrics, *, logs: bool) -> None:
+    """Wraps the whole application, so that refused and abandoned requests are counted too."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, *, log_requests: bool) -> None:
         self._app = app
         self._metrics = metrics
-        self._logs = logs
+        self._log_requests = log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["request_stats"] = request_stats = RequestStats()
-        status, is_whole = _HUNG_UP, False
+        scope["request_stats"] = stats = RequestStats()
+        status = _HUNG_UP_STATUS
+        is_complete = False
 
-        async def watch(message: Message) -> None:
-            nonlocal status, is_whole
+        async def send_and_observe(message: Message) -> None:
+            nonlocal status, is_complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                # An upstream's own id stands, since its operator knows the request by that.
-                request_stats.id = dict(message["headers"]).get(b"x-request-id", b"").decode() or request_stats.id
-                headers = request_stats.headers | {"x-request-id": request_stats.id}
-                if request_stats.cached_tokens is not None:
-                    headers |= {
-                        "x-preheat-cached-tokens": str(request_stats.cached_tokens),
-                        "x-preheat-cache-tier": request_stats.tier,
-                    }
-                own = {name.encode(): value.encode() for name, value in headers.items()}
-                message["headers"] = [*(pair for pair in message["headers"] if pair[0] not in own), *own.items()]
+                _add_headers(message, stats)
             else:
-                is_whole = not message.get("more_body")
+                is_complete = not message.get("more_body")
             await send(message)
 
         try:
-            await self._app(scope, receive, watch)
+            await self._app(scope, receive, send_and_observe)
         except Exception:
-            status, is_whole, request_stats.error = 500, True, "internal"
+            status = 500
+            is_complete = True
+            stats.error = "internal"
             raise
         finally:
-            self._end(scope, request_stats, status if is_whole else _HUNG_UP)
+            self._record(scope, stats, status if is_complete else _HUNG_UP_STATUS)
 
-    def _end(self, scope: Scope, request_stats: RequestStats, status: int) -> None:
-        """A client's own spelling of a method or a path is its text, and stays out of both."""
+    def _record(self, scope: Scope, stats: RequestStats, status: int) -> None:
+        """Counts and logs a request by its route's pattern, so that no text of the client's enters metrics or log."""
         route = getattr(scope.get("route"), "path", "unknown")
-        self._metrics.record(request_stats, route, status)
-        if not self._logs or (route in _POLLED and status == 200):
+        self._metrics.record(stats, route, status)
+        if not self._log_requests or (route in _POLLED_ROUTES and status == 200):
             return
         fields = {
-            "id": request_stats.id[:100],
-            "method": scope["method"] if scope["method"] in _METHODS else "other",
+            "id": stats.id[:_MAX_LOGGED_ID_LENGTH],
+            "method": scope["method"] if scope["method"] in _KNOWN_METHODS else "other",
             "route": route,
             "status": status,
-            "error": request_stats.error,
-            "tenant": request_stats.tenant,
-            "model": request_stats.model,
-            "prompt_tokens": request_stats.prompt_tokens,
-            "cached_tokens": request_stats.cached_tokens,
-            "tier": request_stats.tier if request_stats.cached_tokens else None,
-            "completion_tokens": request_stats.completion_tokens or None,
-            "first_token_ms": request_stats.first_token and round(request_stats.first_token * 1000, 1),
-            "total_ms": round((time.monotonic() - request_stats.began) * 1000, 1),
+            "error": stats.error,
+            "tenant": stats.tenant,
+            "model": stats.model,
+            "prompt_tokens": stats.prompt_tokens,
+            "cached_tokens": stats.cached_tokens,
+            "tier": stats.tier if stats.cached_tokens else None,
+            "completion_tokens": stats.completion_tokens or None,
+            "first_token_ms": None if stats.first_token is None else _milliseconds(stats.first_token),
+            "total_ms": _milliseconds(time.monotonic() - stats.began),
         }
-        logger.info("request", extra={"fields": {name: own for name, own in fields.items() if own is not None}})
+        logger.info("request", extra={"fields": {name: value for name, value in fields.items() if value is not None}})
+
+
+def _add_headers(response_start: Message, stats: RequestStats) -> None:
+    """Adds the request's id, its rate limits and its cache hit to a response, replacing headers of the same names."""
+    # An upstream's own id stands, since its operator knows the request by that.
+    upstream_id = dict(response_start["headers"]).get(b"x-request-id")
+    if upstream_id:
+        stats.id = upstream_id.decode()
+    headers = stats.headers | {"x-request-id": stats.id}
+    if stats.cached_tokens is not None:
+        headers["x-preheat-cached-tokens"] = str(stats.cached_tokens)
+        headers["x-preheat-cache-tier"] = stats.tier
+    added = {name.encode(): value.encode() for name, value in headers.items()}
+    kept = [(name, value) for name, value in response_start["headers"] if name not in added]
+    response_start["headers"] = [*kept, *added.items()]
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(seconds * 1000, 1)

@@ -1,4 +1,4 @@
-"""The ASGI application."""
+"""Assembles the ASGI application from its routes and middleware."""
 
 from functools import cache
 from importlib.metadata import version
@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from preheat.api.access_log import AccessLogMiddleware
-from preheat.api.auth import LocalOnly
+from preheat.api.auth import LocalOnlyMiddleware
 from preheat.api.errors import on_request_error, on_routing_error
 from preheat.api.openai.responses.store import ResponseStore
 from preheat.api.openapi import describe
@@ -18,18 +18,22 @@ from preheat.api.routes.metrics import Metrics
 from preheat.errors import RequestError
 from preheat.gateway import Gateway
 
-_EXPOSED = [
+_CORS_EXPOSED_HEADERS = [
     "x-request-id",
     "x-preheat-cached-tokens",
     "x-preheat-cache-tier",
     "retry-after",
     "retry-after-ms",
     "x-ratelimit-reset-tokens",
-    *(f"x-ratelimit-{what}-{unit}" for what in ("limit", "remaining") for unit in ("requests", "tokens")),
+    "x-ratelimit-limit-requests",
+    "x-ratelimit-limit-tokens",
+    "x-ratelimit-remaining-requests",
+    "x-ratelimit-remaining-tokens",
 ]
 
 
 def create_app(gateway: Gateway) -> FastAPI:
+    """Returns the application that serves a gateway. The caller starts and closes the gateway."""
     settings = gateway.settings
     app = FastAPI(
         title="preheat",
@@ -39,15 +43,23 @@ def create_app(gateway: Gateway) -> FastAPI:
         exception_handlers={RequestError: on_request_error, HTTPException: on_routing_error},
     )
     app.openapi = cache(lambda: describe(app))  # type: ignore[method-assign]
-    store, metrics = ResponseStore(settings.response_store, settings.cache_max_age), Metrics(gateway)
+    store = ResponseStore(settings.response_store, settings.cache_max_age)
+    metrics = Metrics(gateway)
     gateway.on_purge.append(store.forget)
     app.include_router(InferenceRoutes(gateway, store).router())
     app.include_router(admin_routes(gateway, metrics))
-    if origins := settings.cors_origins:
+
+    # The middleware that is added last sees a request first.
+    origins = settings.cors_origins
+    if origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=_EXPOSED
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=_CORS_EXPOSED_HEADERS,
         )
     if gateway.tenants.is_open and not settings.allow_remote:
-        app.add_middleware(LocalOnly, origins=origins)
-    app.add_middleware(AccessLogMiddleware, metrics=metrics, logs=settings.log_requests)
+        app.add_middleware(LocalOnlyMiddleware, origins=origins)
+    app.add_middleware(AccessLogMiddleware, metrics=metrics, log_requests=settings.log_requests)
     return app

@@ -12,6 +12,7 @@ from preheat.errors import Forbidden, Unauthorized
 
 
 def api_key(headers: Headers) -> str | None:
+    """Returns the bearer key, or None if there is none. Any other authorization scheme is refused."""
     scheme, _, key = headers.get("authorization", "").strip().partition(" ")
     if scheme and scheme.lower() != "bearer":
         raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
@@ -19,31 +20,44 @@ def api_key(headers: Headers) -> str | None:
 
 
 def is_loopback(host: str) -> bool:
+    """Says whether a host is a loopback address, `localhost`, or a name under `localhost`."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return f".{host.lower().rstrip('.')}".endswith(".localhost")
 
 
-class LocalOnly:
-    """Any web page can post to a loopback port, or rebind its own name to it. These headers give it away."""
+class LocalOnlyMiddleware:
+    """Refuses requests from foreign web pages, for a server that needs no key.
+
+    Any page can post to a loopback port, which shows in `Origin`, or use DNS rebinding, which shows in `Host`.
+    """
 
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
         self._app = app
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
         headers = Headers(scope=scope)
-        for name, prefix in (("Host", "//"), ("Origin", "")):
-            is_allowed = name == "Origin" and ("*" in self._origins or headers.get(name) in self._origins)
-            if name in headers and not is_allowed and not _is_local_url(prefix + headers[name]):
-                message = (
-                    f"{name} {headers[name][:200]!r} is not this machine, and the server has no tenants. "
-                    "Start it with --allow-remote or --cors-origins, or configure tenants."
-                )
-                app = error_response(Forbidden(message, code="remote_not_allowed"))
-        await app(scope, receive, send)
+        name = self._find_foreign_header(headers)
+        if name is None:
+            await self._app(scope, receive, send)
+            return
+        message = (
+            f"{name} {headers[name][:200]!r} is not this machine, and the server has no tenants. "
+            "Start it with --allow-remote or --cors-origins, or configure tenants."
+        )
+        await error_response(Forbidden(message, code="remote_not_allowed"))(scope, receive, send)
+
+    def _find_foreign_header(self, headers: Headers) -> str | None:
+        """Returns the name of a header that points away from this machine and from the allowed origins, if any."""
+        origin = headers.get("Origin")
+        if origin is not None and not ("*" in self._origins or origin in self._origins or _is_local_url(origin)):
+            return "Origin"
+        host = headers.get("Host")
+        if host is not None and not _is_local_url(f"//{host}"):
+            return "Host"
+        return None
 
 
 def _is_local_url(url: str) -> bool:

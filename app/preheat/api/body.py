@@ -13,36 +13,45 @@ from preheat.errors import InvalidRequest, TooLarge, TooSlow
 from preheat.utils.safe_json import parse_json
 from preheat.utils.units import KIB, MIB, format_size
 
-BODY_SECONDS = 60
+BODY_TIMEOUT_SECONDS = 60
 BRIEF_BODY = 64 * KIB
-"""Up to here, a trip to a thread costs more than it spares the event loop."""
-_MOST_FILES = 8
+"""A body of up to this many bytes is parsed on the event loop, since a trip to a thread would cost more."""
+_MAX_FILES = 8
 
 
-async def read_body(request: Request, limit: int) -> dict[str, Any]:
-    body = await _read(request, limit)
+async def read_json(request: Request, limit: int) -> dict[str, Any]:
+    """Returns the fields of a body that is a JSON object."""
+    body = await _read_bytes(request, limit)
     request.scope["request_stats"].body_bytes = len(body)
-    return _json_object(body) if len(body) <= BRIEF_BODY else await asyncio.to_thread(_json_object, body)
+    if len(body) <= BRIEF_BODY:
+        return _parse_object(body)
+    return await asyncio.to_thread(_parse_object, body)
 
 
 async def read_form(request: Request, limit: int) -> dict[str, Any]:
-    """A file is its bytes, which never touch the disk. An empty field is absent."""
+    """Returns the fields of a multipart form, with each file as its bytes. An empty field counts as left out."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidRequest("Send a multipart form; with curl, write -F file=@speech.mp3.", param="file")
-    body = await _read(request, limit)
+    body = await _read_bytes(request, limit)
 
-    async def pieces() -> AsyncGenerator[bytes, None]:
-        for at in range(0, len(body), MIB):
-            yield body[at : at + MIB]
-            await asyncio.sleep(0)
+    async def chunks() -> AsyncGenerator[bytes, None]:
+        for start in range(0, len(body), MIB):
+            yield body[start : start + MIB]
+            await asyncio.sleep(0)  # the parser runs on the event loop, so other requests get a turn between chunks
 
-    parser = MultiPartParser(request.headers, pieces(), max_files=_MOST_FILES)
-    parser.spool_max_size = limit + 1
+    parser = MultiPartParser(request.headers, chunks(), max_files=_MAX_FILES)
+    parser.spool_max_size = limit + 1  # so that no upload ever touches the disk
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise InvalidRequest(f"The form cannot be read: {error}", param="file") from None
-    return {key: own.file.read() if isinstance(own, UploadFile) else own for key, own in form.items() if own != ""}
+    fields: dict[str, Any] = {}
+    for name, value in form.items():
+        if isinstance(value, UploadFile):
+            fields[name] = value.file.read()
+        elif value:
+            fields[name] = value
+    return fields
 
 
 class BodyFormat(NamedTuple):
@@ -52,35 +61,37 @@ class BodyFormat(NamedTuple):
     read: Callable[[Request, int], Awaitable[dict[str, Any]]]
 
 
-JSON_BODY = BodyFormat("application/json", read_body)
+JSON_BODY = BodyFormat("application/json", read_json)
 FORM_BODY = BodyFormat("multipart/form-data", read_form)
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def _read_bytes(request: Request, limit: int) -> bytes:
+    """Receives a body, and refuses one that is compressed, too slow to arrive, or over `limit` bytes."""
     too_large = TooLarge(f"The body is larger than {format_size(limit)} (--max-body).", code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    if (encoding := request.headers.get("content-encoding", "identity")).lower() != "identity":
+    encoding = request.headers.get("content-encoding", "identity")
+    if encoding.lower() != "identity":
         raise InvalidRequest(f"Content-Encoding {encoding[:40]!r} is not supported. Send the body uncompressed.")
     body = bytearray()
     try:
-        async with asyncio.timeout(BODY_SECONDS):
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise TooSlow(f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+        raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds.") from None
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body was complete.") from None
     return bytes(body)
 
 
-def _json_object(body: bytes) -> dict[str, Any]:
+def _parse_object(body: bytes) -> dict[str, Any]:
     try:
         value = parse_json(body)
     except UnicodeDecodeError as error:
-        position = body.find(error.object) + error.start  # the error is of one piece of the body
+        position = body.find(error.object) + error.start  # the parser decodes in pieces, and `start` is within one
         raise InvalidRequest(f"The body is not UTF-8, at byte {position}.", code="invalid_json") from None
     except ValueError as error:
         raise InvalidRequest(f"The body cannot be read as JSON: {error}.", code="invalid_json") from None

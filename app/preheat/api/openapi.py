@@ -18,6 +18,7 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def describe(app: FastAPI) -> dict[str, Any]:
+    """Returns FastAPI's document for the app, completed with each protocol's bodies and errors."""
     description = "Answers under /v1 have OpenAI's shapes. docs/api.md describes the rest."
     document = get_openapi(title=app.title, version=app.version, description=description, routes=app.routes)
     document["components"] = {"schemas": _schemas(), "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}

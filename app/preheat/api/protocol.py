@@ -47,7 +47,7 @@ class Protocol:
     schema_fields: Collection[str] = ()
     """These fields can hold JSON schemas, which are slow to check however short the body is."""
     count_choices: Callable[[Fields], int] = count_choices
-    """Returns how many replies a body asks for. Each takes a place in the model's queue."""
+    """Returns how many replies a body asks for. Each counts as one request in the model's queue."""
     previous_response_id: Callable[[Fields], str | None] = lambda fields: None
     """Returns the id of the stored response that a body continues."""
     recognizes: Callable[[Fields], bool] | None = None

@@ -1,4 +1,4 @@
-"""What one request has done, for its limits, the figures and its line in the log. It holds none of its text."""
+"""Records one request's token counts and times, for its rate limits, its headers, the metrics and the log."""
 
 import secrets
 import time
@@ -17,40 +17,48 @@ from preheat.events import (
     UpstreamUsage,
 )
 
-_BYTES_A_TOKEN = 4
-_SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
+_ESTIMATED_BYTES_PER_TOKEN = 4
+_TIERS_SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
 
 
 @dataclass
 class RequestStats:
+    """The stages of a request fill this in as they learn more. It never holds any of the request's text."""
+
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(16)}")
     began: float = field(default_factory=time.monotonic)
     headers: dict[str, str] = field(default_factory=dict)
-    """For its response."""
+    """These headers are added to the response."""
     tenant: str | None = None
     model: str | None = None
     error: str | None = None
     body_bytes: int = 0
     prompt_tokens: int | None = None
     hits: Mapping[str, int] | None = None
+    """Maps each tier to the prompt tokens that it had. It stays None unless the backend reports them."""
     completion_tokens: int = 0
-    """Until the answer says, a count of its pieces."""
+    """This counts the answer's deltas, until the backend reports the true number of tokens."""
     first_token: float | None = None
-    """Seconds after it began."""
+    """The time to the first token, in seconds."""
     per_token: float | None = None
+    """The mean time between one choice's tokens, in seconds."""
     was_refused: bool = False
     _choices: int = 1
     _has_ended: bool = False
 
     @property
-    def guessed_prompt(self) -> int:
-        return self.body_bytes // _BYTES_A_TOKEN
+    def estimated_prompt_tokens(self) -> int:
+        """Guesses the prompt's length from the body's size, for use until the prompt has been tokenized."""
+        return self.body_bytes // _ESTIMATED_BYTES_PER_TOKEN
 
     @property
     def tokens_used(self) -> int:
-        if self.prompt_tokens is None and self.was_refused:
+        """Returns the tokens to charge the tenant. A request that is refused before its prompt is counted is free."""
+        if self.prompt_tokens is not None:
+            return self.prompt_tokens + self.completion_tokens
+        if self.was_refused:
             return 0
-        return (self.guessed_prompt if self.prompt_tokens is None else self.prompt_tokens) + self.completion_tokens
+        return self.estimated_prompt_tokens + self.completion_tokens
 
     @property
     def cached_tokens(self) -> int | None:
@@ -58,16 +66,19 @@ class RequestStats:
 
     @property
     def tier(self) -> str:
-        """The slowest that its hit needed."""
-        return next((tier for tier in _SLOWEST_FIRST if self.hits and self.hits.get(tier)), "none")
+        """Returns the slowest tier that the hit needed, or "none" if nothing hit."""
+        hits = self.hits or {}
+        return next((tier for tier in _TIERS_SLOWEST_FIRST if hits.get(tier)), "none")
 
     @property
     def warmth(self) -> str:
+        """Returns "warm" if at least half of the prompt was cached, "cold" if less was, and otherwise "unknown"."""
         if self.cached_tokens is None:
             return "unknown"
         return "warm" if 2 * self.cached_tokens >= (self.prompt_tokens or 1) else "cold"
 
     def observe_generated(self, event: ChatEvent) -> None:
+        """Takes the counts and times from one event of a generating backend."""
         if isinstance(event, Delta):
             self.completion_tokens += 1
         elif isinstance(event, Started):
@@ -92,11 +103,14 @@ class RequestStats:
         elif isinstance(event, UpstreamUsage):
             self.prompt_tokens = event.tokens
             self.hits = None if event.cached is None else {"upstream": event.cached}
-            self._end(self.completion_tokens if event.completion is None else event.completion, 1)
+            self._end(self.completion_tokens if event.completion is None else event.completion, choices=1)
         else:
             self.was_refused = event.status >= 400
 
-    def _end(self, tokens: int, choices: int) -> None:
-        self.completion_tokens, self._has_ended = tokens, True
-        if self.first_token is not None and tokens > choices:
-            self.per_token = (time.monotonic() - self.began - self.first_token) / (tokens / choices - 1)
+    def _end(self, completion_tokens: int, choices: int) -> None:
+        self.completion_tokens = completion_tokens
+        self._has_ended = True
+        if self.first_token is not None and completion_tokens > choices:
+            decode_seconds = time.monotonic() - self.began - self.first_token
+            decode_steps = completion_tokens / choices - 1  # choices run side by side, and prefill gives a first token
+            self.per_token = decode_seconds / decode_steps

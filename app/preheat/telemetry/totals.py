@@ -1,4 +1,4 @@
-"""Counts of what was asked and what was cached. The event loop owns them."""
+"""Sums up requests' prompt tokens and cache hits, by tenant and model. Only the event loop may change the sums."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -8,20 +8,25 @@ from dataclasses import dataclass, field
 from preheat.events import Cause
 from preheat.telemetry.request_stats import RequestStats
 
-BUCKET_SECONDS, _BUCKETS = 10, 360
-_TIMED = 256  # requests of each warmth
+BUCKET_SECONDS = 10
+_HISTORY_BUCKETS = 360  # one hour
+_FIRST_TOKEN_SAMPLES = 256  # of warm requests, and as many of cold ones
 
 
 @dataclass
 class Traffic:
+    """These are the sums over a set of requests, since the server started."""
+
     requests: int = 0
     prompt_tokens: int = 0
     hits: Counter[str] = field(default_factory=Counter)
-    """Cached tokens, by tier."""
+    """Counts the cached tokens, by the tier that had them."""
     lost: Counter[Cause] = field(default_factory=Counter)
+    """Counts the tokens that missed, by cause."""
     unknown_requests: int = 0
-    """Those whose upstream did not say how much it had cached."""
+    """Counts the requests whose backend did not say how much it had cached."""
     unknown_tokens: int = 0
+    """Counts those requests' prompt tokens."""
 
     @property
     def cached_tokens(self) -> int:
@@ -29,43 +34,58 @@ class Traffic:
 
     @property
     def hit_rate(self) -> float:
-        known = self.prompt_tokens - self.unknown_tokens
-        return self.cached_tokens / known if known else 0.0
+        """Returns the share of prompt tokens that were cached, among the requests for which that is known."""
+        known_tokens = self.prompt_tokens - self.unknown_tokens
+        return self.cached_tokens / known_tokens if known_tokens else 0.0
 
 
-class Recent:
-    """The last hour's hits, and the last requests' first tokens."""
+@dataclass
+class HistoryBucket:
+    """These are the sums over the requests of one interval of `BUCKET_SECONDS`."""
+
+    number: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class RecentTraffic:
+    """Keeps the last hour's hits and the latest times to the first token, for the dashboard."""
 
     def __init__(self) -> None:
-        self.first_tokens: dict[str, deque[float]] = {warmth: deque(maxlen=_TIMED) for warmth in ("warm", "cold")}
-        self._buckets: deque[list[int]] = deque(maxlen=_BUCKETS)  # a bucket's number, prompt tokens, cached tokens
+        self.first_tokens: dict[str, deque[float]] = {
+            "warm": deque(maxlen=_FIRST_TOKEN_SAMPLES),
+            "cold": deque(maxlen=_FIRST_TOKEN_SAMPLES),
+        }
+        self._buckets: deque[HistoryBucket] = deque(maxlen=_HISTORY_BUCKETS)  # an idle interval has none
 
     def record(self, request_stats: RequestStats) -> None:
         if request_stats.first_token is not None and request_stats.warmth in self.first_tokens:
             self.first_tokens[request_stats.warmth].append(request_stats.first_token)
         if request_stats.prompt_tokens is not None and request_stats.cached_tokens is not None:
-            if not self._buckets or self._buckets[-1][0] != _bucket():
-                self._buckets.append([_bucket(), 0, 0])
-            self._buckets[-1][1] += request_stats.prompt_tokens
-            self._buckets[-1][2] += request_stats.cached_tokens
+            now = _current_bucket_number()
+            if not self._buckets or self._buckets[-1].number != now:
+                self._buckets.append(HistoryBucket(now))
+            self._buckets[-1].prompt_tokens += request_stats.prompt_tokens
+            self._buckets[-1].cached_tokens += request_stats.cached_tokens
 
-    def history(self) -> tuple[list[int], list[int]]:
-        """Prompt tokens and cached tokens in each bucket, from the first that has any up to now."""
-        now = _bucket()
-        known = {number: counts for number, *counts in self._buckets if number > now - _BUCKETS}
-        buckets = [known.get(number, [0, 0]) for number in range(min(known, default=now), now + 1)]
-        return [asked for asked, _ in buckets], [cached for _, cached in buckets]
+    def history(self) -> list[HistoryBucket]:
+        """Returns a bucket for every interval, from the first of the last hour that had a request up to now."""
+        now = _current_bucket_number()
+        by_number = {bucket.number: bucket for bucket in self._buckets if bucket.number > now - _HISTORY_BUCKETS}
+        first = min(by_number, default=now)
+        return [by_number.get(number, HistoryBucket(number)) for number in range(first, now + 1)]
 
 
-def _bucket() -> int:
+def _current_bucket_number() -> int:
     return int(time.monotonic() // BUCKET_SECONDS)
 
 
 class Totals:
+    """Holds the traffic of each tenant on each model. None in place of a tenant or a model stands for all of them."""
+
     def __init__(self) -> None:
-        # Each request counts under its tenant and model, and under None, for all, in place of either.
         self._traffic: defaultdict[tuple[str | None, str | None], Traffic] = defaultdict(Traffic)
-        self._recent: defaultdict[str | None, Recent] = defaultdict(Recent)
+        self._recent: defaultdict[str | None, RecentTraffic] = defaultdict(RecentTraffic)
 
     @property
     def tenants(self) -> set[str]:
@@ -88,8 +108,8 @@ class Totals:
             else:
                 traffic.hits.update(request_stats.hits)
 
-    def recent(self, tenant: str | None) -> Recent:
-        return self._recent.get(tenant) or Recent()
+    def recent(self, tenant: str | None) -> RecentTraffic:
+        return self._recent.get(tenant) or RecentTraffic()
 
     def traffic(self, tenant: str | None = None, model: str | None = None) -> Traffic:
         return self._traffic.get((tenant, model)) or Traffic()

@@ -11,6 +11,8 @@ from preheat.tenancy.tenants import Tenant
 
 
 class Admission:
+    """A model's queue counts the requests that are running or waiting. Each of a request's choices takes one place."""
+
     def __init__(self, models: Iterable[str], max_queue: int) -> None:
         self._max_queue = max_queue
         self._rate_limits = RateLimits()

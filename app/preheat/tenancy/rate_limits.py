@@ -1,4 +1,4 @@
-"""How much each tenant may ask for. The event loop owns it."""
+"""Enforces each tenant's `max_concurrent` and `tokens_per_minute`. Only the event loop may call into it."""
 
 import time
 from collections import Counter
@@ -10,56 +10,71 @@ from preheat.errors import Overloaded
 from preheat.telemetry.request_stats import RequestStats
 from preheat.tenancy.tenants import Tenant
 
+_SECONDS_PER_MINUTE = 60
+
 
 class RateLimits:
-    """A request is admitted while its tenant has any tokens left, and may take it into debt.
+    """Limits tokens with a leaky bucket: what a tenant uses is its debt, which drains at `tokens_per_minute`.
 
-    It is charged a guess at once, so that a burst cannot slip through, and the difference when it ends.
+    A request is admitted while the debt is under one minute's worth, and may take it far beyond that. The request is
+    charged an estimate at once, so that a burst cannot slip through, and the difference when it ends.
     """
 
     def __init__(self) -> None:
-        self.running: Counter[str] = Counter()
-        self._spent: dict[str, tuple[float, float]] = {}  # tokens not yet paid off, and when that was
+        self._running: Counter[str] = Counter()  # each choice counts as one request
+        self._debts: dict[str, tuple[float, float]] = {}  # a tenant's debt in tokens, and the time when it was that
 
     @contextmanager
     def admit(self, tenant: Tenant, request_stats: RequestStats, choices: int) -> Iterator[None]:
-        name, most, rate = tenant.name, tenant.max_concurrent, tenant.tokens_per_minute
-        debt = self._charge(tenant, 0)
-        if most and self.running[name] >= most:
-            request_stats.headers |= self._headers(tenant)
-            raise Overloaded(f"This key may run {most} requests at once (max_concurrent).", code="rate_limit_exceeded")
-        if rate and debt >= rate:
-            seconds = (debt - rate + 1) * 60 / rate
-            request_stats.headers |= self._headers(tenant)
-            request_stats.headers |= {"retry-after": str(ceil(seconds)), "retry-after-ms": str(ceil(seconds * 1000))}
-            message = f"This key may use {rate} tokens a minute (tokens_per_minute). Try again in {ceil(seconds)} s."
-            raise Overloaded(message, code="rate_limit_exceeded")
-        guess = min(request_stats.guessed_prompt, rate or 0)
-        self._charge(tenant, guess)
-        self.running[name] += choices
+        """Counts a request while it runs, or raises `Overloaded`. Either way, its response gets the limits' headers."""
+        self._check(tenant, request_stats)
+        estimate = min(request_stats.estimated_prompt_tokens, tenant.tokens_per_minute or 0)
+        self._charge(tenant, estimate)
+        self._running[tenant.name] += choices
         request_stats.headers |= self._headers(tenant)
         try:
             yield
         finally:
-            self.running[name] -= choices
-            self._charge(tenant, request_stats.tokens_used - guess)
+            self._running[tenant.name] -= choices
+            self._charge(tenant, request_stats.tokens_used - estimate)
 
-    def _charge(self, tenant: Tenant, tokens: float) -> float:
-        """Returns its debt."""
-        if not tenant.tokens_per_minute:
+    def _check(self, tenant: Tenant, request_stats: RequestStats) -> None:
+        """Raises `Overloaded` if the tenant is at either of its limits."""
+        if tenant.max_concurrent and self._running[tenant.name] >= tenant.max_concurrent:
+            request_stats.headers |= self._headers(tenant)
+            message = f"This key may run {tenant.max_concurrent} requests at once (max_concurrent)."
+            raise Overloaded(message, code="rate_limit_exceeded")
+        rate = tenant.tokens_per_minute
+        debt = self._debt(tenant)
+        if rate and debt >= rate:
+            seconds = (debt - rate + 1) * _SECONDS_PER_MINUTE / rate  # until one token is free again
+            request_stats.headers |= self._headers(tenant)
+            request_stats.headers |= {"retry-after": str(ceil(seconds)), "retry-after-ms": str(ceil(seconds * 1000))}
+            message = f"This key may use {rate} tokens a minute (tokens_per_minute). Try again in {ceil(seconds)} s."
+            raise Overloaded(message, code="rate_limit_exceeded")
+
+    def _debt(self, tenant: Tenant) -> float:
+        """Returns the tokens that the tenant has used and that have not yet drained away."""
+        if not tenant.tokens_per_minute or tenant.name not in self._debts:
             return 0
-        now = time.monotonic()
-        debt, since = self._spent.get(tenant.name, (0, now))
-        debt = max(max(debt - (now - since) * tenant.tokens_per_minute / 60, 0) + tokens, 0)
-        self._spent[tenant.name] = (debt, now)
-        return debt
+        debt, since = self._debts[tenant.name]
+        drained = (time.monotonic() - since) * tenant.tokens_per_minute / _SECONDS_PER_MINUTE
+        return max(debt - drained, 0)
+
+    def _charge(self, tenant: Tenant, tokens: float) -> None:
+        """Adds to the tenant's debt. A negative number refunds an estimate that was too high."""
+        if tenant.tokens_per_minute:
+            self._debts[tenant.name] = (max(self._debt(tenant) + tokens, 0), time.monotonic())
 
     def _headers(self, tenant: Tenant) -> dict[str, str]:
-        headers: dict[str, object] = {}
-        if most := tenant.max_concurrent:
-            headers |= {"limit-requests": most, "remaining-requests": max(most - self.running[tenant.name], 0)}
+        """Returns OpenAI's `x-ratelimit-` headers, for those limits that the tenant has."""
+        headers = {}
+        if tenant.max_concurrent:
+            headers["x-ratelimit-limit-requests"] = str(tenant.max_concurrent)
+            headers["x-ratelimit-remaining-requests"] = str(max(tenant.max_concurrent - self._running[tenant.name], 0))
         if rate := tenant.tokens_per_minute:
-            debt = self._charge(tenant, 0)
-            headers |= {"limit-tokens": rate, "remaining-tokens": max(int(rate - debt), 0)}
-            headers["reset-tokens"] = f"{debt * 60 / rate:.3f}s"
-        return {f"x-ratelimit-{name}": str(value) for name, value in headers.items()}
+            debt = self._debt(tenant)
+            headers["x-ratelimit-limit-tokens"] = str(rate)
+            headers["x-ratelimit-remaining-tokens"] = str(max(int(rate - debt), 0))
+            headers["x-ratelimit-reset-tokens"] = f"{debt * _SECONDS_PER_MINUTE / rate:.3f}s"
+        return headers

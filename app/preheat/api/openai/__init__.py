@@ -1,1 +1,1 @@
-"""Each route's wire format, to the one internal request and back from the one stream of events."""
+"""These modules translate the bodies of OpenAI's APIs into requests, and backends' events into their answers."""

@@ -1,4 +1,4 @@
-"""`POST /v1/completions`"""
+"""The body of `POST /v1/completions`, which continues raw text or tokens, and the translator for it."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from preheat.api.openai.fields import MAX_LOGPROBS, Body, check_alternatives, count_choices, invalid, refuse_unbuilt
+from preheat.api.openai.fields import (
+    MAX_LOGPROBS,
+    GenerationBody,
+    check_alternatives,
+    count_choices,
+    invalid,
+    refuse_unsupported,
+)
 from preheat.api.openai.usage import completion_usage
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, GenerationRequest
@@ -15,17 +22,21 @@ from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, T
 _Prompt = str | tuple[int, ...]
 
 
-def _as_prompts(value: Any) -> list[_Prompt]:
-    def is_tokens(item: Any) -> bool:
-        return isinstance(item, list) and all(type(token) is int for token in item)
+def _is_one_prompt(value: Any) -> bool:
+    """Says whether a JSON value is a string or a list of token ids. A boolean is no token id."""
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
-    prompts = [value] if isinstance(value, str) or is_tokens(value) else value
-    if not (isinstance(prompts, list) and all(isinstance(prompt, str) or is_tokens(prompt) for prompt in prompts)):
+
+def _as_prompts(value: Any) -> list[_Prompt]:
+    prompts = [value] if _is_one_prompt(value) else value
+    if not isinstance(prompts, list) or not all(map(_is_one_prompt, prompts)):
         raise ValueError("it must be a string, a list of token ids, or a list of either")
     return [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts]
 
 
-class CompletionsBody(Body):
+class CompletionsBody(GenerationBody):
+    """This body asks for `n` continuations of each prompt. No chat template is applied."""
+
     prompt: Annotated[
         list[_Prompt], PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]])
     ]
@@ -44,43 +55,53 @@ def count_completions(fields: Mapping[str, Any]) -> int:
 
 
 def is_completions_body(fields: Mapping[str, Any]) -> bool:
+    """Recognizes this API's body among those that are sent to /cache/explain."""
     return fields.get("prompt") is not None and fields.get("messages") is None
 
 
 class CompletionsTranslator(GenerationTranslator):
+    """Reads a completions body, and writes `text_completion` objects. Each prompt has `n` consecutive choices."""
+
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         self._body = body = CompletionsBody.read(source.fields)
-        refuse_unbuilt(source.fields, {"suffix": ("",), "best_of": (1, body.n)})
-        if len(body.prompt) * body.n > MAX_CHOICES:
+        refuse_unsupported(source.fields, {"suffix": ("",), "best_of": (1, body.n)})
+        total_choices = len(body.prompt) * body.n
+        if total_choices > MAX_CHOICES:
             raise invalid("prompt", f"with n, that makes over {MAX_CHOICES} choices")
-        check_alternatives(len(body.prompt) * body.n, body.logprobs or 0, "logprobs")
-        if body.echo and (body.logprobs is not None or not all(isinstance(prompt, str) for prompt in body.prompt)):
+        check_alternatives(total_choices, body.logprobs or 0, "logprobs")
+        has_token_prompt = not all(isinstance(prompt, str) for prompt in body.prompt)
+        if body.echo and (body.logprobs is not None or has_token_prompt):
             raise invalid("echo", "it works with text prompts and without logprobs, since a cached prompt has none")
-        self._offsets: Counter[int] = Counter()
+        self._characters_by_choice: Counter[int] = Counter()  # generated so far, for `text_offset`
         self.request = GenerationRequest(
-            body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.shared(body.max_tokens)
+            body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.request_options(body.max_tokens)
         )
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
-        start, *rest, end = events
-        assert isinstance(start, Started)
-        assert isinstance(end, Finished)
-        texts: list[list[TextDelta]] = [[] for _ in range(start.choices)]
-        reasons = {event.choice: event.reason for event in rest if isinstance(event, ChoiceEnded)}
-        for event in rest:
+        started, *choice_events, finished = events
+        assert isinstance(started, Started)
+        assert isinstance(finished, Finished)
+        deltas_by_choice: list[list[TextDelta]] = [[] for _ in range(started.choices)]
+        finish_reasons = {}
+        for event in choice_events:
             if isinstance(event, TextDelta):
-                texts[event.choice].append(event)
+                deltas_by_choice[event.choice].append(event)
+            elif isinstance(event, ChoiceEnded):
+                finish_reasons[event.choice] = event.reason
         choices = []
-        for at, own in enumerate(texts):
-            text = self._echo(at) + "".join(delta.text for delta in own)
-            choices.append(self._choice(at, text, [entry for delta in own for entry in delta.logprobs], reasons[at]))
-        return self._completion(choices) | {"usage": completion_usage(end)}
+        for choice, deltas in enumerate(deltas_by_choice):
+            echo = self._prompt_text(choice) if self._body.echo else ""
+            text = echo + "".join(delta.text for delta in deltas)
+            entries = [entry for delta in deltas for entry in delta.logprobs]
+            choices.append(self._choice(choice, text, entries, finish_reasons[choice]))
+        return self._completion(choices) | {"usage": completion_usage(finished)}
 
     def chunks(self, event: ChatEvent) -> list[Json]:
         match event:
             case Started(choices=choices) if self._body.echo:
-                return [self._completion([self._choice(at, self._echo(at))]) for at in range(choices)]
+                echoes = [self._choice(choice, self._prompt_text(choice)) for choice in range(choices)]
+                return [self._completion([echo]) for echo in echoes]
             case TextDelta(choice, text, logprobs):
                 return [self._completion([self._choice(choice, text, logprobs)])]
             case ChoiceEnded(choice, reason):
@@ -89,34 +110,47 @@ class CompletionsTranslator(GenerationTranslator):
                 return [self._completion([]) | {"usage": completion_usage(event)}]
         return []
 
-    def _echo(self, choice: int) -> str:
-        return self._prompt_text(choice) if self._body.echo else ""
-
     def _prompt_text(self, choice: int) -> str:
-        return prompt if isinstance(prompt := self._body.prompt[choice // self._body.n], str) else ""
+        """Returns the prompt that a choice continues, or an empty string if that prompt is token ids."""
+        prompt = self._body.prompt[choice // self._body.n]
+        return prompt if isinstance(prompt, str) else ""
 
-    def _choice(self, index: int, text: str, entries: Sequence[Logprob] = (), reason: str | None = None) -> Json:
-        logprobs: Json | None = None
-        if self._body.logprobs is not None:
-            offsets = []
-            for entry in entries:
-                offsets.append(len(self._prompt_text(index)) + self._offsets[index])
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in entry.token)  # characters that start in it
-            logprobs = {
-                "tokens": [_spelling(entry) for entry in entries],
-                "token_logprobs": [entry.logprob for entry in entries],
-                "top_logprobs": [{_spelling(own): own.logprob for own in (*entry.top, entry)} for entry in entries],
-                "text_offset": offsets,
-            }
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, choice: int, text: str, entries: Sequence[Logprob] = (), reason: str | None = None) -> Json:
+        logprobs = None if self._body.logprobs is None else self._next_logprobs(choice, entries)
+        return {"index": choice, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _next_logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
+        """Describes a choice's next tokens, and advances its text offset, which counts from the prompt's start."""
+        prompt_length = len(self._prompt_text(choice))
+        offsets = []
+        for entry in entries:
+            offsets.append(prompt_length + self._characters_by_choice[choice])
+            self._characters_by_choice[choice] += _count_characters(entry.token)
+        return {
+            "tokens": [_spelling(entry) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [_top_logprobs(entry) for entry in entries],
+            "text_offset": offsets,
+        }
 
     def _completion(self, choices: list[Json]) -> Json:
-        head = {"id": f"cmpl-{self.id}", "object": "text_completion", "created": self.created, "model": self.model}
-        return head | {"choices": choices}
+        header = {"id": f"cmpl-{self.id}", "object": "text_completion", "created": self.created, "model": self.model}
+        return header | {"choices": choices}
+
+
+def _count_characters(token: bytes) -> int:
+    """Counts the characters that start in a token: every UTF-8 byte but the continuation bytes, 10xxxxxx."""
+    return sum(1 for byte in token if byte >> 6 != 0b10)
+
+
+def _top_logprobs(entry: Logprob) -> dict[str, float]:
+    """Maps the most likely tokens, and the sampled one, to their log probabilities."""
+    return {_spelling(candidate): candidate.logprob for candidate in (*entry.top, entry)}
 
 
 def _spelling(entry: Logprob) -> str:
+    """Returns a token's text. Bytes that are not UTF-8 are escaped, since different tokens need different keys."""
     try:
         return entry.token.decode()
-    except UnicodeDecodeError:  # these are keys, so they must differ
+    except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.token)

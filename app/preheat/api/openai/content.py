@@ -1,20 +1,25 @@
-"""What a message holds, in either API's spelling."""
+"""Reads a message's content and its tool calls' arguments, as chat completions or the Responses API spell them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.openai.fields import FAIL_FAST, Breakable, invalid, missing
+from preheat.api.openai.fields import FAIL_FAST, BreakpointHolder, invalid, missing
 from preheat.chat import Message, Role, Source, TextPart
 from preheat.errors import InvalidRequest
 from preheat.utils.safe_json import check_together, parse_json
 
+MAX_PARTS = 10_000
+
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
-class Part(Breakable):
+class Part(BreakpointHolder):
+    """One part of a message's content holds text, an image or audio."""
+
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
@@ -30,81 +35,97 @@ def _as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in content]
 
 
-MAX_PARTS = 10_000
-
 Content = Annotated[
     list[Part],
     FAIL_FAST,
     Field(max_length=MAX_PARTS),
     BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
 ]
-"""A string becomes one part, with no type."""
+"""Content that is a plain string becomes one part with an empty type, which says that its JSON path has no index."""
 
 
-def read_message(role: Role, content: Sequence[Part], place: str, ttl: float, media: Collection[str]) -> Message:
-    """`place` is the content's. Text parts are joined with a line break."""
-    parts: list[dict[str, Any]] = []
-    sections: list[TextPart] = []
-    for at, part in enumerate(content):
-        own = f"{place}[{at}]" if part.type else place
-        if (kind := "image_url" if part.type == "input_image" else part.type) in media:
-            parts.append(_media(kind, getattr(part, kind), own))
+def read_message(role: Role, content: Sequence[Part], json_path: str, ttl: float, media: Collection[str]) -> Message:
+    """Joins the content's text parts with line breaks, and records where in the body each of them came from.
+
+    `json_path` is that of the content, `ttl` is for breakpoints that name none, and `media` lists the types of part
+    besides text that the model reads.
+    """
+    all_parts: list[dict[str, Any]] = []
+    text_parts: list[TextPart] = []
+    for index, part in enumerate(content):
+        part_path = f"{json_path}[{index}]" if part.type else json_path
+        part_type = "image_url" if part.type == "input_image" else part.type
+        if part_type in media:
+            all_parts.append(_media_part(part_type, getattr(part, part_type), part_path))
             continue
-        parts.append({"type": "text", "text": (text := text_of(part, own))})
-        start = sections[-1].end + 1 if sections else 0
-        sections.append(TextPart(start, start + len(text), part.source(f"{own}.text" if part.type else own, ttl)))
-    text = "\n".join(part["text"] for part in parts if "text" in part)
-    return Message(role, text, parts=tuple(parts) if len(sections) < len(parts) else (), sections=tuple(sections))
+        text = text_of(part, part_path)
+        text_path = f"{part_path}.text" if part.type else part_path
+        start = text_parts[-1].end + len("\n") if text_parts else 0
+        all_parts.append({"type": "text", "text": text})
+        text_parts.append(TextPart(start, start + len(text), part.source(text_path, ttl)))
+    joined_text = "\n".join(part["text"] for part in all_parts if "text" in part)
+    has_media = len(text_parts) < len(all_parts)
+    return Message(role, joined_text, parts=tuple(all_parts) if has_media else (), sections=tuple(text_parts))
 
 
-def ending_in(message: Message, source: Source) -> Message:
-    """A breakpoint on a whole message follows the last thing in it."""
+def with_final_breakpoint(message: Message, source: Source) -> Message:
+    """Moves a breakpoint on a whole message to the message's last tool call, or else to its last text part."""
     if source.ttl is None:
         return message
     if message.tool_calls:
-        *calls, call = message.tool_calls
-        return replace(message, tool_calls=(*calls, replace(call, source=Source(call.source.json_path, source.ttl))))
-    *sections, last = message.sections or [TextPart(0, len(message.content), source)]
-    return replace(message, sections=(*sections, replace(last, source=Source(last.source.json_path, source.ttl))))
+        *earlier_calls, last_call = message.tool_calls
+        last_call = replace(last_call, source=Source(last_call.source.json_path, source.ttl))
+        return replace(message, tool_calls=(*earlier_calls, last_call))
+    *earlier_parts, last_part = message.sections or [TextPart(0, len(message.content), source)]
+    last_part = replace(last_part, source=Source(last_part.source.json_path, source.ttl))
+    return replace(message, sections=(*earlier_parts, last_part))
 
 
-def text_of(part: Part, place: str) -> str:
+def text_of(part: Part, json_path: str) -> str:
+    """Returns the text of a text or refusal part, and refuses a part of any other type."""
     if part.type and part.type not in _TEXT_TYPES:
         raise InvalidRequest(
-            f"{place} is of type {part.type[:40]!r}, which this model cannot read.",
+            f"{json_path} is of type {part.type[:40]!r}, which this model cannot read.",
             code="unsupported_content",
-            param=place,
+            param=json_path,
         )
-    name = "refusal" if part.type == "refusal" else "text"
-    if (text := getattr(part, name)) is None:
-        raise missing(f"{place}.{name}")
+    field_name = "refusal" if part.type == "refusal" else "text"
+    text = getattr(part, field_name)
+    if text is None:
+        raise missing(f"{json_path}.{field_name}")
     return str(text)
 
 
-def check_arguments(replayed: Iterable[Any], param: str) -> None:
-    """Tool calls' arguments are JSON inside strings, which the limits on the body have not looked into."""
+def check_arguments(arguments_of_calls: Iterable[Any], param: str) -> None:
+    """Applies the limits on a JSON body to tool calls' arguments, which are JSON hidden inside the body's strings."""
     try:
-        check_together([arguments for arguments in replayed if isinstance(arguments, str)])
+        check_together([arguments for arguments in arguments_of_calls if isinstance(arguments, str)])
     except ValueError as error:
         raise invalid(param, f"with all its tool calls' arguments together, {error}") from None
 
 
-def read_arguments(replayed: Any) -> Mapping[str, Any]:
-    """Templates want an object. Whatever else a model once wrote is kept, as a 400 would end the conversation."""
-    value = replayed
-    if isinstance(replayed, str):
-        try:
-            value = parse_json(replayed.strip() or "null")
-        except ValueError:
-            value = replayed
+def read_arguments(arguments: Any) -> Mapping[str, Any]:
+    """Returns the arguments of an earlier tool call as the object that chat templates expect.
+
+    Anything else that a model once wrote is wrapped in an object, because a 400 would end the conversation for good.
+    """
+    value = arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            value = parse_json(arguments.strip() or "null")
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"arguments": value}
 
 
-def _media(kind: str, content: Any, place: str) -> dict[str, Any]:
-    content = {"url": content} if isinstance(content, str) else content
-    # The engine would fetch any other URL, from inside the operator's network.
-    if not isinstance(content, dict) or not (kind != "image_url" or str(content.get("url")).startswith("data:")):
-        raise InvalidRequest(f"{place} must hold its data itself, an image as a data: URL.", param=place)
-    return {"type": kind, kind: content}
+def _media_part(part_type: str, payload: Any, json_path: str) -> dict[str, Any]:
+    """Returns an image or audio part in the form of chat completions, and refuses one that does not hold its data."""
+    if isinstance(payload, str):
+        payload = {"url": payload}
+    holds_data = isinstance(payload, dict)
+    if holds_data and part_type == "image_url":
+        # The engine would fetch any other URL, from inside the operator's network.
+        holds_data = str(payload.get("url")).startswith("data:")
+    if not holds_data:
+        raise InvalidRequest(f"{json_path} must hold its data itself, an image as a data: URL.", param=json_path)
+    return {"type": part_type, part_type: payload}

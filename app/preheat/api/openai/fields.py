@@ -1,4 +1,4 @@
-"""How bodies are read, and the fields that several routes have."""
+"""The base class that validates request bodies, and the fields and checks that several of OpenAI's APIs share."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,19 +11,29 @@ from preheat.config.settings import PartitionField
 from preheat.errors import InvalidRequest
 from preheat.utils.units import DAY, parse_duration
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
-MAX_ALTERNATIVES = 512  # choices times top logprobs
+MAX_ALTERNATIVES = 512  # a request's choices times its top logprobs
 MAX_TOOLS = 2048
 MAX_LABEL_LENGTH = 4096
-DEFAULT_TTL = 30 * 60.0
+DEFAULT_TTL_SECONDS = 30 * 60.0
 
-Object = dict[str, JsonValue]
+_MAX_QUOTED_PATH_LENGTH = 200  # a path can hold a client's own keys, which may be of any length
+_RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+
+JsonObject = dict[str, JsonValue]
 FAIL_FAST = Field(fail_fast=True)
+"""Stops the validation of a list at its first bad item, since only one error is reported."""
 _Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
 
 
-class Wire(BaseModel):
+class WireModel(BaseModel):
+    """An object in a request's body. Unknown fields are ignored, and a field that is null counts as left out.
+
+    The names and docstrings of the subclasses that a body holds are published in the OpenAPI document.
+    """
+
     # Pydantic copies a default for each request, unless it is frozen.
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
 
@@ -35,30 +45,48 @@ class Wire(BaseModel):
         return {key: value for key, value in fields.items() if value is not None}
 
     @classmethod
-    def read(cls, fields: object, place: str = "") -> Self:
+    def read(cls, fields: object) -> Self:
+        """Validates parsed JSON, or raises an `InvalidRequest` that names the first field at fault."""
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors(include_url=False, include_input=False)[0]
-        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"] if step != "[key]")
-        param = (place + "".join(steps)).removeprefix(".")[:200]
-        raise missing(param) if problem["type"] == "missing" else invalid(param, problem["msg"])
+        param = _json_path(problem["loc"])
+        if problem["type"] == "missing":
+            raise missing(param)
+        raise invalid(param, problem["msg"])
+
+
+def _json_path(location: tuple[int | str, ...]) -> str:
+    """Writes the location of a pydantic error as a path such as `messages[0].content`."""
+    json_path = ""
+    for step in location:
+        if isinstance(step, int):
+            json_path += f"[{step}]"
+        elif step != "[key]":  # pydantic's mark for a bad key, as against a bad value
+            json_path += f".{step}"
+    return json_path.removeprefix(".")[:_MAX_QUOTED_PATH_LENGTH]
 
 
 def missing(param: str) -> InvalidRequest:
+    """Returns the error for a required field that was left out."""
     return InvalidRequest(f"{param} is required.", code="missing_required_parameter", param=param)
 
 
 def invalid(param: str, reason: str) -> InvalidRequest:
+    """Returns the error for a field with a bad value. The reason may be a message of pydantic's."""
     return InvalidRequest(
         f"Invalid {param}: {reason.removeprefix('Value error, ')}.", code="invalid_value", param=param
     )
 
 
-def refuse_unbuilt(fields: Mapping[str, Any], unbuilt: Mapping[str, tuple[object, ...]]) -> None:
-    """`unbuilt` has fields that would change the answer, each with the values that would not."""
-    for name, harmless in unbuilt.items():
-        if fields.get(name) is not None and fields[name] not in harmless:
+def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...]]) -> None:
+    """Refuses fields that preheat does not implement, and cannot ignore without changing the answer.
+
+    `unsupported` maps each such field to its harmless values, which ask for nothing and so are let through.
+    """
+    for name, harmless_values in unsupported.items():
+        if fields.get(name) is not None and fields[name] not in harmless_values:
             raise InvalidRequest(
                 f"{name} is not supported, and ignoring it would change the answer. Leave it out.",
                 code="unsupported_parameter",
@@ -66,16 +94,18 @@ def refuse_unbuilt(fields: Mapping[str, Any], unbuilt: Mapping[str, tuple[object
             )
 
 
-def as_list(value: Any) -> Any:
+def _string_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class _StreamOptions(Wire):
+class _StreamOptions(WireModel):
+    """These options apply only to a streamed answer."""
+
     include_usage: bool = False
 
 
-class Envelope(Wire):
-    """What the gateway itself needs of any request."""
+class Envelope(WireModel):
+    """The gateway reads these fields of every request, to choose its model and its cache namespace."""
 
     model: _Label | None = None
     stream: bool = False
@@ -87,7 +117,7 @@ class Envelope(Wire):
 
     @property
     def labels(self) -> dict[str, str]:
-        """The fields that a tenant may partition its cache by."""
+        """Returns the fields that a tenant may partition its cache by, with their values."""
         return {name: getattr(self, name) for name in get_args(PartitionField)}
 
 
@@ -98,24 +128,31 @@ _Seconds = Annotated[
 ]
 
 
-class _Breakpoint(Wire):
+class _Breakpoint(WireModel):
+    """A cache breakpoint asks that the prompt up to here be kept for at least `ttl`."""
+
     ttl: _Seconds | None = Field(None, examples=["30m"])
 
 
-class Breakable(Wire):
-    """A cache breakpoint may follow it, in OpenAI's spelling or in Anthropic's."""
+class BreakpointHolder(WireModel):
+    """A piece of a prompt that a cache breakpoint may follow, in OpenAI's spelling or in Anthropic's."""
 
     prompt_cache_breakpoint: _Breakpoint | None = None
     cache_control: _Breakpoint | None = None
 
-    def source(self, place: str, default_ttl: float) -> Source:
-        mark = self.prompt_cache_breakpoint or self.cache_control
-        return Source(place, (mark.ttl or default_ttl) if mark else None)
+    def source(self, json_path: str, default_ttl: float) -> Source:
+        """Returns where this piece is in the body, with the TTL of its breakpoint if it has one."""
+        cache_breakpoint = self.prompt_cache_breakpoint or self.cache_control
+        if cache_breakpoint is None:
+            return Source(json_path)
+        return Source(json_path, cache_breakpoint.ttl or default_ttl)
 
 
-class CacheOptions(Wire):
+class CacheOptions(WireModel):
+    """Implicit mode caches the whole prompt, and explicit mode only as far as its last breakpoint."""
+
     mode: Literal["implicit", "explicit"] = "implicit"
-    ttl: _Seconds = Field(DEFAULT_TTL, examples=["30m"], description="The least lifetime of what is cached.")
+    ttl: _Seconds = Field(DEFAULT_TTL_SECONDS, examples=["30m"], description="The least lifetime of what is cached.")
     prewarm: bool = False
     comparison_response_id: str | None = None
 
@@ -126,13 +163,13 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class Body(Envelope):
-    """Of every route that generates text."""
+class GenerationBody(Envelope):
+    """Every API that generates text has these sampling and caching fields."""
 
     stop: Annotated[
         list[_Stop],
         Field(fail_fast=True, max_length=MAX_STOPS),
-        BeforeValidator(as_list, json_schema_input_type=str | list[str]),
+        BeforeValidator(_string_as_list, json_schema_input_type=str | list[str]),
     ] = []
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: _Fraction | None = None
@@ -148,42 +185,58 @@ class Body(Envelope):
     cache_control: _Breakpoint | None = None
 
     @property
-    def ttl(self) -> float:
-        """For a breakpoint that names none."""
-        return self.prompt_cache_options.ttl if self.prompt_cache_options else DEFAULT_TTL
+    def default_ttl(self) -> float:
+        """Returns the TTL, in seconds, of a breakpoint that names none."""
+        return self.prompt_cache_options.ttl if self.prompt_cache_options else DEFAULT_TTL_SECONDS
 
     @property
     def prewarm(self) -> bool:
+        """Says whether the request only fills the cache, and generates nothing."""
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
-    def shared(self, max_tokens: int | None) -> dict[str, Any]:
-        """The part of a `ChatRequest` that comes from these fields."""
-        options = self.prompt_cache_options
-        named = self.cache_control.ttl if self.cache_control else None
-        ttl = (named or self.ttl) if options or self.cache_control else None
-        whole = not options or options.mode == "implicit"
+    def request_options(self, max_tokens: int | None) -> dict[str, Any]:
+        """Returns the keyword arguments of `GenerationRequest` that come from these fields."""
         return {
             "sampling": Sampling(**{name: getattr(self, name) for name in Sampling.__dataclass_fields__}),
             "max_tokens": 0 if self.prewarm else max_tokens,
             "stop": tuple(stop for stop in self.stop if stop),
-            "caching": replace(retained(self.prompt_cache_retention), caches_whole_prompt=whole, ttl=ttl),
+            "caching": self._caching(),
         }
 
+    def _caching(self) -> CacheControl:
+        """Merges the three fields that control caching. The whole prompt has a TTL only if the client asks for one."""
+        options = self.prompt_cache_options
+        ttl = None
+        if self.cache_control:
+            ttl = self.cache_control.ttl or self.default_ttl
+        elif options:
+            ttl = options.ttl
+        is_implicit = options is None or options.mode == "implicit"
+        return replace(cache_control_for(self.prompt_cache_retention), caches_whole_prompt=is_implicit, ttl=ttl)
 
-class ConversationBody(Body):
-    chat_template_kwargs: Object = {}
+
+class ConversationBody(GenerationBody):
+    """Every API whose prompt goes through a chat template has these fields."""
+
+    chat_template_kwargs: JsonObject = {}
     parallel_tool_calls: bool = True
 
-    def variables(self, effort: str | None, verbosity: str | None) -> dict[str, Any]:
-        """For the chat template, which may or may not know them."""
-        for name in self.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}:
-            raise invalid("chat_template_kwargs", f"{name} is preheat's to set")
+    def template_variables(self, effort: str | None, verbosity: str | None) -> dict[str, Any]:
+        """Returns the chat template's variables, which it may or may not know. `chat_template_kwargs` overrides."""
+        reserved = self.chat_template_kwargs.keys() & _RESERVED_TEMPLATE_VARIABLES
+        if reserved:
+            raise invalid("chat_template_kwargs", f"{reserved.pop()} is preheat's to set")
         hints = {"reasoning_effort": effort, "enable_thinking": effort and effort != "none", "verbosity": verbosity}
         return {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
 
 
-def retained(retention: Retention | None) -> CacheControl:
-    return CacheControl(in_memory=retention not in (None, "24h"), max_age=DAY if retention == "24h" else float("inf"))
+def cache_control_for(retention: Retention | None) -> CacheControl:
+    """Translates `prompt_cache_retention`, which keeps a prompt either for at most a day or only in memory."""
+    if retention is None:
+        return CacheControl()
+    if retention == "24h":
+        return CacheControl(max_age=DAY)
+    return CacheControl(in_memory=True)
 
 
 def count_choices(fields: Mapping[str, Any]) -> int:
@@ -193,11 +246,13 @@ def count_choices(fields: Mapping[str, Any]) -> int:
 
 
 def check_alternatives(choices: int, alternatives: int, param: str) -> None:
+    """Refuses a request that asks for too many top logprobs over all of its choices together."""
     if choices * alternatives > MAX_ALTERNATIVES:
         raise invalid(param, f"{choices} choices with {alternatives} each are over the limit of {MAX_ALTERNATIVES}")
 
 
-def check_count(messages: object, limit: int, param: str) -> None:
+def check_message_count(messages: object, limit: int, param: str) -> None:
+    """Refuses too many messages. It takes any JSON value, so that it can run before the cost of validation."""
     if isinstance(messages, list) and len(messages) > limit:
         raise InvalidRequest(
             f"There are {len(messages)} messages in {param}, and the limit is {limit} (--max-messages).",

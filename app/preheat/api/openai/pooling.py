@@ -1,4 +1,4 @@
-"""`POST /v1/embeddings`, as OpenAI has it, and `POST /v1/rerank`, as Cohere and Jina have it."""
+"""The bodies and translators of `POST /v1/embeddings`, OpenAI's API, and `POST /v1/rerank`, Cohere's and Jina's."""
 
 import base64
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ _Tokens = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 
 
 def _as_inputs(value: Any) -> Any:
+    """Wraps a lone input, which is a string or a list of token ids, in a list."""
     is_single = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
     return [value] if is_single else value
 
@@ -28,6 +29,8 @@ def _as_text(document: Any) -> Any:
 
 
 class EmbeddingsBody(Envelope):
+    """This body asks for one embedding of each input, which is a text or a list of token ids."""
+
     input: Annotated[
         list[_Text | _Tokens],
         Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True),
@@ -38,6 +41,8 @@ class EmbeddingsBody(Envelope):
 
 
 class RerankBody(Envelope):
+    """This body asks how relevant each document is to the query."""
+
     query: str
     documents: Annotated[
         list[Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | dict[str, str])]],
@@ -48,6 +53,8 @@ class RerankBody(Envelope):
 
 
 class EmbeddingsTranslator(PoolingTranslator):
+    """Reads an embeddings body, and writes the vectors in the order of its inputs."""
+
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         self._body = body = EmbeddingsBody.read(source.fields)
@@ -62,17 +69,21 @@ class EmbeddingsTranslator(PoolingTranslator):
         return {"object": "list", "model": self.model, "data": embeddings, "usage": _usage(pooled)}
 
     def _encoded(self, values: Sequence[float]) -> Any:
-        vector, dimensions = np.asarray(values, "<f4"), self._body.dimensions
+        """Returns a vector as floats or base64. If fewer dimensions were asked for, it is cut and normalized again."""
+        vector = np.asarray(values, "<f4")
+        dimensions = self._body.dimensions
         if dimensions and dimensions > len(vector):
             raise invalid("dimensions", f"this model's embeddings have {len(vector)}")
         if dimensions and dimensions < len(vector):
             vector = vector[:dimensions] / (np.linalg.norm(vector[:dimensions]) or np.float32(1))
-        return (
-            base64.b64encode(vector.tobytes()).decode() if self._body.encoding_format == "base64" else vector.tolist()
-        )
+        if self._body.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return vector.tolist()
 
 
 class RerankTranslator(PoolingTranslator):
+    """Reads a rerank body, and writes the documents' scores with the most relevant first."""
+
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         self._body = body = RerankBody.read(source.fields)

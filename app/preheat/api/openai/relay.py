@@ -20,6 +20,8 @@ _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")  # in 
 
 
 class OpenAIUsageReader(UsageReader):
+    """Finds the usage, the response's id and the end in an upstream's answer to any of OpenAI's APIs."""
+
     def read_event(self, event: bytes) -> None:
         if b"[DONE]" in event and event_data(event) == b"[DONE]":
             self.has_ended = True
@@ -69,14 +71,14 @@ def _prompt_parts(fields: Mapping[str, Any], dump: DumpJson) -> Iterator[PromptP
                 yield _part(name, "", value, dump)
             continue
         for index, item in enumerate(value):
-            place = f"{name}[{index}]"
+            json_path = f"{name}[{index}]"
             if name != "tools" and isinstance(item, dict) and "role" in item:
-                yield from _message_parts(place, item, dump)
+                yield from _message_parts(json_path, item, dump)
             else:
-                yield _part(place, "", item, dump)
+                yield _part(json_path, "", item, dump)
 
 
-def _message_parts(place: str, message: Mapping[str, Any], dump: DumpJson) -> Iterator[PromptPart]:
+def _message_parts(json_path: str, message: Mapping[str, Any], dump: DumpJson) -> Iterator[PromptPart]:
     """Yields a message's content and tool calls. Clients add and drop its other keys from turn to turn."""
     role = str(message["role"])
     content = message.get("content")
@@ -84,22 +86,23 @@ def _message_parts(place: str, message: Mapping[str, Any], dump: DumpJson) -> It
         for index, content_part in enumerate(content):
             text = _get(content_part, "text")
             if text is None:
-                yield _part(f"{place}.content[{index}]", role, content_part, dump)
+                yield _part(f"{json_path}.content[{index}]", role, content_part, dump)
             else:
-                yield _part(f"{place}.content[{index}].text", role, text, dump)
+                yield _part(f"{json_path}.content[{index}].text", role, text, dump)
     elif content:
-        yield _part(f"{place}.content", role, content, dump)
+        yield _part(f"{json_path}.content", role, content, dump)
     if message.get("tool_calls"):
-        yield _part(f"{place}.tool_calls", role, message["tool_calls"], dump)
+        yield _part(f"{json_path}.tool_calls", role, message["tool_calls"], dump)
 
 
-def _part(place: str, role: str, value: Any, dump: DumpJson) -> PromptPart:
+def _part(json_path: str, role: str, value: Any, dump: DumpJson) -> PromptPart:
     if isinstance(value, str):
-        return PromptPart(place, role, value)
-    return PromptPart(place, role, dump(value), is_text=False)
+        return PromptPart(json_path, role, value)
+    return PromptPart(json_path, role, dump(value), is_text=False)
 
 
 def _check_response_isolation(fields: Mapping[str, Any]) -> None:
+    """Refuses the fields through which a tenant could reach what an upstream has stored for another tenant."""
     if fields.get("request_id") is not None:
         message = "request_id would choose the response's id, which could be another tenant's. Leave it out."
         raise InvalidRequest(message, param="request_id")

@@ -1,4 +1,7 @@
-"""Tools, the choice among them, and the format of a reply, in either API's spelling."""
+"""Reads tools, the choice among them, and the format of a reply.
+
+Chat completions nest some of these fields one level deeper than the Responses API does. The models take either form.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,40 +9,54 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.openai.fields import FAIL_FAST, Breakable, Object, Wire, invalid, missing
+from preheat.api.openai.fields import FAIL_FAST, BreakpointHolder, JsonObject, WireModel, invalid, missing
 from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.text.grammar import ANY_OBJECT
 
-Name = Annotated[str, Field(pattern=r'^[^\s"\\\[\x00-\x1f]{1,256}$')]
+_ToolName = Annotated[str, Field(pattern=r'^[^\s"\\\[\x00-\x1f]{1,256}$')]
 
 
-class Function(Wire):
-    name: Name
+class Function(WireModel):
+    """The model may call this function. `parameters` is the JSON schema of its arguments."""
+
+    name: _ToolName
     description: str | None = None
-    parameters: Object | None = None
+    parameters: JsonObject | None = None
     strict: bool = False
 
 
-class _Named(Wire):
+class _Named(WireModel):
+    """This object holds the name of a tool."""
+
     name: str | None = None
 
 
 class _Reference(_Named):
+    """A reference names a tool, either with `name` or with `function.name`."""
+
     function: _Named | None = None
 
     @property
-    def tool(self) -> str | None:
+    def tool_name(self) -> str | None:
         return self.function.name if self.function else self.name
 
 
-class _Allowed(Wire):
+class _Allowed(WireModel):
+    """The model may call only these tools, and must call one if the mode is `required`."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[_Reference], FAIL_FAST] = []
 
 
 class _Choice(_Reference, _Allowed):
+    """A tool choice allows no tool, any tool, one named tool, or a list of tools."""
+
     type: Literal["none", "auto", "required", "function", "custom", "allowed_tools"] = "function"
     allowed_tools: _Allowed | None = None
+
+    @property
+    def names_one_tool(self) -> bool:
+        return self.type in ("function", "custom")
 
 
 ToolChoice = Annotated[
@@ -49,79 +66,116 @@ ToolChoice = Annotated[
         json_schema_input_type=Literal["none", "auto", "required"] | _Choice,
     ),
 ]
-AUTO = _Choice(type="auto")
+AUTO_TOOL_CHOICE = _Choice(type="auto")
 
 
-class _JsonSchema(Wire):
+class _JsonSchema(WireModel):
+    """The reply's text must match this JSON schema."""
+
     name: str = "response"
     description: str | None = None
-    schema_: Object | None = Field(default=None, alias="schema")
+    schema_: JsonObject | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
 class TextFormat(_JsonSchema):
+    """A reply is free text, any JSON object, or JSON that matches the schema given here or in `json_schema`."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _JsonSchema | None = None
 
-    def read_schema(self, place: str) -> Schema | None:
-        if self.type != "json_schema":
-            return ANY_OBJECT if self.type == "json_object" else None
+    def read_schema(self, json_path: str) -> Schema | None:
+        """Returns the schema that the reply must match, or None for free text."""
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return ANY_OBJECT
         schema = (self.json_schema or self).schema_
         if schema is None and self.json_schema is None:
-            raise missing(f"{place}.{'json_schema' if place == 'response_format' else 'schema'}")
+            field_name = "json_schema" if json_path == "response_format" else "schema"  # as the client's API has it
+            raise missing(f"{json_path}.{field_name}")
         return ANY_OBJECT if schema is None else schema
 
 
-class ChatTool(Breakable):
+class ChatTool(BreakpointHolder):
+    """A tool of chat completions is always a function."""
+
     type: Literal["function"] = "function"
     function: Function
 
-    def tool(self, place: str, ttl: float) -> Tool:
+    def to_tool(self, json_path: str, ttl: float) -> Tool:
         function = self.function
-        return Tool(function.name, function.description, function.parameters, function.strict, self.source(place, ttl))
+        source = self.source(json_path, ttl)
+        return Tool(function.name, function.description, function.parameters, function.strict, source)
 
 
-class _Grammar(Wire):
+class _Grammar(WireModel):
+    """A custom tool's input is free text, or follows a grammar."""
+
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
-class ResponsesTool(Function, Breakable):
+class ResponsesTool(Function, BreakpointHolder):
+    """A tool of the Responses API is a function, or a custom tool whose input is one string."""
+
     type: Literal["function", "custom"] = "function"
-    name: Name = ""
+    name: _ToolName = ""
     format: _Grammar = _Grammar()
 
-    def tool(self, place: str, ttl: float) -> Tool:
-        """To the model, a custom tool is a function of one string."""
+    def to_tool(self, json_path: str, ttl: float) -> Tool:
+        """Returns the tool as the model sees it. A custom tool becomes a strict function of one string, `input`."""
         if not self.name:
-            raise missing(f"{place}.name")
+            raise missing(f"{json_path}.name")
+        source = self.source(json_path, ttl)
         if self.type == "function":
-            return Tool(self.name, self.description, self.parameters, self.strict, self.source(place, ttl))
-        text: dict[str, Any] = {"type": "string"}
-        if self.format.type == "grammar" and self.format.syntax == "regex":
-            text["pattern"] = f"^(?:{self.format.definition.removeprefix('^').removesuffix('$')})$"
-        elif self.format.type == "grammar":
-            text["description"] = f"It must follow this Lark grammar:\n{self.format.definition}"
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(self.name, self.description, parameters, True, self.source(place, ttl))
+            return Tool(self.name, self.description, self.parameters, self.strict, source)
+        parameters = {"type": "object", "properties": {"input": self._input_schema()}, "required": ["input"]}
+        return Tool(self.name, self.description, parameters, strict=True, source=source)
+
+    def _input_schema(self) -> dict[str, Any]:
+        """Returns the schema of a custom tool's input. A regex is enforced, but a Lark grammar is only described."""
+        grammar = self.format
+        if grammar.type == "text":
+            return {"type": "string"}
+        if grammar.syntax == "regex":
+            unanchored = grammar.definition.removeprefix("^").removesuffix("$")
+            return {"type": "string", "pattern": f"^(?:{unanchored})$"}
+        return {"type": "string", "description": f"It must follow this Lark grammar:\n{grammar.definition}"}
 
 
-def read_format(
-    tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text: TextFormat, place: str
+def read_constraint(
+    tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text_format: TextFormat, format_path: str
 ) -> OutputConstraint:
-    """`place` is that of `text`."""
-    for name, count in Counter(tool.name for tool in tools).most_common(1):
-        if count > 1:
-            raise invalid("tools", f"{count} of them are named {name!r}")
+    """Returns what a reply may be: which tools it may or must call, and the schema of its text.
+
+    `format_path` is where `text_format` stands in the body.
+    """
+    _check_unique_names(tools)
     allowed = choice.allowed_tools or choice
-    is_named = choice.type in ("function", "custom")
-    names = [choice.tool] if is_named else [reference.tool for reference in allowed.tools]
-    if unknown := set(names) - {tool.name for tool in tools}:
-        raise invalid("tool_choice", f"tools has none named {str(unknown.pop())[:200]!r}")
+    references = [choice] if choice.names_one_tool else allowed.tools
+    chosen_names = {reference.tool_name for reference in references}
+    unknown_names = chosen_names - {tool.name for tool in tools}
+    if unknown_names:
+        raise invalid("tool_choice", f"tools has none named {str(unknown_names.pop())[:200]!r}")
     if choice.type not in ("auto", "required"):
-        tools = [tool for tool in tools if tool.name in names]
-    must_call = is_named or choice.type == "required" or allowed.mode == "required"
+        tools = [tool for tool in tools if tool.name in chosen_names]
+    must_call = choice.names_one_tool or choice.type == "required" or allowed.mode == "required"
     if must_call and not tools:
         raise invalid("tool_choice", "it requires a call, and there are no tools")
-    return OutputConstraint(tuple(tools), must_call, parallel and not is_named, text.read_schema(place), place)
+    return OutputConstraint(
+        tuple(tools),
+        must_call=must_call,
+        parallel=parallel and not choice.names_one_tool,
+        schema=text_format.read_schema(format_path),
+        schema_path=format_path,
+    )
+
+
+def _check_unique_names(tools: Sequence[Tool]) -> None:
+    if not tools:
+        return
+    [(name, count)] = Counter(tool.name for tool in tools).most_common(1)
+    if count > 1:
+        raise invalid("tools", f"{count} of them are named {name!r}")

@@ -1,4 +1,4 @@
-"""`POST /v1/audio/transcriptions`"""
+"""The form of `POST /v1/audio/transcriptions`, and the translator that reads it and writes the transcript."""
 
 import re
 from collections.abc import Sequence
@@ -6,13 +6,15 @@ from typing import Literal
 
 from pydantic import Field
 
-from preheat.api.openai.fields import Envelope, Retention, invalid, refuse_unbuilt, retained
+from preheat.api.openai.fields import Envelope, Retention, cache_control_for, invalid, refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta
 
 
 class TranscriptionBody(Envelope):
+    """This form asks for the transcript of an audio file."""
+
     file: bytes
     language: str = Field("", description="An ISO 639-1 code. By default the model decides.")
     prompt: str = ""
@@ -23,34 +25,45 @@ class TranscriptionBody(Envelope):
 
 
 class TranscriptionTranslator(GenerationTranslator):
+    """Reads a transcription form, and writes the transcript as JSON, as plain text or as a stream of events."""
+
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
-        refuse_unbuilt(source.fields, {"timestamp_granularities[]": (), "include[]": ()})
+        refuse_unsupported(source.fields, {"timestamp_granularities[]": (), "include[]": ()})
         if isinstance(source.fields.get("file"), str):
             raise invalid("file", "it must be an upload; with curl, write -F file=@speech.mp3")
         self._body = body = TranscriptionBody.read(source.fields)
-        self._text = ""
+        self._streamed_text = ""
         language = re.split("[-_]", body.language.strip().lower())[0]  # en-US is en
         self.request = GenerationRequest(
             [Speech(body.file, language or None, body.prompt.strip())],
             "file",
             sampling=Sampling(temperature=body.temperature, seed=body.seed),
-            caching=retained(body.prompt_cache_retention),
+            caching=cache_control_for(body.prompt_cache_retention),
         )
 
     def whole(self, events: Sequence[ChatEvent]) -> Json | str:
-        done = [chunk for event in events for chunk in self.chunks(event)][-1]
-        return (
-            f"{self._text}\n" if self._body.response_format == "text" else {key: done[key] for key in ("text", "usage")}
-        )
+        finished = events[-1]
+        assert isinstance(finished, Finished)
+        text = "".join(event.text for event in events if isinstance(event, TextDelta))
+        if self._body.response_format == "text":
+            return f"{text}\n"
+        return {"text": text, "usage": _usage(finished)}
 
     def chunks(self, event: ChatEvent) -> list[Json]:
         if isinstance(event, TextDelta):
-            self._text += event.text
+            self._streamed_text += event.text
             return [{"type": "transcript.text.delta", "delta": event.text}]
-        if not isinstance(event, Finished):
-            return []
-        usage = {"type": "tokens", "input_tokens": event.prompt.tokens, "output_tokens": event.completion_tokens}
-        usage["total_tokens"] = event.prompt.tokens + event.completion_tokens
-        usage["input_token_details"] = {"cached_tokens": event.prompt.cached}
-        return [{"type": "transcript.text.done", "text": self._text, "usage": usage}]
+        if isinstance(event, Finished):
+            return [{"type": "transcript.text.done", "text": self._streamed_text, "usage": _usage(event)}]
+        return []
+
+
+def _usage(finished: Finished) -> Json:
+    return {
+        "type": "tokens",
+        "input_tokens": finished.prompt.tokens,
+        "output_tokens": finished.completion_tokens,
+        "total_tokens": finished.prompt.tokens + finished.completion_tokens,
+        "input_token_details": {"cached_tokens": finished.prompt.cached},
+    }

@@ -4,13 +4,16 @@ from preheat.api.translator import Json
 from preheat.events import Finished, Logprob
 
 
-def completion_usage(end: Finished) -> Json:
+def completion_usage(finished: Finished) -> Json:
     return {
-        "prompt_tokens": end.prompt.tokens,
-        "completion_tokens": end.completion_tokens,
-        "total_tokens": end.prompt.tokens + end.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": end.prompt.cached, "cache_write_tokens": end.prompt.written},
-        "completion_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+        "prompt_tokens": finished.prompt.tokens,
+        "completion_tokens": finished.completion_tokens,
+        "total_tokens": finished.prompt.tokens + finished.completion_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": finished.prompt.cached,
+            "cache_write_tokens": finished.prompt.written,
+        },
+        "completion_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
     }
 
 

@@ -1,4 +1,4 @@
-"""The operator's page. It holds no figures itself, so it needs no key."""
+"""Serves the operator's dashboard. The page fetches its figures from /cache/stats, so it needs no key itself."""
 
 import base64
 import hashlib
@@ -10,16 +10,19 @@ from fastapi.responses import HTMLResponse
 _PAGE = files(__package__).joinpath("dashboard.html").read_text(encoding="utf-8")
 
 
-def _hash(tag: str) -> str:
+def _hash_source(tag: str) -> str:
+    """Returns the hash by which a Content Security Policy allows the page's one inline element with this tag."""
     [content] = re.findall(f"<{tag}>(.*?)</{tag}>", _PAGE, re.DOTALL)
-    return f"'sha256-{base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(content.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
-_POLICY = (
-    f"default-src 'none'; script-src {_hash('script')}; style-src {_hash('style')}; img-src data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_CONTENT_SECURITY_POLICY = (
+    f"default-src 'none'; script-src {_hash_source('script')}; style-src {_hash_source('style')}; img-src data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 
 
 async def dashboard() -> HTMLResponse:
-    return HTMLResponse(_PAGE, headers={"content-security-policy": _POLICY, "x-content-type-options": "nosniff"})
+    headers = {"content-security-policy": _CONTENT_SECURITY_POLICY, "x-content-type-options": "nosniff"}
+    return HTMLResponse(_PAGE, headers=headers)

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from preheat.api.access_log import stats_of
 from preheat.api.answers import BackendAnswer, GeneratedAnswer, PooledAnswer, RelayedAnswer, RoutedRequest
 from preheat.api.auth import api_key
-from preheat.api.body import read_body
+from preheat.api.body import read_json
 from preheat.api.delivery import Delivery, long_json
 from preheat.api.errors import fail_request
 from preheat.api.openai.fields import Envelope
@@ -78,7 +78,7 @@ class InferenceRoutes:
 
     async def explain(self, request: Request) -> Response:
         tenant = await self._identify(request)
-        fields = await read_body(request, self._gateway.settings.max_body)
+        fields = await read_json(request, self._gateway.settings.max_body)
         routed = self._route(request, tenant, guess_protocol(fields), fields)
         explanation = await self._choose_answer(request, routed, routed.protocol.route).explain()
         return JSONResponse({"model": routed.model} | _explanation_json(explanation, tenant))

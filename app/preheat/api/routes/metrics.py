@@ -1,4 +1,4 @@
-"""The figures, for Prometheus. No label takes its value from a client."""
+"""The metrics that Prometheus scrapes from /metrics. No label takes its value from a client."""
 
 from collections.abc import Iterator, Mapping
 from typing import get_args
@@ -11,11 +11,13 @@ from preheat.events import Cause
 from preheat.gateway import Gateway
 from preheat.telemetry.request_stats import RequestStats
 
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
-_ANY_KEY = "open"  # in open mode, tenants are as many as clients' keys
+_LATENCY_BUCKET_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_OPEN_MODE_TENANT = "open"  # one label for all, since in open mode every key that a client invents is a tenant
 
 
 class Metrics(Collector):
+    """Counts each request when it ends, and reads the state of the cache and the models at each scrape."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._registry = registry = CollectorRegistry()
@@ -24,7 +26,8 @@ class Metrics(Collector):
             return Counter(f"preheat_{name}", meaning, labels, registry=registry)
 
         def seconds(name: str, meaning: str, *labels: str) -> Histogram:
-            return Histogram(f"preheat_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=registry)
+            full_name = f"preheat_{name}_seconds"
+            return Histogram(full_name, meaning, labels, buckets=_LATENCY_BUCKET_SECONDS, registry=registry)
 
         self._requests = counter("requests", "Requests that have ended; 499 is a hang-up", "route", "status")
         self._errors = counter("errors", "Errors, those inside a stream included", "code")
@@ -35,31 +38,32 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def record(self, request_stats: RequestStats, route: str, status: int) -> None:
+    def record(self, stats: RequestStats, route: str, status: int) -> None:
+        """Counts a request that has ended."""
         self._requests.labels(route, status).inc()
-        if request_stats.error:
-            self._errors.labels(request_stats.error).inc()
-        if request_stats.prompt_tokens is not None:
-            tenant = _ANY_KEY if self._gateway.tenants.is_open else request_stats.tenant
-            rest = {
-                "unknown" if request_stats.hits is None else "none": request_stats.prompt_tokens
-                - (request_stats.cached_tokens or 0)
-            }
-            for tier, tokens in {**(request_stats.hits or {}), **rest}.items():
-                self._prompt.labels(tenant, request_stats.model, tier).inc(max(tokens, 0))
-            self._completion.labels(tenant, request_stats.model).inc(max(request_stats.completion_tokens, 0))
-        if request_stats.first_token is not None:
-            self._first_token.labels(request_stats.model, request_stats.warmth).observe(request_stats.first_token)
-        if request_stats.per_token is not None:
-            self._per_token.labels(request_stats.model).observe(request_stats.per_token)
+        if stats.error:
+            self._errors.labels(stats.error).inc()
+        if stats.prompt_tokens is not None:
+            tenant = _OPEN_MODE_TENANT if self._gateway.tenants.is_open else stats.tenant
+            # An upstream may report counts that make no sense, and a counter cannot go down.
+            for tier, tokens in _prompt_tokens_by_tier(stats.prompt_tokens, stats.hits).items():
+                self._prompt.labels(tenant, stats.model, tier).inc(max(tokens, 0))
+            self._completion.labels(tenant, stats.model).inc(max(stats.completion_tokens, 0))
+        if stats.first_token is not None:
+            self._first_token.labels(stats.model, stats.warmth).observe(stats.first_token)
+        if stats.per_token is not None:
+            self._per_token.labels(stats.model).observe(stats.per_token)
 
     def render(self) -> bytes:
-        """It takes the cache's lock."""
+        """Returns every metric in Prometheus's text format. This takes the cache's lock, so call it in a thread."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        gateway, cache = self._gateway, self._gateway.cache.prefixes
-        usage, pins = cache.usage(), cache.pins()
+        """Yields the metrics that are read from the gateway's present state. The registry calls this at a scrape."""
+        gateway = self._gateway
+        cache = gateway.cache.prefixes
+        usage = cache.usage()
+        pins = cache.pins()
         held_bytes = {name: tier.bytes for name, tier in usage.items()}
         capacities = {name: tier.capacity_bytes for name, tier in usage.items()}
         evictions = {name: tier.evictions for name, tier in usage.items()}
@@ -84,6 +88,13 @@ class Metrics(Collector):
             for fault, count in counts.items():
                 faults.add_metric([tier, fault], count)
         yield faults
+
+
+def _prompt_tokens_by_tier(prompt_tokens: int, hits: Mapping[str, int] | None) -> dict[str, int]:
+    """Splits a prompt's tokens by the tier that had them. Misses are "none", and all are "unknown" without `hits`."""
+    if hits is None:
+        return {"unknown": prompt_tokens}
+    return {**hits, "none": prompt_tokens - sum(hits.values())}
 
 
 def _labelled(

@@ -1,4 +1,4 @@
-"""Its body, and its items as chat's messages."""
+"""The body of `POST /v1/responses`, and the conversion of its input items into chat messages."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -6,13 +6,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.openai.content import Content, ending_in, read_arguments, read_message, text_of
-from preheat.api.openai.fields import FAIL_FAST, MAX_LOGPROBS, MAX_TOOLS, Breakable, ConversationBody, Wire, missing
-from preheat.api.openai.tools import AUTO, ResponsesTool, TextFormat, ToolChoice
+from preheat.api.openai.content import Content, read_arguments, read_message, text_of, with_final_breakpoint
+from preheat.api.openai.fields import (
+    FAIL_FAST,
+    MAX_LOGPROBS,
+    MAX_TOOLS,
+    BreakpointHolder,
+    ConversationBody,
+    WireModel,
+    missing,
+)
+from preheat.api.openai.tools import AUTO_TOOL_CHOICE, ResponsesTool, TextFormat, ToolChoice
 from preheat.api.translator import Json
 from preheat.chat import Message, TextPart, ToolCall
 
-UNBUILT: dict[str, tuple[object, ...]] = {
+UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
     "background": (False,),
     "conversation": (),
     "prompt": (),
@@ -21,7 +29,9 @@ UNBUILT: dict[str, tuple[object, ...]] = {
 }
 
 
-class Item(Breakable):
+class Item(BreakpointHolder):
+    """An item is a message, reasoning, a tool call, a tool's output, or a reference to a stored output item."""
+
     type: Literal[
         "message",
         "reasoning",
@@ -43,15 +53,20 @@ class Item(Breakable):
 
     @property
     def is_reference(self) -> bool:
+        """Says whether the item stands for a stored one. Clients may send just the id, with no type."""
         return self.type == "item_reference" or self.model_fields_set == {"id"}
 
 
-class _Text(Wire):
+class _Text(WireModel):
+    """These options shape the reply's text."""
+
     format: TextFormat = TextFormat()
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class _Reasoning(Wire):
+class _Reasoning(WireModel):
+    """The reasoning effort is passed to the model's chat template."""
+
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
@@ -59,16 +74,20 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class Continuing(Wire):
+class ContinuationFields(WireModel):
+    """The gateway reads this field before the rest of the body, since it can decide which backend answers."""
+
     previous_response_id: str | None = None
 
 
-class ResponsesBody(ConversationBody, Continuing):
+class ResponsesBody(ConversationBody, ContinuationFields):
+    """This body asks for a response to its input, which may continue a stored response."""
+
     input: Annotated[list[Item], FAIL_FAST, BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Annotated[list[ResponsesTool], FAIL_FAST, Field(max_length=MAX_TOOLS)] = []
-    tool_choice: ToolChoice = AUTO
+    tool_choice: ToolChoice = AUTO_TOOL_CHOICE
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     include: list[str] = []
@@ -77,86 +96,101 @@ class ResponsesBody(ConversationBody, Continuing):
     store: bool = True
 
     @property
-    def has_logprobs(self) -> bool:
+    def wants_logprobs(self) -> bool:
         return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
 
 
 def read_items(items: Sequence[tuple[str, Item]], ttl: float, media: Collection[str]) -> list[Message]:
-    """Each comes with its place. What the assistant did in one turn is one message: reasoning, text, and calls."""
+    """Converts items, each paired with its JSON path, into the messages that a chat template expects.
+
+    The assistant's reasoning, text and tool calls of one turn are separate items, but become one message.
+    """
     turns: list[list[Message]] = []
-    for place, item in items:
-        message = ending_in(_message(item, place, ttl, media), item.source(place, ttl))
-        if turns and turns[-1][0].role == message.role == "assistant" and not message.reasoning:
+    for json_path, item in items:
+        message = with_final_breakpoint(_to_message(item, json_path, ttl, media), item.source(json_path, ttl))
+        follows_assistant = bool(turns) and turns[-1][0].role == "assistant"
+        if follows_assistant and message.role == "assistant" and not message.reasoning:  # reasoning opens a new turn
             turns[-1].append(message)
         else:
             turns.append([message])
-    return [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
+    return [turn[0] if len(turn) == 1 else _merge_turn(turn) for turn in turns]
 
 
-def listed(item: Item, id_: str) -> Json:
-    """An input item, as the API returns it."""
-
-    def parts(content: Content | None, kind: str) -> list[Json]:
-        more: Json = {"annotations": []} if kind == "output_text" else {}
-        image = {"type": "input_image", "detail": "auto"}
-        return [
-            image | {"image_url": part.image_url}
-            if part.image_url
-            else {"type": kind, "text": part.text or part.refusal or ""} | more
-            for part in content or ()
-        ]
-
-    head = {"id": id_, "type": item.type, "status": "completed"}
+def input_item_json(item: Item, item_id: str) -> Json:
+    """Describes an input item as `GET /v1/responses/ID/input_items` lists it."""
+    header = {"id": item_id, "type": item.type, "status": "completed"}
     match item.type:
         case "message":
-            kind = "output_text" if item.role == "assistant" else "input_text"
-            return head | {"role": item.role, "content": parts(item.content, kind)}
+            text_type = "output_text" if item.role == "assistant" else "input_text"
+            return header | {"role": item.role, "content": _content_json(item.content, text_type)}
         case "reasoning":
-            return head | {
-                "summary": parts(item.summary, "summary_text"),
-                "content": parts(item.content, "reasoning_text"),
+            return header | {
+                "summary": _content_json(item.summary, "summary_text"),
+                "content": _content_json(item.content, "reasoning_text"),
             }
         case "function_call":
             arguments = item.arguments if isinstance(item.arguments, str) else "{}"
-            return head | {"call_id": item.call_id, "name": item.name, "arguments": arguments}
+            return header | {"call_id": item.call_id, "name": item.name, "arguments": arguments}
         case "custom_tool_call":
-            return head | {"call_id": item.call_id, "name": item.name, "input": item.input}
-    return head | {"call_id": item.call_id, "output": parts(item.output, "input_text")}
+            return header | {"call_id": item.call_id, "name": item.name, "input": item.input}
+    return header | {"call_id": item.call_id, "output": _content_json(item.output, "input_text")}
 
 
-def _message(item: Item, place: str, ttl: float, media: Collection[str]) -> Message:
+def _content_json(content: Content | None, text_type: str) -> list[Json]:
+    """Describes content as a list of parts, in which every text part has the given type."""
+    parts: list[Json] = []
+    for part in content or ():
+        if part.image_url:
+            parts.append({"type": "input_image", "detail": "auto", "image_url": part.image_url})
+            continue
+        text_part: Json = {"type": text_type, "text": part.text or part.refusal or ""}
+        if text_type == "output_text":
+            text_part["annotations"] = []
+        parts.append(text_part)
+    return parts
+
+
+def _to_message(item: Item, json_path: str, ttl: float, media: Collection[str]) -> Message:
+    """Converts one item. Which of its fields are required depends on its type, so that is checked here."""
+
     def required(name: str) -> Any:
-        if (value := getattr(item, name)) is None:
-            raise missing(f"{place}.{name}")
+        value = getattr(item, name)
+        if value is None:
+            raise missing(f"{json_path}.{name}")
         return value
 
     match item.type:
         case "reasoning":
-            parts = item.content or item.summary
-            return Message("assistant", "", reasoning="\n".join(text_of(part, place) for part in parts) or None)
+            reasoning = "\n".join(text_of(part, json_path) for part in item.content or item.summary)
+            return Message("assistant", "", reasoning=reasoning or None)
         case "function_call" | "custom_tool_call":
             arguments = read_arguments(item.arguments) if item.type == "function_call" else {"input": item.input}
-            call = ToolCall(item.call_id, required("name"), arguments, item.source(place, ttl))
-            return Message("assistant", "", tool_calls=(call,))
+            tool_call = ToolCall(item.call_id, required("name"), arguments, item.source(json_path, ttl))
+            return Message("assistant", "", tool_calls=(tool_call,))
         case "function_call_output" | "custom_tool_call_output":
-            result = read_message("tool", required("output"), _within(place, "output"), ttl, media)
+            result = read_message("tool", required("output"), _field_path(json_path, "output"), ttl, media)
             return replace(result, tool_call_id=item.call_id)
-    return read_message(required("role"), required("content"), _within(place, "content"), ttl, media)
+    return read_message(required("role"), required("content"), _field_path(json_path, "content"), ttl, media)
 
 
-def _within(place: str, name: str) -> str:
-    return f"{place}.{name}" if place.endswith("]") else place
+def _field_path(item_path: str, name: str) -> str:
+    """Returns the path of an item's field. An item made from a string, such as `instructions`, has no such field."""
+    is_list_entry = item_path.endswith("]")
+    return f"{item_path}.{name}" if is_list_entry else item_path
 
 
-def _joined(messages: Sequence[Message]) -> Message:
+def _merge_turn(messages: Sequence[Message]) -> Message:
+    """Joins the messages of one assistant turn, and shifts their text parts' offsets to fit the joined text."""
     texts: list[str] = []
-    sections: list[TextPart] = []
-    length = 0
+    text_parts: list[TextPart] = []
+    joined_length = 0
     for message in messages:
-        start = length + bool(length and message.content)  # a line break goes between two texts
-        sections += (TextPart(own.start + start, own.end + start, own.source) for own in message.sections)
+        start = joined_length
         if message.content:
+            if texts:
+                start += len("\n")
             texts.append(message.content)
-            length = start + len(message.content)
-    calls = tuple(call for message in messages for call in message.tool_calls)
-    return replace(messages[0], content="\n".join(texts), sections=tuple(sections), tool_calls=calls)
+            joined_length = start + len(message.content)
+        text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.sections)
+    tool_calls = tuple(call for message in messages for call in message.tool_calls)
+    return replace(messages[0], content="\n".join(texts), sections=tuple(text_parts), tool_calls=tool_calls)

@@ -1,4 +1,4 @@
-"""One response, from its body to its place in the store."""
+"""Translates one request of the Responses API: reads its body, writes its events, and stores the response."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,28 +8,30 @@ from typing import Any
 
 from preheat.api.errors import OPENAI_ERRORS, error_body
 from preheat.api.openai.content import check_arguments
-from preheat.api.openai.fields import check_count, invalid, missing, refuse_unbuilt
-from preheat.api.openai.responses.output import Output
-from preheat.api.openai.responses.request import UNBUILT, Continuing, Item, ResponsesBody, read_items
-from preheat.api.openai.responses.store import Fingerprint, Stored
-from preheat.api.openai.tools import read_format
+from preheat.api.openai.fields import check_message_count, invalid, missing, refuse_unsupported
+from preheat.api.openai.responses.echo import echo_settings
+from preheat.api.openai.responses.fingerprint import PromptFingerprint
+from preheat.api.openai.responses.output import OutputBuilder
+from preheat.api.openai.responses.request import UNSUPPORTED_FIELDS, ContinuationFields, Item, ResponsesBody, read_items
+from preheat.api.openai.responses.store import StoredResponse
+from preheat.api.openai.tools import read_constraint
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
-from preheat.chat import Conversation, GenerationRequest, OutputConstraint
+from preheat.chat import Conversation, GenerationRequest
 from preheat.errors import NotFound, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
 from preheat.utils.safe_json import dump_large_json
 from preheat.utils.units import MIB, format_size
 
 MAX_REFERRED_BYTES = 16 * MIB
-
-_NAMED_TTLS = {1800: "30m", 43200: "12h"}  # the only ones that clients can read back
+"""A short body can refer to stored items many times, so their total size has a limit of its own."""
 
 
 def previous_response_id(fields: Mapping[str, Any]) -> str | None:
-    return Continuing.read(fields).previous_response_id
+    return ContinuationFields.read(fields).previous_response_id
 
 
 def is_responses_body(fields: Mapping[str, Any]) -> bool:
+    """Recognizes this API's body among those that are sent to /cache/explain."""
     has_input = any(fields.get(name) is not None for name in ("input", "instructions", "previous_response_id"))
     return has_input and fields.get("messages") is None
 
@@ -44,84 +46,103 @@ RESPONSES_ERRORS = replace(OPENAI_ERRORS, stream_event=_error_event)
 
 
 class ResponsesTranslator(GenerationTranslator):
+    """Builds a response object from the backend's events. A stream also tells of each step, in numbered events."""
+
     ending = b""
 
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         assert source.history, "the route gives every request its history"
-        self._history = history = source.history
-        self._stored: Stored | None = None
-        self._numbers = count()
+        self._history = source.history
+        self._response: Json = {}  # empty until the backend's first event
+        self._final_status = "completed"
+        self._to_store: StoredResponse | None = None
+        self._sequence_numbers = count()
         self._referred_bytes = 0
-        self._response: Json = {}
-        self._status = "completed"
 
-        refuse_unbuilt(source.fields, UNBUILT)
-        check_count(source.fields.get("input"), source.max_messages, "input")
+        refuse_unsupported(source.fields, UNSUPPORTED_FIELDS)
+        check_message_count(source.fields.get("input"), source.max_messages, "input")
         self._body = body = ResponsesBody.read(source.fields)
-        is_plain = isinstance(source.fields.get("input"), str)
-        previous = history.previous
-        items = [("previous_response_id", item) for item in (*previous.inputs, *previous.outputs)] if previous else []
-        for at, item in enumerate(body.input):
-            items.append(("input" if is_plain else f"input[{at}]", self._resolved(item, f"input[{at}]")))
+        items = self._gather_items(input_is_string=isinstance(source.fields.get("input"), str))
         self._inputs = [item for _, item in items]
-        check_count(self._inputs, source.max_messages, "input")
+        check_message_count(self._inputs, source.max_messages, "input")
         check_arguments((item.arguments for item in self._inputs), "input")
-        self._size = history.body_bytes + self._referred_bytes + (previous.size if previous else 0)
+        # The instructions are not among the stored inputs, so a later response does not inherit them.
         if body.instructions:
             items.insert(0, ("instructions", Item.read({"role": "system", "content": body.instructions})))
         if not items:
             raise missing("input")
-        tools = tuple(wire.tool(f"tools[{at}]", body.ttl) for at, wire in enumerate(body.tools))
-        self._format = read_format(
-            tools, body.tool_choice, parallel=body.parallel_tool_calls, text=body.text.format, place="text.format"
+
+        ttl = body.default_ttl
+        tools = tuple(tool.to_tool(f"tools[{index}]", ttl) for index, tool in enumerate(body.tools))
+        self._constraint = read_constraint(
+            tools,
+            body.tool_choice,
+            parallel=body.parallel_tool_calls,
+            text_format=body.text.format,
+            format_path="text.format",
         )
-        variables = body.variables(body.reasoning.effort, body.text.verbosity)
+        variables = body.template_variables(body.reasoning.effort, body.text.verbosity)
         self.request = GenerationRequest(
-            [Conversation(tuple(read_items(items, body.ttl, source.media)), tools, variables)],
+            [Conversation(tuple(read_items(items, ttl, source.media)), tools, variables)],
             "input",
-            logprobs=body.top_logprobs if body.has_logprobs else None,
-            constraint=self._format,
-            **body.shared(body.max_output_tokens),
+            logprobs=body.top_logprobs if body.wants_logprobs else None,
+            constraint=self._constraint,
+            **body.request_options(body.max_output_tokens),
         )
+        self._output = OutputBuilder(self.id, {tool.name for tool in body.tools if tool.type == "custom"})
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
         for event in events:
-            self._read(event)
+            self._apply(event)
         return self._response
 
     def chunks(self, event: ChatEvent) -> list[Json]:
-        return self._numbered(self._read(event))
+        return self._numbered(self._apply(event))
 
     def commit(self) -> None:
-        if self._stored and self._history.purge_token.is_current:
-            self._history.store.put(self._history.scope.tenant, self._response["id"], self._stored)
+        if self._to_store and self._history.purge_token.is_current:
+            self._history.store.put(self._history.scope.tenant, self._response["id"], self._to_store)
 
     def abort(self, error: RequestError) -> list[Json]:
         if not self._response:
             return []
-        events = self._output.close("incomplete")
-        failed = {
+        events = self._output.close_item("incomplete")
+        failed = self._response | {
             "status": "failed",
             "output": self._output.items,
             "error": {"code": "server_error", "message": str(error)},
         }
-        return self._numbered([*events, {"type": "response.failed", "response": self._response | failed}])
+        return self._numbered([*events, {"type": "response.failed", "response": failed}])
+
+    def _gather_items(self, *, input_is_string: bool) -> list[tuple[str, Item]]:
+        """Returns the previous response's items and then the body's, each with the JSON path that it came from."""
+        items = []
+        previous = self._history.previous
+        if previous:
+            items += [("previous_response_id", item) for item in (*previous.inputs, *previous.outputs)]
+        for index, item in enumerate(self._body.input):
+            json_path = "input" if input_is_string else f"input[{index}]"
+            if item.is_reference:
+                item = self._follow_reference(item, json_path)
+            items.append((json_path, item))
+        return items
+
+    def _follow_reference(self, reference: Item, json_path: str) -> Item:
+        """Returns the stored output item that a reference names, and counts its size against the limit."""
+        item = self._history.store.output_item(self._history.scope.tenant, reference.id or "")
+        if item is None:
+            raise NotFound(f"{json_path} refers to an item that is not stored. Send the item itself.", param=json_path)
+        self._referred_bytes += len(item.model_dump_json(exclude_unset=True))
+        if self._referred_bytes > MAX_REFERRED_BYTES:
+            raise invalid(json_path, f"the items referred to are over the limit of {format_size(MAX_REFERRED_BYTES)}")
+        return item
 
     def _numbered(self, events: list[Json]) -> list[Json]:
-        return [event | {"sequence_number": next(self._numbers)} for event in events]
+        return [event | {"sequence_number": next(self._sequence_numbers)} for event in events]
 
-    def _resolved(self, item: Item, place: str) -> Item:
-        found = self._history.store.item(self._history.scope.tenant, item.id or "") if item.is_reference else item
-        if found is None:
-            raise NotFound(f"{place} refers to an item that is not stored. Send the item itself.", param=place)
-        if item.is_reference:
-            self._referred_bytes += len(found.model_dump_json(exclude_unset=True))
-            if self._referred_bytes > MAX_REFERRED_BYTES:
-                raise invalid(place, f"the items referred to are over the limit of {format_size(MAX_REFERRED_BYTES)}")
-        return found
-
-    def _read(self, event: ChatEvent) -> list[Json]:
+    def _apply(self, event: ChatEvent) -> list[Json]:
+        """Updates the response with one of the backend's events, and returns the stream's events that tell of it."""
         match event:
             case Started():
                 self._start(event)
@@ -129,86 +150,74 @@ class ResponsesTranslator(GenerationTranslator):
             case ChoiceEnded() if self._body.prewarm:
                 return []
             case ChoiceEnded(reason="length"):
-                self._status = "incomplete"
-                return self._output.close(self._status)
+                self._final_status = "incomplete"
+                return self._output.close_item(self._final_status)
             case ChoiceEnded():
-                return self._output.ensure_answer() + self._output.close(self._status)
+                return self._output.ensure_answer() + self._output.close_item(self._final_status)
             case Finished():
                 self._finish(event)
-                return [{"type": f"response.{self._status}", "response": self._response}]
+                return [{"type": f"response.{self._final_status}", "response": self._response}]
         return self._output.add(event)
 
-    def _start(self, start: Started) -> None:
-        body = self._body
-        self._output = Output(self.id, {tool.name for tool in body.tools if tool.type == "custom"})
-        head = {"id": f"resp_{self.id}", "object": "response", "created_at": self.created, "model": self.model}
-        progress: Json = {
+    def _start(self, started: Started) -> None:
+        """Creates the response, and compares its prompt with an earlier response's if the client has named one."""
+        body, history = self._body, self._history
+        self._response = {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
             "status": "in_progress",
             "output": [],
             "error": None,
             "incomplete_details": None,
             "usage": None,
+            **echo_settings(body, self._constraint),
         }
-        self._response = head | progress | _echo(body, self._format)
-        settings = {
+        settings_by_miss_reason = {
             "model_changed": self.model,
             "tools_changed": self._response["tools"],
             "reasoning_effort_changed": body.reasoning.effort,
             "verbosity_changed": body.text.verbosity,
         }
-        self._fingerprint = Fingerprint.of(self._history.scope, settings, start.prompt)
-        if body.prompt_cache_options and (compared := body.prompt_cache_options.comparison_response_id):
-            earlier = self._history.store.get(self._history.scope.tenant, compared)
-            diagnosis = self._fingerprint.diagnose(earlier.fingerprint if earlier else None, start)
-            self._response["prompt_cache_diagnostics"] = diagnosis
+        self._fingerprint = PromptFingerprint.of(history.scope, settings_by_miss_reason, started.prompt)
+        options = body.prompt_cache_options
+        if options and options.comparison_response_id:
+            earlier = history.store.get(history.scope.tenant, options.comparison_response_id)
+            diagnostics = self._fingerprint.diagnose(earlier.fingerprint if earlier else None, started)
+            self._response["prompt_cache_diagnostics"] = diagnostics
 
-    def _finish(self, end: Finished) -> None:
-        is_whole, items = self._status == "completed", self._output.items
+    def _finish(self, finished: Finished) -> None:
+        """Completes the response, and prepares what `commit` stores."""
+        is_complete = self._final_status == "completed"
+        # This makes a new dict, because the stream's first events hold the old one.
         self._response = self._response | {
-            "status": self._status,
-            "completed_at": int(time.time()) if is_whole else None,
-            "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
-            "output": items,
-            "usage": {
-                "input_tokens": end.prompt.tokens,
-                "input_tokens_details": {"cached_tokens": end.prompt.cached, "cache_write_tokens": end.prompt.written},
-                "output_tokens": end.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-                "total_tokens": end.prompt.tokens + end.completion_tokens,
-            },
+            "status": self._final_status,
+            "completed_at": int(time.time()) if is_complete else None,
+            "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},
+            "output": self._output.items,
+            "usage": _usage(finished),
         }
-        self._stored = Stored(self._fingerprint)
         if self._body.store:
-            outputs, size = list(map(Item.read, items)), self._size + len(dump_large_json(items))
-            self._stored = Stored(self._fingerprint, self._response, self._inputs, outputs, size)
+            outputs = [Item.read(item) for item in self._output.items]
+            self._to_store = StoredResponse(self._fingerprint, self._response, self._inputs, outputs, self._size())
+        else:
+            self._to_store = StoredResponse(self._fingerprint)
+
+    def _size(self) -> int:
+        """Returns the bytes of JSON that the response holds, with those of the responses that it continues."""
+        previous = self._history.previous
+        inherited_bytes = previous.size if previous else 0
+        output_bytes = len(dump_large_json(self._output.items))
+        return inherited_bytes + self._history.body_bytes + self._referred_bytes + output_bytes
 
 
-def _echo(body: ResponsesBody, format_: OutputConstraint) -> Json:
-    """The settings that a response repeats, in the shapes that clients expect."""
-    same = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id")
-    echo = {name: getattr(body, name) for name in (*same, "temperature", "top_p", "top_logprobs")}
-    echo |= {name: value or None for name, value in body.labels.items()}
-    echo["prompt_cache_retention"] = body.prompt_cache_retention and body.prompt_cache_retention.replace("-", "_")
-    if (options := body.prompt_cache_options) and options.ttl in _NAMED_TTLS:
-        named = {"mode": options.mode, "ttl": _NAMED_TTLS[int(options.ttl)]}
-        echo["prompt_cache_options"] = named | {"comparison_response_id": options.comparison_response_id}
-
-    echo["tools"] = []
-    for tool in body.tools:
-        grammar = tool.format.model_dump() if tool.format.type == "grammar" else {"type": "text"}
-        own = {"format": grammar} if tool.type == "custom" else {"parameters": tool.parameters, "strict": tool.strict}
-        echo["tools"].append({"type": tool.type, "name": tool.name, "description": tool.description} | own)
-    kinds, choice = {tool.name: tool.type for tool in body.tools}, body.tool_choice.type
-    named_tools = [{"type": kinds[tool.name], "name": tool.name} for tool in format_.tools]
-    allowed = {"type": choice, "mode": "required" if format_.must_call else "auto", "tools": named_tools}
-    is_named = choice in ("function", "custom")
-    echo["tool_choice"] = named_tools[0] if is_named else allowed if choice == "allowed_tools" else choice
-
-    text = body.text.format
-    schema = {"name": text.name, "schema": format_.schema, "strict": text.strict, "description": text.description}
-    shape = {"type": text.type} | (schema if text.type == "json_schema" else {})
-    return echo | {
-        "text": {"format": shape, "verbosity": body.text.verbosity},
-        "reasoning": {"effort": body.reasoning.effort},
-        "truncation": "disabled",
+def _usage(finished: Finished) -> Json:
+    prompt = finished.prompt
+    return {
+        "input_tokens": prompt.tokens,
+        "input_tokens_details": {"cached_tokens": prompt.cached, "cache_write_tokens": prompt.written},
+        "output_tokens": finished.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+        "total_tokens": prompt.tokens + finished.completion_tokens,
     }
