@@ -1,12 +1,13 @@
-"""`preheat`, with faults that a test switches on by making files in the folder that FAULTS names.
+"""Runs `preheat` with faults, which a test switches on by making files in the folder that $FAULTS names.
 
-hold    steps wait while it exists, once they have made the file `held`
+file    while it exists
+hold    each step makes the file `held`, and waits
+slow    each read of a snapshot makes the file `held`, and waits
 lose    the next step finds its GPU destroyed
-slow    reading a snapshot waits while it exists, once it has made the file `held`
-bug     the next step raises
-garble  the next token cannot be decoded
+bug     the next step raises, and removes the file
+garble  decoding the next token raises, and removes the file
 
-The file `submitted` holds the number of requests that have reached the engine.
+The server keeps the number of requests that have reached the engine in the file `submitted`.
 """
 
 import os
@@ -14,21 +15,19 @@ import time
 from itertools import count
 from pathlib import Path
 
-from preheat.backends.embedded.models.llama import Llama
+from preheat.backends.embedded.runner import PendingOutput, Runner
 from preheat.backends.embedded.worker import Worker
-from preheat.cache.snapshot import folder
 from preheat.cache.tiers import disk
 from preheat.cli import main
 from preheat.text.detokenizer import Detokenizer
 
 FAULTS = Path(os.environ["FAULTS"])
-forward, submit, submissions = Llama.forward, Worker.submit, count(1)
-push = Detokenizer.push
 
-
-def counted_submit(*arguments):
-    submit(*arguments)
-    (FAULTS / "submitted").write_text(str(next(submissions)))
+real_submit_sequence = Worker.submit
+real_submit_step = Runner.submit
+real_load_snapshot = disk.load
+real_push_token = Detokenizer.push
+submission_numbers = count(1)
 
 
 def wait_while(fault):
@@ -37,31 +36,43 @@ def wait_while(fault):
         time.sleep(0.01)
 
 
-def faulty_load(path):
+def raise_once_if(fault):
+    if (FAULTS / fault).exists():
+        (FAULTS / fault).unlink()
+        raise ZeroDivisionError("injected")
+
+
+def counted_submit_sequence(*arguments):
+    real_submit_sequence(*arguments)
+    (FAULTS / "submitted").write_text(str(next(submission_numbers)))
+
+
+def faulty_submit_step(runner, batch):
+    """Puts the step off until its result is wanted, so that the last step's text is sent before any fault strikes."""
+
+    def run_step():
+        wait_while("hold")
+        if (FAULTS / "lose").exists():
+            runner.store.context.device.destroy()
+        raise_once_if("bug")
+        return real_submit_step(runner, batch).result()
+
+    return PendingOutput(run_step)
+
+
+def faulty_load_snapshot(path):
     wait_while("slow")
-    return folder.load(path)
+    return real_load_snapshot(path)
 
 
-def faulty_forward(model, spans, store, meanwhile=lambda: None):
-    meanwhile()
-    wait_while("hold")
-    if (FAULTS / "lose").exists():
-        store.context.device.destroy()
-    if (FAULTS / "bug").exists():
-        (FAULTS / "bug").unlink()
-        raise ZeroDivisionError("injected")
-    return forward(model, spans, store)
-
-
-def faulty_push(text, token):
-    if (FAULTS / "garble").exists():
-        (FAULTS / "garble").unlink()
-        raise ZeroDivisionError("injected")
-    return push(text, token)
+def faulty_push_token(detokenizer, token):
+    raise_once_if("garble")
+    return real_push_token(detokenizer, token)
 
 
 if __name__ == "__main__":
-    Detokenizer.push = faulty_push
-    Llama.forward, Worker.submit = faulty_forward, counted_submit
-    disk.load = faulty_load
+    Worker.submit = counted_submit_sequence
+    Runner.submit = faulty_submit_step
+    disk.load = faulty_load_snapshot
+    Detokenizer.push = faulty_push_token
     main()
