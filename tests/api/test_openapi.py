@@ -1,3 +1,5 @@
+"""Checks that the committed OpenAPI document is current, and that no request made from it breaks the server."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,7 @@ from tests.support.server import Server
 DOCUMENT = Path(__file__).parents[2] / "openapi" / "openapi.json"
 
 
-def test_the_document_is_the_apps_own(tiny_server):
+def test_the_committed_document_matches_the_one_that_the_server_gives(tiny_server):
     assert DOCUMENT.read_text() == document(tiny_server), "run scripts/generate"
 
 
