@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.client import Prompts, Timing, timed
 from benchmarks.tiers import settle
-from preheat.backends.llamacpp.saver import MIN_IDLE_SECONDS
+from preheat.backends.llamacpp.slots.save_policy import MIN_IDLE_SECONDS
 from preheat.utils.hub import find_model
 from preheat.utils.units import MIB
 from tests.support.gguf_files import convert

@@ -14,9 +14,9 @@ import os
 import shutil
 from unittest.mock import AsyncMock, patch
 
-from preheat.backends.llamacpp import server
-from preheat.backends.llamacpp.client import LlamaClient
+from preheat.backends.llamacpp.http.client import LlamaClient
 from preheat.backends.llamacpp.probe import Probe
+from preheat.backends.llamacpp.server import supervisor
 from preheat.cache.index import checkpoints
 from preheat.cli import main
 
@@ -51,7 +51,7 @@ if __name__ == "__main__":
     if FAULT == "no-clearing":
         Probe._test_clearing = probe_a_slot_that_is_never_cleared
     elif FAULT == "short-stuck-time":
-        server.STUCK_SECONDS = 3
+        supervisor.STUCK_SECONDS = 3
     elif FAULT == "small-parts":
         checkpoints.PART_BYTES = 5000
     elif FAULT == "full-shared-memory":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from preheat.backends.base import Backend
-from preheat.backends.llamacpp.sources import is_gguf
+from preheat.backends.llamacpp.model.sources import is_gguf
 from preheat.backends.onnx.files import is_onnx
 from preheat.config import ModelSettings, Settings
 from preheat.config.settings import is_url

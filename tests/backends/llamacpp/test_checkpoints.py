@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preheat.backends.llamacpp.rewinds import LAG, MAX_REWIND_GAP, CheckpointRules, InSlotCheckpoints
+from preheat.backends.llamacpp.slots.checkpoints import LAG, MAX_REWIND_GAP, CheckpointRules, InSlotCheckpoints
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
 from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
 from tests.support.server import Server, wait_until

@@ -3,7 +3,7 @@ import socket
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from preheat.backends.llamacpp.client import BlockingLlamaClient, EngineLost
+from preheat.backends.llamacpp.http.client import BlockingLlamaClient, EngineLost
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 
 STALLED_CALLS = 40  # more than the event loop's shared pool has threads

@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
-from preheat.backends.llamacpp.patterns import any_string_pattern, rewrite_pattern
+from preheat.backends.llamacpp.schemas.patterns import any_string_pattern, rewrite_pattern
 from tests.support.chat import ask, post, refusal
 
 # This has the forms that zod writes for a date and time: groups that do not capture, \d, and counts.

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from preheat.backends.llamacpp.saver import MIN_IDLE_SECONDS
+from preheat.backends.llamacpp.slots.save_policy import MIN_IDLE_SECONDS
 from tests.support.chat import (
     ask,
     cached,

@@ -11,8 +11,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from preheat.backends.llamacpp.slot_file import UnknownSlotFile, parse_slot_file
-from preheat.backends.llamacpp.slot_writer import SlotWriter
+from preheat.backends.llamacpp.slot_file.parser import UnknownSlotFile, parse_slot_file
+from preheat.backends.llamacpp.slot_file.writer import SlotWriter
 from tests.support.models import FIXTURES
 
 pytestmark = pytest.mark.parametrize("kind", ["rows", "transposed"])

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from preheat.backends.llamacpp.flags import Flags
-from preheat.backends.llamacpp.sizing import KVBudget, choose_size
-from preheat.backends.llamacpp.sources import choose_file
+from preheat.backends.llamacpp.model.sources import choose_file
+from preheat.backends.llamacpp.server.flags import Flags
+from preheat.backends.llamacpp.server.sizing import KVBudget, choose_size
 from preheat.errors import StartupError
 from preheat.utils.units import GIB, KIB
 from tests.support.chat import ask, cached, prompt_tokens, text, user, words

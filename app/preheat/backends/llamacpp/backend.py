@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from preheat.backends.base import Capabilities, StoredState
-from preheat.backends.llamacpp.client import EngineLost
-from preheat.backends.llamacpp.flags import Flags
+from preheat.backends.llamacpp.http.bodies import prompt_body, sampling_body
+from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
-from preheat.backends.llamacpp.schemas import check_reply, promises_a_schema
-from preheat.backends.llamacpp.server import LlamaServer
-from preheat.backends.llamacpp.slot_generation import SlotGeneration
-from preheat.backends.llamacpp.slots import SlotPrompt
-from preheat.backends.llamacpp.transfers import COUNTERS
-from preheat.backends.llamacpp.wire import prompt_body, sampling_body
+from preheat.backends.llamacpp.schemas.reply_check import check_reply, promises_a_schema
+from preheat.backends.llamacpp.server.flags import Flags
+from preheat.backends.llamacpp.server.supervisor import LlamaServer
+from preheat.backends.llamacpp.slots.generation import SlotGeneration
+from preheat.backends.llamacpp.slots.pool import SlotPrompt
+from preheat.backends.llamacpp.slots.transfers import COUNTERS
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult
 from preheat.errors import RequestError, Unavailable

@@ -6,11 +6,11 @@ from itertools import takewhile
 
 from blake3 import blake3
 
+from preheat.backends.llamacpp.http.bodies import messages_body
 from preheat.backends.llamacpp.locked_lru import LockedLRU
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
-from preheat.backends.llamacpp.rewinds import LAG
-from preheat.backends.llamacpp.slots import MEDIA_MARK, SlotPrompt
-from preheat.backends.llamacpp.wire import messages_body
+from preheat.backends.llamacpp.slots.checkpoints import LAG
+from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, SlotPrompt
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest

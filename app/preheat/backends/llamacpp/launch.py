@@ -8,22 +8,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from preheat.backends.llamacpp import flags as flag_names
-from preheat.backends.llamacpp.costs import Costs
-from preheat.backends.llamacpp.engine import SlotEngine
-from preheat.backends.llamacpp.flags import Flags
-from preheat.backends.llamacpp.gguf import ModelFacts, content_hash, shards
-from preheat.backends.llamacpp.identity import first_release_identity, model_identity, uses_long_rope
+from preheat.backends.llamacpp.model.gguf import ModelFacts, content_hash, shards
+from preheat.backends.llamacpp.model.identity import first_release_identity, model_identity, uses_long_rope
 from preheat.backends.llamacpp.probe import PROBE_LENGTH, Probe, ProbeResult
-from preheat.backends.llamacpp.process import free_device_memory
-from preheat.backends.llamacpp.rewinds import CheckpointRules
-from preheat.backends.llamacpp.server import LlamaServer
-from preheat.backends.llamacpp.sizing import AGENT_CONTEXT, MOST_SLOTS, SMALL_CONTEXT, KVBudget, SlotSize, choose_size
-from preheat.backends.llamacpp.slot_cache import SlotCache
-from preheat.backends.llamacpp.slot_store import SlotStore
-from preheat.backends.llamacpp.slots import Slots
-from preheat.backends.llamacpp.staging import Staging
-from preheat.backends.llamacpp.transfers import Transfers
+from preheat.backends.llamacpp.server import flags as flag_names
+from preheat.backends.llamacpp.server.flags import Flags
+from preheat.backends.llamacpp.server.process import free_device_memory
+from preheat.backends.llamacpp.server.sizing import (
+    AGENT_CONTEXT,
+    MOST_SLOTS,
+    SMALL_CONTEXT,
+    KVBudget,
+    SlotSize,
+    choose_size,
+)
+from preheat.backends.llamacpp.server.supervisor import LlamaServer
+from preheat.backends.llamacpp.slot_file.staging import Staging
+from preheat.backends.llamacpp.slots.cache import SlotCache
+from preheat.backends.llamacpp.slots.checkpoints import CheckpointRules
+from preheat.backends.llamacpp.slots.costs import Costs
+from preheat.backends.llamacpp.slots.engine import SlotEngine
+from preheat.backends.llamacpp.slots.pool import Slots
+from preheat.backends.llamacpp.slots.store import SlotStore
+from preheat.backends.llamacpp.slots.transfers import Transfers
 from preheat.cache import PrefixCache
 from preheat.errors import StartupError
 from preheat.identity import ModelIdentity

@@ -6,12 +6,12 @@ from operator import itemgetter
 from typing import Any
 
 from preheat.backends.base import Capabilities, PoolingBackend
-from preheat.backends.llamacpp import flags as flag_names
-from preheat.backends.llamacpp.flags import Flags
-from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
-from preheat.backends.llamacpp.server import LlamaServer
-from preheat.backends.llamacpp.sizing import MOST_SLOTS, SMALL_CONTEXT
-from preheat.backends.llamacpp.slots import Slots
+from preheat.backends.llamacpp.model.gguf import ModelFacts, Purpose
+from preheat.backends.llamacpp.server import flags as flag_names
+from preheat.backends.llamacpp.server.flags import Flags
+from preheat.backends.llamacpp.server.sizing import MOST_SLOTS, SMALL_CONTEXT
+from preheat.backends.llamacpp.server.supervisor import LlamaServer
+from preheat.backends.llamacpp.slots.pool import Slots
 from preheat.chat import GenerationRequest, check_tokens
 from preheat.events import Pooled
 from preheat.identity import CacheScope

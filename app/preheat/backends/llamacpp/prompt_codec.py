@@ -6,9 +6,9 @@ from typing import Any
 
 from blake3 import blake3
 
-from preheat.backends.llamacpp.client import BlockingLlamaClient, EngineLost
+from preheat.backends.llamacpp.http.bodies import messages_body
+from preheat.backends.llamacpp.http.client import BlockingLlamaClient, EngineLost
 from preheat.backends.llamacpp.locked_lru import LockedLRU
-from preheat.backends.llamacpp.wire import messages_body
 from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, RequestError
 from preheat.frontend.prompt_codec import PromptCodec

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from preheat.backends.base import Backend
 from preheat.backends.llamacpp.backend import LlamaBackend
-from preheat.backends.llamacpp.flags import EMBEDDINGS, RERANK, Flags
-from preheat.backends.llamacpp.gguf import ModelFacts, Purpose
+from preheat.backends.llamacpp.model.gguf import ModelFacts, Purpose
+from preheat.backends.llamacpp.model.sources import find_gguf
 from preheat.backends.llamacpp.pooling import LlamaPoolingBackend
-from preheat.backends.llamacpp.process import find_program
-from preheat.backends.llamacpp.server import LlamaServer
-from preheat.backends.llamacpp.sources import find_gguf
+from preheat.backends.llamacpp.server.flags import EMBEDDINGS, RERANK, Flags
+from preheat.backends.llamacpp.server.process import find_program
+from preheat.backends.llamacpp.server.supervisor import LlamaServer
 from preheat.config import ModelSettings, Settings
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from preheat.backends.llamacpp.schema_rewrite import forced_reply_schema, tool_for_grammar
+from preheat.backends.llamacpp.schemas.rewrite import forced_reply_schema, tool_for_grammar
 from preheat.chat import Conversation, Message
 from preheat.frontend.engine_request import EngineRequest
 

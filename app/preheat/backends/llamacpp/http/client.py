@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx
 
-from preheat.backends.llamacpp.staging import StagedFile
-from preheat.backends.llamacpp.wire import prefill_body
+from preheat.backends.llamacpp.http.bodies import prefill_body
+from preheat.backends.llamacpp.slot_file.staging import StagedFile
 from preheat.errors import InvalidRequest, RequestError, Unavailable
 from preheat.utils.sse import event_data, split_events
 

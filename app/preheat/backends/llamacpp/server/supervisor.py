@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from preheat.backends.llamacpp.client import EngineLost, LlamaClient
-from preheat.backends.llamacpp.process import LlamaProcess
-from preheat.backends.llamacpp.staging import Staging
+from preheat.backends.llamacpp.http.client import EngineLost, LlamaClient
+from preheat.backends.llamacpp.server.process import LlamaProcess
+from preheat.backends.llamacpp.slot_file.staging import Staging
 from preheat.errors import RequestError, StartupError, Unavailable
 
 logger = logging.getLogger(__name__)

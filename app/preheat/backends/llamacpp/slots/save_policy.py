@@ -12,11 +12,11 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import replace
 
-from preheat.backends.llamacpp.costs import NOISE_SECONDS
-from preheat.backends.llamacpp.engine import SlotEngine
-from preheat.backends.llamacpp.rewinds import LAG
-from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt, Slots
-from preheat.backends.llamacpp.transfers import Transfers
+from preheat.backends.llamacpp.slots.checkpoints import LAG
+from preheat.backends.llamacpp.slots.costs import NOISE_SECONDS
+from preheat.backends.llamacpp.slots.engine import SlotEngine
+from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots.transfers import Transfers
 
 MIN_IDLE_SECONDS = 1.0
 """An idle slot is never saved after a shorter pause than this."""

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from preheat.backends.llamacpp.client import EngineLost
-from preheat.backends.llamacpp.engine import SlotEngine
-from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile
-from preheat.backends.llamacpp.slot_store import RestoreFile, SlotStore
-from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
-from preheat.backends.llamacpp.staging import StagedFile, Staging
+from preheat.backends.llamacpp.http.client import EngineLost
+from preheat.backends.llamacpp.slot_file.parser import SavedSlot, UnknownSlotFile
+from preheat.backends.llamacpp.slot_file.staging import StagedFile, Staging
+from preheat.backends.llamacpp.slots.engine import SlotEngine
+from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
+from preheat.backends.llamacpp.slots.store import RestoreFile, SlotStore
 from preheat.cache import PrefixCache, WriteContext
 from preheat.errors import RequestError
 from preheat.identity import Namespace

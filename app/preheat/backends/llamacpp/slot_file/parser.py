@@ -1,4 +1,4 @@
-"""Parses a slot file that llama-server has saved. `slot_format.py` describes the layout.
+"""Parses a slot file that llama-server has saved. `slot_file/format.py` describes the layout.
 
 The file says little about its own structure, so the parser infers some of it. It checks each inference, and refuses a
 file that it does not understand.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.backends.llamacpp.slot_format import (
+from preheat.backends.llamacpp.slot_file.format import (
     MAGIC,
     PLANE_HEADER_BYTES,
     WINDOW_LENGTH,

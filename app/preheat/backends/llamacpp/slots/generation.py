@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from preheat.backends.llamacpp.chunks import Chunk, read_outputs, stop_reason, tokens_so_far
-from preheat.backends.llamacpp.client import EngineLost
-from preheat.backends.llamacpp.rewinds import LAG, MIN_SPACING
-from preheat.backends.llamacpp.saver import has_checkpoint_just_before
-from preheat.backends.llamacpp.slot_cache import SlotCache
-from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
-from preheat.backends.llamacpp.wire import prefill_body
+from preheat.backends.llamacpp.http.bodies import prefill_body
+from preheat.backends.llamacpp.http.chunks import Chunk, read_outputs, stop_reason, tokens_so_far
+from preheat.backends.llamacpp.http.client import EngineLost
+from preheat.backends.llamacpp.slots.cache import SlotCache
+from preheat.backends.llamacpp.slots.checkpoints import LAG, MIN_SPACING
+from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
+from preheat.backends.llamacpp.slots.save_policy import has_checkpoint_just_before
 from preheat.cache import LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import PromptUsage

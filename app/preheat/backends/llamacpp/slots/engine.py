@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from preheat.backends.llamacpp.chunks import Chunk, stop_reason, tokens_so_far
-from preheat.backends.llamacpp.client import EngineLost, LlamaClient, NotText
-from preheat.backends.llamacpp.costs import Costs
+from preheat.backends.llamacpp.http.bodies import prefill_body
+from preheat.backends.llamacpp.http.chunks import Chunk, stop_reason, tokens_so_far
+from preheat.backends.llamacpp.http.client import EngineLost, LlamaClient, NotText
 from preheat.backends.llamacpp.probe import ProbeResult
-from preheat.backends.llamacpp.rewinds import CheckpointRules, InSlotCheckpoints
-from preheat.backends.llamacpp.slots import Slot, SlotContents, SlotPrompt
-from preheat.backends.llamacpp.wire import prefill_body
+from preheat.backends.llamacpp.slots.checkpoints import CheckpointRules, InSlotCheckpoints
+from preheat.backends.llamacpp.slots.costs import Costs
+from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.cache import PurgeToken
 from preheat.errors import RequestError
 from preheat.identity import Namespace

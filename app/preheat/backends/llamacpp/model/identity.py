@@ -6,9 +6,9 @@ The identity is hashed into every namespace. So a change to any string here orph
 import json
 from itertools import pairwise
 
-from preheat.backends.llamacpp.flags import SLOTS, UNIFIED, Flags, with_files_hashed
-from preheat.backends.llamacpp.gguf import ModelFacts
-from preheat.backends.llamacpp.slot_format import SlotFormat
+from preheat.backends.llamacpp.model.gguf import ModelFacts
+from preheat.backends.llamacpp.server.flags import SLOTS, UNIFIED, Flags, with_files_hashed
+from preheat.backends.llamacpp.slot_file.format import SlotFormat
 from preheat.identity import ModelIdentity
 
 _LAYOUT_VERSION = 2

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from preheat.backends.llamacpp.gguf import SHARD_SUFFIX, is_gguf_file
+from preheat.backends.llamacpp.model.gguf import SHARD_SUFFIX, is_gguf_file
 from preheat.errors import StartupError
 from preheat.utils.hub import find_model, list_files
 

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from preheat.backends.llamacpp.gguf import content_hash
+from preheat.backends.llamacpp.model.gguf import content_hash
 from preheat.errors import StartupError
 
 logger = logging.getLogger(__name__)

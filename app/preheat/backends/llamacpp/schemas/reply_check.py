@@ -14,7 +14,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from preheat.backends.llamacpp.schema_rewrite import unenforceable
+from preheat.backends.llamacpp.schemas.rewrite import unenforceable
 from preheat.chat import OutputConstraint, Schema
 from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, Delta, TextDelta, ToolCallStarted

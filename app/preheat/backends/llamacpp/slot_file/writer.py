@@ -1,4 +1,4 @@
-"""Builds a slot file from cached pages and a checkpoint's state. `slot_format.py` describes the layout."""
+"""Builds a slot file from cached pages and a checkpoint's state. `slot_file/format.py` describes the layout."""
 
 import struct
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.backends.llamacpp.slot_format import (
+from preheat.backends.llamacpp.slot_file.format import (
     MAGIC,
     WINDOW_LENGTH,
     WORD_BYTES,

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from preheat.backends.llamacpp.costs import NOISE_SECONDS
-from preheat.backends.llamacpp.engine import SlotEngine
-from preheat.backends.llamacpp.rewinds import LONG_PROMPT_INTERVAL
-from preheat.backends.llamacpp.saver import Saver
-from preheat.backends.llamacpp.slots import MEDIA_MARK, BackgroundWork, Slot, SlotContents, SlotPrompt, Slots
-from preheat.backends.llamacpp.transfers import Transfers
+from preheat.backends.llamacpp.slots.checkpoints import LONG_PROMPT_INTERVAL
+from preheat.backends.llamacpp.slots.costs import NOISE_SECONDS
+from preheat.backends.llamacpp.slots.engine import SlotEngine
+from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, BackgroundWork, Slot, SlotContents, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots.save_policy import Saver
+from preheat.backends.llamacpp.slots.transfers import Transfers
 from preheat.cache import LookupResult, PrefixCache, PurgeToken
 from preheat.errors import RequestError
 from preheat.kv_layout import PAGE_SIZE

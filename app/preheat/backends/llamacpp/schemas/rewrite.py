@@ -8,7 +8,12 @@ schema that cannot be rewritten is refused. Any other only loses the keyword at 
 from collections.abc import Mapping
 from typing import Any
 
-from preheat.backends.llamacpp.patterns import MAX_REPETITIONS, UnsupportedPattern, any_string_pattern, rewrite_pattern
+from preheat.backends.llamacpp.schemas.patterns import (
+    MAX_REPETITIONS,
+    UnsupportedPattern,
+    any_string_pattern,
+    rewrite_pattern,
+)
 from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.errors import InvalidRequest
 from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from preheat.backends.llamacpp.rewinds import InSlotCheckpoints
+from preheat.backends.llamacpp.slots.checkpoints import InSlotCheckpoints
 from preheat.cache import PurgeToken, WriteOptions
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix

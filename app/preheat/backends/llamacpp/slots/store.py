@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from preheat.backends.llamacpp.rewinds import MAX_REWIND_GAP
-from preheat.backends.llamacpp.slot_file import SavedSlot, UnknownSlotFile, parse_slot_file
-from preheat.backends.llamacpp.slot_format import SlotFormat
-from preheat.backends.llamacpp.slot_writer import SlotWriter
-from preheat.backends.llamacpp.slots import SlotPrompt
-from preheat.backends.llamacpp.staging import StagedFile, Staging
+from preheat.backends.llamacpp.slot_file.format import SlotFormat
+from preheat.backends.llamacpp.slot_file.parser import SavedSlot, UnknownSlotFile, parse_slot_file
+from preheat.backends.llamacpp.slot_file.staging import StagedFile, Staging
+from preheat.backends.llamacpp.slot_file.writer import SlotWriter
+from preheat.backends.llamacpp.slots.checkpoints import MAX_REWIND_GAP
+from preheat.backends.llamacpp.slots.pool import SlotPrompt
 from preheat.cache import (
     CheckpointConnector,
     CostModel,

@@ -1,0 +1,1 @@
+"""These modules speak llama-server's HTTP API."""

@@ -1,0 +1,1 @@
+"""These modules find a GGUF file, read its facts, and name the state that it computes."""

@@ -1,0 +1,1 @@
+"""These modules read and write the files through which a slot's state passes."""
