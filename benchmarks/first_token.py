@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.client import Prompts, Timing, timed
-from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.models import describe_model
 from preheat.frontend.text_model import TEXT_FILES
 from preheat.utils.hub import find_model, read_json
 from tests.support.server import Server
@@ -23,7 +23,7 @@ class BareProducts:
     """
 
     def __init__(self, model: str) -> None:
-        config = LlamaConfig.read(read_json(find_model(model, TEXT_FILES) / "config.json"))
+        config = describe_model(read_json(find_model(model, TEXT_FILES) / "config.json")).config
         shape = config.shape
         width = config.hidden_size
         mlp_width = config.intermediate_size

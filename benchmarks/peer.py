@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.client import Prompts
 from benchmarks.workloads import Workloads
-from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.models import describe_model
 from preheat.frontend.text_model import TEXT_FILES
 from preheat.utils.hub import find_model, read_json
 from tests.support.llama import PlainLlama
@@ -83,8 +83,8 @@ def measure(port: int, names: list[str], arguments: argparse.Namespace, label: s
 
 def measure_preheat(arguments: argparse.Namespace, kv_tokens: int) -> dict[str, float]:
     """Returns preheat's figure for each row, with a device cache that holds `kv_tokens` tokens."""
-    shape = LlamaConfig.read(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).shape
-    pool_bytes = kv_tokens * shape.page_elements // PAGE_TOKENS * KV_ELEMENT_BYTES[arguments.device]
+    spec = describe_model(read_json(find_model(arguments.model, TEXT_FILES) / "config.json")).cache_spec
+    pool_bytes = kv_tokens * spec.page_bytes(KV_ELEMENT_BYTES[arguments.device]) // PAGE_TOKENS
     flags = ["--device", arguments.device, "--device-cache", pool_bytes]
     if arguments.device == "gpu":
         flags += ["--ram-cache", "64GiB"]

@@ -53,7 +53,7 @@ class Message:
     tool_call_id: str | None = None
     parts: tuple[Mapping[str, Any], ...] = ()
     """If the message has media, this holds all of its content as OpenAI's parts. Otherwise it is empty."""
-    sections: tuple[TextPart, ...] = ()
+    text_parts: tuple[TextPart, ...] = ()
     """These map the ranges of `content` back to the request's fields."""
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:

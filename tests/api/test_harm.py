@@ -41,7 +41,10 @@ def team_server(tmp_path_factory):
         tenants.single = { keys = "single", max_concurrent = 1 }
         """
     )
-    program = ["-c", "import preheat.api.connection as c, preheat.cli; c.PATIENCE = 2; preheat.cli.main()"]
+    program = [
+        "-c",
+        "import preheat.api.connection as c, preheat.cli; c.CLIENT_TIMEOUT_SECONDS = 2; preheat.cli.main()",
+    ]
     with Server(tiny("qwen3"), "--device", "cpu", "--config", config, program=program) as server:
         server.http.headers["connection"] = "close"
         yield server

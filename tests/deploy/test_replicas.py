@@ -88,15 +88,15 @@ def test_losing_valkey_under_load_fails_no_request_and_sharing_resumes_when_it_r
     key = fresh_key()
     done = threading.Event()
     counter = count()
+    answers = []
 
     def send_until_done(server):
         while not done.is_set():
-            ask(server, key, messages=user(words(300, next(counter) // 3)))
+            answers.append(ask(server, key, messages=user(words(300, next(counter) // 3))))
 
     def let_requests_pass():
-        """Waits for the counter to go up by 30. Each request counts, and so does each poll."""
-        start = next(counter)
-        wait_until(lambda: next(counter) > start + 30)
+        wanted = len(answers) + 15
+        wait_until(lambda: len(answers) >= wanted)
 
     with ThreadPoolExecutor(2) as threads:
         clients = [threads.submit(send_until_done, server) for server in (first, second)]

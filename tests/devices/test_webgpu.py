@@ -210,7 +210,7 @@ def test_the_gpu_samples_the_tokens_that_the_host_would(gpu, vocabulary):
     logits[0, [2, 4]] = 40  # a tie
     logits[1, 3] = np.nan
     expected = [sampler.choose(row) for sampler, row in zip(samplers, logits, strict=True)]
-    assert sample(gpu, logits, [sampler.draw for sampler in samplers]) == expected
+    assert sample(gpu, logits, [sampler.sampling_step for sampler in samplers]) == expected
     assert expected[:2] == [2, NO_TOKEN]
 
 

@@ -18,7 +18,7 @@ from tests.released.valkey_dump import (
     write_marks_and_snapshots,
 )
 from tests.support.chat import ask, cached, post, prompt_tokens, text
-from tests.support.server import wait_until
+from tests.support.server import bearer, wait_until
 from tests.support.stores import Valkey
 
 RELEASED_DUMPS = sorted(Path(__file__).with_name("fixtures").glob("valkey-*.json"))
@@ -65,6 +65,9 @@ def layout(dumped):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_prompt_that_a_release_stored_hits_and_gets_the_same_answer(server, store, released, model):
     restore(store, released)
+    # A look-up that overlaps a purge is discarded, so the restored marks are followed first.
+    for key in (KEPT_KEY, PURGED_KEY):
+        server.http.get("/v1/models", headers=bearer(key)).raise_for_status()
     response = post(server, KEPT_KEY, model=model, messages=MESSAGES).raise_for_status()
     warm, cold = response.json(), ask(server, KEPT_KEY, model=model, messages=MESSAGES, cache_salt="cold")
     assert response.headers["x-preheat-cache-tier"] == "shared"

@@ -33,7 +33,7 @@ def load_model(family, device):
 class ScriptedReply:
     """Stands in for a `SequenceDecoder`. It gives the tokens of its script in turn, whatever the logits are."""
 
-    draw = None
+    sampling_step = None
 
     def __init__(self, script):
         self.script = list(script)
@@ -112,6 +112,6 @@ class Reference:
     def check(self, *sequences):
         """Asserts that the sequences are complete and saw these logits. The tolerance is for our float16 KV."""
         for sequence in sequences:
-            assert len(sequence.reply.logits) == len(sequence.reply.script)
-            for position, logits in enumerate(sequence.reply.logits, sequence.prompt_length - 1):
+            assert len(sequence.decoder.logits) == len(sequence.decoder.script)
+            for position, logits in enumerate(sequence.decoder.logits, sequence.prompt_length - 1):
                 np.testing.assert_allclose(logits, self.logits[position], atol=0.02, rtol=0)

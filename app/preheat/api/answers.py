@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
-from preheat.api.body import BRIEF_BODY
+from preheat.api.body import INLINE_BODY_BYTES
 from preheat.api.delivery import Answer, EventStream, encode_events, long_json
 from preheat.api.protocol import Protocol
 from preheat.api.translator import GenerationTranslator, Json, PoolingTranslator, Translator, TranslatorInput
@@ -88,7 +88,7 @@ class _ParsedAnswer(BackendAnswer):
         super().__init__(gateway, routed)
         # A prompt is parsed and tokenized on the event loop only if that is quick, and holds up no other request.
         has_schemas = any(name in routed.body.fields for name in routed.protocol.schema_fields)
-        is_quick = routed.stats.body_bytes <= BRIEF_BODY and routed.response_id is None and not has_schemas
+        is_quick = routed.stats.body_bytes <= INLINE_BODY_BYTES and routed.response_id is None and not has_schemas
         self._may_block = is_quick and gateway.admission.is_idle
 
     async def _parse(self, backend: Backend) -> tuple[Translator, GenerationRequest]:

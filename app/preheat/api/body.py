@@ -14,7 +14,7 @@ from preheat.utils.safe_json import parse_json
 from preheat.utils.units import KIB, MIB, format_size
 
 BODY_TIMEOUT_SECONDS = 60
-BRIEF_BODY = 64 * KIB
+INLINE_BODY_BYTES = 64 * KIB
 """A body of up to this many bytes is parsed on the event loop, since a trip to a thread would cost more."""
 _MAX_FILES = 8
 
@@ -23,7 +23,7 @@ async def read_json(request: Request, limit: int) -> dict[str, Any]:
     """Returns the fields of a body that is a JSON object."""
     body = await _read_bytes(request, limit)
     request.scope["request_stats"].body_bytes = len(body)
-    if len(body) <= BRIEF_BODY:
+    if len(body) <= INLINE_BODY_BYTES:
         return _parse_object(body)
     return await asyncio.to_thread(_parse_object, body)
 

@@ -10,7 +10,7 @@ from preheat.errors import TooLarge
 from preheat.utils.units import KIB, format_size
 
 MAX_HEADER_BYTES = 64 * KIB
-PATIENCE = 75
+CLIENT_TIMEOUT_SECONDS = 75
 """The server waits this many seconds for headers, or for a client to read on. Clients' pools close sooner."""
 
 _LINGER_SECONDS = 2  # closing at once would reset the connection, and the client would not see why
@@ -26,7 +26,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._close_after(PATIENCE)
+        self._close_after(CLIENT_TIMEOUT_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for timer in filter(None, (self._idle_timer, self._stall_timer)):
@@ -56,7 +56,7 @@ class LimitedConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         if self.cycle.response_complete and not self.transport.is_closing():  # so no pipelined request is waiting
-            self._close_after(PATIENCE)
+            self._close_after(CLIENT_TIMEOUT_SECONDS)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -71,7 +71,7 @@ class LimitedConnection(HttpToolsProtocol):
         """Aborts the connection if the client has read nothing since the last look, which also stops its reply."""
         unsent = self.transport.get_write_buffer_size()
         if unsent < unsent_before:
-            self._stall_timer = self.loop.call_later(PATIENCE, self._watch_reader, unsent)
+            self._stall_timer = self.loop.call_later(CLIENT_TIMEOUT_SECONDS, self._watch_reader, unsent)
         else:
             self.transport.abort()
 

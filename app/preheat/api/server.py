@@ -14,7 +14,7 @@ import uvicorn
 from preheat.api.app import create_app
 from preheat.api.auth import is_loopback
 from preheat.api.banner import banner_text
-from preheat.api.connection import PATIENCE, LimitedConnection
+from preheat.api.connection import CLIENT_TIMEOUT_SECONDS, LimitedConnection
 from preheat.config import Settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
@@ -75,7 +75,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=PATIENCE,
+            timeout_keep_alive=CLIENT_TIMEOUT_SECONDS,
             timeout_graceful_shutdown=int(gateway.settings.drain_time) + _GRACE_SECONDS,
         )
         super().__init__(config)

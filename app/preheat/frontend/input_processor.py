@@ -137,7 +137,7 @@ class InputProcessor:
     def _with_tool_calls_banned(self, request: GenerationRequest, tool_format: ToolFormat) -> GenerationRequest:
         """Bans the token that opens a call, for a prompt that lists tools which its reply may not call."""
         opener_token = self.codec.token_of(tool_format.opener)
-        if not opener_token:
+        if opener_token is None:
             return request
         logit_bias = {**request.sampling.logit_bias, opener_token: _BANNING_BIAS}
         return replace(request, sampling=replace(request.sampling, logit_bias=logit_bias))
@@ -209,7 +209,7 @@ def _sort_tools(prompt: Prompt) -> Prompt:
 def _sources(conversation: Conversation) -> Iterator[Source]:
     """Yields the source of every part of a conversation that can carry a cache breakpoint."""
     for message in conversation.messages:
-        for section in message.sections:
+        for section in message.text_parts:
             yield section.source
         for call in message.tool_calls:
             yield call.source

@@ -4,7 +4,7 @@ from preheat.cache import LookupResult
 from preheat.events import Cause, Divergence
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor
-from preheat.text.overlap import shared_start
+from preheat.text.overlap import common_prefix_length
 from preheat.text.source_map import PromptSpan
 from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
 
@@ -43,7 +43,7 @@ def locate(input_processor: InputProcessor, engine_request: EngineRequest, looku
     codec = input_processor.codec
     text = codec.decode(engine_request.tokens)
     cached_text = codec.decode([*engine_request.tokens[: lookup.known_tokens], *lookup.other_continuation])
-    offset = shared_start(text, cached_text)
+    offset = common_prefix_length(text, cached_text)
     spans = input_processor.spans(engine_request, decoded=text)
     if not spans:
         return Divergence.between(engine_request.request.prompt_field, offset, text, cached_text, offset)

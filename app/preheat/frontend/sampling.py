@@ -47,7 +47,7 @@ class Sampler:
             self._next_step = self._next_step._replace(uniform=self._random.random())
 
     @property
-    def draw(self) -> SamplingStep | None:
+    def sampling_step(self) -> SamplingStep | None:
         """With this a device can sample the next token. It is None if only `choose` can."""
         if self._is_seen is not None or len(self._next_step.bias) > MAX_BIASES:
             return None

@@ -78,11 +78,11 @@ class SequenceDecoder:
         self._length = 0
 
     @property
-    def draw(self) -> SamplingStep | None:
+    def sampling_step(self) -> SamplingStep | None:
         """Says how the device can sample the next token. It is None if a grammar or logprobs need the logits here."""
         if self._constraint or self._top_logprobs is not None:
             return None
-        return self._sampler.draw
+        return self._sampler.sampling_step
 
     def advance(self, result: Floats | int, prefilled: PrefillDone) -> int:
         """Takes the next token, or its logits to sample it from. Emits the text that it completes, and returns it.

@@ -109,8 +109,11 @@ class _GenerationConfig(BaseModel):
     repetition_penalty: float | None = Field(None, gt=0)
 
 
-def read_text_model(folder: Path, vocabulary: int) -> TextModel:
-    """Reads a model's text files, or raises a `StartupError`. `vocabulary` is the number of tokens in its weights."""
+def read_text_model(folder: Path, vocabulary: int = 2**32) -> TextModel:
+    """Reads a model's text files, or raises a `StartupError`.
+
+    `vocabulary` is the number of tokens in its weights. Where that is not known, every token id is allowed.
+    """
     tokenizer_config = read_json(folder / "special_tokens_map.json", required=False)
     tokenizer_config |= read_json(folder / "tokenizer_config.json", required=False)
     spellings = _special_spellings(tokenizer_config)

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 
 
-def shared_start(first: str, second: str) -> int:
+def common_prefix_length(first: str, second: str) -> int:
     """Returns the length of the texts' longest common prefix.
 
     It is a binary search, because comparing slices is far faster in Python than looping over characters.

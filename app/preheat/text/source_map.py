@@ -9,7 +9,7 @@ import secrets
 from dataclasses import dataclass, replace
 
 from preheat.chat import Conversation, Message, Source
-from preheat.text.overlap import shared_start
+from preheat.text.overlap import common_prefix_length
 from preheat.text.scanner import Scanner, discard
 
 _SECRET = secrets.token_hex(8)
@@ -68,7 +68,7 @@ class SourceMap:
             previous_end = spans[-1].end if spans else 0
             start = _find_start(prompt, part.text, mark.start() - shift, previous_end)
             shift = mark.end() - start
-            end = start + shared_start(part.text, prompt[start : start + len(part.text)])
+            end = start + common_prefix_length(part.text, prompt[start : start + len(part.text)])
             if part.skipped is None:
                 end = _end_of_json(prompt, name_end=end)
             spans.append(PromptSpan(start, end, part.source, part.skipped))
@@ -77,7 +77,7 @@ class SourceMap:
     def _marked_message(self, message: Message) -> Message:
         pieces: list[str] = []
         copied = 0
-        for section in message.sections:
+        for section in message.text_parts:
             text = message.content[section.start : section.end]
             # The mark goes after any leading white space, which a template could not trim from behind a mark.
             stripped = text.lstrip()

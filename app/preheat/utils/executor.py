@@ -64,10 +64,6 @@ class DaemonExecutor(Executor):
                 if thread.is_alive():
                     thread.join()
 
-    def stop(self) -> None:
-        """Shuts down without waiting, which is safe even if a call hangs."""
-        self.shutdown(wait=False)
-
     def _cancel_queued_work(self) -> None:
         with suppress(Empty):
             while True:

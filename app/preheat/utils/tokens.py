@@ -12,6 +12,11 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
     return np.asarray(tokens, "<u4").tobytes()
 
 
+def unpack_tokens(packed: bytes) -> list[int]:
+    """Returns the token ids that `pack_tokens` packed."""
+    return list(np.frombuffer(packed, "<u4").tolist())
+
+
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     """Returns how many leading tokens the two sequences share."""
     length = min(len(first), len(second))

@@ -36,10 +36,10 @@ def rig_with_disk(device, folder, ram=0, **options):
     cache.close()
 
 
-def cached_tokens(rig, prompt, reply=1, cuts=()):
+def cached_tokens(rig, prompt, reply=1, checkpoints=()):
     """Runs a prefix of the reference, checks its logits, and returns how many of its tokens were cached."""
     sequence = REFERENCE.submit(rig, prompt, reply)
-    sequence.cuts = set(cuts)
+    sequence.checkpoint_positions = set(checkpoints)
     rig.run()
     REFERENCE.check(sequence)
     return sequence.prefilled.usage.cached
@@ -62,7 +62,7 @@ def test_a_miss_starts_from_zeroed_buffers(device):
 def test_a_long_match_with_no_checkpoint_does_not_hide_a_short_one_with_one(device):
     rig = EngineRig(HYBRID, device)
     other = rig.submit([*REFERENCE.tokens[:120], 7, 7])
-    other.cuts = {5, 32}
+    other.checkpoint_positions = {5, 32}
     rig.run()
     assert [cached_tokens(rig, 127), cached_tokens(rig, 128), cached_tokens(rig, 37), cached_tokens(rig, 15)] == [
         32,
@@ -76,7 +76,7 @@ def test_a_long_match_with_no_checkpoint_does_not_hide_a_short_one_with_one(devi
 
 def test_a_checkpoint_at_the_prompts_end_needs_its_last_hidden_state(device):
     rig = EngineRig(HYBRID, device)
-    cached_tokens(rig, 127, cuts=[20, 64])
+    cached_tokens(rig, 127, checkpoints=[20, 64])
     assert [cached_tokens(rig, 64), cached_tokens(rig, 64)] == [20, 64]
 
 
@@ -91,7 +91,7 @@ def test_a_burst_shares_its_prefix_through_a_checkpoint(device):
 
 def test_checkpoints_outlive_a_restart_on_another_device(device, tmp_path):
     with rig_with_disk(open_device("cpu"), tmp_path) as rig:
-        cached_tokens(rig, 127, reply=5, cuts=[41, 64])
+        cached_tokens(rig, 127, reply=5, checkpoints=[41, 64])
     for prompt, expected in [(127, 127), (140, 131), (64, 41), (100, 64)]:
         with rig_with_disk(device, tmp_path) as rig:
             assert cached_tokens(rig, prompt) == expected
@@ -100,7 +100,7 @@ def test_checkpoints_outlive_a_restart_on_another_device(device, tmp_path):
 def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_one_before(tmp_path):
     device = open_device("cpu")
     with rig_with_disk(device, tmp_path) as rig:
-        cached_tokens(rig, 127, cuts=[41])
+        cached_tokens(rig, 127, checkpoints=[41])
         buffers = rig.store.read_state(0)
     states = [path for path in tmp_path.glob("*/*.snapshot") if load(path).layout.dtype != "f16"]
     last = max(states, key=lambda path: load(path).run.token_start)
@@ -126,7 +126,7 @@ def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_b
                 prompt += [rng.randrange(3)] * 13
             sequence = rig.submit(prompt, [rng.randrange(3)] * rng.randint(1, 20), rng.choice("ab"))
             sequences.append(sequence)
-            sequence.cuts = set(range(13, len(prompt), 26))
+            sequence.checkpoint_positions = set(range(13, len(prompt), 26))
             for _ in range(rng.randrange(12)):
                 rig.engine.step()
                 time.sleep(0)
@@ -141,8 +141,8 @@ def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_b
     cold = EngineRig(HYBRID, device, pages=2000)
     for number, sequence in enumerate(sequences):
         prompt = sequence.tokens[: sequence.prompt_length]
-        expected = cold.answer(prompt, sequence.reply.script, tenant=str(number)).reply.logits
-        np.testing.assert_allclose(sequence.reply.logits, expected, atol=0.02)
+        expected = cold.answer(prompt, sequence.decoder.script, tenant=str(number)).decoder.logits
+        np.testing.assert_allclose(sequence.decoder.logits, expected, atol=0.02)
 
 
 def serve(*flags):

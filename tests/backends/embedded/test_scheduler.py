@@ -28,7 +28,7 @@ def test_an_exact_repeat_runs_no_layer():
     repeat = rig.answer(tokens(50))
     assert rig.runner.computed_tokens == 50
     assert (repeat.prefilled.usage.cached, repeat.prefilled.usage.written) == (50, 0)
-    np.testing.assert_array_equal(repeat.reply.logits, first.reply.logits)
+    np.testing.assert_array_equal(repeat.decoder.logits, first.decoder.logits)
 
 
 @pytest.mark.parametrize("question", [0, 5])
@@ -47,7 +47,7 @@ def test_a_burst_survives_its_leaders_hang_up():
     leader.cancelled = True
     rig.run()
     assert rig.runner.computed_tokens == 200 + 3
-    assert all(isinstance(sequence.reply.last_event, SequenceFinished) for sequence in others)
+    assert all(isinstance(sequence.decoder.last_event, SequenceFinished) for sequence in others)
 
 
 def test_tenants_share_no_work_in_flight():
@@ -71,7 +71,7 @@ def test_a_short_prompt_passes_its_tenants_long_one():
     long = rig.submit(tokens(600))
     short = rig.submit(tokens(20, seed=1))
     rig.engine.step()
-    assert short.reply.ending
+    assert short.decoder.ending
     assert long.computed == 44
 
 
@@ -82,7 +82,7 @@ def test_decoding_advances_in_every_step_of_a_long_prefill():
     long = rig.submit(tokens(600, seed=1))
     for _ in range(10):
         rig.engine.step()
-    assert len(decoding.reply.logits) == 11
+    assert len(decoding.decoder.logits) == 11
     assert 0 < long.computed < 600
 
 
@@ -104,9 +104,9 @@ def test_a_tenant_that_fills_the_engine_makes_room_for_another(room):
     rig.engine.step()
     other = rig.submit(tokens(17), tenant="other")
     rig.engine.step()
-    assert other.reply.ending
+    assert other.decoder.ending
     rig.run()
-    assert all(sequence.reply.ending for sequence in flood)
+    assert all(sequence.decoder.ending for sequence in flood)
 
 
 def test_small_requests_pass_a_large_one_that_does_not_fit_and_do_not_starve_it():
@@ -116,16 +116,16 @@ def test_small_requests_pass_a_large_one_that_does_not_fit_and_do_not_starve_it(
     large = rig.submit(tokens(980, 1), tenant="b")
     small = rig.submit(tokens(10, 2), tenant="c")
     rig.engine.step()
-    assert (bool(small.reply.ending), large.computed) == (True, 0)
+    assert (bool(small.decoder.ending), large.computed) == (True, 0)
     for seed in range(100):
         if seed % 10 == 0:
             rig.submit(tokens(40, seed), script=range(200), tenant=f"small {seed}")
         rig.engine.step()
-        if decoding.reply.ending:
+        if decoding.decoder.ending:
             break
     for _ in range(8):
         rig.engine.step()
-    assert large.reply.ending
+    assert large.decoder.ending
     rig.run()
 
 
@@ -134,7 +134,7 @@ def test_a_prompt_as_large_as_the_pool_repeats_from_the_cache():
     first = rig.answer(tokens(61), [1, 2, 3])
     repeat = rig.answer(tokens(61), [1, 2, 3])
     assert repeat.prefilled.usage.cached == 61
-    np.testing.assert_allclose(repeat.reply.logits, first.reply.logits, atol=1e-5)
+    np.testing.assert_allclose(repeat.decoder.logits, first.decoder.logits, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -154,7 +154,7 @@ def test_random_traffic_in_a_tiny_pool_gives_cold_logits(seed):
         if sequence.cancelled:
             continue
         cold = EngineRig("qwen3", CPU).answer(sequence.tokens[:-1])
-        np.testing.assert_allclose(sequence.reply.logits[-1], cold.reply.logits[0], atol=0.01)
+        np.testing.assert_allclose(sequence.decoder.logits[-1], cold.decoder.logits[0], atol=0.01)
 
 
 def test_pages_are_offloaded_in_a_pause_or_after_a_while_without_one(monkeypatch):

@@ -5,7 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from preheat.backends.llamacpp.slots.checkpoints import LAG, MAX_REWIND_GAP, CheckpointRules, InSlotCheckpoints
+from preheat.backends.llamacpp.slots.checkpoints import (
+    LAST_CHECKPOINT_LAG,
+    MAX_REWIND_GAP,
+    CheckpointRules,
+    InSlotCheckpoints,
+)
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
 from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
 from tests.support.server import Server, wait_until
@@ -34,7 +39,7 @@ def check_turn(server, conversation, min_cached):
 
 def history_length(conversation):
     """Returns how many tokens of the conversation's last prompt its next turn must hit."""
-    return prompt_tokens(conversation.last) - LAG
+    return prompt_tokens(conversation.last) - LAST_CHECKPOINT_LAG
 
 
 @pytest.mark.parametrize(
@@ -122,7 +127,7 @@ def test_the_system_prompt_and_tools_still_hit_after_a_long_conversation(gguf, t
         for _ in range(24):
             conversation.turn(server)
         newcomer, _ = Conversation(1, **fields).turn(server)
-        assert cached(newcomer) > prompt_tokens(first) - 100 - LAG
+        assert cached(newcomer) > prompt_tokens(first) - 100 - LAST_CHECKPOINT_LAG
 
 
 def test_conversations_that_take_turns_in_one_slot_keep_the_system_prompts_checkpoint():
@@ -138,7 +143,7 @@ def test_a_repeat_does_not_abort_a_hybrid_model(gguf, tmp_path):
     """Some builds abort if a prompt ends just where the slot, or one of its checkpoints, does."""
     tokens = [ord(letter) - 33 for letter in words(300, 0).replace(" ", "x")]
     with serve(gguf["qwen35"], tmp_path, "-np 1") as server:
-        for length in (300, 300, 300 - LAG, 300 - LAG, 300, 1, 1):
+        for length in (300, 300, 300 - LAST_CHECKPOINT_LAG, 300 - LAST_CHECKPOINT_LAG, 300, 1, 1):
             body = {"prompt": tokens[:length], "max_tokens": 1, "temperature": 0}
             assert server.http.post("/v1/completions", json=body).status_code == 200
         assert details(server)["restarts"] == 0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from preheat.cache import Lease
-from preheat.cache.index.tree import unpack_tokens
 from preheat.identity import Namespace
+from preheat.utils.tokens import unpack_tokens
 from tests.support.pages import Bench, fake_kv, namespace_of
 
 NAMESPACES = [namespace_of("a"), namespace_of("a", "salted"), namespace_of("b")]

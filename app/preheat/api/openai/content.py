@@ -65,7 +65,7 @@ def read_message(role: Role, content: Sequence[Part], json_path: str, ttl: float
         text_parts.append(TextPart(start, start + len(text), part.source(text_path, ttl)))
     joined_text = "\n".join(part["text"] for part in all_parts if "text" in part)
     has_media = len(text_parts) < len(all_parts)
-    return Message(role, joined_text, parts=tuple(all_parts) if has_media else (), sections=tuple(text_parts))
+    return Message(role, joined_text, parts=tuple(all_parts) if has_media else (), text_parts=tuple(text_parts))
 
 
 def with_final_breakpoint(message: Message, source: Source) -> Message:
@@ -76,9 +76,9 @@ def with_final_breakpoint(message: Message, source: Source) -> Message:
         *earlier_calls, last_call = message.tool_calls
         last_call = replace(last_call, source=Source(last_call.source.json_path, source.ttl))
         return replace(message, tool_calls=(*earlier_calls, last_call))
-    *earlier_parts, last_part = message.sections or [TextPart(0, len(message.content), source)]
+    *earlier_parts, last_part = message.text_parts or [TextPart(0, len(message.content), source)]
     last_part = replace(last_part, source=Source(last_part.source.json_path, source.ttl))
-    return replace(message, sections=(*earlier_parts, last_part))
+    return replace(message, text_parts=(*earlier_parts, last_part))
 
 
 def text_of(part: Part, json_path: str) -> str:

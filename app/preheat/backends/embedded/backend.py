@@ -42,8 +42,7 @@ class EmbeddedBackend(TokenBackend):
     kind = "embedded"
     context: int
 
-    def __init__(self, model: LoadedModel, worker: Worker, device: str, *, sort_tools: bool = False) -> None:
-        """`sort_tools` has no effect here, since tools are sorted before a request reaches any backend."""
+    def __init__(self, model: LoadedModel, worker: Worker, device: str) -> None:
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
@@ -96,7 +95,7 @@ class EmbeddedBackend(TokenBackend):
             engine_request.tokens, engine_request.namespace, decoder, engine_request.write_options
         )
         if self._pool.state_pool:
-            sequence.cuts = self._checkpoint_positions(engine_request)
+            sequence.checkpoint_positions = self._checkpoint_positions(engine_request)
         self._worker.submit(self._engine, sequence)
         try:
             while True:

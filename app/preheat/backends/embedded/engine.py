@@ -111,7 +111,7 @@ class Engine:
             lease.commit(sequence.tokens, end, last_hidden_state.astype(_HIDDEN_STATE_DTYPE).tobytes())
         elif not chunk.wants_logits or end % PAGE_SIZE == 0:
             lease.commit(sequence.tokens, end)
-        if end in sequence.cuts:
+        if end in sequence.checkpoint_positions:
             self.scheduler.take_checkpoint(sequence, lease)
 
     def _append_tokens(self, results: dict[EngineSequence, Floats | int]) -> dict[EngineSequence, _Ending]:
@@ -123,11 +123,11 @@ class Engine:
         has_first_token = any(len(sequence.tokens) == sequence.prompt_length for sequence in results)
         for sequence, result in results.items():
             try:
-                sequence.tokens.append(sequence.reply.advance(result, sequence.prefilled))
+                sequence.tokens.append(sequence.decoder.advance(result, sequence.prefilled))
             except RequestError as error:
                 endings[sequence] = error
-            if sequence.reply.ending:
-                endings[sequence] = sequence.reply.ending
+            if sequence.decoder.ending:
+                endings[sequence] = sequence.decoder.ending
         if has_first_token:
             self.outbox.flush(urgent=True)
         return endings
@@ -143,4 +143,4 @@ class Engine:
         try:
             self.scheduler.remove(sequence, used=trust_device, checkpoint=trust_device)
         finally:
-            sequence.reply.emit(ending)
+            sequence.decoder.emit(ending)

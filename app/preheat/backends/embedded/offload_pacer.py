@@ -52,7 +52,5 @@ class OffloadPacer:
             while time.monotonic() < deadline and queue.advance(wait=is_overdue):
                 pass
             self.is_busy = bool(queue)
-        state_pool = self._pool.state_pool
-        if state_pool and state_pool.offload:
-            state_pool.save(queue)
+        self._pool.offload_checkpoints()
         return moved

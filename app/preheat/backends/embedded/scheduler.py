@@ -8,14 +8,13 @@ and a chunk of prefill (chunked prefill). When pages run out, a sequence is pree
 from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
 
 from preheat.backends.embedded.sequence import EngineSequence
+from preheat.backends.scheduling import Prefill, TenantTurns
 from preheat.cache import Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.throughput import Throughput
-from preheat.utils.tokens import common_prefix
 
 Schedule = dict[EngineSequence, int]
 """Each of these sequences computes so many tokens in one step."""
@@ -41,8 +40,7 @@ class Scheduler:
         self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
-        self._last_admission: dict[str, int] = {}  # by tenant, as a number from `_admissions`
-        self._admissions = count(1)
+        self._turns = TenantTurns()
         self._prefill_speed = Throughput()  # in tokens, each weighted by `_token_cost`
 
     def __iter__(self) -> Iterator[EngineSequence]:
@@ -82,7 +80,7 @@ class Scheduler:
     def take_checkpoint(self, sequence: EngineSequence, lease: Lease) -> None:
         """Offers the cache a hybrid model's recurrent state, as it is after the sequence's computed tokens."""
         read_state = partial(self._store.read_state, sequence.state_index)
-        lease.keep_state(sequence.tokens, sequence.computed, read_state)
+        lease.take_checkpoint(sequence.tokens, sequence.computed, read_state)
 
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
@@ -96,7 +94,7 @@ class Scheduler:
         untried = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
         blocked: list[EngineSequence] = []  # These did not fit, and each is at most half as long as the one before.
         while untried:
-            tenant = min(untried, key=lambda name: (running_by_tenant[name], self._last_admission.get(name, 0)))
+            tenant = self._turns.next_tenant(untried, running_by_tenant)
             sequence = untried[tenant].popleft()
             if not untried[tenant]:
                 del untried[tenant]
@@ -105,7 +103,7 @@ class Scheduler:
                 continue
             if self._start_by_making_room(sequence, running_by_tenant):
                 running_by_tenant[tenant] += 1
-                self._last_admission[tenant] = next(self._admissions)
+                self._turns.record_turn(tenant)
                 for overtaken in blocked:
                     overtaken.overtakers.add(sequence)
             elif len(self.running) == self._max_sequences:
@@ -193,15 +191,16 @@ class Scheduler:
             return False  # A few tokens are cheaper to compute again than to wait a step for.
         sequence.leader = (leader, shared)
         if self.pool.state_pool:
-            leader.cuts.add(shared)
+            leader.checkpoint_positions.add(shared)
         return True
 
     def _possible_leaders(self, sequence: EngineSequence) -> dict[EngineSequence, int]:
         """Finds the namespace's sequences that are still prefilling a shared prefix, each with that prefix's length."""
         leaders = {}
         for other in self.running:
-            if other.computed < other.prompt_length and other.namespace == sequence.namespace:
-                shared = min(common_prefix(sequence.tokens, other.tokens), other.write_options.max_cached_tokens)
+            if other.computed < other.prompt_length:
+                prefill = Prefill(other.namespace, other.tokens, other.write_options.max_cached_tokens)
+                shared = prefill.reusable_by(sequence.namespace, sequence.tokens)
                 if shared > other.computed:
                     leaders[other] = shared
         return leaders
@@ -258,7 +257,7 @@ class Scheduler:
         self._store.write_state(sequence.state_index, lease.state or bytes(state_bytes))
         # Where this prompt branches off an earlier one, a later prompt may too, so that is worth a checkpoint.
         branch = min(lease.lookup.known_tokens, sequence.prompt_length)
-        sequence.cuts |= {branch, sequence.prompt_length}
+        sequence.checkpoint_positions |= {branch, sequence.prompt_length}
 
     def _queue_of(self, sequence: EngineSequence) -> deque[EngineSequence]:
         """Returns the queue of the sequence's tenant, for the caller to put the sequence in."""

@@ -19,14 +19,14 @@ class EngineSequence:
         self,
         prompt: Iterable[int],
         namespace: Namespace,
-        reply: SequenceDecoder,
+        decoder: SequenceDecoder,
         write_options: WriteOptions = WriteOptions(),
     ) -> None:
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
         self.namespace = namespace
         self.tenant = namespace.tenant
-        self.reply = reply
+        self.decoder = decoder
         self.write_options = write_options
         self.cancelled = False
         self.computed = 0
@@ -38,7 +38,7 @@ class EngineSequence:
         """Each lower tier loaded this many of the prompt's tokens to the device. Tiers are in the prompt's order."""
         self._fewest_cached = self.prompt_length + 1
 
-        self.cuts: set[int] = set()
+        self.checkpoint_positions: set[int] = set()
         """A hybrid model takes checkpoints at these positions, and also where the sequence stops."""
         self.state_index = 0
         """While the sequence runs on a hybrid model, the store keeps its recurrent state under this index."""
@@ -60,12 +60,12 @@ class EngineSequence:
         start = self.computed
         end = start + tokens
         wants_logits = end == len(self.tokens)
-        sampling = self.reply.draw
+        sampling = self.decoder.sampling_step
         return SequenceChunk(self.tokens[start:end], start, lease.pages, wants_logits, sampling, self.state_index)
 
     def limit_to_next_cut(self, tokens: int) -> int:
         """Shortens a chunk so that it passes no cut, since a checkpoint can be taken only at the end of a step."""
-        distances = [cut - self.computed for cut in self.cuts if cut > self.computed]
+        distances = [position - self.computed for position in self.checkpoint_positions if position > self.computed]
         return min([tokens, *distances])
 
     def count_hits(self, lease: Lease) -> None:

@@ -22,7 +22,7 @@ from preheat.devices.uniform import UnsupportedSpec
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
 from preheat.identity import ModelIdentity
-from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.kv_layout import PAGE_SIZE
 from preheat.kv_spec import CacheSpec
 from preheat.utils.hub import find_model, read_json
 from preheat.utils.units import format_size
@@ -65,10 +65,7 @@ def open_embedded(models: Mapping[str, ModelSettings], settings: Settings) -> di
         with _startup_errors(name):
             loaded_models[name] = _allocate(fetched, device, budget // len(models), outbox)
     worker = Worker()
-    return {
-        name: EmbeddedBackend(loaded, worker, device.name, sort_tools=models[name].sort_tools)
-        for name, loaded in loaded_models.items()
-    }
+    return {name: EmbeddedBackend(loaded, worker, device.name) for name, loaded in loaded_models.items()}
 
 
 @contextmanager
@@ -160,8 +157,3 @@ def add_pool(cache: PrefixCache, store: AnyStore, spec: CacheSpec, page_bytes: i
         # The state pool takes all layers to be of one size. So far, devices refuse any spec in which they are not.
         state_pool_size = StatePoolSize(checkpoint_bytes, layers, spec.state_bytes // layers)
     return cache.add_pool(store, page_bytes, spec.row_layout, state_pool_size)
-
-
-def row_layout(spec: CacheSpec) -> RowLayout:
-    """This is the name under which benchmarks/tiers.py reads `CacheSpec.row_layout`."""
-    return spec.row_layout

@@ -58,7 +58,7 @@ class LlamaBackend(TokenBackend):
 
     @property
     def unavailable_reason(self) -> str | None:
-        return self._server.fault
+        return self._server.unavailable_reason
 
     @property
     def summary(self) -> str:
@@ -76,7 +76,7 @@ class LlamaBackend(TokenBackend):
             "slots": len(slot_cache.slots.all),
             "cache_mode": self._cache_mode,
             "fallback": slot_cache.engine.probe.fallback,
-            "in_slot_checkpoints": self._launched.has_checkpoints,
+            "in_slot_checkpoints": self._launched.has_in_slot_checkpoints,
             **transfer_counts,
             "restarts": self._server.restarts,
             "media_requests": self._media_requests,
@@ -95,7 +95,7 @@ class LlamaBackend(TokenBackend):
 
     def attach(self, cache: Cache) -> None:
         super().attach(cache)
-        self._slot_cache = self._launched.slot_cache(cache.prefixes)
+        self._slot_cache = self._launched.build_slot_cache(cache.prefixes)
         self._is_attached = True
         self._server.supervise(self._relaunch, self._on_tick, self._is_in_use)
 
@@ -114,7 +114,7 @@ class LlamaBackend(TokenBackend):
 
     async def find(self, engine_request: EngineRequest) -> LookupResult:
         prompt = await self._codec.run(self._landmarks.slot_prompt, engine_request)
-        return self._slot_cache.with_slots(prompt, await self._slot_cache.find_in_tiers(prompt))
+        return self._slot_cache.add_slot_hits(prompt, await self._slot_cache.find_in_tiers(prompt))
 
     async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
         """Validates a finished reply against its schema, since llama-server cannot enforce every keyword."""
@@ -169,11 +169,11 @@ class LlamaBackend(TokenBackend):
     async def _relaunch(self) -> None:
         """Replaces a llama-server that has ended. Its slots went with it, so the new one gets a new slot cache."""
         await self._launch()
-        self._slot_cache = self._launched.slot_cache(self.cache.prefixes)
+        self._slot_cache = self._launched.build_slot_cache(self.cache.prefixes)
 
     def _on_tick(self) -> None:
         """Lets the present slot cache, which every restart replaces, save and clear its idle slots."""
-        self._slot_cache.tend()
+        self._slot_cache.maintain_idle_slots()
 
     def _body_and_prompt(self, engine_request: EngineRequest) -> tuple[dict[str, Any], SlotPrompt]:
         """Does both blocking steps of starting a prompt, so that they take one trip to a thread."""
@@ -184,8 +184,8 @@ class LlamaBackend(TokenBackend):
 
     async def _generate_choice(self, generation: SlotGeneration) -> Generation:
         """Starts a generation, and yields its outputs. Closing the generator tells the generation to stop."""
-        self._server.check()
-        if generation.keeper is not self._slot_cache:  # it was made for a llama-server that has since been replaced
+        self._server.raise_if_unavailable()
+        if generation.slot_cache is not self._slot_cache:  # it was made for a llama-server that has since been replaced
             raise EngineLost
         earlier = list(self._generations)
         self._generations.append(generation)
@@ -205,7 +205,7 @@ class LlamaBackend(TokenBackend):
 
     def _abandon(self, generation: SlotGeneration) -> None:
         """Marks a generation as no longer read. One that has a slot stays listed until it has given the slot back."""
-        generation.abandoned = True
+        generation.is_abandoned = True
         if generation.task:
             generation.task.add_done_callback(lambda _: self._generations.remove(generation))
         else:
@@ -216,7 +216,7 @@ class LlamaBackend(TokenBackend):
         was_running = self._is_attached and not self.unavailable_reason
         self._server.stop_supervising()
         for generation in self._generations:
-            generation.abandoned = True
+            generation.is_abandoned = True
         if was_running:
             await self._server.end_if_frozen(probes=1)  # saving from a frozen process would only run out the time
             await self._save_slots()
@@ -226,7 +226,7 @@ class LlamaBackend(TokenBackend):
         """Saves the slots' unsaved tokens at shutdown, and gives up with a warning if that takes too long."""
         slot_cache = self._slot_cache
         lengths = [slot.contents.length for slot in slot_cache.slots.all if slot.contents]
-        expected_seconds = sum(slot_cache.engine.costs.save(length) for length in lengths)
+        expected_seconds = sum(slot_cache.engine.costs.save_seconds(length) for length in lengths)
         timeout_seconds = _SHUTDOWN_BASE_SECONDS + _SHUTDOWN_SAVE_FACTOR * expected_seconds
         try:
             async with asyncio.timeout(timeout_seconds):

@@ -9,7 +9,7 @@ from blake3 import blake3
 from preheat.backends.llamacpp.http.bodies import messages_body
 from preheat.backends.llamacpp.locked_lru import LockedLRU
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
-from preheat.backends.llamacpp.slots.checkpoints import LAG
+from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG
 from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, SlotPrompt
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
@@ -49,9 +49,10 @@ class Landmarks:
             if conversation.has_media:
                 tokens += self._media_stand_ins(engine_request, conversation)
 
-        # The history ends at least `LAG - 1` tokens early. llama-server's own last checkpoint is then one token before
+        # The history ends at least this many tokens early.
+        # llama-server's own last checkpoint is then one token before
         # that end, which is just what going back to it takes.
-        history_length = max(len(tokens) - max(transient_tokens, LAG - 1), 1)
+        history_length = max(len(tokens) - max(transient_tokens, LAST_CHECKPOINT_LAG - 1), 1)
         text_length = len(engine_request.tokens)
         max_restorable = min(text_length, len(tokens) - 1)
         write_options = engine_request.write_options

@@ -16,7 +16,7 @@ from preheat.backends.llamacpp.server.flags import Flags
 from preheat.backends.llamacpp.server.process import free_device_memory
 from preheat.backends.llamacpp.server.sizing import (
     AGENT_CONTEXT,
-    MOST_SLOTS,
+    MAX_SLOTS,
     SMALL_CONTEXT,
     KVBudget,
     SlotSize,
@@ -28,7 +28,7 @@ from preheat.backends.llamacpp.slots.cache import SlotCache
 from preheat.backends.llamacpp.slots.checkpoints import CheckpointRules
 from preheat.backends.llamacpp.slots.costs import Costs
 from preheat.backends.llamacpp.slots.engine import SlotEngine
-from preheat.backends.llamacpp.slots.pool import Slots
+from preheat.backends.llamacpp.slots.pool import SlotPool
 from preheat.backends.llamacpp.slots.store import SlotStore
 from preheat.backends.llamacpp.slots.transfers import Transfers
 from preheat.cache import PrefixCache
@@ -56,7 +56,7 @@ class Launched:
     identity: ModelIdentity
     former_identity: ModelIdentity | None
     """The identity under which release 0.1.0 stored this model's state, if that state can still be used."""
-    has_checkpoints: bool
+    has_in_slot_checkpoints: bool
     """False if llama-server's in-slot checkpoints are turned off."""
 
     @property
@@ -64,7 +64,7 @@ class Launched:
         """The number of tokens that each slot can hold."""
         return _slot_context(self.props)
 
-    def slot_cache(self, cache: PrefixCache) -> SlotCache:
+    def build_slot_cache(self, cache: PrefixCache) -> SlotCache:
         """Builds the `SlotCache` that moves this llama-server's slots to and from the cache."""
         engine = self.engine
         transfers = None
@@ -78,7 +78,7 @@ class Launched:
                 former_is_whole=_was_stored_whole(engine.probe),
             )
             transfers = Transfers(engine, store, self.staging, cache)
-        return SlotCache(engine, Slots(self.props["total_slots"]), transfers, cache)
+        return SlotCache(engine, SlotPool(self.props["total_slots"]), transfers, cache)
 
 
 class Launcher:
@@ -129,7 +129,7 @@ class Launcher:
             sliding_window,
             identity,
             former_identity,
-            has_checkpoints=rules.limit > 0,
+            has_in_slot_checkpoints=rules.limit > 0,
         )
 
     async def _start_and_probe(
@@ -144,13 +144,13 @@ class Launcher:
         flags = self._flags
         slots_are_given = flags.has(*flag_names.SLOTS)
         if flags.has(*flag_names.CONTEXT):
-            return [] if slots_are_given else ["-np", str(MOST_SLOTS)]
+            return [] if slots_are_given else ["-np", str(MAX_SLOTS)]
 
         name = self._server.model.name
         if facts.context is None:
             logger.warning("%s does not state its context, so it gets %d tokens. -c sets it", name, SMALL_CONTEXT)
         model_context = facts.context or SMALL_CONTEXT
-        size = SlotSize(flags.count(*flag_names.SLOTS) or MOST_SLOTS, model_context)
+        size = SlotSize(flags.count(*flag_names.SLOTS) or MAX_SLOTS, model_context)
         if model_context > SMALL_CONTEXT:
             token_bytes, budget = await self._measure_memory(size.slots)
             size = choose_size(model_context, token_bytes, budget, size.slots if slots_are_given else None)

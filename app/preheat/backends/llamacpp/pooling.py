@@ -9,9 +9,9 @@ from preheat.backends.base import Capabilities, PoolingBackend
 from preheat.backends.llamacpp.model.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import flags as flag_names
 from preheat.backends.llamacpp.server.flags import Flags
-from preheat.backends.llamacpp.server.sizing import MOST_SLOTS, SMALL_CONTEXT
+from preheat.backends.llamacpp.server.sizing import MAX_SLOTS, SMALL_CONTEXT
 from preheat.backends.llamacpp.server.supervisor import LlamaServer
-from preheat.backends.llamacpp.slots.pool import Slots
+from preheat.backends.llamacpp.slots.pool import SlotPool
 from preheat.chat import GenerationRequest, check_tokens
 from preheat.events import Pooled
 from preheat.identity import CacheScope
@@ -35,14 +35,14 @@ class LlamaPoolingBackend(PoolingBackend):
         self._flags = flags
         self._facts = facts
         self._purpose = purpose
-        self._turns = Slots(1)
+        self._turns = SlotPool(1)
         """The whole server counts as one slot here, which gives it the slots' fair queue."""
         self._last_scope: CacheScope | None = None
         """The scope whose inputs the slots may hold. With None, they are erased before the next turn."""
 
     @property
     def unavailable_reason(self) -> str | None:
-        return self._server.fault
+        return self._server.unavailable_reason
 
     @property
     def summary(self) -> str:
@@ -92,7 +92,7 @@ class LlamaPoolingBackend(PoolingBackend):
     def _launch_flags(self) -> list[str]:
         """Returns the operator's flags, with the mode, the slots and the context that this model needs."""
         flags = self._flags
-        slots = flags.count(*flag_names.SLOTS) or MOST_SLOTS
+        slots = flags.count(*flag_names.SLOTS) or MAX_SLOTS
         default_slot_context = min(self._facts.context or SMALL_CONTEXT, SMALL_CONTEXT)
         total_context = flags.count(*flag_names.CONTEXT) or slots * default_slot_context
         mode = "--reranking" if self._purpose == "rerank" else "--embeddings"
@@ -116,7 +116,7 @@ class LlamaPoolingBackend(PoolingBackend):
 
         The turn lasts until llama-server has answered, even if the client hangs up.
         """
-        self._server.check()
+        self._server.raise_if_unavailable()
         turn = await self._turns.acquire(scope.tenant, lambda free_slots: free_slots[0])
         work = asyncio.create_task(self._compute(scope, body))
         work.add_done_callback(lambda _: self._turns.release(turn))

@@ -25,7 +25,6 @@ from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from preheat.kv_layout import CROSS_ATTENTION, PAGE_SIZE, RowLayout
 
 _MAX_RUNNING_PER_TENANT = 2
-_UNLIMITED_VOCABULARY = 2**32  # the number of logits is not known until the decoder has run
 
 
 @dataclass
@@ -55,7 +54,7 @@ class SpeechBackend(GeneratingBackend):
 
     def __init__(self, export: Export) -> None:
         assert export.encoder
-        self._text_model = read_text_model(export.folder, _UNLIMITED_VOCABULARY)
+        self._text_model = read_text_model(export.folder)
         self._speech_model = read_speech_model(export.folder, self._text_model.tokenizer)
         self._runner = OnnxRunner(export, max_running_per_tenant=_MAX_RUNNING_PER_TENANT)
         self._graph = self._runner.graph

@@ -10,6 +10,7 @@ import numpy as np
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import DecodeSession, Graph, row_layout
 from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
+from preheat.backends.scheduling import Prefill
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
 from preheat.devices.base import Floats
@@ -23,7 +24,6 @@ from preheat.identity import ModelIdentity
 from preheat.kv_layout import PAGE_SIZE
 from preheat.text.grammar import Constraint
 from preheat.utils.hub import read_json
-from preheat.utils.tokens import common_prefix
 
 _PREFILL_CHUNK_TOKENS = 128  # other requests' steps run between the chunks
 _DEFAULT_CONTEXT_TOKENS = 2048
@@ -54,7 +54,7 @@ class TextBackend(TokenBackend):
         self._text_model = read_text_model(export.folder, vocabulary_size)
         self._cost_model = CostModel()
         self.input_processor = InputProcessor(self._text_model, self.identity, self.context)
-        self._prefills: dict[asyncio.Event, EngineRequest] = {}
+        self._prefills: dict[asyncio.Event, Prefill] = {}
         """This has each request that is in its prefill, under the event that is set when the prefill ends."""
 
     def attach(self, cache: Cache) -> None:
@@ -125,11 +125,13 @@ class TextBackend(TokenBackend):
         tokens = engine_request.tokens
         leaders_finished = [
             finished
-            for finished, earlier_request in self._prefills.items()
-            if _reusable_tokens(earlier_request, engine_request) >= PAGE_SIZE
+            for finished, prefill in self._prefills.items()
+            if prefill.reusable_by(engine_request.namespace, tokens) >= PAGE_SIZE
         ]
         finished = asyncio.Event()
-        self._prefills[finished] = engine_request
+        self._prefills[finished] = Prefill(
+            engine_request.namespace, tokens, engine_request.write_options.max_cached_tokens
+        )
         try:
             for leader_finished in leaders_finished:
                 await leader_finished.wait()
@@ -181,13 +183,6 @@ def _usable_context(config: Mapping[str, Any]) -> int:
     if scaling == "dynamic":
         return rope.get("original_max_position_embeddings") or context
     return context
-
-
-def _reusable_tokens(leader: EngineRequest, follower: EngineRequest) -> int:
-    """Returns how many of the follower's tokens will be in the cache once the leader has finished its prefill."""
-    if leader.namespace != follower.namespace:
-        return 0
-    return min(common_prefix(leader.tokens, follower.tokens), leader.write_options.max_cached_tokens)
 
 
 def _probe(graph: Graph) -> int:

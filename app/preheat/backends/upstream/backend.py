@@ -26,7 +26,6 @@ from preheat.utils.hub import find_model
 
 _HEALTH_CHECK_INTERVAL_SECONDS = 2.0
 _MAX_REMEMBERED_RESPONSES = 100_000
-_UNLIMITED_VOCABULARY = 2**32  # only the upstream knows how many logits its model has
 
 
 def open_upstreams(models: Mapping[str, ModelSettings], settings: Settings) -> dict[str, Backend]:
@@ -55,7 +54,7 @@ class UpstreamBackend(RelayingBackend):
         self._router = Router(self._replicas)
         self._text_model: TextModel | None = None
         if model.tokenizer:
-            self._text_model = read_text_model(find_model(model.tokenizer, TEXT_FILES), _UNLIMITED_VOCABULARY)
+            self._text_model = read_text_model(find_model(model.tokenizer, TEXT_FILES))
         self.capabilities = Capabilities(
             tasks=("text", "embeddings", "rerank"),
             routes_by_tokens=self._text_model is not None and len(self._replicas) > 1,

@@ -11,7 +11,7 @@ from blake3 import blake3
 from preheat.backends.relay import PromptPart, RawRequest
 from preheat.backends.upstream.prefixes import KEY_BYTES
 from preheat.events import Cause, Divergence, Explanation
-from preheat.text.overlap import shared_start
+from preheat.text.overlap import common_prefix_length
 from preheat.utils.fair_lru import FairLRU
 from preheat.utils.units import DAY, MIB
 
@@ -144,4 +144,4 @@ def _shared_characters(new_part: PromptPart, old_part: PromptPart | None) -> int
     """Returns the length of the two parts' common start, which is 0 if their roles differ."""
     if old_part is None or old_part.role != new_part.role:
         return 0
-    return shared_start(new_part.text, old_part.text)
+    return common_prefix_length(new_part.text, old_part.text)

@@ -50,7 +50,7 @@ class Lease(PageHold):
             checkpoint.last_used = self._context.clock()
             self._checkpoints.append(checkpoint)
 
-    def keep_state(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
+    def take_checkpoint(self, tokens: Sequence[int], length: int, read: Callable[[], bytes]) -> None:
         """Takes a checkpoint after the first `length` tokens, which must be committed.
 
         `read` fetches the recurrent state from the device. It is called without the lock, and only if need be.

@@ -1,6 +1,6 @@
 """A `StatePool` holds one hybrid model's checkpoints in the device tier, beside its `PagePool`."""
 
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +33,6 @@ class StatePool(RamTier):
         self.lower_tiers = lower_tiers
         self.layout = RowLayout(CONVOLUTION, ((size.layer_bytes // PAGE_SIZE, 0),) * size.layers)
         self._unsaved: dict[Node, None] = {}  # This is an ordered set, the oldest first.
-
-    @property
-    def offload(self) -> Collection[Node]:
-        """Returns the checkpoints that are still to be written to the lower tiers."""
-        return self._unsaved
 
     def along(self, namespace: Namespace, tokens: bytes, match: Match, *, in_any_tier: bool) -> Iterator[Checkpoint]:
         """Yields the checkpoints inside a match, the deepest first: those in any tier, or only those in this pool."""

@@ -17,10 +17,10 @@ from typing import NamedTuple, Self
 
 from blake3 import blake3
 
-from preheat.cache.index.tree import PACKED_PAGE_BYTES, unpack_tokens
+from preheat.cache.index.tree import PACKED_PAGE_BYTES
 from preheat.identity import STATE_MARK
 from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
-from preheat.utils.tokens import TOKEN_BYTES
+from preheat.utils.tokens import TOKEN_BYTES, unpack_tokens
 
 DIGEST_BYTES = 16
 """The hashes in a `PartLabel` have this many bytes."""

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from preheat.cache.index.tree import PACKED_PAGE_BYTES, Match, Node, NodeFilter, unpack_tokens
+from preheat.cache.index.tree import PACKED_PAGE_BYTES, Match, Node, NodeFilter
 from preheat.identity import Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.fair_lru import FairLRU
-from preheat.utils.tokens import TOKEN_BYTES
+from preheat.utils.tokens import TOKEN_BYTES, unpack_tokens
 
 Loss = Literal["evicted", "expired", "no_snapshot"]
 """A loss says why tokens that were cached cannot hit. `no_snapshot` means that no checkpoint follows them."""

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-import numpy as np
-
 from preheat.cache.write_options import Retention
 from preheat.identity import STATE_MARK, Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE, pages_for
@@ -28,11 +26,6 @@ _tokens_of = attrgetter("tokens")
 def split_into_pages(tokens: bytes) -> list[bytes]:
     """Cuts packed tokens into pages, of which the last may be partial."""
     return [tokens[start : start + PACKED_PAGE_BYTES] for start in range(0, len(tokens), PACKED_PAGE_BYTES)]
-
-
-def unpack_tokens(tokens: bytes) -> list[int]:
-    """Returns the token ids that `pack_tokens` packed."""
-    return list(np.frombuffer(tokens, "<u4").tolist())
 
 
 @dataclass(eq=False, slots=True)

@@ -163,5 +163,5 @@ class SnapshotTier(Tier[Stored]):
             logger.warning("%s did not finish its writes in %d s", self.description, self.flush_timeout_seconds)
 
     def _stop_threads(self) -> None:
-        self._writer.stop()
-        self._readers.stop()
+        self._writer.shutdown(wait=False)
+        self._readers.shutdown(wait=False)

@@ -191,6 +191,6 @@ def _merge_turn(messages: Sequence[Message]) -> Message:
                 start += len("\n")
             texts.append(message.content)
             joined_length = start + len(message.content)
-        text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.sections)
+        text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.text_parts)
     tool_calls = tuple(call for message in messages for call in message.tool_calls)
-    return replace(messages[0], content="\n".join(texts), sections=tuple(text_parts), tool_calls=tool_calls)
+    return replace(messages[0], content="\n".join(texts), text_parts=tuple(text_parts), tool_calls=tool_calls)

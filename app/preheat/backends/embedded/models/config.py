@@ -7,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 
 from preheat.errors import StartupError
-from preheat.kv_layout import PAGE_SIZE
 from preheat.kv_spec import AttentionSpec, Rope, StateSpec
 
 
@@ -18,11 +17,6 @@ class Dimensions(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
-
-    @property
-    def page_elements(self) -> int:
-        """One page has this many keys' and values' elements, if every layer attends."""
-        return self.layers * 2 * self.kv_heads * self.head_size * PAGE_SIZE
 
 
 class DecoderConfig(BaseModel, frozen=True):

@@ -68,8 +68,3 @@ class Decoder(Model, Generic[Config]):
 
     def logits(self, last_hidden_state: AnyTensor) -> AnyTensor:
         return self._head(last_hidden_state, norm=self._final_norm)
-
-    @property
-    def shape(self) -> CacheSpec:
-        """This is the name under which benchmarks/tiers.py reads `cache_spec`."""
-        return self.cache_spec

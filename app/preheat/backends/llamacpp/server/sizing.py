@@ -7,7 +7,7 @@ from preheat.utils.units import GIB
 
 AGENT_CONTEXT = 32768
 """A coding agent needs a context of about this many tokens. Slots are given up to keep it."""
-MOST_SLOTS = 4
+MAX_SLOTS = 4
 """preheat starts no more slots than this unless the operator asks for them."""
 SMALL_CONTEXT = 8192
 """A model whose own context is no longer than this gets all of it in every slot, with no measuring."""
@@ -69,7 +69,7 @@ def choose_size(model_context: int, token_bytes: int, budget: KVBudget, slots: i
 
     if slots is None:
         fits_two_agents = total_tokens >= 2 * needed_context
-        slots = min(max(total_tokens // model_context, 2), MOST_SLOTS) if fits_two_agents else 1
+        slots = min(max(total_tokens // model_context, 2), MAX_SLOTS) if fits_two_agents else 1
     slot_tokens = total_tokens // slots
     if slot_tokens >= model_context:
         return SlotSize(slots, model_context)

@@ -41,7 +41,7 @@ class LlamaServer:
         self.staging = Staging()
         self._process = LlamaProcess(program, self.staging.folders)
         self.client = LlamaClient(self._process.socket)
-        self.fault: str | None = "llama-server is starting."
+        self.unavailable_reason: str | None = "llama-server is starting."
         """The reason why no request can be served now, or None while the server is up."""
         self.restarts = 0
         self._watchers: list[asyncio.Task[None]] = []
@@ -50,10 +50,10 @@ class LlamaServer:
     def pid(self) -> int | None:
         return self._process.pid
 
-    def check(self) -> None:
+    def raise_if_unavailable(self) -> None:
         """Raises `Unavailable` unless the server is up."""
-        if self.fault:
-            raise Unavailable(self.fault)
+        if self.unavailable_reason:
+            raise Unavailable(self.unavailable_reason)
 
     async def start(self, set_up: Callable[[], Awaitable[None]]) -> None:
         """Runs `set_up`. If that fails, raises a `StartupError`, with llama-server's last output if it has died."""
@@ -65,7 +65,7 @@ class LlamaServer:
             if isinstance(error, EngineLost):
                 reason = f"It ended with status {status}, having said:\n{self._process.last_output}"
             raise StartupError(f"llama-server cannot serve {self.model}. {reason}") from error
-        self.fault = None
+        self.unavailable_reason = None
 
     async def launch(self, flags: Sequence[str]) -> Mapping[str, Any]:
         """Replaces any running process, and returns the new one's `/props` once it has loaded the model."""
@@ -108,7 +108,7 @@ class LlamaServer:
 
     def stop_supervising(self) -> None:
         """Begins the shutdown. New requests are refused, but the process stays up so that its slots can be saved."""
-        self.fault = "The server is shutting down."
+        self.unavailable_reason = "The server is shutting down."
         for watcher in self._watchers:
             watcher.cancel()
 
@@ -131,7 +131,7 @@ class LlamaServer:
 
     async def _restart(self, set_up: Callable[[], Awaitable[None]], is_in_use: Callable[[], bool]) -> None:
         """Replaces a process that has ended, and tries again, with exponential back-off, until that works."""
-        self.fault = str(EngineLost())
+        self.unavailable_reason = str(EngineLost())
         status = await asyncio.to_thread(self._process.kill)
         logger.error("llama-server ended with status %s, and is being restarted", status)
         # The work in flight must fail before a new process starts, since it knows nothing of the new one's slots.
@@ -139,7 +139,7 @@ class LlamaServer:
             await asyncio.sleep(_POLL_SECONDS)
         self.restarts += 1
         retry_seconds = _FIRST_RETRY_SECONDS
-        while self.fault:
+        while self.unavailable_reason:
             try:
                 await self.start(set_up)
             except StartupError as error:
@@ -150,7 +150,7 @@ class LlamaServer:
     async def _watch_health(self) -> None:
         while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
-            if not self.fault:
+            if not self.unavailable_reason:
                 await self.end_if_frozen(_MAX_FAILED_HEALTH_CHECKS)
 
     async def _watch_progress(self, is_in_use: Callable[[], bool]) -> None:
@@ -160,7 +160,7 @@ class LlamaServer:
         """
         while True:
             await asyncio.sleep(_HEALTH_CHECK_SECONDS)
-            if self.fault or not is_in_use():
+            if self.unavailable_reason or not is_in_use():
                 continue
             pid = self.pid
             cpu_seconds = self._process.cpu_seconds

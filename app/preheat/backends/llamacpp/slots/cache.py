@@ -11,7 +11,7 @@ from itertools import takewhile
 from preheat.backends.llamacpp.slots.checkpoints import LONG_PROMPT_INTERVAL
 from preheat.backends.llamacpp.slots.costs import NOISE_SECONDS
 from preheat.backends.llamacpp.slots.engine import SlotEngine
-from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, BackgroundWork, Slot, SlotContents, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, BackgroundWork, Slot, SlotContents, SlotPool, SlotPrompt
 from preheat.backends.llamacpp.slots.save_policy import Saver
 from preheat.backends.llamacpp.slots.transfers import Transfers
 from preheat.cache import LookupResult, PrefixCache, PurgeToken
@@ -28,7 +28,7 @@ class SlotCache:
     and what they hold is the only cache.
     """
 
-    def __init__(self, engine: SlotEngine, slots: Slots, transfers: Transfers | None, cache: PrefixCache) -> None:
+    def __init__(self, engine: SlotEngine, slots: SlotPool, transfers: Transfers | None, cache: PrefixCache) -> None:
         self.engine = engine
         self.slots = slots
         self.transfers = transfers
@@ -53,7 +53,7 @@ class SlotCache:
             return LookupResult()
         return await asyncio.to_thread(self.transfers.store.find, prompt)
 
-    def with_slots(self, prompt: SlotPrompt, lookup: LookupResult) -> LookupResult:
+    def add_slot_hits(self, prompt: SlotPrompt, lookup: LookupResult) -> LookupResult:
         """Returns a look-up in the tiers, amended by what the slots hold. A hit in a slot counts for the device."""
         slots = [slot for slot in self.slots.all if not self._is_expired(slot)]
         if not slots:
@@ -121,7 +121,7 @@ class SlotCache:
         else:
             self.slots.release(slot)
 
-    def tend(self) -> None:
+    def maintain_idle_slots(self) -> None:
         """Clears the free slots that no one may use again, and saves those that have been idle for long enough."""
         for slot in self.slots.free:
             if slot.contents is None:
@@ -198,7 +198,9 @@ class SlotCache:
             return return_chance * recomputing
         saving = 0.0
         if contents.is_unsaved:  # a few unsaved tokens are computed again instead
-            saving = min(costs.compute_seconds(contents.length - contents.cached_length), costs.save(contents.length))
+            saving = min(
+                costs.compute_seconds(contents.length - contents.cached_length), costs.save_seconds(contents.length)
+            )
         return min(recomputing, saving + return_chance * costs.restore_seconds(contents.length))
 
     async def _save_displaced_tokens(self, slot: Slot, prompt: SlotPrompt, cached: int) -> None:

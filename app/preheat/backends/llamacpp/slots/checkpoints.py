@@ -7,13 +7,13 @@ result only guides decisions. What is cached and reported always comes from llam
 from collections import deque
 from typing import NamedTuple
 
-LAG = 4
+LAST_CHECKPOINT_LAG = 4
 """llama-server takes a checkpoint this many tokens before a prompt's end, and another one micro-batch earlier."""
 MIN_SPACING = 64
 """Some builds take no checkpoint within this many tokens of the previous one, or of the prompt's start."""
 LONG_PROMPT_INTERVAL = 8192
 """llama-server may take a checkpoint each time it has computed this many tokens of a long prompt."""
-MAX_REWIND_GAP = LAG + MIN_SPACING + 16
+MAX_REWIND_GAP = LAST_CHECKPOINT_LAG + MIN_SPACING + 16
 """A checkpoint serves the positions up to this many tokens after it, since so few are cheap to compute again."""
 
 _MAX_CHECKPOINTS_PER_TURN = 8  # the most that one more turn is likely to add
@@ -69,7 +69,7 @@ class InSlotCheckpoints:
 
     def record_prefill(self, start: int, end: int) -> None:
         """Records that the slot has computed a prompt of `end` tokens, of which it reused the first `start`."""
-        last = end - LAG
+        last = end - LAST_CHECKPOINT_LAG
         for position in range(start, last, LONG_PROMPT_INTERVAL):
             self._add_uncertain(position)
         if last - self._rules.micro_batch > start:

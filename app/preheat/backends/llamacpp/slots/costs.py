@@ -37,7 +37,7 @@ class Costs:
         seconds = self.cost_model.compute.seconds_for(token_count)
         return token_count * _UNMEASURED_SECONDS_PER_TOKEN if seconds is None else seconds
 
-    def save(self, length: int) -> float:
+    def save_seconds(self, length: int) -> float:
         """Returns the seconds to save a slot of `length` tokens.
 
         llama-server writes a slot's whole sequence, however little of it is new, and computes nothing meanwhile.
@@ -62,7 +62,7 @@ class Costs:
         """
         if gained_tokens <= 0:
             return False
-        return self.save(length) <= self.compute_seconds(gained_tokens) + NOISE_SECONDS
+        return self.save_seconds(length) <= self.compute_seconds(gained_tokens) + NOISE_SECONDS
 
     def record_prefill(self, token_count: int, seconds: float) -> None:
         if token_count >= _MIN_MEASURED_TOKENS:

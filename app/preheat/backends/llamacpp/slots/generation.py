@@ -10,14 +10,14 @@ from preheat.backends.llamacpp.http.bodies import prefill_body
 from preheat.backends.llamacpp.http.chunks import Chunk, read_outputs, stop_reason, tokens_so_far
 from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.slots.cache import SlotCache
-from preheat.backends.llamacpp.slots.checkpoints import LAG, MIN_SPACING
+from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG, MIN_SPACING
 from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.slots.save_policy import has_checkpoint_just_before
+from preheat.backends.scheduling import Prefill
 from preheat.cache import LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import EngineOutput, PrefillDone, SequenceFinished
-from preheat.utils.tokens import common_prefix
 
 _MIN_SHARED_TOKENS = 32  # fewer are cheaper to compute again than to save and restore
 
@@ -29,7 +29,7 @@ class SlotGeneration:
     followers wait for that, and then restore it.
 
     Once it has a slot, a generation runs as a task of its own, which is never cancelled: llama-server might act on an
-    abandoned HTTP request after the slot had gone to another tenant. A client's hang-up only sets `abandoned`. That
+    abandoned HTTP request after the slot had gone to another tenant. A client's hang-up only sets `is_abandoned`. That
     is looked at when llama-server has sent a chunk, and so is known to have taken the request up.
     """
 
@@ -37,9 +37,9 @@ class SlotGeneration:
         self, slot_cache: SlotCache, prompt: SlotPrompt, body: dict[str, Any], top_logprobs: int | None
     ) -> None:
         """`body` has either the prompt's tokens, or messages that llama-server renders to the same tokens."""
-        self.keeper = slot_cache
+        self.slot_cache = slot_cache
         self.prompt = prompt
-        self.abandoned = False
+        self.is_abandoned = False
         self.task: asyncio.Task[None] | None = None
         self.events: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
         self.prefilled = asyncio.Event()
@@ -67,28 +67,25 @@ class SlotGeneration:
             leader, shared = found
             leader._awaited_lengths.add(shared)
             await leader.prefilled.wait()
-        slot = await self.keeper.acquire(self.prompt)
+        slot = await self.slot_cache.acquire(self.prompt)
         self.task = asyncio.create_task(self._run(slot))
 
     async def _find_leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
         """Returns the generation that is most worth waiting for, if any is, and the length of the prefix it offers."""
-        offers = [
-            (other, other._shareable_length(self.prompt))
-            for other in earlier
-            if other.prompt.namespace == self.prompt.namespace and not other.prefilled.is_set()
-        ]
+        offers = [(other, other._shareable_length(self.prompt)) for other in earlier if not other.prefilled.is_set()]
         if not (offers and self._transfers):
             return None
         leader, shared = max(offers, key=lambda offer: offer[1])
         if shared < _MIN_SHARED_TOKENS:
             return None
-        cached = (await self.keeper.find_in_tiers(self.prompt)).cached
+        cached = (await self.slot_cache.find_in_tiers(self.prompt)).cached
         return (leader, shared) if shared - cached >= _MIN_SHARED_TOKENS else None
 
     def _shareable_length(self, other: SlotPrompt) -> int:
         """Returns how many of another prompt's tokens this generation could still leave in the cache."""
         prompt = self.prompt
-        shared = min(common_prefix(prompt.restorable_tokens, other.restorable_tokens), self._max_cached_tokens)
+        prefill = Prefill(prompt.namespace, prompt.restorable_tokens, self._max_cached_tokens)
+        shared = prefill.reusable_by(other.namespace, other.restorable_tokens)
         if self._engine.is_paged:
             return shared
         checkpoints = (*prompt.shared_ends, prompt.history_length)
@@ -98,12 +95,12 @@ class SlotGeneration:
         """Serves the request in its slot. However that ends, it releases the slot, and then queues one last event."""
         last_event: SequenceFinished | RequestError = Unavailable("The request was stopped.")
         try:
-            in_tiers = await self.keeper.find_in_tiers(self.prompt)
-            self._lookup = self.keeper.with_slots(self.prompt, in_tiers)
-            self._hits_by_tier = await self.keeper.prepare(slot, self.prompt, in_tiers.cached)
+            in_tiers = await self.slot_cache.find_in_tiers(self.prompt)
+            self._lookup = self.slot_cache.add_slot_hits(self.prompt, in_tiers)
+            self._hits_by_tier = await self.slot_cache.prepare(slot, self.prompt, in_tiers.cached)
             await self._prefill_in_parts(slot, in_tiers.cached)
             self.prefilled.set()
-            if not self.abandoned:
+            if not self.is_abandoned:
                 last_event = await self._generate(slot) or last_event
             await self._rewind_to_cache_limit(slot)
         except RequestError as error:
@@ -114,7 +111,7 @@ class SlotGeneration:
             contents = slot.contents
             if contents and (not self._purge_token.is_current or contents.length > self._max_cached_tokens):
                 contents.is_discarded = True
-            self.keeper.release(slot)
+            self.slot_cache.release(slot)
             self.prefilled.set()
             self.events.put_nowait(last_event)
 
@@ -158,7 +155,7 @@ class SlotGeneration:
     @property
     def _is_prefill_needed(self) -> bool:
         """True while the client, or a follower, waits for the prefill."""
-        return not self.abandoned or bool(self._awaited_lengths)
+        return not self.is_abandoned or bool(self._awaited_lengths)
 
     def _is_awaited_at(self, position: int) -> bool:
         """Says whether a save at `position` would serve a follower. Pages serve every shorter prefix too."""
@@ -178,7 +175,9 @@ class SlotGeneration:
     def _is_worth_a_checkpoint(self, position: int) -> bool:
         if any(pin.length >= position for pin in self.prompt.write_options.pins):
             return True
-        return position > MIN_SPACING + LAG and self._engine.costs.is_worth_restoring(position, position)
+        return position > MIN_SPACING + LAST_CHECKPOINT_LAG and self._engine.costs.is_worth_restoring(
+            position, position
+        )
 
     def _new_branch_point(self, reused: int) -> int | None:
         """Returns where the prompt parts from an earlier one, if a checkpoint there would let the next to do so hit."""
@@ -218,7 +217,7 @@ class SlotGeneration:
         stops = set(contents.shared_positions)
         # llama-server's own last checkpoint serves the next turn, unless the template changes more tokens than follow
         # it. Where that checkpoint is saved by rewinding, the rewind computes one token more.
-        served_length = len(prompt.tokens) - LAG
+        served_length = len(prompt.tokens) - LAST_CHECKPOINT_LAG
         if not self._engine.probe.saves_checkpoints:
             served_length += 1
         if not self._engine.can_rewind or prompt.history_length < served_length:
@@ -253,7 +252,7 @@ class SlotGeneration:
         generated = 0
         async with aclosing(self._compute(slot, prompt.tokens, path, self._body)) as chunks:
             async for chunk in chunks:
-                if self.abandoned:
+                if self.is_abandoned:
                     return None
                 if progress := chunk.get("prompt_progress"):
                     prompt_length = progress["total"]  # which counts the media's real positions

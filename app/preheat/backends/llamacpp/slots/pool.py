@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from preheat.backends.llamacpp.slots.checkpoints import InSlotCheckpoints
+from preheat.backends.scheduling import TenantTurns
 from preheat.cache import PurgeToken, WriteOptions
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
@@ -171,13 +172,13 @@ class _Waiter:
     granted: asyncio.Future[Slot]
 
 
-class Slots:
+class SlotPool:
     """All the slots of one llama-server, and the queue for them, which is fair between tenants."""
 
     def __init__(self, count: int) -> None:
         self.all = [Slot(number) for number in range(count)]
         self._waiters: list[_Waiter] = []
-        self._last_granted: dict[str, float] = {}  # by tenant
+        self._turns = TenantTurns()
 
     @property
     def free(self) -> list[Slot]:
@@ -221,12 +222,11 @@ class Slots:
             self._waiters.remove(waiter)
             slot = waiter.choose(self.free)
             slot.holder = waiter.tenant
-            self._last_granted[waiter.tenant] = time.monotonic()
+            self._turns.record_turn(waiter.tenant)
             waiter.granted.set_result(slot)
 
     def _next_waiter(self) -> _Waiter:
-        """Returns the first waiter of the tenant with the fewest slots. A tie goes to the one served longest ago."""
-        slots_held = Counter(slot.holder for slot in self.all)
-        return min(
-            self._waiters, key=lambda waiter: (slots_held[waiter.tenant], self._last_granted.get(waiter.tenant, 0))
-        )
+        """Returns the first waiter of the tenant whose turn it is."""
+        slots_held = Counter(slot.holder for slot in self.all if isinstance(slot.holder, str))
+        tenant = self._turns.next_tenant((waiter.tenant for waiter in self._waiters), slots_held)
+        return next(waiter for waiter in self._waiters if waiter.tenant == tenant)

@@ -12,10 +12,10 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import replace
 
-from preheat.backends.llamacpp.slots.checkpoints import LAG
+from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG
 from preheat.backends.llamacpp.slots.costs import NOISE_SECONDS
 from preheat.backends.llamacpp.slots.engine import SlotEngine
-from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt, Slots
+from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPool, SlotPrompt
 from preheat.backends.llamacpp.slots.transfers import Transfers
 
 MIN_IDLE_SECONDS = 1.0
@@ -26,14 +26,16 @@ MIN_CHECKPOINT_GAP = 32
 _MAX_IDLE_SECONDS = 120.0  # a slot that has been idle for so long is saved even if others are at work
 _PAUSE_PER_SAVE_SECOND = 2
 _MIN_SECONDS_AT_RISK = 0.1  # bounds the pause for a slot that has next to nothing unsaved
-_CLOSE_ENOUGH_TOKENS = 2 * LAG  # a position counts as cached if a checkpoint is at most so far before it
+_CLOSE_ENOUGH_TOKENS = (
+    2 * LAST_CHECKPOINT_LAG
+)  # a position counts as cached if a checkpoint is at most so far before it
 _POLL_SECONDS = 0.01
 
 
 class Saver:
     """The policy for saving slots. The caller of a method that saves must hold the slot."""
 
-    def __init__(self, engine: SlotEngine, transfers: Transfers, slots: Slots) -> None:
+    def __init__(self, engine: SlotEngine, transfers: Transfers, slots: SlotPool) -> None:
         self._engine = engine
         self._costs = engine.costs
         self._transfers = transfers
@@ -71,7 +73,7 @@ class Saver:
 
     def full_save_seconds(self, contents: SlotContents) -> float:
         """Estimates the time of `save_all`. Where that rewinds, it takes a second save and a restore."""
-        seconds = self._costs.save(contents.length)
+        seconds = self._costs.save_seconds(contents.length)
         if self._engine.can_rewind and not self._file_has_checkpoints:
             return 2 * seconds + self._costs.restore_seconds(contents.length)
         return seconds

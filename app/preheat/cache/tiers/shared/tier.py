@@ -153,8 +153,8 @@ class SharedTier(SnapshotTier[_ViewedSnapshot]):
         if not self.outage:
             self._flush_or_warn()
         self._stop_threads()
-        self._query_threads.stop()
-        self._upkeep_thread.stop()
+        self._query_threads.shutdown(wait=False)
+        self._upkeep_thread.shutdown(wait=False)
 
     def _store(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> None:
         first_page = nodes[0]
