@@ -77,16 +77,16 @@ class SourceMap:
     def _marked_message(self, message: Message) -> Message:
         pieces: list[str] = []
         copied = 0
-        for section in message.text_parts:
-            text = message.content[section.start : section.end]
+        for text_part in message.text_parts:
+            text = message.content[text_part.start : text_part.end]
             # The mark goes after any leading white space, which a template could not trim from behind a mark.
             stripped = text.lstrip()
             skipped = len(text) - len(stripped)
-            has_breakpoint = section.source.ttl is not None
+            has_breakpoint = text_part.source.ttl is not None
             if stripped or has_breakpoint:
-                mark_position = section.start + skipped
+                mark_position = text_part.start + skipped
                 pieces.append(message.content[copied:mark_position])
-                pieces.append(self._new_mark(_MarkedPart(section.source, stripped, skipped)))
+                pieces.append(self._new_mark(_MarkedPart(text_part.source, stripped, skipped)))
                 copied = mark_position
         pieces.append(message.content[copied:])
         calls = tuple(replace(call, name=self._marked_name(call.source, call.name)) for call in message.tool_calls)

@@ -49,9 +49,8 @@ class Landmarks:
             if conversation.has_media:
                 tokens += self._media_stand_ins(engine_request, conversation)
 
-        # The history ends at least this many tokens early.
-        # llama-server's own last checkpoint is then one token before
-        # that end, which is just what going back to it takes.
+        # The history ends at least `LAST_CHECKPOINT_LAG - 1` tokens early. llama-server's own last checkpoint is
+        # then one token before that end, which is just what going back to it takes.
         history_length = max(len(tokens) - max(transient_tokens, LAST_CHECKPOINT_LAG - 1), 1)
         text_length = len(engine_request.tokens)
         max_restorable = min(text_length, len(tokens) - 1)

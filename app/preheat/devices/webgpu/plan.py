@@ -112,7 +112,7 @@ class Planner:
         prefill_tiles = writer.pack_tiles(prefill, self._prefill_tiling)
         decode_tiles = writer.pack_tiles(decode, _DECODE_TILING)
         sampling_steps = [writer.pack_sampling_step(step) for step in batch.sampling_steps]
-        # The text_parts come in the order of the header's fields.
+        # The sections come in the order of the header's fields.
         writer.add_section(self._shape.rotations(batch.positions).tobytes())
         # Late queries see the most keys. Started first, they do not hold up the end.
         writer.add_section(b"".join(reversed(prefill_tiles)))
@@ -171,7 +171,7 @@ class Planner:
 
 
 class _PlanWriter:
-    """Lays out one plan's words: the rows, the page tables, the lists that records point to, and then the text_parts."""
+    """Lays out one plan's words: the rows, the page tables, the lists that records point to, and then the sections."""
 
     def __init__(self, batch: Batch, group_size: int) -> None:
         self._batch = batch
