@@ -6,7 +6,13 @@ from typing import Literal, Self
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Cause = Literal["first_seen", "diverged", "evicted", "expired", "no_snapshot", "not_written", "recomputed"]
-"""A cause says why prompt tokens missed the cache. docs/caching.md explains each."""
+"""A cause says why prompt tokens missed the cache. docs/caching.md explains each.
+
+`no_snapshot` means that a checkpoint is lacking. The spelling is part of the API.
+"""
+
+MIN_LOGPROB = -9999
+"""This is the log-probability of an impossible token, since JSON has no infinity."""
 
 _QUOTED_CHARACTERS = 40  # on each side of a divergence
 

@@ -123,6 +123,34 @@ def test_sighup_swaps_keys_and_keeps_the_cache_and_a_bad_file_changes_nothing(se
         server.reload()
 
 
+SIGHUP_WHILE_STARTING = """
+import asyncio, signal
+from preheat.cli import main
+from preheat.gateway import Gateway
+
+async def signalled_start(gateway, start=Gateway.start):
+    signal.raise_signal(signal.SIGHUP)
+    await asyncio.sleep(0.2)
+    await start(gateway)
+
+Gateway.start = signalled_start
+main()
+"""
+
+
+def test_a_sighup_during_start_up_is_served_afterwards_and_later_ones_still_revoke_keys(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text("tenants.a.keys = 'old'")
+    with (
+        Upstream() as upstream,
+        Server(upstream.url, "--config", config, program=["-c", SIGHUP_WHILE_STARTING]) as server,
+    ):
+        wait_until(lambda: "Reloaded keys" in server.log)
+        config.write_text("tenants.a.keys = 'new'")
+        server.reload()
+        assert [post(server, key).status_code for key in ("old", "new")] == [401, 200]
+
+
 def test_cors_allows_only_a_listed_origin(server):
     def preflight(origin):
         wanted = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-any"}

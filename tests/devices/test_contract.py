@@ -4,11 +4,12 @@ Results are read only after later operations have run, so a device that reused a
 """
 
 from itertools import product
+from typing import get_args
 
 import numpy as np
 import pytest
 
-from preheat.devices.base import Norm
+from preheat.devices.base import Activation, Norm
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.uniform import UnsupportedSpec
 from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
@@ -91,12 +92,12 @@ def test_linear_takes_every_combination_of_its_options(device, rows, gated):
     residual_tensor = device.upload(residual)
     matrix = device.matrix(layer, bias, gated=gated)
     norms = [None, Norm(device.vector(gain), EPSILON)]
-    for norm, activation, has_residual in product(norms, [None, "silu"], [False, True]):
+    for norm, activation, has_residual in product(norms, [None, *get_args(Activation)], [False, True]):
         expected = (rms_norm(x, gain) if norm else x) @ layer.T + bias
         up = 1
         if gated:
             expected, up = np.split(expected, 2, axis=1)
-        expected = (silu(expected) if activation else expected) * up + (residual if has_residual else 0)
+        expected = {None: expected, "silu": silu(expected)}[activation] * up + (residual if has_residual else 0)
         result = device.linear(x_tensor, matrix, norm, activation, residual_tensor if has_residual else None)
         assert_results(device, [result, x_tensor, residual_tensor], [expected, x, residual])
         del result  # The next call can then get the same buffers, with other options.

@@ -81,15 +81,19 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._gateway = gateway
         self._read_settings = reload
-        self._reloading: asyncio.Task[None] | None = None
+        self._reload_wanted = asyncio.Event()
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             if hasattr(signal, "SIGHUP"):
-                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_hangup)
+                asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload_wanted.set)
             await self._gateway.start()
             gc.freeze()  # the index can be millions of objects, and each full collection would visit them all
-            await super().serve(sockets)
+            reloader = asyncio.create_task(self._reload_when_wanted())
+            try:
+                await super().serve(sockets)
+            finally:
+                reloader.cancel()
         finally:
             await self._gateway.close()
 
@@ -102,19 +106,17 @@ class _Server(uvicorn.Server):
         else:
             print(banner, flush=True)
 
-    def _on_hangup(self) -> None:
-        """Reloads the settings, after any reload that is still under way."""
-
-        async def reload(before: asyncio.Task[None] | None) -> None:
-            if before:
-                await before
+    async def _reload_when_wanted(self) -> None:
+        """Reloads the settings after each SIGHUP. One that came during start-up is served first."""
+        while self._read_settings:
+            await self._reload_wanted.wait()
+            self._reload_wanted.clear()
             try:
-                if self._read_settings:
-                    await self._gateway.reload(await asyncio.to_thread(self._read_settings))
+                await self._gateway.reload(await asyncio.to_thread(self._read_settings))
             except StartupError as error:
                 logger.error("Nothing was reloaded: %s", error)
-
-        self._reloading = asyncio.create_task(reload(self._reloading))
+            except Exception:  # a revoked key would stay valid if one failure ended all later reloads
+                logger.exception("The reload failed")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this leaves the exit status 0. A second signal ends the drain."""

@@ -2,7 +2,8 @@
 
 The names here are its whole public interface: the rest of preheat imports nothing below them.
 
-- The gateway calls `open_cache`, and gets a `Cache`, whose `prefixes` are a `PrefixCache`.
+- The gateway calls `open_cache`, and gets a `Cache`, whose `prefixes` are a `PrefixCache`, and whose `purger` is a
+  `Purger`.
 - A request brings `WriteOptions` and a `PurgeToken`, and learns a `LookupResult`.
 - An engine that computes in the cache's memory adds a `PagePool`, and acquires a `Lease` or a `PendingLoad`.
 - An engine with memory of its own copies state in and out through a connector.
@@ -27,6 +28,7 @@ from preheat.cache.figures import Holdings
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeToken
+from preheat.cache.purger import Purger
 from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder
 from preheat.cache.tiers.cost_model import CostModel
 from preheat.cache.tiers.registry import TIER_NAMES
@@ -50,6 +52,7 @@ __all__ = [
     "Pin",
     "PrefixCache",
     "PurgeToken",
+    "Purger",
     "Retention",
     "SnapshotFolder",
     "StatePoolSize",

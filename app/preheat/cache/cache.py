@@ -33,13 +33,13 @@ class Cache:
     def is_shared_tier_up(self) -> bool:
         return self._shared is not None and not self._shared.tier.outage
 
-    async def discover(self, namespace: Namespace, tokens: Sequence[int], labels: bytes | None = None) -> None:
+    async def discover(self, namespace: Namespace, tokens: Sequence[int], label_prefix: bytes | None = None) -> None:
         """Adds to the index what other replicas have stored of this prompt. Call it before a look-up.
 
-        `labels` is what the labels of the engine's checkpoints start with, or None if the engine keeps none.
+        `label_prefix` is what the labels of the engine's checkpoints start with, or None if the engine keeps none.
         """
         if self._shared:
-            await self._shared.discover(namespace, tokens, labels)
+            await self._shared.discover(namespace, tokens, label_prefix)
 
     def stop_following_purges(self) -> None:
         """Stops polling the shared tier for the purges that other replicas make."""

@@ -3,8 +3,8 @@
 A `Device` holds weights, and has the operations that treat every row alike. Its `KVStore` holds one model's pages and
 recurrent state. A `Step` is one batch's pass over that store, and has the operations that depend on the batch.
 
-Every result is a value: no operation changes its inputs, and a tensor keeps its contents for as long as anything
-refers to it. A tensor may have no rows. tests/devices/test_contract.py holds each device to this.
+Every result is a value: no operation but `sample` changes its inputs, and a tensor keeps its contents for as long as
+anything refers to it. A tensor may have no rows. tests/devices/test_contract.py holds each device to this.
 """
 
 from abc import ABC, abstractmethod

@@ -2,20 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import TypeVar, TypeVarTuple
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
-async def run_blocking(
-    work: Callable[[*Arguments], Result], *arguments: *Arguments, inline: bool, executor: Executor | None = None
-) -> Result:
-    """Calls `work` at once if `inline`, and otherwise on a thread of `executor` or of the loop's shared pool.
+async def run_blocking(work: Callable[[*Arguments], Result], *arguments: *Arguments, inline: bool) -> Result:
+    """Calls `work` at once if `inline`, and otherwise on a thread of the loop's shared pool.
 
     Quick work is best run inline, since a trip to a thread and back takes longer than rendering most prompts.
     """
     if inline:
         return work(*arguments)
-    return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+    return await asyncio.to_thread(work, *arguments)

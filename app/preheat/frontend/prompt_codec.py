@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 
 from preheat.chat import Conversation
 from preheat.frontend.blocking import Arguments, Result, run_blocking
@@ -21,18 +20,12 @@ class PromptCodec(ABC):
     """The number of tokens that the model accepts."""
     media_marker = ""
     """`render` writes this in place of each image or sound."""
-    executor: Executor | None = None
-    """A codec that waits for another process has threads of its own, so that a stall there holds up no other model."""
 
     async def run(
         self, work: Callable[[*Arguments], Result], *arguments: *Arguments, may_block: bool = False
     ) -> Result:
-        """Runs work that uses this codec, normally on a thread.
-
-        If the caller allows it to block the event loop, and the codec waits for no other process, it runs inline.
-        """
-        inline = may_block and self.executor is None
-        return await run_blocking(work, *arguments, inline=inline, executor=self.executor)
+        """Runs work that uses this codec: on a thread, or inline if the caller allows it to block the event loop."""
+        return await run_blocking(work, *arguments, inline=may_block)
 
     @abstractmethod
     def render(self, conversation: Conversation) -> str:

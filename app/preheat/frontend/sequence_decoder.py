@@ -10,7 +10,7 @@ import numpy as np
 
 from preheat.devices.base import Floats, SamplingStep
 from preheat.errors import RequestError, Unavailable
-from preheat.events import Logprob
+from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, SequenceFinished, TextChunk
 from preheat.frontend.sampling import Sampler
 from preheat.frontend.text_model import TextModel
@@ -19,7 +19,6 @@ from preheat.text.grammar import Constraint, needs_constraint
 
 logger = logging.getLogger(__name__)
 
-_MIN_LOGPROB = -9999  # this stands for an impossible token, since JSON has no infinity
 
 Emit = Callable[[Any], None]
 """This callback passes an `EngineOutput` to the request. The embedded engine also sends a `RequestError` this way."""
@@ -134,7 +133,7 @@ class SequenceDecoder:
         """
         logits = logits[: self._text_model.vocabulary]
         shifted = logits - logits.max()
-        logprobs = (shifted - np.log(np.exp(shifted).sum())).clip(min=_MIN_LOGPROB)
+        logprobs = (shifted - np.log(np.exp(shifted).sum())).clip(min=MIN_LOGPROB)
         top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
         top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
         token_bytes = self._text_model.byte_vocabulary.tokens

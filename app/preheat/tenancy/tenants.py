@@ -22,16 +22,16 @@ class Tenant:
     name: str
     partition_by: Sequence[str] = ()
     """The values of these request fields divide the tenant's cache into separate namespaces."""
-    sees_cached_text: bool = False
+    explain_cached_text: bool = False
     """Says whether an explanation may quote the tenant's other prompts, which a colleague may have sent."""
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
     models: Sequence[str] | None = None
     """The tenant may use only these models, or all of them if this is None."""
 
-    def scope(self, salt: str, labels: Mapping[str, str]) -> CacheScope:
+    def scope(self, salt: str, fields: Mapping[str, str]) -> CacheScope:
         """Returns the part of the cache for a request with this `cache_salt` and these partition fields."""
-        return CacheScope(self.name, salt, tuple((field, labels[field]) for field in self.partition_by))
+        return CacheScope(self.name, salt, tuple((field, fields[field]) for field in self.partition_by))
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -52,7 +52,7 @@ class Tenants:
             tenant = Tenant(
                 name,
                 partition_by=tenant_settings.partition_by,
-                sees_cached_text=tenant_settings.explain_cached_text,
+                explain_cached_text=tenant_settings.explain_cached_text,
                 max_concurrent=tenant_settings.max_concurrent,
                 tokens_per_minute=tenant_settings.tokens_per_minute,
                 models=tenant_settings.models,

@@ -79,6 +79,7 @@ class Detokenizer:
         return self._stop_scanner.push(unfinished) + self._stop_scanner.flush()
 
     def _decode(self, token: int) -> str:
+        """Returns the text that this token completes, which is empty while a character is unfinished."""
         self._undecoded.append(token)
         try:
             text = self._stream.step(token)
@@ -87,7 +88,7 @@ class Detokenizer:
             # already given. The stream fails on that, so a new one takes over from this token.
             text = self._tokenizer.decode(self._undecoded)
             self._stream = self._tokenizer.decode_stream()
-            self._stream.step(token)
+            self._stream.step(token)  # this only gives it context for the next token; its text is already in `text`
         if text is None:
             return ""
         self._undecoded.clear()

@@ -26,7 +26,7 @@ def exceeded_limit(schema: Mapping[str, Any]) -> str:
         return f"a pattern is over the limit of {MAX_PATTERN_LENGTH:,} characters"
     if len(containers) <= MAX_DEPTH:
         return ""
-    if _has_untraceable_references(objects) or _DepthSearch(schema).greatest_depth() > MAX_DEPTH:
+    if _has_untraceable_references(objects) or _DepthSearch(schema).depth_bound() > MAX_DEPTH:
         return f"with its references followed, it may nest deeper than the limit of {MAX_DEPTH} levels"
     return ""
 
@@ -75,7 +75,8 @@ class _DepthSearch:
         self._depths: dict[int, int] = {}
         """A node gets its depth once its component is complete."""
 
-    def greatest_depth(self) -> int:
+    def depth_bound(self) -> int:
+        """Returns an upper bound on the depth. The walk keeps its own stack, since Python's could overflow."""
         self._enter(self._root)
         while self._path:
             node, successors = self._path[-1]

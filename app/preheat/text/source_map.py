@@ -110,7 +110,10 @@ def _find_start(prompt: str, text: str, expected_start: int, previous_end: int) 
 
 
 def _end_of_json(prompt: str, name_end: int) -> int:
-    """Returns the end of the JSON object that holds a tool's name, or else of the object that follows the name."""
+    """Returns the end of the JSON object that holds a tool's name, or else of the object that follows the name.
+
+    If another closing brace comes straight after, as that of `{"function": {...}}` does, it is included.
+    """
     is_name_in_object = prompt.startswith('"', name_end)
     scanner = Scanner(prompt, is_complete=True)
     scanner.position = name_end + 1 if is_name_in_object else prompt.find("{", name_end)

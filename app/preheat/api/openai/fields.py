@@ -116,7 +116,7 @@ class Envelope(WireModel):
     safety_identifier: _Label = ""
 
     @property
-    def labels(self) -> dict[str, str]:
+    def partition_fields(self) -> dict[str, str]:
         """Returns the fields that a tenant may partition its cache by, with their values."""
         return {name: getattr(self, name) for name in get_args(PartitionField)}
 
@@ -157,7 +157,7 @@ class CacheOptions(WireModel):
     comparison_response_id: str | None = None
 
 
-Retention = Literal["in_memory", "in-memory", "24h"]
+RetentionName = Literal["in_memory", "in-memory", "24h"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -181,7 +181,7 @@ class GenerationBody(Envelope):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
     prompt_cache_options: CacheOptions | None = None
-    prompt_cache_retention: Retention | None = None
+    prompt_cache_retention: RetentionName | None = None
     cache_control: _Breakpoint | None = None
 
     @property
@@ -230,7 +230,7 @@ class ConversationBody(GenerationBody):
         return {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
 
 
-def cache_control_for(retention: Retention | None) -> CacheControl:
+def cache_control_for(retention: RetentionName | None) -> CacheControl:
     """Translates `prompt_cache_retention`, which keeps a prompt either for at most a day or only in memory."""
     if retention is None:
         return CacheControl()

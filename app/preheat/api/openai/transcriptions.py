@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from preheat.api.openai.fields import Envelope, Retention, cache_control_for, invalid, refuse_unsupported
+from preheat.api.openai.fields import Envelope, RetentionName, cache_control_for, invalid, refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta
@@ -21,7 +21,7 @@ class TranscriptionBody(Envelope):
     response_format: Literal["json", "text"] = "json"
     temperature: float = Field(0, ge=0, le=2)
     seed: int | None = None
-    prompt_cache_retention: Retention | None = None
+    prompt_cache_retention: RetentionName | None = None
 
 
 class TranscriptionTranslator(GenerationTranslator):

@@ -119,7 +119,7 @@ class InferenceRoutes:
         """Finds the model and the cache scope that a body is for, and checks that the model speaks its API."""
         gateway, stats = self._gateway, stats_of(request.scope)
         envelope = Envelope.read(fields)
-        scope = tenant.scope(envelope.cache_salt, envelope.labels)
+        cache_scope = tenant.scope(envelope.cache_salt, envelope.partition_fields)
         purge_token = gateway.cache.prefixes.purge_token(tenant.name)
 
         previous = None
@@ -136,10 +136,10 @@ class InferenceRoutes:
             message = f"{model} does not answer on /v1/{protocol.route}. It has: {served}."
             raise NotFound(message, code="unsupported_route", param="model")
 
-        history = ResponseHistory(self._store, scope, previous, purge_token, stats.body_bytes)
+        history = ResponseHistory(self._store, cache_scope, previous, purge_token, stats.body_bytes)
         body = TranslatorInput(fields, model, gateway.settings.max_messages, backend.capabilities.media, history)
         wants_stream = envelope.stream and protocol.can_stream
-        return RoutedRequest(protocol, body, tenant, scope, stats, response_id, wants_stream)
+        return RoutedRequest(protocol, body, tenant, cache_scope, stats, response_id, wants_stream)
 
     def _choose_answer(self, request: Request, routed: RoutedRequest, upstream_path: str) -> BackendAnswer:
         """Chooses between generating, pooling and relaying, by the interface that the backend has."""
@@ -175,7 +175,7 @@ def _serves(backend: Backend, protocol: Protocol) -> bool:
 
 def _explanation_json(explanation: Explanation, tenant: Tenant) -> Json:
     divergence = asdict(explanation.divergence) if explanation.divergence else None
-    if divergence and not tenant.sees_cached_text:
+    if divergence and not tenant.explain_cached_text:
         divergence["cached_after"] = None
     unit = explanation.unit
     body: Json = {

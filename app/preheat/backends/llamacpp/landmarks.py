@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from blake3 import blake3
 
+from preheat.backends.llamacpp.codec_jobs import JobMemory
 from preheat.backends.llamacpp.http.bodies import messages_body
-from preheat.backends.llamacpp.locked_lru import LockedLRU
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG
 from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, SlotPrompt
@@ -34,7 +34,7 @@ class Landmarks:
     def __init__(self, codec: LlamaPromptCodec, *, needs_checkpoints: bool) -> None:
         self._codec = codec
         self._needs_checkpoints = needs_checkpoints
-        self._lengths: LockedLRU[bytes, int] = LockedLRU(_MAX_REMEMBERED_LENGTHS)
+        self._lengths: JobMemory[bytes, int] = JobMemory(_MAX_REMEMBERED_LENGTHS, codec.jobs)
 
     def slot_prompt(self, engine_request: EngineRequest) -> SlotPrompt:
         """Returns the prompt with its landmarks, and with stand-in tokens for any media."""
@@ -68,6 +68,7 @@ class Landmarks:
 
     def forget(self, tenant: str | None) -> None:
         """Drops what is remembered of one tenant's prompts, or with None of all."""
+        self._codec.jobs.note_purge()
         self._lengths.forget(tenant)
 
     def _system_length(self, engine_request: EngineRequest, conversation: Conversation) -> int:
@@ -86,7 +87,7 @@ class Landmarks:
     def _count_transient_tokens(self, namespace: Namespace, conversation: Conversation) -> int:
         """Returns how many of the generation prompt's tokens are gone once the reply is history, as `<think>` is."""
         first_turn = Conversation((_QUESTION,), variables=conversation.variables)
-        key = _length_key(namespace, b"changing", first_turn)
+        key = _length_key(namespace, b"transient", first_turn)
         count = self._lengths.get(namespace.tenant, key)
         if count is None:
             first_prompt = self._tokenize(namespace, first_turn)

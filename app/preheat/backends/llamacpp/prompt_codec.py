@@ -1,16 +1,18 @@
 """Renders and tokenizes prompts with a GGUF's own chat template and tokenizer, by asking llama-server."""
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 from blake3 import blake3
 
+from preheat.backends.llamacpp.codec_jobs import CodecJobs, JobMemory
 from preheat.backends.llamacpp.http.bodies import messages_body
 from preheat.backends.llamacpp.http.client import BlockingLlamaClient, EngineLost
-from preheat.backends.llamacpp.locked_lru import LockedLRU
 from preheat.chat import Conversation
-from preheat.errors import InvalidRequest, RequestError
+from preheat.errors import InvalidRequest, RequestError, Unavailable
+from preheat.frontend.blocking import Arguments, Result
 from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import Namespace
 
@@ -29,15 +31,21 @@ class LlamaPromptCodec(PromptCodec):
         self.template = props["chat_template"]
         self.vocabulary = vocabulary
         self.media_marker = props.get("media_marker", "<__media__>")
-        self.executor = client.executor
+        self.jobs = CodecJobs(client.executor)
         self._client = client
         self._end_spelling: str = props["eos_token"]
         self._tokens_by_spelling: dict[str, int | None] = {}
-        self._segment_tokens: LockedLRU[bytes, list[int]] = LockedLRU(_MAX_REMEMBERED_TOKENS)
+        self._segment_tokens: JobMemory[bytes, list[int]] = JobMemory(_MAX_REMEMBERED_TOKENS, self.jobs)
+
+    async def run(
+        self, work: Callable[[*Arguments], Result], *arguments: *Arguments, may_block: bool = False
+    ) -> Result:
+        """Always uses a thread of this llama-server's own, so that a stall there holds up no other model."""
+        return await self.jobs.run(partial(work, *arguments))
 
     def render(self, conversation: Conversation) -> str:
         try:
-            return str(self._client.call("/apply-template", messages_body(conversation))["prompt"])
+            return str(self._call("/apply-template", messages_body(conversation))["prompt"])
         except EngineLost:
             raise
         except RequestError as error:  # a template's refusal comes as a 500
@@ -47,51 +55,57 @@ class LlamaPromptCodec(PromptCodec):
         end_token = self.token_of(self._end_spelling)
         segments = [rendered] if end_token is None else _split_before(self._end_spelling, rendered)
         keys = _segment_keys(segments, namespace)
-        known_count, known_tokens = self._recall(namespace.tenant, keys)
-        if known_count == len(segments):
-            return known_tokens
-
-        is_prompt_start = known_count == 0
-        body = {"content": "".join(segments[known_count:]), "add_special": is_prompt_start, "parse_special": True}
-        new_tokens: list[int] = self._client.call("/tokenize", body)["tokens"]
-        starts = [position for position, token in enumerate(new_tokens) if token == end_token]
-        if is_prompt_start:  # only the first segment opens with no end token
-            starts.insert(0, 0)
-        new_keys = keys[known_count:]
-        if len(starts) == len(new_keys):  # otherwise the tokens cannot be matched with the segments
-            for key, (start, end) in zip(new_keys, pairwise([*starts, len(new_tokens)]), strict=True):
-                self._remember(namespace.tenant, key, new_tokens[start:end])
-        return known_tokens + new_tokens
+        known = self._recall(namespace.tenant, keys)
+        tokens = list(chain.from_iterable(known))
+        if len(known) < len(segments):
+            is_prompt_start = not known
+            body = {"content": "".join(segments[len(known) :]), "add_special": is_prompt_start, "parse_special": True}
+            new_tokens: list[int] = self._call("/tokenize", body)["tokens"]
+            tokens += new_tokens
+            starts = [position for position, token in enumerate(new_tokens) if token == end_token]
+            if is_prompt_start:  # only the first segment opens with no end token
+                starts.insert(0, 0)
+            if len(known) + len(starts) == len(segments):  # otherwise the tokens cannot be matched with the segments
+                known += [new_tokens[start:end] for start, end in pairwise([*starts, len(new_tokens)])]
+        self._remember(namespace.tenant, keys, known)
+        return tokens
 
     def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
         return self.encode(text, namespace)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._client.call("/detokenize", {"tokens": tokens})["content"])
+        return str(self._call("/detokenize", {"tokens": tokens})["content"])
 
     def token_of(self, spelling: str) -> int | None:
         if spelling not in self._tokens_by_spelling:
-            tokens = self._client.call("/tokenize", {"content": spelling, "parse_special": True})["tokens"]
+            tokens = self._call("/tokenize", {"content": spelling, "parse_special": True})["tokens"]
             self._tokens_by_spelling[spelling] = tokens[0] if len(tokens) == 1 else None
         return self._tokens_by_spelling[spelling]
 
     def forget(self, tenant: str | None) -> None:
         """Drops the remembered tokens of one tenant, or with None those of all."""
+        self.jobs.note_purge()
         self._segment_tokens.forget(tenant)
 
-    def _recall(self, tenant: str, keys: Sequence[bytes]) -> tuple[int, list[int]]:
-        """Returns how many of a prompt's leading segments are remembered, and the tokens of those."""
-        tokens: list[int] = []
-        for count, key in enumerate(keys):
+    def _call(self, path: str, body: Mapping[str, Any]) -> Any:
+        if self.jobs.current.is_abandoned:
+            raise Unavailable("The request has ended.")
+        return self._client.call(path, body)
+
+    def _recall(self, tenant: str, keys: Sequence[bytes]) -> list[list[int]]:
+        """Returns the tokens of each of a prompt's leading segments, as far as those are remembered."""
+        known = []
+        for key in keys:
             segment_tokens = self._segment_tokens.get(tenant, key)
             if segment_tokens is None:
-                return count, tokens
-            self._remember(tenant, key, segment_tokens)  # storing it again makes it the last to be evicted
-            tokens += segment_tokens
-        return len(keys), tokens
+                break
+            known.append(segment_tokens)
+        return known
 
-    def _remember(self, tenant: str, key: bytes, tokens: list[int]) -> None:
-        self._segment_tokens.put(tenant, key, tokens, size=len(tokens) + 1)  # even an empty segment takes room
+    def _remember(self, tenant: str, keys: Sequence[bytes], segments: Sequence[list[int]]) -> None:
+        """Stores the leading segments from the last to the first, so that a prompt loses its end before its start."""
+        for key, tokens in reversed(list(zip(keys, segments, strict=False))):
+            self._segment_tokens.put(tenant, key, tokens, size=len(tokens) + 1)  # even an empty segment takes room
 
 
 def _split_before(separator: str, text: str) -> list[str]:

@@ -61,7 +61,7 @@ class Router:
         for member in self._recent_requests:
             self._recent_requests[member] *= decay
         self._recent_requests[replica] += 1
-        # The longest prefix is put first, so that a prefix is evicted only after those that extend it.
+        # The longest prefix is stored first, and so evicted first: a prefix goes only after those that extend it.
         for key in reversed(keys):
             prefix = self._prefixes.get(tenant, key) or _Prefix()
             if not prefix.holders or prefix.holders[0] is not replica:

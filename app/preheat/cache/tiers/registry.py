@@ -72,7 +72,7 @@ LOCAL_TIERS: dict[str, TierOpener] = {
     RamTier.name: _open_ram,
     DiskTier.name: _open_disk,
 }
-"""These are this machine's tiers under the device, the fastest first. A new tier is one row here."""
+"""These are the tiers under the device that one server has to itself, the fastest first."""
 
 TIER_NAMES = (DEVICE_TIER, *LOCAL_TIERS, SharedTier.name)
 """Figures, logs and headers call the tiers by these names, the fastest first."""

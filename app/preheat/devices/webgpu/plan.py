@@ -134,28 +134,33 @@ class Planner:
         return [*self._cascade(batch, decodes, 0, _MAX_CASCADE_LEVELS), *prefills]
 
     def _cascade(self, batch: Batch, decodes: list[int], first_key: int, levels: int) -> Iterator[_Segment]:
-        """Yields segments for the keys of these decoding chunks from `first_key` on, with shared keys read once."""
+        """Yields segments for the keys of these decoding chunks from `first_key` on, with shared keys read once.
+
+        This is cascade attention. Chunks that have the same pages get one segment for those, and are then grouped
+        again by what follows, up to `levels` times. Each chunk's remaining keys are a segment of its own.
+        """
         chunks = batch.chunks
         chunk_rows = batch.chunk_rows
         # Chunks can share enough keys only if they have the same page where that many would end.
         least_end = first_key + _MIN_SHARED_KEYS
-        groups: dict[int, list[int]] = {}
+        sharers_by_page: dict[int, list[int]] = {}
         for index in decodes:
             chunk = chunks[index]
             if levels and chunk.start >= least_end:
-                groups.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
+                sharers_by_page.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
             else:
-                groups[-1 - index] = [index]  # No page has a negative number, so this chunk stays alone.
+                yield _Segment(chunk_rows[index], index, first_key, chunk.end)
 
-        for group in groups.values():
-            fills_half_a_tile = len(group) * self._shape.group_size > self._prefill_tiling.queries // 2
-            if len(group) > 1 and fills_half_a_tile:
-                shared_end = _shared_keys([chunks[index] for index in group])
+        for sharers in sharers_by_page.values():
+            # A shared segment runs on the prefill kernel, which computes a whole tile however few queries it holds.
+            queries = len(sharers) * self._shape.group_size
+            if len(sharers) > 1 and queries > self._prefill_tiling.queries // 2:
+                shared_end = _shared_keys([chunks[index] for index in sharers])
                 if shared_end >= least_end:
-                    yield _Segment([chunk_rows[index].start for index in group], group[0], first_key, shared_end)
-                    yield from self._cascade(batch, group, shared_end, levels - 1)
+                    yield _Segment([chunk_rows[index].start for index in sharers], sharers[0], first_key, shared_end)
+                    yield from self._cascade(batch, sharers, shared_end, levels - 1)
                     continue
-            for index in group:
+            for index in sharers:
                 yield _Segment(chunk_rows[index], index, first_key, chunks[index].end)
 
     def _choose_kv_splits(self, segments: list[_Segment], tiling: Tiling) -> None:

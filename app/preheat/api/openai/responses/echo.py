@@ -21,7 +21,7 @@ _TTL_NAMES = {1800: "30m", 43200: "12h"}  # by seconds; clients can read back no
 def echo_settings(body: ResponsesBody, constraint: OutputConstraint) -> Json:
     """Returns the fields of a response that only repeat its request."""
     settings = {name: getattr(body, name) for name in _VERBATIM_FIELDS}
-    settings |= {name: value or None for name, value in body.labels.items()}
+    settings |= {name: value or None for name, value in body.partition_fields.items()}
     retention = body.prompt_cache_retention
     settings["prompt_cache_retention"] = "in_memory" if retention == "in-memory" else retention
     options = body.prompt_cache_options

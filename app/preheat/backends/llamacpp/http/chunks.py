@@ -7,12 +7,10 @@ which llama-server has already set reasoning and tool calls apart from the text.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from preheat.events import Logprob
+from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import ReasoningChunk, TextChunk, ToolCallChunk
 
 Chunk = dict[str, Any]
-
-_MIN_LOGPROB = -9999  # stands for minus infinity, which llama-server's JSON spells as null
 
 
 def tokens_so_far(chunk: Chunk) -> int:
@@ -57,5 +55,5 @@ def _logprob_entries(chunk: Chunk, choice: Mapping[str, Any]) -> Sequence[Mappin
 
 def _read_logprob(entry: Mapping[str, Any], top_logprobs: int) -> Logprob:
     alternatives = [_read_logprob(other, top_logprobs) for other in entry.get("top_logprobs", ())[:top_logprobs]]
-    logprob = _MIN_LOGPROB if entry["logprob"] is None else max(entry["logprob"], _MIN_LOGPROB)
+    logprob = MIN_LOGPROB if entry["logprob"] is None else max(entry["logprob"], MIN_LOGPROB)
     return Logprob(bytes(entry["bytes"]), logprob, alternatives)
