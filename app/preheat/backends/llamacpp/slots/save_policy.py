@@ -26,9 +26,8 @@ MIN_CHECKPOINT_GAP = 32
 _MAX_IDLE_SECONDS = 120.0  # a slot that has been idle for so long is saved even if others are at work
 _PAUSE_PER_SAVE_SECOND = 2
 _MIN_SECONDS_AT_RISK = 0.1  # bounds the pause for a slot that has next to nothing unsaved
-_CLOSE_ENOUGH_TOKENS = (
-    2 * LAST_CHECKPOINT_LAG
-)  # a position counts as cached if a checkpoint is at most so far before it
+_CLOSE_ENOUGH_TOKENS = 2 * LAST_CHECKPOINT_LAG
+"""A position counts as cached if a checkpoint is at most this far before it."""
 _POLL_SECONDS = 0.01
 
 
