@@ -12,7 +12,6 @@ from itertools import count
 import pytest
 from blake3 import blake3
 
-from preheat.backends.llamacpp.slots.save_policy import MIN_IDLE_SECONDS
 from tests.support.chat import ask, cached, explain, fresh_key, post, prompt_tokens, refusal, text, user, words
 from tests.support.llama import free_port
 from tests.support.models import EXPORTS, tiny
@@ -244,9 +243,9 @@ def test_a_prompt_in_use_is_shared_again_after_valkey_loses_everything(valkey_se
             store.client.flushall()
 
             def is_shared_again():
+                if backend == "llama.cpp":  # a prompt that is still in the slot does not go through the tiers
+                    ask(first, messages=user("Another prompt takes the only slot."))
                 ask(first, messages=messages)
-                if backend == "llama.cpp":  # a slot that serves the prompt by itself is saved only in a pause
-                    time.sleep(2 * MIN_IDLE_SECONDS)
                 explanation = explain(second, messages=messages)
                 return explanation["cached_tokens"] >= 0.9 * explanation["prompt_tokens"]
 
