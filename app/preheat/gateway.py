@@ -15,6 +15,7 @@ from preheat.errors import InvalidRequest, NotFound, StartupError, Unavailable
 from preheat.telemetry.totals import Totals
 from preheat.tenancy.admission import Admission
 from preheat.tenancy.tenants import Tenant, Tenants
+from preheat.utils.concurrency import finish_all
 
 logger = logging.getLogger(__name__)
 
@@ -137,10 +138,7 @@ class Gateway:
 
     async def purge_elsewhere(self, tenant: str | None) -> None:
         """The cache calls this during a purge. Every backend is tried before the first error is raised."""
-        purges = (backend.purge_elsewhere(tenant) for backend in self.backends.values())
-        for outcome in await asyncio.gather(*purges, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        await finish_all(*(backend.purge_elsewhere(tenant) for backend in self.backends.values()))
 
     async def close(self) -> None:
         """Closes the backends before the cache, since they offload their last pages into it."""

@@ -8,6 +8,7 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_marks import EVERYONE, PurgeMarks, new_mark
 from preheat.cache.tiers.shared.async_tier import AsyncSharedTier
 from preheat.errors import Unavailable
+from preheat.utils.concurrency import finish_all
 
 logger = logging.getLogger(__name__)
 
@@ -57,12 +58,7 @@ class Purger:
             try:
                 bytes_by_tier = await self._purge_here(tenant)
             finally:
-                errors = await asyncio.gather(
-                    self._announce(tenant), self._listener.purge_elsewhere(tenant), return_exceptions=True
-                )
-                for error in errors:
-                    if error:
-                        raise error
+                await finish_all(self._announce(tenant), self._listener.purge_elsewhere(tenant))
         return bytes_by_tier
 
     async def apply_remote_purges(self, *tenants: str) -> None:

@@ -14,28 +14,8 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.batch import Batch, SamplingStep
+from preheat.devices.batch import Batch
 from preheat.kv_spec import CacheSpec
-
-__all__ = [
-    "MAX_BIASES",
-    "NO_TOKEN",
-    "Activation",
-    "AnyDevice",
-    "AnyStep",
-    "AnyStore",
-    "AnyTensor",
-    "Bytes",
-    "Device",
-    "Floats",
-    "KVStore",
-    "Norm",
-    "PendingRead",
-    "Recording",
-    "SamplingStep",
-    "Step",
-    "Weights",
-]
 
 MAX_BIASES = 1024
 """A device takes a `SamplingStep` that biases at most this many tokens."""

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preheat.chat import Sampling
-from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats, SamplingStep
+from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats
+from preheat.devices.batch import SamplingStep
 from preheat.errors import Unavailable
 
 _MIN_TEMPERATURE = 1e-5  # Sampling is greedy below this.

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from preheat.devices.base import Floats, SamplingStep
+from preheat.devices.base import Floats
+from preheat.devices.batch import SamplingStep
 from preheat.errors import RequestError, Unavailable
 from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, SequenceFinished, TextChunk

@@ -293,7 +293,7 @@ def _share_between_tenants(prefills: list[list[EngineSequence]], budget: int) ->
     for tenants_served, sequences in enumerate(by_need):
         share = budget // (len(by_need) - tenants_served)
         for sequence, tokens in _share_within_tenant(sequences, share).items():
-            schedule[sequence] = sequence.limit_to_next_cut(tokens)
+            schedule[sequence] = sequence.limit_to_next_checkpoint(tokens)
             budget -= schedule[sequence]
     return schedule
 

@@ -63,7 +63,7 @@ class EngineSequence:
         sampling = self.decoder.sampling_step
         return SequenceChunk(self.tokens[start:end], start, lease.pages, wants_logits, sampling, self.state_index)
 
-    def limit_to_next_cut(self, tokens: int) -> int:
+    def limit_to_next_checkpoint(self, tokens: int) -> int:
         """Shortens a chunk so that it passes no cut, since a checkpoint can be taken only at the end of a step."""
         distances = [position - self.computed for position in self.checkpoint_positions if position > self.computed]
         return min([tokens, *distances])

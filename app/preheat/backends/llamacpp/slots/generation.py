@@ -72,7 +72,12 @@ class SlotGeneration:
 
     async def _find_leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
         """Returns the generation that is most worth waiting for, if any is, and the length of the prefix it offers."""
-        offers = [(other, other._shareable_length(self.prompt)) for other in earlier if not other.prefilled.is_set()]
+        # Comparing copies both prompts on the event loop, so other namespaces' generations are left out first.
+        offers = [
+            (other, other._shareable_length(self.prompt))
+            for other in earlier
+            if other.prompt.namespace == self.prompt.namespace and not other.prefilled.is_set()
+        ]
         if not (offers and self._transfers):
             return None
         leader, shared = max(offers, key=lambda offer: offer[1])
