@@ -91,6 +91,8 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
+    continues_final_message: bool = False
+    """If this is True, the reply goes on with the last message's text, which is also called assistant prefill."""
 
     @property
     def has_media(self) -> bool:
@@ -173,6 +175,10 @@ class GenerationRequest:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     """With 0, the request only fills the cache."""
+    min_tokens: int = 0
+    """The model's end tokens are banned until the reply has this many tokens."""
+    ignore_eos: bool = False
+    """If this is True, no end token ends the reply."""
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     """Each token's logprob is reported with this many alternatives. With None, no logprobs are reported."""

@@ -110,6 +110,8 @@ class ChoiceEnded:
 
     choice: int
     reason: FinishReason
+    stop_string: str | None = None
+    """This is the request's stop string that ended the choice, if one did."""
 
 
 @dataclass(frozen=True)

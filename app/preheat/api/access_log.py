@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Sequence
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -14,6 +16,8 @@ _HUNG_UP_STATUS = 499  # nginx logs this for a client that left before the respo
 _KNOWN_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _POLLED_ROUTES = ("/health", "/metrics", "/cache/stats")  # their successes would drown the log
 _MAX_LOGGED_ID_LENGTH = 100  # an upstream may choose the id
+_MAX_LISTED_PATHS = 16  # a proxy refuses an answer whose headers take more than a few KiB
+_MAX_PATH_LENGTH = 120
 
 
 def stats_of(scope: Scope) -> RequestStats:
@@ -88,9 +92,20 @@ def _add_headers(response_start: Message, stats: RequestStats) -> None:
     if stats.cached_tokens is not None:
         headers["x-preheat-cached-tokens"] = str(stats.cached_tokens)
         headers["x-preheat-cache-tier"] = stats.tier
+    if stats.skipped:
+        headers["x-preheat-skipped"] = _list_of_paths(stats.skipped)
     added = {name.encode(): value.encode() for name, value in headers.items()}
     kept = [(name, value) for name, value in response_start["headers"] if name not in added]
     response_start["headers"] = [*kept, *added.items()]
+
+
+def _list_of_paths(json_paths: Sequence[str]) -> str:
+    """Writes JSON paths as a header's value. They can hold a client's own keys, so they are bounded and escaped."""
+    distinct = list(dict.fromkeys(json_paths))
+    listed = [quote(json_path[:_MAX_PATH_LENGTH], safe="[]$") for json_path in distinct[:_MAX_LISTED_PATHS]]
+    if len(distinct) > len(listed):
+        listed.append(f"and {len(distinct) - len(listed)} more")
+    return ", ".join(listed)
 
 
 def _milliseconds(seconds: float) -> float:

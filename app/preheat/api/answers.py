@@ -36,7 +36,7 @@ from preheat.gateway import Gateway
 from preheat.identity import CacheScope
 from preheat.telemetry.request_stats import RequestStats
 from preheat.tenancy.tenants import Tenant
-from preheat.text.grammar import check_schemas
+from preheat.text.schemas import fit_schemas
 
 _BRIEF_ANSWER = 4096  # events and logprobs, which the event loop can turn into JSON in a few milliseconds
 _QUOTED_BYTES = 2000  # of an upstream's answer, in an error's message
@@ -99,8 +99,9 @@ class _ParsedAnswer(BackendAnswer):
 
     def _read_request(self) -> tuple[Translator, GenerationRequest]:
         translator = self._routed.protocol.translator(self._routed.body)
-        request = translator.request
-        check_schemas(request.constraint)
+        constraint, unenforced = fit_schemas(translator.request.constraint)
+        request = replace(translator.request, constraint=constraint)
+        self._routed.stats.skipped += [*translator.skipped, *unenforced]
         if self._gateway.sorts_tools(self._routed.model):
             request = with_sorted_tools(request)
         return translator, request

@@ -22,6 +22,7 @@ _CORS_EXPOSED_HEADERS = [
     "x-request-id",
     "x-preheat-cached-tokens",
     "x-preheat-cache-tier",
+    "x-preheat-skipped",
     "retry-after",
     "retry-after-ms",
     "x-ratelimit-reset-tokens",

@@ -42,6 +42,8 @@ class Translator:
         self.model = source.model
         self.id = secrets.token_hex(16)
         self.created = int(time.time())
+        self.skipped: list[str] = []
+        """These are the JSON paths of what the body holds and the answer does without. A header names them."""
 
 
 class GenerationTranslator(Translator, ABC):

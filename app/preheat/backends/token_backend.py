@@ -11,7 +11,7 @@ from preheat.cache import LookupResult
 from preheat.chat import GenerationRequest
 from preheat.errors import InvalidRequest
 from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
-from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone
+from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.misses import locate, lost_tokens
 from preheat.frontend.output_processor import OutputProcessor
@@ -65,6 +65,8 @@ class TokenBackend(GeneratingBackend):
         async with aclosing(_merged(generations)) as outputs:
             async for choice, output in outputs:
                 prompt_index = choice // request.choices
+                if isinstance(output, PrefillStarted):
+                    continue
                 if not isinstance(output, PrefillDone):
                     processor = processors[choice]
                     pending += processor.read(output)
@@ -72,6 +74,8 @@ class TokenBackend(GeneratingBackend):
                         engine_requests[prompt_index], processor.deltas
                     ):
                         pending[-1] = ChoiceEnded(choice, "length")
+                    if isinstance(output, SequenceFinished):
+                        self._note_reply(engine_requests[prompt_index], pending[-1])
                 elif choice % request.choices == 0:  # a prompt's first choice computes it for the others
                     prefills[prompt_index] = output
                 if started is None and len(prefills) == len(engine_requests):
@@ -115,6 +119,14 @@ class TokenBackend(GeneratingBackend):
             ]
             await asyncio.gather(*searches)
         return engine_requests
+
+    def _note_reply(self, engine_request: EngineRequest, ended: ChatEvent) -> None:
+        """Tells the cache how a reply ended, since a conversation comes back sooner after a tool call."""
+        calls_tool = isinstance(ended, ChoiceEnded) and ended.reason == "tool_calls"
+        has_tools = bool(engine_request.request.constraint.tools)
+        self.cache.prefixes.note_reply(
+            engine_request.namespace, engine_request.tokens, has_tools=has_tools, calls_tool=calls_tool
+        )
 
     async def _started(self, engine_requests: list[EngineRequest], prefills: dict[int, PrefillDone]) -> Started:
         """Adds up the hits and misses of all the request's prompts."""

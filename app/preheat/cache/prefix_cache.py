@@ -65,6 +65,9 @@ class PrefixCache(CacheFigures):
         with self.context.lock:
             self.context.pins.broken[tenant] += len(write_options.pins)
 
+    def note_reply(self, namespace: Namespace, tokens: Sequence[int], *, has_tools: bool, calls_tool: bool) -> None:
+        """Takes note of how the reply to a prompt ended. It never waits for the lock, so the event loop may call it."""
+
     # Look-ups. None of these changes anything, or counts as a use.
 
     def match(self, namespace: Namespace, tokens: Sequence[int], pool: PagePool | None = None) -> Match:

@@ -1,6 +1,6 @@
 """The values that pass between the front end and an engine: a tokenized prompt goes in, and outputs come back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -24,7 +24,9 @@ class EngineRequest:
     write_options: WriteOptions
     tool_format: ToolFormat
     conversation: Conversation | None = None
-    """The conversation as the client sent it, before `tool_format` adapts it. It is None for a raw prompt."""
+    """The conversation as the client sent it, before `adapt`. It is None for a raw prompt."""
+    adapt: Callable[[Conversation], Conversation] = lambda conversation: conversation
+    """Puts a conversation into the shape that the model's chat template accepts."""
     rendered: str = ""
     """The text that the chat template made of the conversation."""
     breakpoints: tuple[int, ...] = ()
@@ -62,8 +64,15 @@ class EngineRequest:
 
 
 @dataclass(frozen=True)
+class PrefillStarted:
+    """A choice's prompt has been looked up. This comes before the cache holds any of what the choice computes."""
+
+    lookup: LookupResult
+
+
+@dataclass(frozen=True)
 class PrefillDone:
-    """The first output of every choice, which says how much of the prompt was cached."""
+    """This output comes before a choice's reply, and says how much of the prompt was cached."""
 
     usage: PromptUsage
     lookup: LookupResult
@@ -103,7 +112,9 @@ class SequenceFinished:
 
     reason: Literal["stop", "length"]
     tokens: int
+    stop_string: str | None = None
+    """This is the request's stop string that ended the reply, if one did."""
 
 
 ReplyOutput = TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished
-EngineOutput = PrefillDone | ReplyOutput
+EngineOutput = PrefillStarted | PrefillDone | ReplyOutput

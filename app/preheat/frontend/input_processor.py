@@ -19,16 +19,14 @@ from preheat.chat import (
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.prompt_codec import PromptCodec
+from preheat.frontend.reply_reading import ReplyReading
 from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
 from preheat.text.source_map import PromptSpan, SourceMap
-from preheat.text.tool_format import PROBE, ToolFormat
+from preheat.text.tool_format import ToolFormat
 from preheat.utils.tokens import common_prefix
 
 MAX_BREAKPOINTS = 4
 """Only this many of a prompt's last cache breakpoints count, including the one that is implied at its end."""
-
-_BANNING_BIAS = -100  # a token with this logit bias is never sampled
-_PROMPT_TAIL_CHARACTERS = 200  # enough to hold the marker that opens the reasoning, and the white space after it
 
 
 class InputProcessor:
@@ -53,9 +51,8 @@ class InputProcessor:
         self.codec = codec
         self._identity = identity
         self._context = context
-        self._engine_parses_chat = engine_parses_chat
         self._former_identity = former_identity
-        self._tool_format: ToolFormat | None = None  # it is detected when the first conversation comes
+        self._reply_reading = ReplyReading(codec, engine_parses_chat=engine_parses_chat)
 
     def process(self, request: GenerationRequest, scope: CacheScope) -> list[EngineRequest]:
         """Returns an engine request for each prompt, or raises `InvalidRequest` if the model cannot take one."""
@@ -69,7 +66,7 @@ class InputProcessor:
         if engine_request.conversation is None:
             return []
         source_map = SourceMap(engine_request.conversation)
-        marked = self.codec.render(engine_request.tool_format.adapt(source_map.conversation))
+        marked = self.codec.render(engine_request.adapt(source_map.conversation))
         if decoded is None:
             return source_map.spans(marked, engine_request.rendered)
         marked_tokens = self.codec.encode(marked, engine_request.namespace)
@@ -106,60 +103,25 @@ class InputProcessor:
         self, request: GenerationRequest, conversation: Conversation, namespace: Namespace
     ) -> EngineRequest:
         """Applies the chat template, tokenizes the result, and decides who is to parse the reply."""
-        if self._tool_format is None:
-            self._tool_format = self._detect_tool_format()
-        tool_format = self._tool_format
+        reading = self._reply_reading
         if conversation.tools and not request.constraint.tools:
-            request = self._with_tool_calls_banned(request, tool_format)
-        rendered = self.codec.render(tool_format.adapt(conversation))
-        is_parsed_by_engine = self._is_parsed_by_engine(request, conversation, tool_format)
-        starts_in_reasoning = not is_parsed_by_engine and self._opens_reasoning(rendered, tool_format)
+            request = reading.with_tool_calls_banned(request)
+        rendered = self.codec.render(reading.tool_format.adapt(conversation))
+        is_parsed_by_engine = reading.is_parsed_by_engine(request, conversation)
+        starts_in_reasoning = not is_parsed_by_engine and reading.opens_reasoning(rendered)
         text_before_media = rendered.partition(self.codec.media_marker)[0] if conversation.has_media else rendered
         return EngineRequest(
             request,
             self.codec.encode(text_before_media, namespace),
             namespace,
             WriteOptions(),
-            tool_format,
+            reading.tool_format,
             conversation=conversation,
+            adapt=reading.tool_format.adapt,
             rendered=rendered,
             starts_in_reasoning=starts_in_reasoning,
             is_parsed_by_engine=is_parsed_by_engine,
         )
-
-    def _detect_tool_format(self) -> ToolFormat:
-        try:
-            probe = self.codec.spelled(self.codec.render(PROBE))
-        except InvalidRequest:  # a template that refuses tools has no format of its own for them
-            probe = ""
-        return ToolFormat.detect(self.codec.template, probe, engine_reads_calls=self._engine_parses_chat)
-
-    def _with_tool_calls_banned(self, request: GenerationRequest, tool_format: ToolFormat) -> GenerationRequest:
-        """Bans the token that opens a call, for a prompt that lists tools which its reply may not call."""
-        opener_token = self.codec.token_of(tool_format.opener)
-        if opener_token is None:
-            return request
-        logit_bias = {**request.sampling.logit_bias, opener_token: _BANNING_BIAS}
-        return replace(request, sampling=replace(request.sampling, logit_bias=logit_bias))
-
-    def _is_parsed_by_engine(
-        self, request: GenerationRequest, conversation: Conversation, tool_format: ToolFormat
-    ) -> bool:
-        if not self._engine_parses_chat:
-            return False
-        if conversation.has_media:  # media reach the engine only as parts of messages
-            return True
-        # A model that was told of its tools in the system prompt may write markers which the engine would drop.
-        constraint = request.constraint
-        may_write_our_markers = bool(constraint.tools) and not tool_format.is_native and not constraint.is_forced
-        return not may_write_our_markers
-
-    def _opens_reasoning(self, rendered: str, tool_format: ToolFormat) -> bool:
-        """Says whether the prompt ends with the marker that opens the reasoning, as some templates' prompts do."""
-        if tool_format.reasoning_markers is None:
-            return False
-        opener, _ = tool_format.reasoning_markers
-        return self.codec.spelled(rendered[-_PROMPT_TAIL_CHARACTERS:]).rstrip().endswith(opener)
 
     def _with_cache_control(self, engine_request: EngineRequest, scope: CacheScope) -> EngineRequest:
         """Adds what the request asks of the cache: its breakpoints, its retention, and how much may be stored."""

@@ -73,7 +73,7 @@ class OutputProcessor:
         if isinstance(output, SequenceFinished):
             reason = self._finish_reason(output)
             self.is_complete = reason != "length"
-            events.append(ChoiceEnded(self._choice, reason))
+            events.append(ChoiceEnded(self._choice, reason, output.stop_string))
         return events
 
     def _deltas_of(self, output: ReplyOutput) -> list[Delta]:

@@ -1,7 +1,8 @@
 """The interface to a model's chat template and tokenizer, whether they run in this process or in an engine's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from preheat.chat import Conversation
 from preheat.frontend.blocking import Arguments, Result, run_blocking
@@ -16,6 +17,8 @@ class PromptCodec(ABC):
 
     template: str
     """The source of the chat template, which is empty if the model has none."""
+    response_template: Mapping[str, Any] | None = None
+    """A checkpoint may declare with this how its replies are read, in the format of the transformers library."""
     vocabulary: int
     """The number of tokens that the model accepts."""
     media_marker = ""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from preheat.devices.base import Floats
 from preheat.devices.batch import SamplingStep
@@ -75,12 +76,14 @@ class SequenceDecoder:
         self._detokenizer = Detokenizer(text_model.tokenizer, request.stop, engine_request.markers, preceding_tokens)
         self._top_logprobs = request.logprobs
         self._max_tokens = engine_request.max_tokens(context)
+        self._min_tokens = request.min_tokens
+        self._ignores_end_tokens = request.ignore_eos
         self._length = 0
 
     @property
     def sampling_step(self) -> SamplingStep | None:
-        """Says how the device can sample the next token. It is None if a grammar or logprobs need the logits here."""
-        if self._constraint or self._top_logprobs is not None:
+        """Says how the device can sample the next token. It is None if a mask or logprobs need the logits here."""
+        if self._constraint or self._top_logprobs is not None or self._length < self._min_tokens:
             return None
         return self._sampler.sampling_step
 
@@ -104,12 +107,14 @@ class SequenceDecoder:
             self.emit(prefilled)
         self._length += 1
 
-        is_end_token = token in self._text_model.end_tokens
+        is_end_token = token in self._text_model.end_tokens and not self._ignores_end_tokens
         text = "" if is_end_token else self._detokenizer.push(token)
         if is_end_token or self._detokenizer.stopped or self._length == self._max_tokens:
             text += self._detokenizer.flush()
             has_stopped = is_end_token or self._detokenizer.stopped  # the flushed text may complete a stop string
-            self.ending = SequenceFinished("stop" if has_stopped else "length", self._length)
+            self.ending = SequenceFinished(
+                "stop" if has_stopped else "length", self._length, self._detokenizer.stop_string
+            )
 
         logprobs = []
         if self._top_logprobs is not None and not is_end_token and not isinstance(result, int):
@@ -120,12 +125,19 @@ class SequenceDecoder:
 
     def _take_token(self, result: Floats | int) -> int:
         """Samples the token unless the device has done so, and moves the sampler and the grammar past it."""
-        allowed = self._constraint.allowed() if self._constraint else None
-        token = result if isinstance(result, int) else self._sampler.choose(result, allowed)
+        token = result if isinstance(result, int) else self._sampler.choose(result, self._allowed_tokens())
         self._sampler.accept(token)
         if self._constraint:
             self._constraint.advance(token)
         return token
+
+    def _allowed_tokens(self) -> NDArray[np.bool_] | None:
+        """Returns the mask of the tokens that may come next, or None if all may."""
+        allowed = self._constraint.allowed() if self._constraint else None
+        if self._length >= self._min_tokens:
+            return allowed
+        is_no_end = np.isin(np.arange(self._text_model.vocabulary), list(self._text_model.end_tokens), invert=True)
+        return is_no_end if allowed is None else is_no_end & allowed[: len(is_no_end)]
 
     def _logprob(self, logits: Floats, token: int, top_count: int) -> Logprob:
         """Returns the log probabilities of a token and of the `top_count` likeliest ones.

@@ -43,6 +43,7 @@ class TextModel(PromptCodec):
     """The model's authors chose these values for what a request leaves out."""
     vocabulary: int
     """The number of tokens that both the model and the tokenizer have. Either may be padded."""
+    response_template: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.template = self.tokenizer.template.source if self.tokenizer.template else ""
@@ -126,7 +127,13 @@ def read_text_model(folder: Path, vocabulary: int = 2**32) -> TextModel:
 
     generation_config = _read_generation_config(folder)
     end_tokens = _end_tokens(generation_config, tokenizer.token_id(spellings.get("eos_token", "")))
-    return TextModel(tokenizer, end_tokens, _sampling_defaults(generation_config), min(vocabulary, tokenizer.size))
+    return TextModel(
+        tokenizer,
+        end_tokens,
+        _sampling_defaults(generation_config),
+        min(vocabulary, tokenizer.size),
+        tokenizer_config.get("response_template"),
+    )
 
 
 def _special_spellings(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:

@@ -29,6 +29,8 @@ class RequestStats:
     began: float = field(default_factory=time.monotonic)
     headers: dict[str, str] = field(default_factory=dict)
     """These headers are added to the response."""
+    skipped: list[str] = field(default_factory=list)
+    """These are the JSON paths of the request's parts that its answer does without."""
     tenant: str | None = None
     model: str | None = None
     error: str | None = None

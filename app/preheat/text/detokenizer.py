@@ -12,9 +12,14 @@ class StopScanner:
     """A stop scanner passes text on up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
+        """This is the stop string that the text has reached."""
         self._stops = stops
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, text: str) -> str:
         """Takes the next piece of text, and returns what is now certain to come before any stop string."""
@@ -23,11 +28,10 @@ class StopScanner:
         for stop in self._stops:
             start = text.find(stop)
             if start >= 0:
-                matches.append((start + len(stop), start))
+                matches.append((start + len(stop), start, stop))
         if matches:
             # The stop string that is complete first wins, so that the result does not depend on how the text is cut.
-            _, start = min(matches)
-            self.stopped = True
+            _, start, self.stop_string = min(matches)
             self._held = ""
             return text[:start]
         certain_end = min((partial_match_start(stop, text) for stop in self._stops), default=len(text))
@@ -65,6 +69,10 @@ class Detokenizer:
     def stopped(self) -> bool:
         """Returns whether the text has reached a stop string."""
         return self._stop_scanner.stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stop_scanner.stop_string
 
     def push(self, token: int) -> str:
         """Returns the text that this token makes certain. That may be none, since a character can span tokens."""

@@ -3,28 +3,22 @@
 This module states what a reply may be as a grammar, from which llguidance computes the mask at each step.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from preheat.chat import OutputConstraint, Schema, Tool
+from preheat.chat import OutputConstraint, Tool
 from preheat.errors import InvalidRequest
 from preheat.text.formats import CallFormat, ToolSignature
-from preheat.text.grammar_builder import ANY_TEXT, SHORT_GAP, GrammarBuilder, json_expression
-from preheat.text.schema_limits import exceeded_limit
+from preheat.text.grammar_builder import ANY_TEXT, SHORT_GAP, GrammarBuilder
+from preheat.text.schemas import ANY_OBJECT, PARSER_LIMITS, arguments_schema, is_usable, summarize_error
 from preheat.text.tool_format import ToolFormat
 from preheat.text.vocabulary import Vocabulary
 
-ANY_OBJECT: Schema = {"type": "object"}
-
-_COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
 _TEXT_THAT_OPENS_NO_OBJECT = r"/\s*[^{\s](?s:.*)/"
-_PARSER_LIMITS = LLParserLimits(verbose_errors=False)
-_MAX_ERROR_CHARACTERS = 300
 
 
 class Constraint:
@@ -42,7 +36,7 @@ class Constraint:
         grammar = _reply_grammar(
             vocabulary.special_tokens, output, tool_format, starts_in_reasoning=starts_in_reasoning
         )
-        matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0, limits=_PARSER_LIMITS)
+        matcher = LLMatcher(vocabulary.llguidance_tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         constraint = cls(matcher, len(vocabulary.tokens))
         constraint.allowed()  # a grammar that cannot be enforced fails here, before any prefill
         return constraint
@@ -55,7 +49,7 @@ class Constraint:
         """Returns a mask over the vocabulary, which is true for the tokens that may come next."""
         bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise InvalidRequest(f"The schema cannot be enforced: {_summarize_error(self._matcher.get_error())}.")
+            raise InvalidRequest(f"The schema cannot be enforced: {summarize_error(self._matcher.get_error())}.")
         return np.unpackbits(bitmask, count=self._vocabulary_size, bitorder="little").view(np.bool_)
 
     def advance(self, token: int) -> None:
@@ -70,47 +64,6 @@ def needs_constraint(output: OutputConstraint, offered: int) -> bool:
     """
     allows_only_some_tools = 0 < len(output.tools) < offered
     return output.is_forced or allows_only_some_tools or any(tool.strict for tool in output.tools)
-
-
-def arguments_schema(tool: Tool) -> Schema:
-    """Returns the schema of a tool's arguments. It forbids arguments that it does not list, unless the tool says so."""
-    parameters = {"properties": {}} if tool.parameters is None else tool.parameters
-    lists_every_argument = "properties" in parameters and _COMBINING_KEYWORDS.isdisjoint(parameters)
-    if lists_every_argument:
-        return {"type": "object", "additionalProperties": False, **parameters}
-    return {"type": "object", **parameters}
-
-
-def check_schemas(output: OutputConstraint) -> None:
-    """Refuses a request if a schema that is promised to hold, a strict tool's or the answer's, cannot be enforced."""
-    promised = [(arguments_schema(tool), tool.source.json_path) for tool in output.tools if tool.strict]
-    if output.schema is not None:
-        promised.append((output.schema, output.schema_path))
-    for schema, json_path in promised:
-        if problem := _schema_problem(schema):
-            message = f"The schema in {json_path} is not usable: {problem}."
-            raise InvalidRequest(message, code="invalid_schema", param=json_path)
-
-
-def is_usable(schema: Schema) -> bool:
-    """Returns whether the schema is within our limits, and llguidance can compile it."""
-    return not _schema_problem(schema)
-
-
-def _schema_problem(schema: Schema) -> str:
-    """Returns why the schema cannot be enforced, or an empty string if it can."""
-    if problem := exceeded_limit(schema):
-        return problem
-    return _summarize_error(LLMatcher.validate_grammar(f"start: {json_expression(schema)}", limits=_PARSER_LIMITS))
-
-
-def _summarize_error(error: str) -> str:
-    """Shortens an error of llguidance to one line for the client."""
-    # A pattern's error takes several lines, of which the last gives the cause.
-    error = re.sub(r"(?s)regex parse error:\n.*?\nerror: ", "in a pattern, ", error)
-    first_line = error.partition("\n")[0]
-    cause = first_line.removeprefix("at 1(8): ").removeprefix("failed to compile JSON schema: ")
-    return cause[:_MAX_ERROR_CHARACTERS]
 
 
 def _reply_grammar(

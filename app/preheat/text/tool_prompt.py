@@ -30,7 +30,7 @@ def with_tools_as_text(conversation: Conversation) -> Conversation:
             messages += map(_with_calls_as_text, group)
     if conversation.tools:
         messages = _with_instructions(messages, conversation.tools)
-    return Conversation(tuple(messages), tools=(), variables=conversation.variables)
+    return replace(conversation, messages=tuple(messages), tools=())
 
 
 def _with_calls_as_text(message: Message) -> Message:

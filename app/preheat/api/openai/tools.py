@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from preheat.api.openai.fields import FAIL_FAST, BreakpointHolder, JsonObject, WireModel, invalid, missing
 from preheat.chat import OutputConstraint, Schema, Tool
-from preheat.text.grammar import ANY_OBJECT
+from preheat.text.schemas import ANY_OBJECT
 
 _ToolName = Annotated[str, Field(pattern=r'^[^\s"\\\[\x00-\x1f]{1,256}$')]
 

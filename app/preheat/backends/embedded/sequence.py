@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from preheat.cache import Lease, LookupResult, WriteOptions
 from preheat.devices.batch import SequenceChunk
 from preheat.events import PromptUsage
-from preheat.frontend.engine_request import PrefillDone
+from preheat.frontend.engine_request import PrefillDone, PrefillStarted
 from preheat.frontend.sequence_decoder import SequenceDecoder
 from preheat.identity import Namespace
 
@@ -69,10 +69,12 @@ class EngineSequence:
         return min([tokens, *distances])
 
     def count_hits(self, lease: Lease) -> None:
-        """Sets `prefilled` from the lease that found the fewest tokens cached.
+        """Reports the first lease's look-up, and sets `prefilled` from the lease that found the fewest tokens cached.
 
         After a preemption, a sequence may have to compute tokens that its first lease had found.
         """
+        if self._fewest_cached > self.prompt_length:
+            self.decoder.emit(PrefillStarted(lease.lookup))
         if lease.cached < self._fewest_cached:
             self._fewest_cached = lease.cached
             cacheable = min(self.prompt_length, self.write_options.max_cached_tokens)

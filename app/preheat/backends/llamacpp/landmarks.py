@@ -76,7 +76,7 @@ class Landmarks:
         namespace = engine_request.namespace
         system_messages = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
         new_conversation = replace(conversation, messages=(*system_messages, _QUESTION))
-        new_conversation = engine_request.tool_format.adapt(new_conversation)
+        new_conversation = engine_request.adapt(new_conversation)
         key = _length_key(namespace, b"system", new_conversation)
         length = self._lengths.get(namespace.tenant, key)
         if length is None:

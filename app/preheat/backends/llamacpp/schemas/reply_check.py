@@ -18,7 +18,7 @@ from preheat.backends.llamacpp.schemas.rewrite import unenforceable
 from preheat.chat import OutputConstraint, Schema
 from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, Delta, TextDelta, ToolCallStarted
-from preheat.text.grammar import arguments_schema
+from preheat.text.schemas import arguments_schema
 from preheat.utils.safe_json import parse_json
 
 

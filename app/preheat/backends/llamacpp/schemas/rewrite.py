@@ -16,8 +16,8 @@ from preheat.backends.llamacpp.schemas.patterns import (
 )
 from preheat.chat import OutputConstraint, Schema, Tool
 from preheat.errors import InvalidRequest
-from preheat.text.grammar import ANY_OBJECT, arguments_schema, is_usable
 from preheat.text.schema_limits import exceeded_limit
+from preheat.text.schemas import ANY_OBJECT, arguments_schema, is_usable
 
 _KEYWORDS_WITH_NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 _KEYWORDS_WITH_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")

@@ -17,7 +17,7 @@ from preheat.backends.scheduling import Prefill
 from preheat.cache import LookupResult
 from preheat.errors import RequestError, Unavailable
 from preheat.events import PromptUsage
-from preheat.frontend.engine_request import EngineOutput, PrefillDone, SequenceFinished
+from preheat.frontend.engine_request import EngineOutput, PrefillDone, PrefillStarted, SequenceFinished
 
 _MIN_SHARED_TOKENS = 32  # fewer are cheaper to compute again than to save and restore
 
@@ -102,6 +102,7 @@ class SlotGeneration:
         try:
             in_tiers = await self.slot_cache.find_in_tiers(self.prompt)
             self._lookup = self.slot_cache.add_slot_hits(self.prompt, in_tiers)
+            self.events.put_nowait(PrefillStarted(self._lookup))
             self._hits_by_tier = await self.slot_cache.prepare(slot, self.prompt, in_tiers.cached)
             await self._prefill_in_parts(slot, in_tiers.cached)
             self.prefilled.set()
