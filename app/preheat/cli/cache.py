@@ -1,7 +1,7 @@
 """`preheat cache` lists, verifies and purges the disk tier's folder, without a server."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import wraps
@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from preheat.cache import FolderInUse, SnapshotFolder
+from preheat.cli.terminal import print_table
 from preheat.config.sources import configured_cache_dir
 from preheat.utils.units import format_size
 
@@ -77,16 +78,9 @@ def ls(folder: SnapshotFolder) -> None:
         size = format_size(totals.size_bytes)
         last_used = f"{datetime.fromtimestamp(totals.last_used):%Y-%m-%d %H:%M}"
         rows.append((tenant, f"{model:016x}", str(totals.files), str(totals.tokens), size, last_used))
-    _print_table(rows)
+    print_table(rows)
     if unreadable:
         click.echo(f"Files that cannot be read: {unreadable}. `preheat cache verify` says why.")
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        click.echo("  ".join(cells).rstrip())
 
 
 @cache.command()

@@ -7,8 +7,10 @@ import json
 import logging
 import re
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from preheat.config.settings import LogFormat
+if TYPE_CHECKING:  # the settings are slow to import, and the commands that only call a server need none
+    from preheat.config.settings import LogFormat
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w./{}:-]+", re.ASCII)
 
@@ -37,7 +39,7 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(entry | getattr(record, "fields", {}))
 
 
-def set_up_log(log_format: LogFormat) -> None:
+def set_up_log(log_format: "LogFormat") -> None:
     """Replaces the root logger's handlers. preheat then logs from the level INFO, and libraries from WARNING."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _PlainFormatter())

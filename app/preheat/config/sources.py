@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 _PREFIX = "PREHEAT_"
 _FILE_ONLY_KEYS = ("models", "tenants")
 _KEYS_BY_VARIABLE = {_PREFIX + key.upper(): key for key in Settings.model_fields if key not in _FILE_ONLY_KEYS}
+_CLIENT_VARIABLES = ("PREHEAT_URL", "PREHEAT_API_KEY")
+"""`preheat warm` and `preheat misses` read these, often in the same shell or container as the server."""
 _MISSPELLING_SIMILARITY = 0.75
 """A variable whose name is this similar to a setting's, on difflib's scale from 0 to 1, is taken for a misspelling."""
 
@@ -124,7 +126,8 @@ def _check_for_misspelt_variables(file_contents: str) -> None:
     known_names = [variable.removeprefix(_PREFIX) for variable in _KEYS_BY_VARIABLE] + ["CONFIG"]
     for variable in os.environ:
         name = variable.removeprefix(_PREFIX)
-        if not variable.startswith(_PREFIX) or name in known_names or variable in file_contents:
+        is_in_use = name in known_names or variable in _CLIENT_VARIABLES or variable in file_contents
+        if is_in_use or not variable.startswith(_PREFIX):
             continue
         if similar_names := get_close_matches(name, known_names, n=1, cutoff=_MISSPELLING_SIMILARITY):
             raise StartupError(f"Unknown variable {variable}; did you mean {_PREFIX}{similar_names[0]}?")
