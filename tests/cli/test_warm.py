@@ -44,7 +44,7 @@ def upstream():
 
 @pytest.fixture(scope="module")
 def server(upstream, tmp_path_factory):
-    """Serves a hybrid model and a stand-in upstream, to two tenants, of which one has almost no room."""
+    """Serves a hybrid model and a stand-in upstream, to a tenant with room and to one with almost none."""
     config = tmp_path_factory.mktemp("warm") / "config.toml"
     config.write_text(f"""
         models.hybrid.source = '{tiny(HYBRID)}'
@@ -99,13 +99,16 @@ def test_a_hybrid_model_hits_whether_or_not_the_application_strips_the_file(serv
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["lfm2", "gemma2"])
-def test_a_gguf_that_needs_checkpoints_hits(llama_server, gguf, prompt_file, architecture):
+def test_a_gguf_that_needs_checkpoints_hits_more_prompts_than_it_has_slots(llama_server, gguf, tmp_path, architecture):
+    prompts = {tmp_path / f"{seed}.txt": f"{words(900 + 300 * seed, seed).strip()}\n" for seed in range(4)}
+    for path, text in prompts.items():
+        path.write_text(text)
     with Server(gguf[architecture], "--llama-args", "-np 2 -t 1") as server:
-        for system in (SYSTEM, f"{SYSTEM}\n"):
-            key = fresh_key()
-            result = run_client("warm", server.url, key, prompt_file)
-            assert result.exit_code == 0, result.output
-            assert hit_rate_of_first_user(server, key, system) > 0.85
+        result = run_client("warm", server.url, None, *prompts)
+        assert result.exit_code == 0, result.output
+        for text in prompts.values():
+            assert hit_rate_of_first_user(server, None, text) > 0.9
+            assert hit_rate_of_first_user(server, None, text.strip()) > 0.9
 
 
 @pytest.mark.slow
@@ -140,6 +143,31 @@ def test_a_prompt_that_the_server_does_not_keep_is_a_failure(server, prompt_file
     assert result.exit_code == 1
     assert re.search(r": 0 of \d+ tokens cached", result.stdout)
     assert "cache_quota" in result.stderr
+
+
+@pytest.mark.slow
+def test_prompts_that_push_each_other_out_are_a_failure(tmp_path):
+    saved = save(tmp_path / "saved.jsonl", *({"prompt": words(600, seed)} for seed in range(6)))
+    tiers = ("--device-cache", "1MiB", "--ram-cache", 0, "--disk-cache", 0)
+    with Server(tiny("qwen3"), "--device", "cpu", *tiers) as server:
+        result = run_client("warm", server.url, None, saved)
+    assert result.exit_code == 1
+    assert "Later prompts pushed out" in result.stderr
+
+
+def test_explicit_mode_is_kept_and_what_it_leaves_out_is_no_failure(tiny_server, tmp_path):
+    system = {"role": "system", "content": SYSTEM, "prompt_cache_breakpoint": {}}
+    body = {"messages": [system, *user(words(200, 2))], "prompt_cache_options": {"mode": "explicit"}}
+    result = run_client("warm", tiny_server.url, fresh_key(), save(tmp_path / "saved.json", body))
+    assert result.exit_code == 0
+    kept, total = map(int, re.search(r": (\d+) of (\d+) tokens cached", result.stdout).groups())
+    assert 200 <= total - kept < 230
+
+
+def test_a_rate_limit_is_waited_out(server, upstream, prompt_file):
+    answers = iter([(429, {"error": {"message": "Slow down."}}), (200, {"choices": [], "usage": USAGE})])
+    upstream.answer = lambda _: next(answers)
+    assert run_client("warm", server.url, "team", "--model", "relayed", prompt_file).exit_code == 0
 
 
 def test_bad_files_and_refused_bodies_lose_none_of_the_others(server, tmp_path):

@@ -18,6 +18,7 @@ _LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 _CONNECT_TIMEOUT_SECONDS = 10
 _QUICK_ANSWER_SECONDS = 30
 _RATE_LIMIT_PATIENCE_SECONDS = 120  # a limit on tokens has been renewed twice by then
+_MAX_BACKOFF_SECONDS = 15
 _MAX_QUOTED_CHARACTERS = 1000
 _JSON_CONTENT = {"content-type": "application/json"}
 _NAMESPACE_OPTIONS = {
@@ -63,15 +64,18 @@ class Client:
         self._http.close()
 
     def _call(self, method: str, path: str, timeout: float, **request: Any) -> Json:
-        """Returns the JSON of a successful answer. At a rate limit it waits as long as the server asks, for a while."""
+        """Returns the JSON of a successful answer. At a rate limit it backs off and tries again, for a while."""
         deadline = time.monotonic() + _RATE_LIMIT_PATIENCE_SECONDS
+        pause = 1
         while True:
             response = self._send(method, path, timeout, **request)
             retry_after = response.headers.get("retry-after", "")
-            is_rate_limited = response.status_code == httpx.codes.TOO_MANY_REQUESTS and retry_after.isdecimal()
-            if not is_rate_limited or time.monotonic() + int(retry_after) > deadline:
+            pause = max(int(retry_after), pause) if retry_after.isdecimal() else pause
+            if response.status_code != httpx.codes.TOO_MANY_REQUESTS or time.monotonic() + pause > deadline:
                 return self._read(response)
-            time.sleep(max(int(retry_after), 1))
+            click.echo(f"(at a rate limit; waiting {pause} s) ", nl=False, err=True)
+            time.sleep(pause)
+            pause = min(2 * pause, _MAX_BACKOFF_SECONDS)
 
     def _send(self, method: str, path: str, timeout: float, **request: Any) -> httpx.Response:
         timeouts = httpx.Timeout(timeout, connect=_CONNECT_TIMEOUT_SECONDS)

@@ -7,8 +7,10 @@ import click
 from preheat.cli.client import Client, RequestFailed, with_client
 from preheat.cli.saved_requests import APIS, Api, SavedRequest, Unreadable, read_requests
 from preheat.cli.terminal import count_of, visible
-from preheat.cli.warmer import Warmed, Warmer
+from preheat.cli.warmer import Gaps, Usage, Warmer
 from preheat.utils.units import parse_duration
+
+_ADVICE_ON_ROOM = "Look at the tenant's cache_quota, and at the sizes of the tiers."
 
 
 def _parse_seconds(text: str) -> float:
@@ -53,13 +55,15 @@ def warm(
 
     client.get("/v1/models")  # a wrong address or key is then reported once, and without the long wait for a prompt
     warmer = Warmer(client, namespace | ({"model": model} if model else {}), ttl, timeout)
-    warmed = 0
+    warmed = []
     for number, request in enumerate(requests, start=1):
         click.echo(f"[{number}/{len(requests)}] {visible(request.label)}: ", nl=False)
-        warmed += _warm_and_report(warmer, request)
+        if _warm_and_report(warmer, request):
+            warmed.append(request)
+    kept = [request for request in warmed if request is requests[-1] or _is_still_kept(warmer, request)]
     if len(entries) > 1:
-        click.echo(f"Warmed {warmed:,} of {count_of(len(entries), 'request')}.")
-    if warmed < len(entries):
+        click.echo(f"Warmed {len(kept):,} of {count_of(len(entries), 'request')}.")
+    if len(kept) < len(entries):
         raise SystemExit(1)
 
 
@@ -67,37 +71,43 @@ def _warm_and_report(warmer: Warmer, request: SavedRequest) -> bool:
     """Ends the request's line of progress with its outcome, and says whether that was a success."""
     began = time.monotonic()
     try:
-        result = warmer.warm(request)
+        usage = warmer.warm(request)
+        gaps = warmer.gaps(request)
     except click.ClickException as error:
         click.echo("failed")
         if not isinstance(error, RequestFailed):
             raise
         _warn(request.label, error.message + (" Choose one with --model." if error.param == "model" else ""))
         return False
-    click.echo(f"{_describe(result)}, in {time.monotonic() - began:.1f} s")
+    click.echo(f"{_describe(usage, gaps)}, in {time.monotonic() - began:.1f} s")
     if request.note:
         _warn(request.label, request.note)
-    # In explicit mode, a request itself asks that the end of its prompt be left out.
-    options = request.body.get("prompt_cache_options")
-    if result.is_incomplete and not (isinstance(options, dict) and options.get("mode") == "explicit"):
-        _warn(
-            request.label, "The server did not keep all of it. Look at the tenant's cache_quota and the tiers' sizes."
-        )
+    if gaps and gaps.unkept_tokens:
+        _warn(request.label, f"The server did not keep all of it. {_ADVICE_ON_ROOM}")
         return False
     return True
 
 
-def _describe(result: Warmed) -> str:
-    if result.prompt_tokens is None:
+def _is_still_kept(warmer: Warmer, request: SavedRequest) -> bool:
+    """Checks a prompt again, since the files may hold more than the cache does."""
+    gaps = warmer.gaps(request)
+    if gaps and gaps.unkept_tokens:
+        _warn(request.label, f"Later prompts pushed out {count_of(gaps.unkept_tokens, 'token')}. {_ADVICE_ON_ROOM}")
+        return False
+    return True
+
+
+def _describe(usage: Usage, gaps: Gaps | None) -> str:
+    if usage.prompt_tokens is None:
         return "sent, and the server gave no counts"
-    tokens = count_of(result.prompt_tokens, "token")
-    if result.uncached_tokens is None:
+    tokens = count_of(usage.prompt_tokens, "token")
+    if gaps is None:
         outcome = f"{tokens} sent"
-    elif result.is_incomplete:
-        outcome = f"{result.prompt_tokens - result.uncached_tokens:,} of {tokens} cached"
+    elif missing := gaps.unkept_tokens + gaps.excluded_tokens:
+        outcome = f"{usage.prompt_tokens - missing:,} of {tokens} cached"
     else:
         outcome = f"{tokens} cached"
-    return outcome if result.cached_before is None else f"{outcome} ({result.cached_before:,} hit already)"
+    return outcome if usage.hit_tokens is None else f"{outcome} ({usage.hit_tokens:,} hit already)"
 
 
 def _warn(label: str, message: str) -> None:

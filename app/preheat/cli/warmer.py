@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 from preheat.cli.client import Client, Json, RequestFailed
 from preheat.cli.saved_requests import Api, SavedRequest
@@ -23,21 +24,22 @@ _REPLY_FIELDS = (
 """These fields say how much is generated and how it is delivered. None of them changes the prompt."""
 _MIN_OUTPUT_TOKENS = 16  # OpenAI refuses a lower limit on a response
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-_TAIL_TOKENS = 16  # some engines compute a prompt's last few tokens again, however warm it is
+_TAIL_TOKENS = 100  # llama-server's last checkpoint of a hybrid model may be about so far before the prompt's end
 
 
-@dataclass(frozen=True)
-class Warmed:
-    """These are the counts for one request's prompt. A count that the server did not give is None."""
+class Usage(NamedTuple):
+    """These are an answer's counts of its prompt's tokens. A count that the server did not give is None."""
 
     prompt_tokens: int | None
-    cached_before: int | None
-    uncached_tokens: int | None
-    """So many tokens would still miss. Only the server's own engines can tell, and an upstream cannot."""
+    hit_tokens: int | None
 
-    @property
-    def is_incomplete(self) -> bool:
-        return (self.uncached_tokens or 0) > _TAIL_TOKENS
+
+class Gaps(NamedTuple):
+    """These count the tokens of a prompt that the cache does not hold."""
+
+    unkept_tokens: int
+    excluded_tokens: int
+    """The request itself asks that these be left out, in explicit mode."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,22 @@ class Warmer:
     ttl: float | None
     timeout: float
 
-    def warm(self, request: SavedRequest) -> Warmed:
+    def warm(self, request: SavedRequest) -> Usage:
         answer = self._send(request.api, request.body)
         # A hybrid model resumes only at the end of a message, so there one newline more or less loses the whole prompt.
-        if request.trimmed_body and self._misses_most(request.api, request.trimmed_body):
+        if request.trimmed_body and self._lacks_checkpoint(request.api, request.trimmed_body):
             self._send(request.api, request.trimmed_body)
+        return _read_usage(answer, request.api)
+
+    def gaps(self, request: SavedRequest) -> Gaps | None:
+        """Returns what the cache lacks of the prompt now, or None if the server cannot tell, as with an upstream."""
         explanation = self._explain(request.api, request.body)
-        uncached_tokens = explanation["prompt_tokens"] - explanation["cached_tokens"] if explanation else None
-        return Warmed(*_read_usage(answer, request.api), uncached_tokens)
+        if explanation is None:
+            return None
+        lost = explanation["lost_tokens"]
+        unkept = sum(tokens for cause, tokens in lost.items() if cause not in ("recomputed", "not_written"))
+        is_only_the_tail = unkept == lost.get("no_snapshot") and unkept <= _TAIL_TOKENS
+        return Gaps(0 if is_only_the_tail else unkept, lost.get("not_written", 0))
 
     def _send(self, api: Api, saved_body: Json) -> Json:
         """Asks for `prewarm`, which generates nothing. An upstream that refuses it is asked for a very short reply."""
@@ -87,9 +97,9 @@ class Warmer:
     def _post(self, api: Api, body: Json) -> Json:
         return self.client.post(f"/v1/{api}", json.dumps(body), self.timeout)
 
-    def _misses_most(self, api: Api, body: Json) -> bool:
+    def _lacks_checkpoint(self, api: Api, body: Json) -> bool:
         explanation = self._explain(api, body)
-        return explanation is not None and 2 * explanation["cached_tokens"] < explanation["prompt_tokens"]
+        return explanation is not None and explanation["lost_tokens"].get("no_snapshot", 0) > 0
 
     def _explain(self, api: Api, body: Json) -> Json | None:
         """Returns what would hit now, or None if the server cannot say that in tokens."""
@@ -109,11 +119,10 @@ def _limit_field(api: Api, saved_body: Json) -> str:
     return "max_completion_tokens" if is_newer_field else "max_tokens"
 
 
-def _read_usage(answer: Json, api: Api) -> tuple[int | None, int | None]:
-    """Returns the prompt's tokens, and how many of them hit."""
+def _read_usage(answer: Json, api: Api) -> Usage:
     usage = answer.get("usage") or {}
     if api == "messages":  # Anthropic counts the tokens that were read, those that were written, and the rest apart
         parts = [usage.get(f"{kind}input_tokens") for kind in ("", "cache_creation_", "cache_read_")]
-        return sum(part or 0 for part in parts) or None, usage.get("cache_read_input_tokens")
+        return Usage(sum(part or 0 for part in parts) or None, usage.get("cache_read_input_tokens"))
     field = "input_tokens" if api == "responses" else "prompt_tokens"
-    return usage.get(field), (usage.get(f"{field}_details") or {}).get("cached_tokens")
+    return Usage(usage.get(field), (usage.get(f"{field}_details") or {}).get("cached_tokens"))
