@@ -4,17 +4,30 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import huggingface_hub  # it imports each of its parts at the first use, which a local model never makes
 
 from preheat.errors import StartupError
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-"""This matches the name of a repository on the hub, with or without its owner."""
+_REVISION = r"refs/(?:pr|convert)/[\w.-]+|[\w.%-]+"  # any other slash is written as %2F, since a file may follow
+HUB_ID = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@({_REVISION}))?")
+"""This matches the name of a repository on the hub, with or without its owner, and with or without a revision."""
 
 _LISTING_TIMEOUT_SECONDS = 10
+_PIN = re.compile(rf"@(?:{_REVISION})(?<!\.gguf)(?<!\.onnx)(?=[/:]|$)")
+
+
+def split_pin(source: str) -> tuple[str, str]:
+    """Returns a name on the hub without its `@REVISION`, and that part, which is empty if there is none.
+
+    The revision may follow the repository, as in `owner/name@v1/model.gguf`, or stand at the end.
+    """
+    pin = _PIN.search(source)
+    return (source[: pin.start()] + source[pin.end() :], pin[0]) if pin else (source, "")
 
 
 def find_model(source: str, files: Sequence[str]) -> Path:
@@ -28,37 +41,52 @@ def find_model(source: str, files: Sequence[str]) -> Path:
         )
     if not HUB_ID.fullmatch(source):
         raise StartupError(
-            f"{source} is neither a folder nor a Hugging Face id, such as owner/name. A URL starts with http://."
+            f"{source} is neither a folder nor a Hugging Face id, such as owner/name or owner/name@REVISION. "
+            "A URL starts with http://."
         )
+    repository, revision = _repository_and_revision(source)
     with _explaining_hub_errors(source):
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+        return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=list(files)))
 
 
-def list_files(repository: str) -> list[str]:
+@cache  # each kind of backend asks in turn whether a repository is its own
+def list_files(hub_id: str) -> Sequence[str]:
     """Returns the paths of a repository's files; or, if the hub is out of reach, of those that were downloaded."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    with _explaining_hub_errors(repository):
+    repository, revision = _repository_and_revision(hub_id)
+    with _explaining_hub_errors(hub_id):
         try:
-            model = huggingface_hub.HfApi().model_info(repository, timeout=_LISTING_TIMEOUT_SECONDS)
+            model = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
             return [file.rfilename for file in model.siblings or ()]
         except Exception as hub_error:
             try:
-                folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=[], local_files_only=True))
+                folder = huggingface_hub.snapshot_download(
+                    repository, revision=revision, allow_patterns=[], local_files_only=True
+                )
             except LocalEntryNotFoundError:
                 raise hub_error from None
-            return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+            return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
+
+
+def _repository_and_revision(hub_id: str) -> tuple[str, str | None]:
+    repository, _, revision = hub_id.partition("@")
+    return repository, unquote(revision) or None
 
 
 @contextmanager
 def _explaining_hub_errors(source: str) -> Iterator[None]:
     """Turns any failure of the hub's client into a `StartupError` that says what to do about it."""
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     try:
         yield
     except GatedRepoError as error:
         raise StartupError(f"{source} is gated: accept its terms on the hub, and set HF_TOKEN.") from error
+    except RevisionNotFoundError as error:
+        raise StartupError(
+            f"{source} names a revision that the hub lacks. Give a branch, a tag or a commit."
+        ) from error
     except RepositoryNotFoundError as error:
         raise StartupError(
             f"{source} is not a folder, and the hub has no such model. Check the name; set HF_TOKEN if it is private."

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from preheat.errors import StartupError
 from preheat.frontend.text_model import TEXT_FILES
-from preheat.utils.hub import HUB_ID, find_model, list_files
+from preheat.utils.hub import HUB_ID, find_model, list_files, split_pin
 
 _GRAPH_ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/(?P<file>.+\.onnx)")
 _MERGED_DECODER = "decoder_model_merged"
@@ -42,7 +42,8 @@ class Export:
 
 def is_onnx(source: str) -> bool:
     """Says whether the source is an ONNX export. A folder or repository that also has safetensors is not one."""
-    if source.endswith(".onnx"):
+    unpinned, _ = split_pin(source)
+    if unpinned.endswith(".onnx"):
         return True
     names = _file_names(source)
     has_graph = any(name.endswith(".onnx") for name in names)
@@ -72,9 +73,10 @@ def _locate_decoder(source: str) -> tuple[str, str]:
         is_beside_config = (path.parent / "config.json").exists()
         folder = path.parent if is_beside_config else path.absolute().parent.parent
         return str(folder), str(path.absolute().relative_to(folder.absolute()))
-    if on_hub := _GRAPH_ON_HUB.fullmatch(source):
-        return on_hub["repo"], on_hub["file"]
-    if source.endswith(".onnx"):
+    unpinned, pin = split_pin(source)
+    if on_hub := _GRAPH_ON_HUB.fullmatch(unpinned):
+        return on_hub["repo"] + pin, on_hub["file"]
+    if unpinned.endswith(".onnx"):
         raise StartupError(f"There is no file {source}. One on the hub is owner/name/onnx/model.onnx.")
 
     names = _file_names(source)

@@ -8,18 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from preheat.backends.llamacpp.model.gguf import SHARD_SUFFIX, is_gguf_file
 from preheat.errors import StartupError
-from preheat.utils.hub import find_model, list_files
+from preheat.utils.hub import find_model, list_files, split_pin
 
 _HUB_NAME = re.compile(
     r"""
     (?P<host>(?:hf|huggingface)\.co/)?
     (?P<repository>\w[\w.-]*/\w[\w.-]*)
-    (?:                          # A bare owner/name could be any checkpoint, so one of these must hold:
-        /(?P<file>.+\.gguf)      # a file is named,
-        | :(?P<tag>[\w.-]+)      # a quantization is named,
-        | (?<=-gguf)             # the repository's name ends in -GGUF,
-        | (?(host)|(?!))         # or the host is given.
-    )
+    (?: /(?P<file>.+\.gguf) | :(?P<tag>[\w.-]+) )?
     """,
     re.IGNORECASE | re.VERBOSE,
 )
@@ -29,23 +24,34 @@ _MAX_FILES_LISTED = 20  # in an error
 
 
 def is_gguf(source: str) -> bool:
-    """Says whether a model's source is meant for this backend. It does not ask the hub."""
+    """Says whether a model's source is meant for this backend. A bare `owner/name` is if it has only GGUF weights."""
     if os.path.exists(os.path.expanduser(source)):
         return is_gguf_file(source)
-    return bool(_HUB_NAME.fullmatch(source)) or source.lower().endswith(".gguf")
+    unpinned, pin = split_pin(source)
+    if unpinned.lower().endswith(".gguf"):
+        return True
+    hub_name = _HUB_NAME.fullmatch(unpinned)
+    if hub_name is None:
+        return False
+    if hub_name["host"] or hub_name["tag"] or hub_name["repository"].lower().endswith("-gguf"):
+        return True
+    files = list_files(hub_name["repository"] + pin)
+    return bool(_model_files(files)) and not any(file.endswith((".safetensors", ".onnx")) for file in files)
 
 
 def find_gguf(source: str) -> Path:
     """Returns the path of the GGUF, or of its first shard. One on the hub is downloaded if need be.
 
-    A name on the hub is `owner/name/file.gguf`, `owner/name:Q8_0` or `owner/name-GGUF`, and may start with `hf.co/`.
+    A name on the hub is `owner/name/file.gguf`, `owner/name:Q8_0` or `owner/name`. It may start with `hf.co/`, and may
+    have an `@REVISION`.
     """
     if os.path.isfile(os.path.expanduser(source)):
         return Path(source).expanduser().absolute()
-    hub_name = _HUB_NAME.fullmatch(source)
+    unpinned, pin = split_pin(source)
+    hub_name = _HUB_NAME.fullmatch(unpinned)
     if hub_name is None:
         raise StartupError(f"There is no file {source}. A GGUF on the hub is owner/name/file.gguf, or owner/name:Q8_0.")
-    repository = hub_name["repository"]
+    repository = hub_name["repository"] + pin
     tag = None if hub_name["tag"] == "latest" else hub_name["tag"]
     files = list_files(repository)
     chosen = hub_name["file"] or choose_file(files, tag)
