@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint's configuration and weights."""
 
+import logging
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
@@ -11,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from preheat.devices.base import Weights
 from preheat.errors import StartupError
 from preheat.utils.hub import read_json
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = ("BF16", "F16", "F32")
 
@@ -74,10 +77,19 @@ class ModelWeights:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Returns the folder's one safetensors file, or the shards that its index names."""
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
+    """Returns the folder's one safetensors file, or else the shards that its index names, as transformers does."""
+    single_file = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
+    if single_file.exists():
+        if index.exists():
+            logger.warning(
+                "%s has both %s and %s. The weights are read from %s. Remove it to use the index's shards.",
+                folder,
+                single_file.name,
+                index.name,
+                single_file.name,
+            )
+        return [single_file]
     if not index.exists():
         raise StartupError(f"{folder} has no model.safetensors or {index.name}; preheat reads no other weights.")
     shard_names = set(read_json(index).get("weight_map", {}).values())

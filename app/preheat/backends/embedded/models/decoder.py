@@ -1,8 +1,11 @@
 """The frame that decoder-only transformers share: an embedding, a stack of layers, a norm and a head."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
 
 from preheat.backends.embedded.layers import Linear, Loader, RMSNorm
 from preheat.backends.embedded.models.base import Model
@@ -10,6 +13,8 @@ from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices.base import AnyDevice, AnyStep, AnyTensor
 from preheat.kv_spec import CacheSpec
+
+logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=DecoderConfig)
 
@@ -53,10 +58,26 @@ class Decoder(Model, Generic[Config]):
             # Some checkpoints with tied weights keep them under the head's name alone.
             embedding_name = "lm_head"
         self._embedding = Linear(loader, config.hidden_size, {embedding_name: self.vocabulary})
-        if config.tie_word_embeddings:
+        if config.tie_word_embeddings and not self._stores_another_head(weights, embedding_name):
             self._head = self._embedding
         else:
             self._head = Linear(loader, config.hidden_size, {"lm_head": self.vocabulary})
+
+    def _stores_another_head(self, weights: ModelWeights, embedding_name: str) -> bool:
+        """Says whether a head is stored that differs from the embedding. transformers then uses it, and does not tie.
+
+        The head comes after all that is cached, so which one is used is no part of the model's identity.
+        """
+        if "lm_head.weight" not in weights:
+            return False
+        shape = (self.vocabulary, self.config.hidden_size)
+        if np.array_equal(weights.tensor("lm_head.weight", *shape), weights.tensor(f"{embedding_name}.weight", *shape)):
+            return False
+        logger.warning(
+            "%s sets tie_word_embeddings, but its lm_head differs from its embedding. The stored lm_head is used.",
+            weights.folder,
+        )
+        return True
 
     def embed(self, step: AnyStep) -> AnyTensor:
         return step.embed(self._embedding.matrix)
