@@ -5,15 +5,17 @@ The compiler recurses on the native stack, so a schema that nests too deeply wou
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
+
+from preheat.text.schema_walk import resolve
 
 MAX_DEPTH = 512
 """At most this many objects and arrays may lie inside one another, with references followed."""
 MAX_PATTERN_LENGTH = 4096
+MAX_NAMES = {"properties": 10_000, "required": 10_000, "patternProperties": 100}
+"""A whole schema may list this many names under each keyword. The compiler recurses over them, in quadratic time."""
 
 _DEFINITION_KEYWORDS = ("$defs", "definitions")
 _IDENTIFIER_KEYWORDS = ("$id", "id", "$anchor", "$dynamicAnchor")
-_MAX_INDEX_DIGITS = 9  # `int` refuses a very long number
 
 Container = Mapping[str, Any] | list[Any]
 
@@ -24,6 +26,9 @@ def exceeded_limit(schema: Mapping[str, Any]) -> str:
     objects = [container for container in containers if isinstance(container, Mapping)]
     if any(map(_has_long_pattern, objects)):
         return f"a pattern is over the limit of {MAX_PATTERN_LENGTH:,} characters"
+    for keyword, limit in MAX_NAMES.items():
+        if sum(len(inner[keyword]) for inner in objects if isinstance(inner.get(keyword), Mapping | list)) > limit:
+            return f"it is over the limit of {limit:,} names under {keyword}"
     if len(containers) <= MAX_DEPTH:
         return ""
     if _has_untraceable_references(objects) or _DepthSearch(schema).depth_bound() > MAX_DEPTH:
@@ -127,18 +132,6 @@ def _successors(container: Container, root: Mapping[str, Any]) -> Iterator[Conta
         values = [value for key, value in container.items() if key not in skipped_keys]
         reference = container.get("$ref")
         if isinstance(reference, str):
-            values.append(_resolve(reference, root))
+            _, target = resolve(reference, root)
+            values.append(target)
     return (value for value in values if isinstance(value, Mapping | list))
-
-
-def _resolve(reference: str, root: Mapping[str, Any]) -> Any:
-    """Follows a reference's JSON pointer. Returns None if it leads nowhere, which the compiler will report."""
-    pointer = unquote(reference.partition("#")[2])
-    target: Any = root
-    for step in pointer.split("/")[1:]:
-        if isinstance(target, list):
-            is_index = step.isdecimal() and len(step) <= _MAX_INDEX_DIGITS and int(step) < len(target)
-            target = target[int(step)] if is_index else None
-        elif isinstance(target, Mapping):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    return target

@@ -14,6 +14,9 @@ import pytest
 from pydantic import BaseModel, Field, HttpUrl
 
 from preheat.backends.llamacpp.schemas.patterns import any_string_pattern, rewrite_pattern
+from preheat.backends.llamacpp.schemas.rewrite import forced_reply_schema
+from preheat.chat import OutputConstraint
+from preheat.errors import InvalidRequest
 from tests.support.chat import ask, post, refusal
 
 # This has the forms that zod writes for a date and time: groups that do not capture, \d, and counts.
@@ -63,6 +66,8 @@ def object_with(value):
         {"type": "string", "pattern": TIMESTAMP, "format": "date-time"},
         {"type": "string", "maxLength": 4000},
         {"type": "string", "format": "ipv4"},
+        {"type": "string", "pattern": "^(a*)*b$"},
+        {"type": "integer", "minimum": 0, "exclusiveMinimum": 6.5, "maximum": 7.5},
         {"type": "array", "items": {"type": "boolean"}, "maxItems": 5000},
     ],
     ids=json.dumps,
@@ -89,8 +94,8 @@ def test_a_forced_call_follows_its_tools_patterns_and_references(tiny_llama):
 @pytest.mark.parametrize(
     ("value", "reason"),
     [
-        ({"type": "string", "pattern": r"^(?=a)\w$"}, "look-around"),
-        ({"type": "object", "patternProperties": {"^a$": {"type": "null"}}}, "patternProperties"),
+        ({"type": "string", "pattern": r"^a(?=b)\w$"}, "look-around"),
+        ({"type": "number", "minimum": 0.123456, "maximum": 0.123457}, "cannot hold the model to"),
         ({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}, "uniqueItems"),
     ],
 )
@@ -101,12 +106,19 @@ def test_what_cannot_be_enforced_is_refused(tiny_llama, value, reason):
     assert reason in error["message"]
 
 
+def test_choices_that_multiply_without_bound_are_refused(monkeypatch):
+    monkeypatch.setattr("preheat.backends.llamacpp.schemas.subset._MAX_WORK", 5000)
+    schema = {"allOf": [{"anyOf": [{"minLength": number}, {"maxLength": 99 - number}]} for number in range(40)]}
+    with pytest.raises(InvalidRequest, match="too large"):
+        forced_reply_schema(OutputConstraint(schema=schema))
+
+
 @pytest.mark.parametrize(
     "pattern", [r"^\d{2,3}$", r"a\W", r"^(a|\n|)[^a\d]*$", r'^["\\]+$', r"^a$|^1", r"^(?<name>a.)?\s?$", r"^\D{2}1"]
 )
 def test_a_rewritten_pattern_matches_the_json_of_just_the_same_strings(pattern):
     original = re.compile(pattern.replace("?<name>", "").replace("$", r"\Z"), re.ASCII)
-    rewritten = re.compile(rewrite_pattern(pattern))
+    rewritten = re.compile(rewrite_pattern(pattern).pattern)
     rng = random.Random(0)
     texts = ["".join(rng.choices('a1 "\\\né', k=rng.randrange(5))) for _ in range(2000)]
     matching = [text for text in texts if original.search(text)]

@@ -6,21 +6,23 @@ repetitions. The result has only classes, groups, alternatives and counted repet
 The pattern is parsed by Python's own parser, whose tree is a sequence of (opcode, argument) nodes.
 """
 
+import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_REPETITIONS = 1999
 """llama.cpp compiles no repetition with a higher count than this."""
+MAX_BOUND = 32_000
+"""A longer repetition is written in steps up to this count. Each step nests a group."""
 
 _Node = tuple[Any, Any]
 _Ranges = list[tuple[int, int]]
 """A set of characters, as ranges of code points that include both their ends."""
 
 _REPETITION_STEP = 1000  # a longer repetition is written as several of this length
-_MAX_BOUND = 32 * _REPETITION_STEP  # each step nests a group
 _MAX_RESULT_LENGTH = 200_000
 _NAMED_GROUP = re.compile(r"\(\?<(?![=!])\w+>")  # JavaScript's spelling, which Python's parser does not take
 
@@ -41,7 +43,15 @@ class UnsupportedPattern(Exception):
     """The pattern has no form that llama.cpp takes. The message says why."""
 
 
-def rewrite_pattern(pattern: str, min_length: int = 0, max_length: int | None = None) -> str:
+class RewrittenPattern(NamedTuple):
+    """A pattern that llama.cpp takes, with bounds on the length of the strings that it stands for."""
+
+    pattern: str
+    shortest: int
+    longest: float
+
+
+def rewrite_pattern(pattern: str, min_length: int = 0, max_length: int | None = None) -> RewrittenPattern:
     """Returns an anchored pattern for the JSON spellings of the same strings, or raises `UnsupportedPattern`.
 
     The bounds on the length are applied only if the pattern is one repeated character class.
@@ -51,7 +61,10 @@ def rewrite_pattern(pattern: str, min_length: int = 0, max_length: int | None = 
         if parsed.state.flags & ~re.UNICODE:
             raise UnsupportedPattern("it sets flags")
         nodes = _with_length_bounds(list(parsed), min_length, max_length)
-        return f"^{_whole_string(nodes)}$"
+        shortest, longest = _parser.SubPattern(parsed.state, nodes).getwidth()
+        is_closed = len(nodes) > 1 and _is_anchor(nodes[0], "BEGINNING") and _is_anchor(nodes[-1], "END")
+        is_bounded = is_closed and longest <= MAX_BOUND
+        return RewrittenPattern(f"^{_whole_string(nodes)}$", shortest, longest if is_bounded else math.inf)
     except (re.error, OverflowError, RecursionError) as error:
         raise UnsupportedPattern(str(error)) from None
 
@@ -150,13 +163,13 @@ def _repeat(body: str, min_count: int, max_count: int | None) -> str:
     """
     if not body or max_count == 0:
         return ""
-    if min_count > _MAX_BOUND or (max_count is not None and max_count < min_count):
+    if min_count > MAX_BOUND or (max_count is not None and max_count < min_count):
         raise UnsupportedPattern("no string of a usable length matches it")
     one_step = f"({body}){{{_REPETITION_STEP}}}"
     if min_count >= _REPETITION_STEP:
         max_left = None if max_count is None else max_count - _REPETITION_STEP
         return _within_size_limit(one_step + _repeat(body, min_count - _REPETITION_STEP, max_left))
-    if max_count is None or max_count > _MAX_BOUND:  # the finished reply is checked against so high a bound
+    if max_count is None or max_count > MAX_BOUND:  # the finished reply is checked against so high a bound
         return f"({body}){{{min_count},}}"
     if max_count <= MAX_REPETITIONS:
         return f"({body}){{{min_count},{max_count}}}"

@@ -5,19 +5,13 @@ So the reply is validated against the client's original too.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
-
-from jsonschema import Draft202012Validator, ValidationError, validators
-from jsonschema.exceptions import best_match
-from pydantic_core import SchemaError, SchemaValidator, core_schema
-from referencing import Registry
-from referencing.exceptions import Unresolvable
+from typing import NamedTuple
 
 from preheat.backends.llamacpp.schemas.rewrite import unenforceable
 from preheat.chat import OutputConstraint, Schema
 from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, Delta, TextDelta, ToolCallStarted
+from preheat.text.schema_validation import Uncheckable, find_violation
 from preheat.text.schemas import arguments_schema
 from preheat.utils.safe_json import parse_json
 
@@ -74,24 +68,9 @@ def _validate(promised: _PromisedText, may_be_cut: bool) -> None:
             return
         raise unenforceable(promised.json_path, "the model's reply is not JSON") from None
     try:
-        # With an empty registry, a reference to a URL is never fetched.
-        error = best_match(_Validator(promised.schema, registry=Registry()).iter_errors(value))
-    except (Unresolvable, RecursionError):
-        raise unenforceable(promised.json_path, "its references cannot be followed") from None
+        error = find_violation(promised.schema, value)
+    except Uncheckable as reason:
+        raise unenforceable(promised.json_path, str(reason)) from None
     if error:
         keyword = f"{error.validator} at {error.json_path}"
         raise unenforceable(promised.json_path, f"it cannot hold the model to {keyword}, and the reply broke that")
-
-
-def _validate_pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
-    """Checks the `pattern` keyword with pydantic's regex engine, which runs in linear time.
-
-    Python's own engine can take exponential time over a client's pattern, while it holds the GIL.
-    """
-    if isinstance(value, str):
-        with suppress(SchemaError):  # this engine lacks a few spellings; the grammar has enforced those
-            if not SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python(value):
-                yield ValidationError("it does not match the pattern")
-
-
-_Validator = validators.extend(Draft202012Validator, {"pattern": _validate_pattern})  # type: ignore[no-untyped-call]
