@@ -196,6 +196,7 @@ def test_a_tool_that_the_model_is_free_to_call_loses_nothing(local_server):
         (STRING | {"pattern": r"^a(?=b)\w$"}, "pattern"),
         ({"type": "text"}, "type"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
+        ({"$ref": "other.json"}, "$ref"),
     ],
 )
 def test_a_promise_that_cannot_be_kept_is_refused_with_its_keyword_and_place(local_server, value, keyword):

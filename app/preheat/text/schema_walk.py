@@ -51,7 +51,11 @@ def without_children(keyword: str, value: Any) -> Any:
 
 def resolve(reference: str, root: Mapping[str, Any]) -> tuple[Steps, Any]:
     """Follows a reference's JSON pointer, and returns its place and its target, which is None if it is missing."""
-    pointer = unquote(reference.partition("#")[2])
+    document, has_fragment, fragment = reference.partition("#")
+    pointer = unquote(fragment)
+    is_anchor = pointer[:1] not in ("", "/")
+    if is_anchor or (not has_fragment and document != root.get("$id", "")):
+        return (), None
     steps: list[str | int] = []
     target: Any = root
     for key in pointer.split("/")[1:]:

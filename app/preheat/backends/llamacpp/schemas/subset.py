@@ -78,7 +78,7 @@ class SubsetWriter:
         self._spend(1)
         subschemas = [part for part in subschemas if part.value is not True]
         if len(subschemas) == 1 and is_only_a_reference(subschemas[0].value):
-            return self._reference(subschemas[0].value["$ref"])
+            return self._reference(subschemas[0].at("$ref"))
         parts = list(self._gather(subschemas))
         if any(part.value is False for part in parts):
             return None
@@ -93,16 +93,23 @@ class SubsetWriter:
         types = allowed_types(parts)
         return _ANY_VALUE if types is None else _any_of([self._of_type(name, parts) for name in types])
 
-    def _reference(self, reference: str) -> Schema:
+    def _reference(self, reference: Part) -> Schema:
         """Refers to a definition of our own. So llama-server never sees a URL, which it might fetch."""
-        steps, target = resolve(reference, self._root)
-        if not isinstance(target, Mapping):
+        target = self._follow(reference)
+        steps = target.steps
+        if not isinstance(target.value, Mapping):
             return _ANY_VALUE
         if steps not in self._names:
             self._names[steps] = f"{self._prefix}d{len(self.definitions)}"
             self.definitions[self._names[steps]] = _ANY_VALUE  # this holds its place until it is written
-            self._waiting.append(Part(target, steps))
+            self._waiting.append(target)
         return {"$ref": f"#/$defs/{self._names[steps]}"}
+
+    def _follow(self, reference: Part) -> Part:
+        steps, target = resolve(reference.value, self._root)
+        if target is None:
+            self._lost.append(reference.steps)
+        return Part(target, steps)
 
     def _gather(self, subschemas: Sequence[Part]) -> Iterator[Part]:
         """Yields the subschemas, and all that their `allOf` and `$ref` bring in, without those two keywords."""
@@ -116,8 +123,7 @@ class SubsetWriter:
             if isinstance(part.value.get("allOf"), list):
                 yield from self._gather(elements(part.at("allOf")))
             if isinstance(part.value.get("$ref"), str):
-                steps, target = resolve(part.value["$ref"], self._root)
-                yield from self._gather([Part(target, steps)])
+                yield from self._gather([self._follow(part.at("$ref"))])
 
     def _listed(self, lists: list[list[Any]], parts: Sequence[Part]) -> Schema | None:
         """Writes the values that are in all the lists. Of the keywords beside them, it applies an array's bounds."""
