@@ -1,10 +1,10 @@
 """The typed request that every API's body is translated into, and that generating and pooling backends take."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from preheat.errors import InvalidRequest, NotFound
+from preheat.errors import InvalidRequest, NotFound, PromptTooLong
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Schema = Mapping[str, Any]
@@ -20,6 +20,8 @@ class Source:
     """The path in the request's body, such as `messages[0].content`."""
     ttl: float | None = None
     """The breakpoint's lifetime in seconds, or None if no breakpoint follows the piece."""
+    offset: int = 0
+    """The piece starts at this character of the field's text."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Message:
     """If the message has media, this holds all of its content as OpenAI's parts. Otherwise it is empty."""
     text_parts: tuple[TextPart, ...] = ()
     """These map the ranges of `content` back to the request's fields."""
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns the optional fields that are set, under chat templates' names. The caller formats the tool calls."""
@@ -97,6 +103,14 @@ class Conversation:
     @property
     def has_media(self) -> bool:
         return any(message.parts for message in self.messages)
+
+    @property
+    def sources(self) -> Iterator[Source]:
+        """Yields the source of every part that can carry a cache breakpoint."""
+        for message in self.messages:
+            yield from (part.source for part in message.text_parts)
+            yield from (call.source for call in message.tool_calls)
+        yield from (tool.source for tool in self.tools)
 
 
 @dataclass(frozen=True)
@@ -180,10 +194,14 @@ class GenerationRequest:
     ignore_eos: bool = False
     """If this is True, no end token ends the reply."""
     stop: tuple[str, ...] = ()
+    names_stop_string: bool = False
+    """If this is True, the answer must say which stop string ended a reply, even where that takes more work."""
     logprobs: int | None = None
     """Each token's logprob is reported with this many alternatives. With None, no logprobs are reported."""
     constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
+    unrendered: Sequence[str] = ()
+    """Once the prompt is rendered, these are the JSON paths of the texts for which the template had no place."""
     query: str | None = None
     """If there is a query, the prompts are documents to be ranked against it."""
 
@@ -206,12 +224,7 @@ def sorted_keys(value: Any) -> Any:
 def check_room(prompt_tokens: int, context: int, param: str) -> None:
     """Refuses a prompt that leaves no room for a reply in the model's context."""
     if prompt_tokens >= context:
-        raise InvalidRequest(
-            f"This model's maximum context length is {context} tokens, and the prompt takes {prompt_tokens}, "
-            f"which leaves none for a reply. Shorten the {param}.",
-            code="context_length_exceeded",
-            param=param,
-        )
+        raise PromptTooLong(prompt_tokens, context, param)
 
 
 def check_tokens(tokens: Collection[int], vocabulary: int, param: str) -> None:

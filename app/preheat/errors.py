@@ -30,6 +30,22 @@ class InvalidRequest(RequestError):
     """The request is malformed, or asks for what the model cannot do (HTTP 400)."""
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt leaves no room for a reply in the model's context."""
+
+    CODE = "context_length_exceeded"
+
+    def __init__(self, prompt_tokens: int, context: int, param: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, and the prompt takes {prompt_tokens}, "
+            f"which leaves none for a reply. Shorten the {param}.",
+            code=self.CODE,
+            param=param,
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
 class Unauthorized(RequestError):
     """The API key is missing or unknown (HTTP 401)."""
 

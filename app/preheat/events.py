@@ -1,6 +1,6 @@
 """The typed events in which every backend answers, and which each API translates into its own format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -56,6 +56,22 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class Accepted:
+    """A backend that tokenizes yields this before its answer, as soon as it knows the prompts to be valid."""
+
+    prompt_tokens: int
+    prompt_key: bytes
+    """This is a hash of the first prompt, by which the same prompt is recognized later."""
+    context: int
+    lifetimes: Mapping[int, float]
+    """The cache has promised to keep the first prompt's first so many tokens for so many seconds."""
+    skipped: Sequence[str]
+    """These are the JSON paths of the texts for which the chat template has no place."""
+    explain: Callable[[], Awaitable["Explanation"]]
+    """Says how much of the first prompt the cache held before this request. It answers even during the prefill."""
+
+
+@dataclass(frozen=True)
 class Started:
     """This is the first event of an answer. It comes once every prompt has been prefilled."""
 
@@ -66,6 +82,7 @@ class Started:
     """These are the tokens of the request's first prompt."""
     choices: int
     """The answer has this many choices, over all of its prompts."""
+    divergence: "Divergence | None" = None
 
 
 @dataclass(frozen=True)
@@ -147,6 +164,10 @@ class UpstreamUsage:
     cached: int | None
     completion: int | None = None
     lost: Mapping[Cause, int] = field(default_factory=dict)
+    request_id: str | None = None
+    """This is the upstream's own id for an answer that is passed on with its headers."""
+    explanation: "Explanation | None" = None
+    """This compares the prompt with those that were relayed before it."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +187,15 @@ RelayEvent = RelayedBody | RelayedEvent | UpstreamUsage
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Names the cause of a divergence, where it is a common one that has a mend."""
+
+    kind: Literal["changing_line", "long_line", "tool_order", "template_date"]
+    patterns: tuple[str, ...] = ()
+    """These `defer` patterns match the lines that change."""
+
+
+@dataclass(frozen=True)
 class Divergence:
     """Shows where a prompt first differs from the closest one that the cache has seen."""
 
@@ -179,13 +209,16 @@ class Divergence:
     """The request's prompt goes on with this text."""
     cached_after: str | None
     """The other prompt has this text in place of `after`."""
+    finding: Finding | None = None
 
     @classmethod
-    def between(cls, json_path: str, character: int | None, sent: str, cached: str, offset: int) -> Self:
+    def between(
+        cls, json_path: str, character: int | None, sent: str, cached: str, offset: int, finding: Finding | None = None
+    ) -> Self:
         """Quotes two texts around `offset`, the first position at which they differ."""
         before = slice(max(offset - _QUOTED_CHARACTERS, 0), offset)
         after = slice(offset, offset + _QUOTED_CHARACTERS)
-        return cls(json_path, character, sent[before], sent[after], cached[after])
+        return cls(json_path, character, sent[before], sent[after], cached[after], finding)
 
 
 @dataclass(frozen=True)
@@ -198,6 +231,8 @@ class Explanation:
     """Counts what would hit, by tier."""
     lost: Mapping[Cause, int]
     """Counts what would miss, by cause, in the prompt's order."""
+    prompt_key: bytes
+    """This is a hash of the prompt, as in `Accepted`."""
     divergence: Divergence | None = None
     replica: int | None = None
     """For a pool of upstreams, this is the index of the URL that was sent the prefix."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from preheat.backends import open_backends
@@ -12,6 +12,7 @@ from preheat.cache import Cache, open_cache
 from preheat.chat import unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, StartupError, Unavailable
+from preheat.telemetry.misses import MissRecord
 from preheat.telemetry.totals import Totals
 from preheat.tenancy.admission import Admission
 from preheat.tenancy.tenants import Tenant, Tenants
@@ -19,7 +20,12 @@ from preheat.utils.concurrency import finish_all
 
 logger = logging.getLogger(__name__)
 
-_RELOADABLE_SETTINGS: dict[str, Any] = {"tenants": True, "admin_key": True, "models": {"__all__": {"tenant_keys"}}}
+_RELOADABLE_SETTINGS: dict[str, Any] = {
+    "tenants": True,
+    "admin_key": True,
+    "defer": True,
+    "models": {"__all__": {"tenant_keys", "defer", "defaults"}},
+}
 """These settings take effect without a restart. They are written as pydantic's `exclude` takes them."""
 
 
@@ -31,13 +37,23 @@ class Gateway:
         self.settings = settings
         self.tenants = Tenants(settings)
         self.totals = Totals()
+        self.misses = MissRecord(settings.cache_max_age)
         self.backends = open_backends(settings)
         self.started = int(time.time())
-        self.on_purge: list[Callable[[str | None], None]] = []
+        self.on_purge: list[Callable[[str | None], None]] = [self.misses.forget]
         """A purge calls these with its tenant, for whatever holds prompts outside the cache and the backends."""
         self.admission = Admission(self.backends, settings.max_queue)
         self._models_with_sorted_tools = {name for name, model in settings.served_models.items() if model.sort_tools}
         self._cache: Cache | None = None
+        self._defer_by_model: dict[str, list[str]] = {}
+        self._defaults_by_model: dict[str, dict[str, Any]] = {}
+        self._take_reloadable_settings(settings)
+
+    def _take_reloadable_settings(self, settings: Settings) -> None:
+        self.cache_quotas = settings.cache_quotas
+        for name, model in settings.served_models.items():
+            self._defer_by_model[name] = [*settings.defer, *model.defer]
+            self._defaults_by_model[name] = model.defaults.model_dump(exclude_none=True)
 
     async def start(self) -> None:
         """Starts the backends' processes, opens the cache beside them, and hands it to them."""
@@ -57,10 +73,11 @@ class Gateway:
         return self._cache
 
     async def reload(self, settings: Settings) -> None:
-        """Takes on new keys and tenants, and warns of other changes. Running requests, the cache and totals stay."""
+        """Takes on new keys, tenants, `defer` and `defaults`, and warns of other changes. Running requests stay."""
         if bool(settings.tenants) != bool(self.settings.tenants):
             raise StartupError("Going into or out of open mode needs a restart.")
         self.tenants = Tenants(settings)
+        self._take_reloadable_settings(settings)
         for name, model in settings.served_models.items():
             if name in self.backends:
                 self.backends[name].reload(model)
@@ -80,6 +97,14 @@ class Gateway:
     def sorts_tools(self, model: str) -> bool:
         """Says whether this model's tools are put in one order, so that a client's reordering costs no hit."""
         return model in self._models_with_sorted_tools
+
+    def defer_patterns(self, model: str, tenant: Tenant | None) -> tuple[str, ...]:
+        """Returns the patterns of the system text's lines that move to the first user message."""
+        return (*self._defer_by_model[model], *(tenant.defer if tenant else ()))
+
+    def defaults(self, model: str) -> Mapping[str, Any]:
+        """Returns the fields that a request for this model gets if it leaves them out."""
+        return self._defaults_by_model[model]
 
     def offered(self, tenant: Tenant) -> dict[str, str]:
         """Maps each model name that the tenant may send to the name of the backend that serves it.

@@ -189,7 +189,7 @@ def test_prewarm_fills_the_cache_and_generates_nothing(local_server, create):
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": user([{"type": "input_image", "image_url": "data:,"}])}, "input[0].content[0]"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_serch"}]}, "tools[0].type"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
     ],

@@ -1,12 +1,14 @@
 """Gives each request its `RequestStats` and preheat's response headers, and counts and logs it when it ends."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from preheat.api.errors import is_anthropic_client
 from preheat.api.routes.metrics import Metrics
 from preheat.telemetry.request_stats import RequestStats
 
@@ -43,7 +45,7 @@ class AccessLogMiddleware:
             nonlocal status, is_complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                _add_headers(message, stats)
+                _add_headers(message, stats, is_anthropic=is_anthropic_client(scope))
             else:
                 is_complete = not message.get("more_body")
             await send(message)
@@ -75,6 +77,7 @@ class AccessLogMiddleware:
             "prompt_tokens": stats.prompt_tokens,
             "cached_tokens": stats.cached_tokens,
             "tier": stats.tier if stats.cached_tokens else None,
+            "miss": stats.miss.reason if stats.miss else None,
             "completion_tokens": stats.completion_tokens or None,
             "first_token_ms": None if stats.first_token is None else _milliseconds(stats.first_token),
             "total_ms": _milliseconds(time.monotonic() - stats.began),
@@ -82,8 +85,8 @@ class AccessLogMiddleware:
         logger.info("request", extra={"fields": {name: value for name, value in fields.items() if value is not None}})
 
 
-def _add_headers(response_start: Message, stats: RequestStats) -> None:
-    """Adds the request's id, its rate limits and its cache hit to a response, replacing headers of the same names."""
+def _add_headers(response_start: Message, stats: RequestStats, *, is_anthropic: bool) -> None:
+    """Adds the request's id, its rate limits, and its hit and miss to a response, replacing headers of those names."""
     # An upstream's own id stands, since its operator knows the request by that.
     upstream_id = dict(response_start["headers"]).get(b"x-request-id")
     if upstream_id:
@@ -92,6 +95,14 @@ def _add_headers(response_start: Message, stats: RequestStats) -> None:
     if stats.cached_tokens is not None:
         headers["x-preheat-cached-tokens"] = str(stats.cached_tokens)
         headers["x-preheat-cache-tier"] = stats.tier
+    if is_anthropic:
+        headers["request-id"] = stats.id
+    if stats.miss:
+        headers["x-preheat-miss-reason"] = stats.miss.reason
+        if stats.miss.place:
+            headers["x-preheat-miss-place"] = stats.miss.place
+    if stats.lifetime:
+        headers["x-preheat-cache-ttl"] = str(math.ceil(stats.lifetime))
     if stats.skipped:
         headers["x-preheat-skipped"] = _list_of_paths(stats.skipped)
     added = {name.encode(): value.encode() for name, value in headers.items()}

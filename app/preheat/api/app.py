@@ -15,6 +15,7 @@ from preheat.api.openapi import describe
 from preheat.api.routes.admin import admin_routes
 from preheat.api.routes.inference import InferenceRoutes
 from preheat.api.routes.metrics import Metrics
+from preheat.api.routes.misses import miss_routes
 from preheat.errors import RequestError
 from preheat.gateway import Gateway
 
@@ -22,7 +23,12 @@ _CORS_EXPOSED_HEADERS = [
     "x-request-id",
     "x-preheat-cached-tokens",
     "x-preheat-cache-tier",
+    "x-preheat-cache-ttl",
+    "x-preheat-miss-reason",
+    "x-preheat-miss-place",
     "x-preheat-skipped",
+    "x-preheat-tenant",
+    "request-id",
     "retry-after",
     "retry-after-ms",
     "x-ratelimit-reset-tokens",
@@ -48,6 +54,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     metrics = Metrics(gateway)
     gateway.on_purge.append(store.forget)
     app.include_router(InferenceRoutes(gateway, store).router())
+    app.include_router(miss_routes(gateway))
     app.include_router(admin_routes(gateway, metrics))
 
     # The middleware that is added last sees a request first.

@@ -7,16 +7,18 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from preheat.api.errors import error_response
+from preheat.api.errors import client_errors, error_response
 from preheat.errors import Forbidden, Unauthorized
 
 
 def api_key(headers: Headers) -> str | None:
-    """Returns the bearer key, or None if there is none. Any other authorization scheme is refused."""
-    scheme, _, key = headers.get("authorization", "").strip().partition(" ")
-    if scheme and scheme.lower() != "bearer":
+    """Returns the bearer key, or else the one in `x-api-key`, or None. Another scheme with no key is refused."""
+    scheme, _, credentials = headers.get("authorization", "").strip().partition(" ")
+    is_bearer = scheme.lower() == "bearer"
+    key = (credentials.strip() if is_bearer else "") or headers.get("x-api-key", "").strip()
+    if scheme and not is_bearer and not key:
         raise Unauthorized("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-    return key.strip() or None
+    return key or None
 
 
 def is_loopback(host: str) -> bool:
@@ -47,7 +49,7 @@ class LocalOnlyMiddleware:
             f"{name} {headers[name][:200]!r} is not this machine, and the server has no tenants. "
             "Start it with --allow-remote or --cors-origins, or configure tenants."
         )
-        await error_response(Forbidden(message, code="remote_not_allowed"))(scope, receive, send)
+        await error_response(Forbidden(message, code="remote_not_allowed"), client_errors(scope))(scope, receive, send)
 
     def _find_foreign_header(self, headers: Headers) -> str | None:
         """Returns the name of a header that points away from this machine and from the allowed origins, if any."""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -22,14 +23,16 @@ _STREAM_HEADERS = [
 
 
 class EventStream:
-    """Writes server-sent events, and a keep-alive comment whenever there has been none for a while.
+    """Writes server-sent events, and a keep-alive whenever there has been none for a while.
 
     The 200 waits for the first event or keep-alive, so that an early error gets its own status.
     """
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, keep_alive_events: Callable[[], Awaitable[list[Json]]]) -> None:
+        """A keep-alive is what `keep_alive_events` returns, or a comment if that is nothing."""
         self.has_started = False
         self._send = send
+        self._keep_alive_events = keep_alive_events
         self._is_silent = True
         self._keep_alive = asyncio.create_task(self._send_keep_alives())
 
@@ -47,7 +50,7 @@ class EventStream:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._is_silent:
-                await self.write(b": keep-alive\n\n")
+                await self.write(encode_events(await self._keep_alive_events()) or b": keep-alive\n\n")
             self._is_silent = True
 
 
@@ -66,6 +69,10 @@ class Answer(ABC):
 
         While the stream has not started, it may instead stop the keep-alives and return a response of its own.
         """
+
+    async def keep_alive(self) -> list[Json]:
+        """Returns the events that fill a silence, for an API whose clients pay no heed to a comment."""
+        return []
 
     def error_events(self, error: RequestError) -> list[Json]:
         """Returns the events that close a stream which failed after its 200 was sent."""
@@ -108,7 +115,7 @@ class Delivery(Response):
 
     async def _stream(self, scope: Scope, send: Send) -> Response | None:
         """Sends the stream, or returns the response that replaces it. It raises only while nothing has been sent."""
-        stream = EventStream(send)
+        stream = EventStream(send, self._answer.keep_alive)
         try:
             ending = await self._answer.stream(stream)
         except RequestError as error:

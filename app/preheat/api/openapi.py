@@ -19,10 +19,16 @@ _REFERENCE = "#/components/schemas/{model}"
 
 def describe(app: FastAPI) -> dict[str, Any]:
     """Returns FastAPI's document for the app, completed with each protocol's bodies and errors."""
-    description = "Answers under /v1 have OpenAI's shapes. docs/api.md describes the rest."
+    description = (
+        "Answers under /v1 have OpenAI's shapes, or Anthropic's under /v1/messages. docs/api.md describes the rest."
+    )
     document = get_openapi(title=app.title, version=app.version, description=description, routes=app.routes)
-    document["components"] = {"schemas": _schemas(), "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    document["security"] = [{"key": []}, {}]
+    schemes = {
+        "key": {"type": "http", "scheme": "bearer"},
+        "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    document["components"] = {"schemas": _schemas(), "securitySchemes": schemes}
+    document["security"] = [*({name: []} for name in schemes), {}]
     paths = document["paths"]
     for path, operations in paths.items():
         for method, operation in operations.items():
@@ -43,7 +49,8 @@ def _describe_protocol(operation: Json, protocol: Protocol) -> None:
     media_types = operation["responses"]["200"]["content"]
     if protocol.may_answer_in_plain_text:
         media_types["text/plain"] = {}
-    media_types["text/event-stream"] = {}
+    if not protocol.token_count_json:
+        media_types["text/event-stream"] = {}
 
 
 def _schemas() -> Json:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from preheat.chat import GenerationRequest
-from preheat.errors import RequestError
-from preheat.events import ChatEvent, Pooled
+from preheat.errors import PromptTooLong, RequestError
+from preheat.events import Accepted, ChatEvent, Pooled
 
 if TYPE_CHECKING:
     from preheat.api.openai.responses.store import ResponseHistory
@@ -59,6 +59,17 @@ class GenerationTranslator(Translator, ABC):
     @abstractmethod
     def chunks(self, event: ChatEvent) -> list[Json]:
         """Returns the server-sent events that stand for one of the backend's events."""
+
+    def accept(self, accepted: Accepted) -> None:
+        """Learns what is known of the prompt before its prefill. An upstream tells nothing that early."""
+
+    def keep_alive(self) -> list[Json]:
+        """Returns the events that fill a silence in a stream, or none if a comment will do."""
+        return []
+
+    def explain_overflow(self, error: PromptTooLong) -> RequestError:
+        """Returns the error to report for a prompt that is too long."""
+        return error
 
     def commit(self) -> None:
         """Stores what later requests may refer to. Unlike `whole` and `chunks`, it always runs on the event loop."""

@@ -7,7 +7,7 @@ RelayingBackend.relay        a request as it came -> another server's answer as 
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal
 
@@ -15,7 +15,8 @@ from preheat.backends.relay import RawRequest
 from preheat.cache import Cache
 from preheat.chat import GenerationRequest
 from preheat.config import ModelSettings
-from preheat.events import ChatEvent, Explanation, Pooled, RelayEvent
+from preheat.config.settings import UpstreamKind
+from preheat.events import Accepted, ChatEvent, Explanation, Pooled, RelayEvent, Started
 from preheat.identity import STATE_MARK, CacheScope, ModelIdentity
 
 Isolation = Literal["enforced", "delegated", "absent"]
@@ -122,8 +123,13 @@ class GeneratingBackend(Backend):
     @abstractmethod
     def generate(
         self, request: GenerationRequest, scope: CacheScope, may_block: bool
-    ) -> AsyncGenerator[ChatEvent, None]:
+    ) -> AsyncGenerator[Accepted | ChatEvent, None]:
         """Yields the answer's events, or raises a `RequestError`. Closing the generator stops the work."""
+
+    async def count_tokens(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> int:
+        """Returns the length of the request's prompt. This way of finding it computes the prompt, and caches it."""
+        events = [event async for event in self.generate(replace(request, max_tokens=0), scope, may_block)]
+        return next(event.usage.tokens for event in events if isinstance(event, Started))
 
     @abstractmethod
     async def explain(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> Explanation:
@@ -140,6 +146,11 @@ class PoolingBackend(Backend):
 
 class RelayingBackend(Backend):
     """Passes requests on to other servers, which parse them."""
+
+    @property
+    @abstractmethod
+    def server_kinds(self) -> set[UpstreamKind]:
+        """Says which programs its servers run."""
 
     @abstractmethod
     def relay(self, request: RawRequest, scope: CacheScope) -> AsyncGenerator[RelayEvent, None]:

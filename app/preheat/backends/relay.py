@@ -21,6 +21,8 @@ class PromptPart(NamedTuple):
     text: str
     is_text: bool = True
     """False if `text` is JSON that preheat wrote of a structured value."""
+    offset: int = 0
+    """The text starts at this character of the field."""
 
 
 class UsageReader(ABC):

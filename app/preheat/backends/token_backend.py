@@ -5,17 +5,21 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
+
+from blake3 import blake3
 
 from preheat.backends.base import GeneratingBackend, StoredState
 from preheat.cache import LookupResult
-from preheat.chat import GenerationRequest
+from preheat.chat import Conversation, GenerationRequest
 from preheat.errors import InvalidRequest
-from preheat.events import Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
-from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
+from preheat.events import Accepted, Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
+from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, ReplyOutput
 from preheat.frontend.input_processor import InputProcessor
-from preheat.frontend.misses import locate, lost_tokens
+from preheat.frontend.misses import MissDiagnosis
 from preheat.frontend.output_processor import OutputProcessor
 from preheat.identity import CacheScope, Namespace
+from preheat.utils.tokens import pack_tokens
 
 Generation = AsyncGenerator[EngineOutput, None]
 """An engine's outputs for one choice."""
@@ -50,36 +54,57 @@ class TokenBackend(GeneratingBackend):
 
     async def generate(
         self, request: GenerationRequest, scope: CacheScope, may_block: bool
-    ) -> AsyncGenerator[ChatEvent, None]:
+    ) -> AsyncGenerator[Accepted | ChatEvent, None]:
         engine_requests = await self._prepare(request, scope, may_block)
         generations: list[Generation] = []
         for engine_request in engine_requests:
             generations += await self.open_choices(engine_request)
+        diagnoses = [MissDiagnosis(self.input_processor, prompt, may_block) for prompt in engine_requests]
+        yield self._accepted(engine_requests, diagnoses[0])
+        try:
+            async with aclosing(self._events(engine_requests, generations, diagnoses)) as events:
+                async for event in events:
+                    yield event
+        finally:
+            for diagnosis in diagnoses:
+                diagnosis.cancel()
+
+    async def explain(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> Explanation:
+        engine_request, *others = await self._prepare(request, scope, may_block)
+        if others or (engine_request.conversation and engine_request.conversation.has_media):
+            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=request.prompt_field)
+        return await self._explain(engine_request, MissDiagnosis(self.input_processor, engine_request, may_block))
+
+    async def count_tokens(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> int:
+        [prompt] = request.prompts
+        if not isinstance(prompt, Conversation) or prompt.has_media:  # only the engine knows the length of a medium
+            return await super().count_tokens(request, scope, may_block)
+        processor = self.input_processor
+        return await processor.codec.run(processor.count_tokens, prompt, scope, may_block=may_block)
+
+    async def _events(
+        self, engine_requests: list[EngineRequest], generations: list[Generation], diagnoses: list[MissDiagnosis]
+    ) -> AsyncGenerator[ChatEvent, None]:
+        """Runs the generations, and turns their outputs into the answer's events."""
+        choices_per_prompt = engine_requests[0].request.choices
         # Choices are numbered through all prompts: the first prompt's come first.
         processors = [
-            OutputProcessor(choice, engine_requests[choice // request.choices]) for choice in range(len(generations))
+            OutputProcessor(choice, engine_requests[choice // choices_per_prompt]) for choice in range(len(generations))
         ]
         prefills: dict[int, PrefillDone] = {}
         started: Started | None = None
         pending: list[ChatEvent] = []  # `Started` must be the first event, and waits for every prompt's prefill
         async with aclosing(_merged(generations)) as outputs:
             async for choice, output in outputs:
-                prompt_index = choice // request.choices
-                if isinstance(output, PrefillStarted):
-                    continue
-                if not isinstance(output, PrefillDone):
-                    processor = processors[choice]
-                    pending += processor.read(output)
-                    if processor.is_complete and not await self.check_reply(
-                        engine_requests[prompt_index], processor.deltas
-                    ):
-                        pending[-1] = ChoiceEnded(choice, "length")
-                    if isinstance(output, SequenceFinished):
-                        self._note_reply(engine_requests[prompt_index], pending[-1])
-                elif choice % request.choices == 0:  # a prompt's first choice computes it for the others
-                    prefills[prompt_index] = output
+                prompt_index, choice_of_prompt = divmod(choice, choices_per_prompt)
+                if not isinstance(output, PrefillStarted | PrefillDone):
+                    pending += await self._read_reply(engine_requests[prompt_index], processors[choice], output)
+                elif choice_of_prompt == 0:  # a prompt's first choice computes it for the others
+                    diagnoses[prompt_index].start(output.lookup)
+                    if isinstance(output, PrefillDone):
+                        prefills[prompt_index] = output
                 if started is None and len(prefills) == len(engine_requests):
-                    started = await self._started(engine_requests, prefills)
+                    started = await _started(engine_requests, prefills, diagnoses)
                     yield started
                 if started:
                     for event in pending:
@@ -90,21 +115,47 @@ class TokenBackend(GeneratingBackend):
         reasoning_tokens = sum(processor.reasoning_tokens for processor in processors)
         yield Finished(started.usage, completion_tokens, reasoning_tokens)
 
-    async def explain(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> Explanation:
-        engine_request, *others = await self._prepare(request, scope, may_block)
-        if others or (engine_request.conversation and engine_request.conversation.has_media):
-            raise InvalidRequest("Only one prompt, with no media, can be explained.", param=request.prompt_field)
-        lookup = await self.find(engine_request)
+    async def _read_reply(
+        self, engine_request: EngineRequest, processor: OutputProcessor, output: ReplyOutput
+    ) -> list[ChatEvent]:
+        """Returns the events of one output. At a reply's end, it checks the reply and tells the cache how it ended."""
+        events = processor.read(output)
+        ended = events[-1] if events else None
+        if isinstance(ended, ChoiceEnded):
+            if processor.is_complete and not await self.check_reply(engine_request, processor.deltas):
+                events[-1] = ended = ChoiceEnded(ended.choice, "length")
+            self.cache.prefixes.note_reply(
+                engine_request.namespace,
+                engine_request.tokens,
+                has_tools=bool(engine_request.request.constraint.tools),
+                calls_tool=ended.reason == "tool_calls",
+            )
+        return events
+
+    def _accepted(self, engine_requests: list[EngineRequest], diagnosis: MissDiagnosis) -> Accepted:
+        first = engine_requests[0]
+        options = first.write_options
+        max_age = min(self.cache.prefixes.max_age, options.retention.max_age)
+        assert self.context, "a backend that takes tokens knows its context"
+        return Accepted(
+            prompt_tokens=sum(len(engine_request.tokens) for engine_request in engine_requests),
+            prompt_key=_prompt_key(first),
+            context=self.context,
+            lifetimes={pin.length: min(pin.seconds, max_age) for pin in sorted(options.pins)},
+            skipped=first.request.unrendered,
+            explain=partial(self._explain, first, diagnosis),
+        )
+
+    async def _explain(self, engine_request: EngineRequest, diagnosis: MissDiagnosis) -> Explanation:
+        """Explains a prompt by the engine's own look-up, or by a new one if the engine has not yet come to it."""
+        lookup = diagnosis.lookup or await self.find(engine_request)
+        lookup = diagnosis.lookup or lookup  # the engine may have come to it meanwhile
         length = len(engine_request.tokens)
         cached = min(lookup.cached, length if self.capabilities.answers_repeats else length - 1)
         hits = PromptUsage.of(length, cached, lookup.tokens_by_tier, 0).hits
         tiers = {tier: tokens for tier, tokens in hits.items() if tokens}
-        input_processor = self.input_processor
-        lost = await lost_tokens(input_processor, engine_request, lookup, length, cached)
-        divergence = None
-        if "diverged" in lost:
-            divergence = await input_processor.codec.run(locate, input_processor, engine_request, lookup)
-        return Explanation("tokens", length, tiers, lost, divergence)
+        lost, divergence = await diagnosis.result(lookup, length, cached)
+        return Explanation("tokens", length, tiers, lost, _prompt_key(engine_request), divergence)
 
     async def _prepare(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> list[EngineRequest]:
         """Tokenizes each prompt, and learns what other replicas have stored of it."""
@@ -120,28 +171,31 @@ class TokenBackend(GeneratingBackend):
             await asyncio.gather(*searches)
         return engine_requests
 
-    def _note_reply(self, engine_request: EngineRequest, ended: ChatEvent) -> None:
-        """Tells the cache how a reply ended, since a conversation comes back sooner after a tool call."""
-        calls_tool = isinstance(ended, ChoiceEnded) and ended.reason == "tool_calls"
-        has_tools = bool(engine_request.request.constraint.tools)
-        self.cache.prefixes.note_reply(
-            engine_request.namespace, engine_request.tokens, has_tools=has_tools, calls_tool=calls_tool
-        )
 
-    async def _started(self, engine_requests: list[EngineRequest], prefills: dict[int, PrefillDone]) -> Started:
-        """Adds up the hits and misses of all the request's prompts."""
-        hits: Counter[str] = Counter()
-        lost: Counter[Cause] = Counter()
-        prompt_tokens = written_tokens = 0
-        for index, engine_request in enumerate(engine_requests):
-            usage, lookup = prefills[index].usage, prefills[index].lookup
-            prompt_tokens += usage.tokens
-            written_tokens += usage.written
-            hits.update(usage.hits)
-            lost.update(await lost_tokens(self.input_processor, engine_request, lookup, usage.tokens, usage.cached))
-        first = engine_requests[0]
-        choices = len(engine_requests) * first.request.choices
-        return Started(PromptUsage(prompt_tokens, hits, written_tokens), lost, first.tokens, choices)
+def _prompt_key(engine_request: EngineRequest) -> bytes:
+    """Hashes a prompt's text if it has one, since packing a long list of tokens would take longer."""
+    return blake3(engine_request.rendered.encode() or pack_tokens(engine_request.tokens)).digest()
+
+
+async def _started(
+    engine_requests: list[EngineRequest], prefills: dict[int, PrefillDone], diagnoses: list[MissDiagnosis]
+) -> Started:
+    """Adds up the hits and misses of all the request's prompts."""
+    hits: Counter[str] = Counter()
+    lost: Counter[Cause] = Counter()
+    first_divergence = None
+    prompt_tokens = written_tokens = 0
+    for index, diagnosis in enumerate(diagnoses):
+        usage = prefills[index].usage
+        prompt_tokens += usage.tokens
+        written_tokens += usage.written
+        hits.update(usage.hits)
+        lost_of_prompt, divergence = await diagnosis.result(prefills[index].lookup, usage.tokens, usage.cached)
+        lost.update(lost_of_prompt)
+        first_divergence = first_divergence or divergence
+    first = engine_requests[0]
+    choices = len(engine_requests) * first.request.choices
+    return Started(PromptUsage(prompt_tokens, hits, written_tokens), lost, first.tokens, choices, first_divergence)
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, EngineOutput], None]:

@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from preheat.config.values import (
     ONE_OR_MANY,
     Duration,
     Folder,
+    LinePatterns,
     Origins,
     ProgramFlags,
     Secret,
@@ -25,10 +26,12 @@ from preheat.utils.units import DAY, GIB, MIB
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNNAMED_POOL = "upstream"
 """The URLs among the MODEL arguments form one pool of upstreams, which has this name."""
+RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 DeviceChoice = Literal["auto", "gpu", "cpu"]
 LogFormat = Literal["plain", "json"]
 UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 PartitionField = Literal["prompt_cache_key", "user", "safety_identifier"]
 
 
@@ -60,6 +63,50 @@ class _SettingsTable(BaseModel):
         return values
 
 
+class RequestDefaults(_SettingsTable):
+    """A request that leaves one of these fields out gets it from `[models.NAME.defaults]`, on any API.
+
+    They have the names and the ranges that they have in chat completions.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^\d+$")], Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], ONE_OR_MANY, Field(max_length=64)] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[ReasoningEffort, one_of(ReasoningEffort)] | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_other_spellings(cls, values: Any) -> Any:
+        """Takes the names under which people also know two of the fields. This runs before the keys are checked."""
+        if not isinstance(values, dict):
+            return values
+        values = {key.replace("-", "_"): value for key, value in values.items()}
+        if "max_completion_tokens" in values:
+            values["max_tokens"] = values.pop("max_completion_tokens")
+        if "enable_thinking" in values and isinstance(variables := values.get("chat_template_kwargs", {}), dict):
+            values["chat_template_kwargs"] = {"enable_thinking": values.pop("enable_thinking"), **variables}
+        return values
+
+    @model_validator(mode="after")
+    def _check_template_variables(self) -> Self:
+        for name in RESERVED_TEMPLATE_VARIABLES & set(self.chat_template_kwargs or ()):
+            raise ValueError(f"chat_template_kwargs has {name}, which is preheat's to set")
+        return self
+
+
 class ModelSettings(_SettingsTable):
     """These are the settings of one model, from its table `[models.NAME]`."""
 
@@ -79,6 +126,9 @@ class ModelSettings(_SettingsTable):
     """These flags go to this model's llama-server, after those for all models."""
     sort_tools: bool = False
     """This puts a request's tools in a fixed order, so that a client that shuffles them still hits the cache."""
+    defer: LinePatterns = []
+    """The lines of a system text that match move to the start of the first user message."""
+    defaults: RequestDefaults = RequestDefaults()
 
     @model_validator(mode="after")
     def _check_that_only_urls_are_pooled(self) -> Self:
@@ -102,6 +152,8 @@ class TenantSettings(_SettingsTable):
     tokens_per_minute: int | None = Field(None, gt=0)
     models: Annotated[list[Text], ONE_OR_MANY] | None = None
     """The tenant may use only these models."""
+    defer: LinePatterns = []
+    """These apply to the tenant's requests, together with those of the model."""
 
 
 class Settings(_SettingsTable):
@@ -153,6 +205,8 @@ class Settings(_SettingsTable):
     """The cache salts that upstreams are sent are derived from this secret."""
     upstream_key: Secret | None = None
     """This API key is sent to the upstreams whose URLs are in `model`."""
+    defer: LinePatterns = []
+    """These apply to every model, together with its own."""
     model: Annotated[list[Text], ONE_OR_MANY] = []
     """This holds the command's MODEL arguments. See `served_models`."""
     models: dict[Text, ModelSettings] = {}

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr, StringConstraints
 
+from preheat.utils.patterns import check_line_pattern
 from preheat.utils.units import format_duration, format_size, parse_duration, parse_size
 
 
@@ -113,6 +114,8 @@ ONE_OR_MANY = _list_from_text(lambda text: [text])
 """This validator lets a list with a single item be written as that item."""
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+LinePatterns = Annotated[list[Annotated[str, AfterValidator(check_line_pattern)]], ONE_OR_MANY]
+"""Each is a regular expression, which is searched for in each line of a text."""
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), ValueHelp("SIZE", format_size)]
 """A size is held in bytes."""
 Duration = Annotated[

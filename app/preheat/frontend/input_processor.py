@@ -1,8 +1,9 @@
 """Turns a request into engine requests: each prompt's tokens, and what the cache is to keep of them."""
 
+import logging
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from preheat.cache import Pin, Retention, WriteOptions
@@ -11,7 +12,6 @@ from preheat.chat import (
     Conversation,
     GenerationRequest,
     Prompt,
-    Source,
     check_room,
     check_tokens,
     sorted_keys,
@@ -19,11 +19,15 @@ from preheat.chat import (
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.prompt_codec import PromptCodec
+from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
 from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
+from preheat.text.grammar import needs_constraint
 from preheat.text.source_map import PromptSpan, SourceMap
 from preheat.text.tool_format import ToolFormat
 from preheat.utils.tokens import common_prefix
+
+logger = logging.getLogger(__name__)
 
 MAX_BREAKPOINTS = 4
 """Only this many of a prompt's last cache breakpoints count, including the one that is implied at its end."""
@@ -53,24 +57,31 @@ class InputProcessor:
         self._context = context
         self._former_identity = former_identity
         self._reply_reading = ReplyReading(codec, engine_parses_chat=engine_parses_chat)
+        self.renderer = Renderer(codec, self._reply_reading)
+        if codec.reads_clock:
+            logger.info("The chat template writes today's date into the prompt, so prefixes miss after midnight")
 
     def process(self, request: GenerationRequest, scope: CacheScope) -> list[EngineRequest]:
         """Returns an engine request for each prompt, or raises `InvalidRequest` if the model cannot take one."""
+        _check_combinations(request)
         return [self._process_prompt(request, prompt, scope) for prompt in request.prompts]
 
-    def spans(self, engine_request: EngineRequest, *, decoded: str | None = None) -> list[PromptSpan]:
+    def count_tokens(self, conversation: Conversation, scope: CacheScope) -> int:
+        """Returns the length of a conversation's prompt, which may be more than the model's context."""
+        return len(self.codec.encode(self.renderer.render(conversation), derive_namespace(self._identity, scope)))
+
+    def spans(self, engine_request: EngineRequest, *, spelled: str | None = None) -> list[PromptSpan]:
         """Returns where each part of the conversation lies in the rendered prompt. A raw prompt has no parts.
 
-        If `decoded` is given, it is the text that the prompt's tokens decode to, and the spans lie in that instead.
+        If `spelled` is given, it is the prompt with its special tokens spelled out, and the spans lie in that instead.
         """
         if engine_request.conversation is None:
             return []
         source_map = SourceMap(engine_request.conversation)
-        marked = self.codec.render(engine_request.adapt(source_map.conversation))
-        if decoded is None:
+        marked = self.renderer.render(source_map.conversation)
+        if spelled is None:
             return source_map.spans(marked, engine_request.rendered)
-        marked_tokens = self.codec.encode(marked, engine_request.namespace)
-        return source_map.spans(self.codec.decode(marked_tokens), decoded)
+        return source_map.spans(self.codec.spelled(marked), spelled)
 
     def tokens_before(self, engine_request: EngineRequest, offset: int) -> int:
         """Counts the prompt's tokens that end at or before this character of the rendered prompt."""
@@ -106,7 +117,9 @@ class InputProcessor:
         reading = self._reply_reading
         if conversation.tools and not request.constraint.tools:
             request = reading.with_tool_calls_banned(request)
-        rendered = self.codec.render(reading.tool_format.adapt(conversation))
+        rendered = self.renderer.render(conversation)
+        if unrendered := self.renderer.unrendered(conversation):
+            request = replace(request, unrendered=unrendered)
         is_parsed_by_engine = reading.is_parsed_by_engine(request, conversation)
         starts_in_reasoning = not is_parsed_by_engine and reading.opens_reasoning(rendered)
         text_before_media = rendered.partition(self.codec.media_marker)[0] if conversation.has_media else rendered
@@ -117,7 +130,7 @@ class InputProcessor:
             WriteOptions(),
             reading.tool_format,
             conversation=conversation,
-            adapt=reading.tool_format.adapt,
+            adapt=self.renderer.adapt,
             rendered=rendered,
             starts_in_reasoning=starts_in_reasoning,
             is_parsed_by_engine=is_parsed_by_engine,
@@ -138,7 +151,7 @@ class InputProcessor:
     def _breakpoint_pins(self, engine_request: EngineRequest) -> list[Pin]:
         """Returns a pin for each cache breakpoint that counts. Finding them takes a second rendering of the prompt."""
         conversation = engine_request.conversation
-        if conversation is None or all(source.ttl is None for source in _sources(conversation)):
+        if conversation is None or all(source.ttl is None for source in conversation.sources):
             return []
         breakpoints = [
             (span.end, span.source.ttl) for span in self.spans(engine_request) if span.source.ttl is not None
@@ -156,6 +169,21 @@ class InputProcessor:
         return derive_namespace(self._identity, replace(scope, salt=secrets.token_hex(16)))
 
 
+def _check_combinations(request: GenerationRequest) -> None:
+    """Refuses the options that a grammar would overrule, since it decides where a reply starts and ends."""
+    prompt = request.prompts[0]
+    is_continued = isinstance(prompt, Conversation) and prompt.continues_final_message
+    constraint = request.constraint
+    has_grammar = needs_constraint(constraint, len(prompt.tools) if isinstance(prompt, Conversation) else 0)
+    conflict = "a response format, a forced or restricted tool choice, or a strict tool"
+    for name in ("min_tokens", "ignore_eos"):
+        if has_grammar and getattr(request, name):
+            raise InvalidRequest(f"{name} cannot be combined with {conflict}.", param=name)
+    if is_continued and (constraint.is_forced or (isinstance(prompt, Conversation) and prompt.has_media)):
+        message = "The last message cannot be continued together with a response format, a forced tool call, or media."
+        raise InvalidRequest(message, param=request.prompt_field)
+
+
 def with_sorted_tools(request: GenerationRequest) -> GenerationRequest:
     """Sorts a request's tools and their schemas' keys, so that a client that reorders them still hits the cache."""
     return replace(request, prompts=[_sort_tools(prompt) for prompt in request.prompts])
@@ -166,17 +194,6 @@ def _sort_tools(prompt: Prompt) -> Prompt:
         return prompt
     tools = (replace(tool, parameters=sorted_keys(tool.parameters)) for tool in prompt.tools)
     return replace(prompt, tools=tuple(sorted(tools, key=lambda tool: tool.name)))
-
-
-def _sources(conversation: Conversation) -> Iterator[Source]:
-    """Yields the source of every part of a conversation that can carry a cache breakpoint."""
-    for message in conversation.messages:
-        for section in message.text_parts:
-            yield section.source
-        for call in message.tool_calls:
-            yield call.source
-    for tool in conversation.tools:
-        yield tool.source
 
 
 def _write_options(caching: CacheControl, pins: list[Pin], prompt_length: int) -> WriteOptions:

@@ -24,6 +24,11 @@ class PromptCodec(ABC):
     media_marker = ""
     """`render` writes this in place of each image or sound."""
 
+    @property
+    def reads_clock(self) -> bool:
+        """Says whether the template writes today's date into the prompt."""
+        return "strftime_now" in self.template
+
     async def run(
         self, work: Callable[[*Arguments], Result], *arguments: *Arguments, may_block: bool = False
     ) -> Result:

@@ -26,6 +26,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
 )
 """These patterns match every file that `read_text_model` may read, so no other needs to be downloaded for it."""
 
@@ -118,8 +119,9 @@ def read_text_model(folder: Path, vocabulary: int = 2**32) -> TextModel:
     tokenizer_config = read_json(folder / "special_tokens_map.json", required=False)
     tokenizer_config |= read_json(folder / "tokenizer_config.json", required=False)
     spellings = _special_spellings(tokenizer_config)
-    template_source = _read_template_source(folder, tokenizer_config)
-    template = ChatTemplate(template_source, spellings) if template_source else None
+    sources = _read_template_sources(folder, tokenizer_config)
+    default_source = sources.get("default") or sources.get("tool_use")
+    template = ChatTemplate(default_source, spellings, sources.get("tool_use")) if default_source else None
     try:
         tokenizer = ChatTokenizer(_read_tokenizer(folder, tokenizer_config, spellings), template)
     except (OSError, ValueError) as error:
@@ -146,17 +148,21 @@ def _special_spellings(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     return spellings
 
 
-def _read_template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
-    """Returns the chat template from the first of the three files that can hold one, or None if there is none."""
-    template_file = folder / "chat_template.jinja"
-    if template_file.exists():
-        return template_file.read_text(encoding="utf-8-sig")
-    source = tokenizer_config.get("chat_template")
-    if not source:
-        source = read_json(folder / "chat_template.json", required=False).get("chat_template")
-    if isinstance(source, list):  # the model has several templates, each with a name
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source if isinstance(source, str) else None
+def _read_template_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the chat templates by name. As in transformers, Jinja files win over the two JSON files."""
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        paths["default"] = folder / "chat_template.jinja"
+    if paths:
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items()}
+    listed = tokenizer_config.get("chat_template")
+    if not listed:
+        listed = read_json(folder / "chat_template.json", required=False).get("chat_template")
+    if isinstance(listed, list):
+        return {entry["name"]: entry["template"] for entry in listed}
+    if isinstance(listed, dict):
+        return listed
+    return {"default": listed} if isinstance(listed, str) else {}
 
 
 def _read_tokenizer(folder: Path, tokenizer_config: Mapping[str, Any], spellings: Mapping[str, str]) -> Tokenizer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from preheat.cache import TIER_NAMES
 from preheat.events import (
+    Accepted,
     ChatEvent,
     Delta,
     Finished,
@@ -16,6 +17,7 @@ from preheat.events import (
     Started,
     UpstreamUsage,
 )
+from preheat.telemetry.misses import Miss
 
 _ESTIMATED_BYTES_PER_TOKEN = 4
 _TIERS_SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
@@ -23,7 +25,7 @@ _TIERS_SLOWEST_FIRST = ("upstream", *reversed(TIER_NAMES))
 
 @dataclass
 class RequestStats:
-    """The stages of a request fill this in as they learn more. It never holds any of the request's text."""
+    """The stages of a request fill this in as they learn more. Only `miss` holds any of the request's text."""
 
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(16)}")
     began: float = field(default_factory=time.monotonic)
@@ -31,6 +33,9 @@ class RequestStats:
     """These headers are added to the response."""
     skipped: list[str] = field(default_factory=list)
     """These are the JSON paths of the request's parts that its answer does without."""
+    miss: Miss | None = None
+    lifetime: float | None = None
+    """The cache has promised to keep some of the prompt for this many seconds."""
     tenant: str | None = None
     model: str | None = None
     error: str | None = None
@@ -79,6 +84,10 @@ class RequestStats:
             return "unknown"
         return "warm" if 2 * self.cached_tokens >= (self.prompt_tokens or 1) else "cold"
 
+    def observe_accepted(self, accepted: Accepted) -> None:
+        self.skipped += accepted.skipped
+        self.lifetime = max(accepted.lifetimes.values(), default=None)
+
     def observe_generated(self, event: ChatEvent) -> None:
         """Takes the counts and times from one event of a generating backend."""
         if isinstance(event, Delta):
@@ -103,6 +112,7 @@ class RequestStats:
                 self.completion_tokens += 1
                 self.first_token = self.first_token or time.monotonic() - self.began
         elif isinstance(event, UpstreamUsage):
+            self.id = event.request_id or self.id
             self.prompt_tokens = event.tokens
             self.hits = None if event.cached is None else {"upstream": event.cached}
             self._end(self.completion_tokens if event.completion is None else event.completion, choices=1)

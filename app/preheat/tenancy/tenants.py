@@ -28,6 +28,8 @@ class Tenant:
     tokens_per_minute: int | None = None
     models: Sequence[str] | None = None
     """The tenant may use only these models, or all of them if this is None."""
+    defer: Sequence[str] = ()
+    """The lines of a system text that match these patterns move to the first user message."""
 
     def scope(self, salt: str, fields: Mapping[str, str]) -> CacheScope:
         """Returns the part of the cache for a request with this `cache_salt` and these partition fields."""
@@ -56,6 +58,7 @@ class Tenants:
                 max_concurrent=tenant_settings.max_concurrent,
                 tokens_per_minute=tenant_settings.tokens_per_minute,
                 models=tenant_settings.models,
+                defer=tenant_settings.defer,
             )
             self.configured[name] = tenant
             for key in tenant_settings.keys:
@@ -66,7 +69,9 @@ class Tenants:
         if key is None:
             if self.is_open:
                 return Tenant(ANONYMOUS)
-            raise Unauthorized("Send an API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            raise Unauthorized(
+                "Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`.", code="invalid_api_key"
+            )
         digest = _digest(key)
         if digest in self._by_key_digest:
             return self._by_key_digest[digest]
@@ -74,6 +79,12 @@ class Tenants:
             return self._add_open_tenant(digest)
         problem = "The admin key is for admin routes" if digest == self._admin_digest else "This API key is unknown"
         raise Unauthorized(f"{problem}. Use a tenant's key.", code="invalid_api_key")
+
+    def known_tenant(self, key: str | None) -> Tenant | None:
+        """Returns the key's tenant if it has one. Unlike `identify`, this neither refuses a key nor makes a tenant."""
+        if key is None:
+            return Tenant(ANONYMOUS) if self.is_open else None
+        return self._by_key_digest.get(_digest(key))
 
     def admin_view(self, key: str | None) -> str | None:
         """Returns the one tenant whose figures and pages this key may reach on admin routes, or None for all."""

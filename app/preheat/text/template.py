@@ -17,8 +17,11 @@ from preheat.errors import InvalidRequest, StartupError
 class ChatTemplate:
     """A chat template turns a conversation into a prompt's text. It comes with the model, so it runs in a sandbox."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        """`special_tokens` maps variables such as `bos_token` to their tokens' spellings."""
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """`special_tokens` maps variables such as `bos_token` to their tokens' spellings.
+
+        `tool_source` is a second template, which some models have for conversations with tools.
+        """
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -26,21 +29,32 @@ class ChatTemplate:
         environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now, **special_tokens}
         try:
             self._template = environment.from_string(source)
+            self._tool_template = environment.from_string(tool_source) if tool_source else None
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}.") from error
-        self.source = source
-        self._knows_developer_role = "'developer'" in source or '"developer"' in source
+        self.source = source + (tool_source or "")
+        """This is searched for what the templates know, such as the markers of reasoning."""
+        self._knows_developer_role = "'developer'" in self.source or '"developer"' in self.source
 
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         """Returns all that the template gets from a request, as plain JSON values."""
         messages = [self._message_fields(message) for message in conversation.messages]
-        tools = [tool.definition for tool in conversation.tools] or None
-        return {"documents": None, **conversation.variables, "messages": messages, "tools": tools}
+        tools = [tool.definition for tool in conversation.tools]
+        # Earlier calls need the template for tools too, since the other would drop them.
+        has_calls = self._tool_template and any(message.tool_calls for message in conversation.messages)
+        return {
+            "documents": None,
+            **conversation.variables,
+            "messages": messages,
+            "tools": tools if tools or has_calls else None,
+        }
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """Returns the prompt, which ends with the opening of the assistant's turn."""
+        has_tools = variables.get("tools") is not None
+        template = self._tool_template if self._tool_template and has_tools else self._template
         try:
-            return self._template.render(variables, add_generation_prompt=True)
+            return template.render(variables, add_generation_prompt=True)
         except Exception as error:  # a template is a program, so odd messages can make it raise anything
             raise InvalidRequest(
                 f"The model's chat template refused these messages: {error}", param="messages"

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key")
@@ -33,6 +34,15 @@ class FairLRU(Generic[Key, Value]):
             return None
         value, _ = entry
         return value
+
+    def tenants(self, only: str | None = None) -> list[str]:
+        """Lists the tenants that have entries: all of them, or `only` that one."""
+        return [tenant for tenant in self._entries if only in (None, tenant)]
+
+    def newest(self, tenant: str, limit: int) -> list[Value]:
+        """Returns up to so many of a tenant's values, the newest first."""
+        entries = self._entries.get(tenant, OrderedDict())
+        return [value for value, _ in islice(reversed(entries.values()), limit)]
 
     def put(self, tenant: str, key: Key, value: Value, size: int = 1) -> None:
         """Makes this the tenant's newest entry. A value larger than the whole budget only removes the key's old one."""

@@ -6,20 +6,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from preheat.api.openai.content import Content, check_arguments, read_arguments, read_message, with_final_breakpoint
+from preheat.api.openai.content import (
+    Content,
+    check_arguments,
+    custom_tool_input,
+    read_arguments,
+    read_message,
+    with_final_breakpoint,
+)
 from preheat.api.openai.fields import (
     FAIL_FAST,
     MAX_LOGPROBS,
     MAX_TOOLS,
     BreakpointHolder,
     ConversationBody,
+    TokenLimit,
     WireModel,
     check_alternatives,
     check_message_count,
+    invalid,
     missing,
-    refuse_unsupported,
 )
 from preheat.api.openai.tools import AUTO_TOOL_CHOICE, ChatTool, TextFormat, ToolChoice, read_constraint
+from preheat.api.openai.unsupported import Unsupported, refuse_unsupported
 from preheat.api.openai.usage import completion_usage, logprob_json
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest, Message, ToolCall
@@ -34,13 +43,15 @@ from preheat.events import (
     ToolCallStarted,
 )
 
-_UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED_FIELDS: Unsupported = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"], []),
     "audio": (),
     "web_search_options": (),
     "moderation": (),
+    "echo": (False,),
+    "best_of": (1,),
 }
 
 
@@ -51,15 +62,27 @@ class _Called(WireModel):
     arguments: Any = None
 
 
+class _CalledCustom(WireModel):
+    """This names the custom tool that a tool call asked for, and holds the call's input."""
+
+    name: str
+    input: str = ""
+
+
 class _ToolCall(BreakpointHolder):
     """The assistant made this tool call earlier in the conversation."""
 
     id: str = ""
-    function: _Called
+    function: _Called | None = None
+    custom: _CalledCustom | None = None
 
     def to_tool_call(self, json_path: str, ttl: float) -> ToolCall:
-        arguments = read_arguments(self.function.arguments)
-        return ToolCall(self.id, self.function.name, arguments, self.source(json_path, ttl))
+        source = self.source(json_path, ttl)
+        if self.custom:
+            return ToolCall(self.id, self.custom.name, {"input": self.custom.input}, source)
+        if self.function is None:
+            raise missing(f"{json_path}.function")
+        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments), source)
 
 
 class _Message(BreakpointHolder):
@@ -70,6 +93,8 @@ class _Message(BreakpointHolder):
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    thinking: Any = None
     tool_calls: list[_ToolCall] = Field(default_factory=list, fail_fast=True)
     function_call: _Called | None = None
     tool_call_id: str | None = None
@@ -80,6 +105,12 @@ class _Message(BreakpointHolder):
         if self.function_call:
             return [*self.tool_calls, _ToolCall(function=self.function_call)]
         return self.tool_calls
+
+    @property
+    def _replayed_reasoning(self) -> str | None:
+        """Returns the reasoning under whichever name the client replays it. Some send the same text under several."""
+        texts = (self.reasoning_content, self.reasoning, self.thinking)
+        return next((text for text in texts if text and isinstance(text, str)), None)
 
     def to_message(self, json_path: str, ttl: float, media: Collection[str]) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):
@@ -95,19 +126,32 @@ class _Message(BreakpointHolder):
             message,
             content=message.content or self.refusal,
             name=self.name,
-            reasoning=self.reasoning_content,
+            reasoning=self._replayed_reasoning or message.reasoning,
             tool_call_id=self.tool_call_id,
             tool_calls=tool_calls,
         )
         return with_final_breakpoint(message, self.source(json_path, ttl))
 
 
+class _Reasoning(WireModel):
+    """This is OpenRouter's way to set the reasoning effort, or to turn reasoning on or off."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class _Thinking(WireModel):
+    """This is DeepSeek's and GLM's way to turn reasoning on or off."""
+
+    type: str = "adaptive"
+
+
 class ChatBody(ConversationBody):
     """This body asks for the assistant's next message in a conversation."""
 
     messages: Annotated[list[_Message], Field(fail_fast=True, min_length=1)]
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -115,7 +159,18 @@ class ChatBody(ConversationBody):
     tool_choice: ToolChoice = AUTO_TOOL_CHOICE
     response_format: TextFormat = TextFormat()
     reasoning_effort: str | None = None
+    reasoning: _Reasoning = _Reasoning()
+    thinking: _Thinking = _Thinking()
     verbosity: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """Returns the chat template's variables."""
+        variables = self.template_variables(self.reasoning_effort or self.reasoning.effort, self.verbosity)
+        thinks = {"enabled": True, "disabled": False}.get(self.thinking.type, self.reasoning.enabled)
+        return variables if thinks is None else {"enable_thinking": thinks} | variables
 
 
 class ChatTranslator(GenerationTranslator):
@@ -128,7 +183,7 @@ class ChatTranslator(GenerationTranslator):
         self._body = body = ChatBody.read(source.fields)
         check_alternatives(body.n, body.top_logprobs, "top_logprobs")
         tool_calls = (call for message in body.messages for call in message.all_tool_calls)
-        check_arguments((call.function.arguments for call in tool_calls), "messages")
+        check_arguments((call.function.arguments for call in tool_calls if call.function), "messages")
         self._wants_logprobs = body.logprobs or body.top_logprobs > 0
 
         ttl = body.default_ttl
@@ -136,8 +191,14 @@ class ChatTranslator(GenerationTranslator):
             message.to_message(f"messages[{index}]", ttl, source.media) for index, message in enumerate(body.messages)
         )
         tools = tuple(tool.to_tool(f"tools[{index}]", ttl) for index, tool in enumerate(body.tools))
+        if not (body.add_generation_prompt or body.continue_final_message):
+            raise invalid("add_generation_prompt", "it can be false only together with continue_final_message")
+        if body.continue_final_message and messages[-1].tool_calls:
+            raise invalid("continue_final_message", "the last message has tool calls, and only text can be continued")
+        self._custom_tools = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
+        self._custom_arguments: dict[int, dict[int, list[str]]] = {}  # of the calls being streamed, by choice and index
         self.request = GenerationRequest(
-            [Conversation(messages, tools, body.template_variables(body.reasoning_effort, body.verbosity))],
+            [Conversation(messages, tools, body.variables, body.continue_final_message)],
             choices=body.n,
             logprobs=body.top_logprobs if self._wants_logprobs else None,
             constraint=read_constraint(
@@ -168,12 +229,22 @@ class ChatTranslator(GenerationTranslator):
                 return [self._chunk(choice, {"content": text}, logprobs=self._logprobs([event]))]
             case ReasoningDelta(choice, text):
                 return [self._chunk(choice, {"reasoning_content": text})]
-            case ToolCallStarted(choice, index):
-                return [self._chunk(choice, {"tool_calls": [{"index": index} | _tool_call_json(event)]})]
+            case ToolCallStarted(choice, index, name=name):
+                if name in self._custom_tools:
+                    self._custom_arguments.setdefault(choice, {})[index] = []
+                return [self._chunk(choice, {"tool_calls": [{"index": index} | self._tool_call_json(event, "")]})]
+            case ArgumentsDelta(choice, index, text) if index in self._custom_arguments.get(choice, ()):
+                self._custom_arguments[choice][index].append(text)
+                return []  # the input is a string inside the JSON arguments, so it is sent whole, at the end
             case ArgumentsDelta(choice, index, text):
                 return [self._chunk(choice, {"tool_calls": [{"index": index, "function": {"arguments": text}}]})]
-            case ChoiceEnded(choice, reason):
-                return [self._chunk(choice, {}, finish_reason=reason)]
+            case ChoiceEnded(choice):
+                inputs = [
+                    {"index": index, "custom": {"input": custom_tool_input("".join(texts))}}
+                    for index, texts in self._custom_arguments.pop(choice, {}).items()
+                ]
+                input_chunks = [self._chunk(choice, {"tool_calls": inputs})] if inputs else []
+                return [*input_chunks, self._chunk(choice, {}, ended=event)]
             case Finished():
                 if not self._body.stream_options.include_usage:
                     return []
@@ -186,12 +257,12 @@ class ChatTranslator(GenerationTranslator):
         text_deltas = [delta for delta in deltas if isinstance(delta, TextDelta)]
         text = "".join(delta.text for delta in text_deltas)
         reasoning = "".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta))
-        tool_calls = []
+        starts = [delta for delta in deltas if isinstance(delta, ToolCallStarted)]
+        arguments: list[list[str]] = [[] for _ in starts]
         for delta in deltas:
-            if isinstance(delta, ToolCallStarted):
-                tool_calls.append(_tool_call_json(delta))
-            elif isinstance(delta, ArgumentsDelta):
-                tool_calls[delta.index]["function"]["arguments"] += delta.text
+            if isinstance(delta, ArgumentsDelta):
+                arguments[delta.index].append(delta.text)
+        tool_calls = [self._tool_call_json(start, "".join(arguments[start.index])) for start in starts]
 
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if reasoning:
@@ -200,7 +271,16 @@ class ChatTranslator(GenerationTranslator):
             message["content"] = text or None
             message["tool_calls"] = tool_calls
         logprobs = self._logprobs(text_deltas)
-        return {"index": choice, "message": message, "logprobs": logprobs, "finish_reason": ended.reason}
+        return {"index": choice, "message": message, "logprobs": logprobs} | _ending_json(ended)
+
+    def _tool_call_json(self, start: ToolCallStarted, arguments: str) -> Json:
+        if start.name in self._custom_tools:
+            return {
+                "id": start.id,
+                "type": "custom",
+                "custom": {"name": start.name, "input": custom_tool_input(arguments)},
+            }
+        return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": arguments}}
 
     def _logprobs(self, text_deltas: Sequence[TextDelta]) -> Json | None:
         if not self._wants_logprobs:
@@ -208,10 +288,10 @@ class ChatTranslator(GenerationTranslator):
         entries = [logprob_json(entry) for delta in text_deltas for entry in delta.logprobs]
         return {"content": entries, "refusal": None}
 
-    def _chunk(self, choice: int, delta: Json, logprobs: Json | None = None, finish_reason: str | None = None) -> Json:
+    def _chunk(self, choice: int, delta: Json, logprobs: Json | None = None, ended: ChoiceEnded | None = None) -> Json:
         """Returns a chunk for one choice. If the stream is to end with the usage, earlier chunks have a null one."""
         chunk = self._header("chat.completion.chunk")
-        chunk["choices"] = [{"index": choice, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}]
+        chunk["choices"] = [{"index": choice, "delta": delta, "logprobs": logprobs} | _ending_json(ended)]
         if self._body.stream_options.include_usage:
             chunk["usage"] = None
         return chunk
@@ -221,6 +301,8 @@ class ChatTranslator(GenerationTranslator):
         return {"id": f"chatcmpl-{self.id}", "object": object_type, "created": self.created, "model": self.model}
 
 
-def _tool_call_json(start: ToolCallStarted) -> Json:
-    """Describes a tool call that has just started, and so has no arguments yet."""
-    return {"id": start.id, "type": "function", "function": {"name": start.name, "arguments": ""}}
+def _ending_json(ended: ChoiceEnded | None) -> Json:
+    """Says why a choice has ended, if it has. A stop string is named in the field in which vLLM names it."""
+    if ended and ended.stop_string is not None:
+        return {"finish_reason": ended.reason, "stop_reason": ended.stop_string}
+    return {"finish_reason": ended.reason if ended else None}

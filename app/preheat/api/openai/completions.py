@@ -8,12 +8,13 @@ from pydantic import Field, PlainValidator
 
 from preheat.api.openai.fields import (
     MAX_LOGPROBS,
+    UNLIMITED,
     GenerationBody,
     check_alternatives,
     count_choices,
     invalid,
-    refuse_unsupported,
 )
+from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.openai.usage import completion_usage
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, GenerationRequest
@@ -40,7 +41,7 @@ class CompletionsBody(GenerationBody):
     prompt: Annotated[
         list[_Prompt], PlainValidator(_as_prompts, json_schema_input_type=str | list[int] | list[str | list[int]])
     ]
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: int = Field(16, ge=UNLIMITED)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
@@ -65,7 +66,9 @@ class CompletionsTranslator(GenerationTranslator):
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         self._body = body = CompletionsBody.read(source.fields)
-        refuse_unsupported(source.fields, {"suffix": ("",), "best_of": (1, body.n)})
+        refuse_unsupported(
+            source.fields, {"suffix": ("",), "best_of": (1, body.n), "response_format": ({"type": "text"},)}
+        )
         total_choices = len(body.prompt) * body.n
         if total_choices > MAX_CHOICES:
             raise invalid("prompt", f"with n, that makes over {MAX_CHOICES} choices")

@@ -14,20 +14,23 @@ from preheat.utils.safe_json import check_together, parse_json
 
 MAX_PARTS = 10_000
 
+_REASONING_TYPES = ("thinking", "reasoning")
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
 
 class Part(BreakpointHolder):
-    """One part of a message's content holds text, an image or audio."""
+    """One part of a message's content holds text, an image, audio, or the assistant's earlier reasoning."""
 
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    thinking: Any = None
     image_url: Any = None
     input_audio: Any = None
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
+    """Returns a message's content as a list of parts, whether it came as that or as a string."""
     if isinstance(content, str):
         return [{"type": "", "text": content}]
     if not isinstance(content, list):
@@ -39,7 +42,7 @@ Content = Annotated[
     list[Part],
     FAIL_FAST,
     Field(max_length=MAX_PARTS),
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+    BeforeValidator(as_parts, json_schema_input_type=str | list[Part]),
 ]
 """Content that is a plain string becomes one part with an empty type, which says that its JSON path has no index."""
 
@@ -52,11 +55,15 @@ def read_message(role: Role, content: Sequence[Part], json_path: str, ttl: float
     """
     all_parts: list[dict[str, Any]] = []
     text_parts: list[TextPart] = []
+    reasonings: list[str] = []
     for index, part in enumerate(content):
         part_path = f"{json_path}[{index}]" if part.type else json_path
+        if role == "assistant" and part.type in _REASONING_TYPES:
+            reasonings.append(_reasoning_of(part, part_path))
+            continue
         part_type = "image_url" if part.type == "input_image" else part.type
         if part_type in media:
-            all_parts.append(_media_part(part_type, getattr(part, part_type), part_path))
+            all_parts.append(media_part(part_type, getattr(part, part_type), part_path))
             continue
         text = text_of(part, part_path)
         text_path = f"{part_path}.text" if part.type else part_path
@@ -65,7 +72,24 @@ def read_message(role: Role, content: Sequence[Part], json_path: str, ttl: float
         text_parts.append(TextPart(start, start + len(text), part.source(text_path, ttl)))
     joined_text = "\n".join(part["text"] for part in all_parts if "text" in part)
     has_media = len(text_parts) < len(all_parts)
-    return Message(role, joined_text, parts=tuple(all_parts) if has_media else (), text_parts=tuple(text_parts))
+    return Message(
+        role,
+        joined_text,
+        reasoning="\n".join(reasonings) or None,
+        parts=tuple(all_parts) if has_media else (),
+        text_parts=tuple(text_parts),
+    )
+
+
+def _reasoning_of(part: Part, json_path: str) -> str:
+    """Returns the text of a thinking part. Mistral's clients send a list of text parts in place of a string."""
+    reasoning = part.text if part.thinking is None else part.thinking
+    match reasoning:
+        case None | str():
+            return reasoning or ""
+        case list() if all(isinstance(piece, dict) and isinstance(piece.get("text"), str) for piece in reasoning):
+            return "".join(piece["text"] for piece in reasoning)
+    raise invalid(f"{json_path}.thinking", "it must be a string, or a list of text parts")
 
 
 def with_final_breakpoint(message: Message, source: Source) -> Message:
@@ -77,7 +101,7 @@ def with_final_breakpoint(message: Message, source: Source) -> Message:
         last_call = replace(last_call, source=Source(last_call.source.json_path, source.ttl))
         return replace(message, tool_calls=(*earlier_calls, last_call))
     *earlier_parts, last_part = message.text_parts or [TextPart(0, len(message.content), source)]
-    last_part = replace(last_part, source=Source(last_part.source.json_path, source.ttl))
+    last_part = replace(last_part, source=replace(last_part.source, ttl=source.ttl))
     return replace(message, text_parts=(*earlier_parts, last_part))
 
 
@@ -118,7 +142,20 @@ def read_arguments(arguments: Any) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {"arguments": value}
 
 
-def _media_part(part_type: str, payload: Any, json_path: str) -> dict[str, Any]:
+def custom_tool_input(arguments: str) -> str:
+    """Takes the string out of `{"input": "..."}`, closing the JSON if the reply was cut short.
+
+    Arguments of any other form are returned as they are.
+    """
+    for missing_end in ("", "}", '"}'):
+        with suppress(ValueError, KeyError, TypeError):
+            tool_input = parse_json(arguments + missing_end)["input"]
+            if isinstance(tool_input, str):
+                return tool_input
+    return arguments
+
+
+def media_part(part_type: str, payload: Any, json_path: str) -> dict[str, Any]:
     """Returns an image or audio part in the form of chat completions, and refuses one that does not hold its data."""
     if isinstance(payload, str):
         payload = {"url": payload}

@@ -4,10 +4,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from preheat.chat import CacheControl, Sampling, Source
-from preheat.config.settings import PartitionField
+from preheat.config.settings import RESERVED_TEMPLATE_VARIABLES, PartitionField
 from preheat.errors import InvalidRequest
 from preheat.utils.units import DAY, parse_duration
 
@@ -20,12 +29,11 @@ MAX_LABEL_LENGTH = 4096
 DEFAULT_TTL_SECONDS = 30 * 60.0
 
 _MAX_QUOTED_PATH_LENGTH = 200  # a path can hold a client's own keys, which may be of any length
-_RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 JsonObject = dict[str, JsonValue]
 FAIL_FAST = Field(fail_fast=True)
 """Stops the validation of a list at its first bad item, since only one error is reported."""
-_Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
+Label = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
 
 
 class WireModel(BaseModel):
@@ -80,20 +88,6 @@ def invalid(param: str, reason: str) -> InvalidRequest:
     )
 
 
-def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, tuple[object, ...]]) -> None:
-    """Refuses fields that preheat does not implement, and cannot ignore without changing the answer.
-
-    `unsupported` maps each such field to its harmless values, which ask for nothing and so are let through.
-    """
-    for name, harmless_values in unsupported.items():
-        if fields.get(name) is not None and fields[name] not in harmless_values:
-            raise InvalidRequest(
-                f"{name} is not supported, and ignoring it would change the answer. Leave it out.",
-                code="unsupported_parameter",
-                param=name,
-            )
-
-
 def _string_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -107,13 +101,13 @@ class _StreamOptions(WireModel):
 class Envelope(WireModel):
     """The gateway reads these fields of every request, to choose its model and its cache namespace."""
 
-    model: _Label | None = None
+    model: Label | None = None
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    cache_salt: _Label = Field("", description="Gives the request a cache of its own inside the tenant.")
-    prompt_cache_key: _Label = ""
-    user: _Label = ""
-    safety_identifier: _Label = ""
+    cache_salt: Label = Field("", description="Gives the request a cache of its own inside the tenant.")
+    prompt_cache_key: Label = ""
+    user: Label = ""
+    safety_identifier: Label = ""
 
     @property
     def partition_fields(self) -> dict[str, str]:
@@ -160,22 +154,36 @@ class CacheOptions(WireModel):
 RetentionName = Literal["in_memory", "in-memory", "24h"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
-_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(fail_fast=True, max_length=MAX_STOPS),
+    BeforeValidator(_string_as_list, json_schema_input_type=str | list[str]),
+]
+UNLIMITED = -1
+"""As a limit on a reply's tokens, this means none, as it does in llama.cpp and Ollama."""
+
+
+def _check_token_limit(limit: int) -> int:
+    if limit == 0:
+        raise ValueError(f"it must be at least 1, or {UNLIMITED} for no limit")
+    return limit
+
+
+TokenLimit = Annotated[int, Field(ge=UNLIMITED), AfterValidator(_check_token_limit)]
 
 
 class GenerationBody(Envelope):
     """Every API that generates text has these sampling and caching fields."""
 
-    stop: Annotated[
-        list[_Stop],
-        Field(fail_fast=True, max_length=MAX_STOPS),
-        BeforeValidator(_string_as_list, json_schema_input_type=str | list[str]),
-    ] = []
+    stop: Stops = []
+    min_tokens: int = Field(0, ge=0)
+    ignore_eos: bool = False
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: _Fraction | None = None
     top_k: int | None = Field(None, ge=-1)
     min_p: _Fraction | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100, description="llama.cpp's name for repetition_penalty.")
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
@@ -196,8 +204,16 @@ class GenerationBody(Envelope):
 
     def request_options(self, max_tokens: int | None) -> dict[str, Any]:
         """Returns the keyword arguments of `GenerationRequest` that come from these fields."""
+        if max_tokens == UNLIMITED:
+            max_tokens = None
+        if max_tokens and self.min_tokens > max_tokens:
+            raise invalid("min_tokens", f"it is more than the {max_tokens} tokens that the reply may have")
+        sampling = {name: getattr(self, name) for name in Sampling.__dataclass_fields__}
+        sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         return {
-            "sampling": Sampling(**{name: getattr(self, name) for name in Sampling.__dataclass_fields__}),
+            "sampling": Sampling(**sampling),
+            "min_tokens": self.min_tokens,
+            "ignore_eos": self.ignore_eos,
             "max_tokens": 0 if self.prewarm else max_tokens,
             "stop": tuple(stop for stop in self.stop if stop),
             "caching": self._caching(),
@@ -219,14 +235,16 @@ class ConversationBody(GenerationBody):
     """Every API whose prompt goes through a chat template has these fields."""
 
     chat_template_kwargs: JsonObject = {}
+    enable_thinking: bool | None = None
     parallel_tool_calls: bool = True
 
     def template_variables(self, effort: str | None, verbosity: str | None) -> dict[str, Any]:
         """Returns the chat template's variables, which it may or may not know. `chat_template_kwargs` overrides."""
-        reserved = self.chat_template_kwargs.keys() & _RESERVED_TEMPLATE_VARIABLES
+        reserved = self.chat_template_kwargs.keys() & RESERVED_TEMPLATE_VARIABLES
         if reserved:
             raise invalid("chat_template_kwargs", f"{reserved.pop()} is preheat's to set")
-        hints = {"reasoning_effort": effort, "enable_thinking": effort and effort != "none", "verbosity": verbosity}
+        thinks = (effort and effort != "none") if self.enable_thinking is None else self.enable_thinking
+        hints = {"reasoning_effort": effort, "enable_thinking": thinks, "verbosity": verbosity}
         return {name: value for name, value in hints.items() if value is not None} | self.chat_template_kwargs
 
 

@@ -115,5 +115,6 @@ COMPLETION_RULES = RelayRules(OpenAIUsageReader, _prompt_parts, takes_salt=True)
 RESPONSES_RULES = replace(
     COMPLETION_RULES, check_isolation=_check_response_isolation, kinds_without_hit_counts=("ollama",)
 )
+TOKEN_COUNT_RULES = RelayRules(OpenAIUsageReader, check_isolation=_check_response_isolation)
 POOLING_RULES = RelayRules(OpenAIUsageReader)
 STORED_RESPONSE_RULES = RelayRules(OpenAIUsageReader, is_follow_up=True)

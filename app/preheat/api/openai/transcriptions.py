@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from preheat.api.openai.fields import Envelope, RetentionName, cache_control_for, invalid, refuse_unsupported
+from preheat.api.openai.fields import Envelope, RetentionName, cache_control_for, invalid
+from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.events import ChatEvent, Finished, TextDelta

@@ -2,21 +2,30 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from preheat.api.access_log import stats_of
-from preheat.api.answers import BackendAnswer, GeneratedAnswer, PooledAnswer, RelayedAnswer, RoutedRequest
+from preheat.api.answers import (
+    BackendAnswer,
+    BridgedAnswer,
+    GeneratedAnswer,
+    PooledAnswer,
+    RelayedAnswer,
+    RoutedRequest,
+)
 from preheat.api.auth import api_key
 from preheat.api.body import read_json
+from preheat.api.defaults import with_defaults
 from preheat.api.delivery import Delivery, long_json
-from preheat.api.errors import fail_request
-from preheat.api.openai.fields import Envelope
+from preheat.api.errors import fail_request, is_anthropic_client
 from preheat.api.openai.responses.store import ResponseHistory, ResponseStore
-from preheat.api.protocol import PROTOCOLS, STORED_RESPONSE, Fields, Protocol, guess_protocol
+from preheat.api.protocol import PROTOCOLS, STORED_RESPONSE, Fields, Protocol, explained_protocol
+from preheat.api.routes.misses import MissView, quote_json
 from preheat.api.routes.stored import STORED_ROUTES, answer_stored
 from preheat.api.translator import Json, TranslatorInput
 from preheat.backends.base import Backend, GeneratingBackend, PoolingBackend, RelayingBackend
@@ -76,21 +85,27 @@ class InferenceRoutes:
         path = f"{STORED_RESPONSE.route}/{response_id}{action}?{request.scope['query_string'].decode()}"
         return Delivery(self._choose_answer(request, routed, path), is_streamed=routed.wants_stream)
 
-    async def explain(self, request: Request) -> Response:
+    async def explain(self, request: Request, api: str | None = None) -> Response:
         tenant = await self._identify(request)
         fields = await read_json(request, self._gateway.settings.max_body)
-        routed = self._route(request, tenant, guess_protocol(fields), fields)
+        routed = self._route(request, tenant, explained_protocol(fields, api), fields)
         explanation = await self._choose_answer(request, routed, routed.protocol.route).explain()
-        return JSONResponse({"model": routed.model} | _explanation_json(explanation, tenant))
+        last_sent = None
+        if miss := self._gateway.misses.last_sent(routed.scope, routed.model, explanation.prompt_key):
+            last_sent = (await MissView.open(self._gateway, tenant, routed.scope)).recent_row(miss)
+        body = {"model": routed.model} | _explanation_json(explanation, tenant) | {"last_sent": last_sent}
+        return JSONResponse(body, headers={"x-preheat-tenant": quote(tenant.name)})
 
     async def list_models(self, request: Request) -> dict[str, Any]:
         offered = self._gateway.offered(await self._identify(request))
-        return {"object": "list", "data": [self._model_card(name, model) for name, model in offered.items()]}
+        cards = [self._model_card(request, name, model) for name, model in offered.items()]
+        page = {"has_more": False} if is_anthropic_client(request.scope) else {}
+        return {"object": "list", "data": cards} | page
 
     async def retrieve_model(self, request: Request, name: str) -> dict[str, Any]:
         tenant = await self._identify(request)
         model = self._gateway.resolve(name, tenant)
-        return self._model_card(name if name in self._gateway.offered(tenant) else model, model)
+        return self._model_card(request, name if name in self._gateway.offered(tenant) else model, model)
 
     def _protocol_endpoint(self, protocol: Protocol) -> Endpoint:
         """Binds `answer` to a protocol. FastAPI would take any further parameter for part of the request."""
@@ -118,7 +133,7 @@ class InferenceRoutes:
     ) -> RoutedRequest:
         """Finds the model and the cache scope that a body is for, and checks that the model speaks its API."""
         gateway, stats = self._gateway, stats_of(request.scope)
-        envelope = Envelope.read(fields)
+        envelope = protocol.envelope.read(fields)
         cache_scope = tenant.scope(envelope.cache_salt, envelope.partition_fields)
         purge_token = gateway.cache.prefixes.purge_token(tenant.name)
 
@@ -136,19 +151,23 @@ class InferenceRoutes:
             message = f"{model} does not answer on /v1/{protocol.route}. It has: {served}."
             raise NotFound(message, code="unsupported_route", param="model")
 
+        if protocol.default_paths is not None:
+            fields = with_defaults(fields, gateway.defaults(model), protocol.default_paths)
         history = ResponseHistory(self._store, cache_scope, previous, purge_token, stats.body_bytes)
         body = TranslatorInput(fields, model, gateway.settings.max_messages, backend.capabilities.media, history)
         wants_stream = envelope.stream and protocol.can_stream
-        return RoutedRequest(protocol, body, tenant, cache_scope, stats, response_id, wants_stream)
+        return RoutedRequest(protocol, body, tenant, cache_scope, purge_token, stats, response_id, wants_stream)
 
     def _choose_answer(self, request: Request, routed: RoutedRequest, upstream_path: str) -> BackendAnswer:
-        """Chooses between generating, pooling and relaying, by the interface that the backend has."""
+        """Chooses between generating, pooling, relaying and bridging, by the interface that the backend has."""
         backend = self._gateway.backends[routed.model]
         if isinstance(backend, GeneratingBackend):
             return GeneratedAnswer(self._gateway, routed, backend)
         if isinstance(backend, PoolingBackend):
             return PooledAnswer(self._gateway, routed, backend)
         assert isinstance(backend, RelayingBackend)
+        if routed.protocol.is_bridged:
+            return BridgedAnswer(self._gateway, routed, backend, request.headers)
         assert routed.protocol.relay, "`_route` refuses an API that cannot be relayed"
         raw = RawRequest(
             request.method,
@@ -162,21 +181,31 @@ class InferenceRoutes:
         )
         return RelayedAnswer(self._gateway, routed, backend, raw)
 
-    def _model_card(self, name: str, model: str) -> Json:
-        card = {"id": name, "object": "model", "created": self._gateway.started, "owned_by": "preheat"}
-        return card | {"max_model_len": self._gateway.backends[model].context}
+    def _model_card(self, request: Request, name: str, model: str) -> Json:
+        """Describes a model in OpenAI's fields, and to a client of Anthropic's API in that API's too."""
+        started, context = self._gateway.started, self._gateway.backends[model].context
+        card = {"id": name, "object": "model", "created": started, "owned_by": "preheat", "max_model_len": context}
+        if not is_anthropic_client(request.scope):
+            return card
+        return card | {
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+        }
 
 
 def _serves(backend: Backend, protocol: Protocol) -> bool:
-    if isinstance(backend, RelayingBackend) and protocol.relay is None:
+    if isinstance(backend, RelayingBackend) and not (protocol.relay or protocol.is_bridged):
         return False
     return protocol.task in backend.capabilities.tasks
 
 
 def _explanation_json(explanation: Explanation, tenant: Tenant) -> Json:
-    divergence = asdict(explanation.divergence) if explanation.divergence else None
-    if divergence and not tenant.explain_cached_text:
-        divergence["cached_after"] = None
+    divergence = None
+    if found := explanation.divergence:
+        divergence = {"place": found.place, "character": found.character} | quote_json(found, tenant)
     unit = explanation.unit
     body: Json = {
         f"prompt_{unit}": explanation.length,

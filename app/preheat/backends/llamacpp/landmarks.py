@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from itertools import takewhile
 
 from blake3 import blake3
 
@@ -15,6 +14,7 @@ from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
 from preheat.identity import Namespace
+from preheat.text.messages import count_leading_instructions
 from preheat.utils.tokens import common_prefix
 
 _MAX_REMEMBERED_LENGTHS = 4096
@@ -74,7 +74,7 @@ class Landmarks:
     def _system_length(self, engine_request: EngineRequest, conversation: Conversation) -> int:
         """Returns how many tokens a new conversation with the same system prompt and tools would share."""
         namespace = engine_request.namespace
-        system_messages = takewhile(lambda message: message.role in ("system", "developer"), conversation.messages)
+        system_messages = conversation.messages[: count_leading_instructions(conversation.messages)]
         new_conversation = replace(conversation, messages=(*system_messages, _QUESTION))
         new_conversation = engine_request.adapt(new_conversation)
         key = _length_key(namespace, b"system", new_conversation)

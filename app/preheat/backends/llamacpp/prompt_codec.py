@@ -44,8 +44,9 @@ class LlamaPromptCodec(PromptCodec):
         return await self.jobs.run(partial(work, *arguments))
 
     def render(self, conversation: Conversation) -> str:
+        self._raise_if_abandoned()  # outside the `try`, or a probe would take it for the template's refusal
         try:
-            return str(self._call("/apply-template", messages_body(conversation))["prompt"])
+            return str(self._client.call("/apply-template", messages_body(conversation))["prompt"])
         except EngineLost:
             raise
         except RequestError as error:  # a template's refusal comes as a 500
@@ -88,9 +89,12 @@ class LlamaPromptCodec(PromptCodec):
         self._segment_tokens.forget(tenant)
 
     def _call(self, path: str, body: Mapping[str, Any]) -> Any:
+        self._raise_if_abandoned()
+        return self._client.call(path, body)
+
+    def _raise_if_abandoned(self) -> None:
         if self.jobs.current.is_abandoned:
             raise Unavailable("The request has ended.")
-        return self._client.call(path, body)
 
     def _recall(self, tenant: str, keys: Sequence[bytes]) -> list[list[int]]:
         """Returns the tokens of each of a prompt's leading segments, as far as those are remembered."""

@@ -75,7 +75,7 @@ class Attempt:
                     if response.ok:
                         await run_blocking(reader.read_body, answer.content, inline=len(answer.content) <= LARGE_BYTES)
                         self._remember_response_id()
-                        yield self._usage()
+                        yield replace(self._usage(), request_id=answer.headers.get("x-request-id"))
                     yield answer
                     return
 

@@ -16,6 +16,7 @@ from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
 from preheat.chat import unknown_response
 from preheat.config import ModelSettings, Settings
+from preheat.config.settings import UpstreamKind
 from preheat.errors import BadGateway, Unavailable
 from preheat.events import Cause, Explanation, RelayEvent, UpstreamUsage
 from preheat.frontend.blocking import run_blocking
@@ -57,6 +58,7 @@ class UpstreamBackend(RelayingBackend):
             self._text_model = read_text_model(find_model(model.tokenizer, TEXT_FILES))
         self.capabilities = Capabilities(
             tasks=("text", "embeddings", "rerank"),
+            media=("image_url",),  # the upstream refuses one that its model cannot read
             routes_by_tokens=self._text_model is not None and len(self._replicas) > 1,
             follows_purge_marks=True,
         )
@@ -91,6 +93,10 @@ class UpstreamBackend(RelayingBackend):
     @property
     def details(self) -> Mapping[str, object]:
         return {"replicas": {replica.name: replica.details for replica in self._replicas}}
+
+    @property
+    def server_kinds(self) -> set[UpstreamKind]:
+        return {replica.kind for replica in self._replicas}
 
     def knows_response(self, tenant: str, response_id: str) -> bool:
         return self._response_holders.get(tenant, response_id) is not None
@@ -206,9 +212,10 @@ class UpstreamBackend(RelayingBackend):
 
         All those tokens get one cause, since the history holds text and cannot say where in it a token lies.
         """
+        explanation = self._history.explain(tenant, root, parts)
+        usage = replace(usage, explanation=explanation)
         if usage.tokens is None or usage.cached is None or usage.tokens <= usage.cached:
             return usage
-        explanation = self._history.explain(tenant, root, parts)
         cause: Cause = next(iter(explanation.lost), "recomputed")
         return replace(usage, lost={cause: usage.tokens - usage.cached})
 

@@ -1,16 +1,19 @@
 """This module remembers the text of recent prompts. An upstream's cache cannot be seen, so they explain its misses."""
 
 import json
+import re
 import time
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from blake3 import blake3
 
 from preheat.backends.relay import PromptPart, RawRequest
 from preheat.backends.upstream.prefixes import KEY_BYTES
-from preheat.events import Cause, Divergence, Explanation
+from preheat.events import Cause, Divergence, Explanation, Finding
+from preheat.text.edits import is_edit
+from preheat.text.findings import find_changing_line, find_reordered_tools
 from preheat.text.overlap import common_prefix_length
 from preheat.utils.fair_lru import FairLRU
 from preheat.utils.units import DAY, MIB
@@ -20,6 +23,8 @@ _NODE_OVERHEAD_BYTES = 400  # a node takes about this much memory besides its te
 _MAX_PARTS = 4096  # a prompt's further parts are joined into one
 _MAX_CHILDREN = 8  # a prompt is compared with only the latest continuations of its prefix
 _COMPARED_END_CHARACTERS = 32
+_INSTRUCTION_ROLES = ("system", "developer")
+_TOOL_NAME = re.compile(r'"name": "([^"]*)"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +72,8 @@ class PromptHistory:
 
     def explain(self, tenant: str, root: bytes, parts: list[PromptPart]) -> Explanation:
         """Says how many of the prompt's characters were sent before, to which replica, and where it diverges."""
-        path = self._longest_known_path(tenant, root, parts)
+        keys = _node_keys(root, parts)
+        path = self._longest_known_path(tenant, keys)
         known_parts = max(len(path) - 1, 0)  # the path starts with the root, which has no part
         seen_characters = sum(len(part.text) for part in parts[:known_parts])
         replica_index = path[-1].replica_index if known_parts else None
@@ -79,12 +85,8 @@ class PromptHistory:
             overlaps = [_shared_characters(new_part, child.part) for child in children]
             shared = max(overlaps)
             closest = children[overlaps.index(shared)]
-            old_text = closest.part.text if closest.part else ""
-            # Prompts that share neither their start nor the end of their first part are taken to be unrelated.
-            has_same_end = new_part.text[-_COMPARED_END_CHARACTERS:] == old_text[-_COMPARED_END_CHARACTERS:]
-            if known_parts or shared or has_same_end:
-                character = shared if new_part.is_text else None
-                divergence = Divergence.between(new_part.place, character, new_part.text, old_text, shared)
+            if closest.part:
+                divergence = _find_divergence(parts, known_parts, closest.part, shared)
             if shared:
                 seen_characters += shared
                 replica_index = closest.replica_index
@@ -94,12 +96,12 @@ class PromptHistory:
         lost: dict[Cause, int] = {}
         if length > seen_characters:
             lost["diverged" if divergence else "first_seen"] = length - seen_characters
-        return Explanation("characters", length, tiers, lost, divergence, replica_index)
+        return Explanation("characters", length, tiers, lost, keys[-1], divergence, replica_index)
 
-    def _longest_known_path(self, tenant: str, root: bytes, parts: list[PromptPart]) -> list[_Node]:
+    def _longest_known_path(self, tenant: str, keys: list[bytes]) -> list[_Node]:
         """Returns the nodes from the root to the prompt's longest remembered prefix."""
         path = []
-        for key in _node_keys(root, parts):
+        for key in keys:
             node = self._nodes.get(tenant, key)
             if node is None:
                 break
@@ -138,6 +140,43 @@ def _node_keys(root: bytes, parts: list[PromptPart]) -> list[bytes]:
         content = f"{len(part.role)}:{part.role}{part.text}".encode()
         keys.append(blake3(keys[-1] + content).digest(KEY_BYTES))
     return keys
+
+
+def _find_divergence(parts: list[PromptPart], index: int, old_part: PromptPart, shared: int) -> Divergence | None:
+    """Describes how the part at `index` differs from an earlier prompt's, or returns None if the two are unrelated."""
+    part = parts[index]
+    old_rest = old_part.text[shared:]
+    if _is_tool(old_part) and not _is_tool(part):
+        has_tool_in_common = index > 0
+        return Divergence.between("tools", None, part.text, old_part.text, 0) if has_tool_in_common else None
+    finding = _examine(parts, index, shared, old_rest)
+    has_same_end = part.text[-_COMPARED_END_CHARACTERS:] == old_part.text[-_COMPARED_END_CHARACTERS:]
+    if not (index > 0 or has_same_end or (finding and _is_tool(part)) or is_edit(part.text, shared, old_rest)):
+        return None
+    character = part.offset + shared if part.is_text else None
+    return Divergence.between(part.place, character, part.text, old_part.text, shared, finding)
+
+
+def _examine(parts: list[PromptPart], index: int, shared: int, old_rest: str) -> Finding | None:
+    """Looks for a cause that has a mend, if the difference is in a tool or in the system text."""
+    part = parts[index]
+    tools = list(takewhile(_is_tool, parts))
+    if index < len(tools):
+        names = {name[1] for tool in tools if (name := _TOOL_NAME.search(tool.text))}
+        return find_reordered_tools(part.text[:shared], old_rest, names, part.text)
+    texts = [each.text for each in takewhile(_is_instruction, parts[len(tools) :])]
+    if index >= len(tools) + len(texts):
+        return None
+    position = sum(len(text) + len("\n") for text in texts[: index - len(tools)]) + shared
+    return find_changing_line("\n".join(texts), position, old_rest, has_tools=bool(tools))
+
+
+def _is_tool(part: PromptPart) -> bool:
+    return part.place.startswith("tools")
+
+
+def _is_instruction(part: PromptPart) -> bool:
+    return part.is_text and (part.role in _INSTRUCTION_ROLES or part.place == "instructions")
 
 
 def _shared_characters(new_part: PromptPart, old_part: PromptPart | None) -> int:

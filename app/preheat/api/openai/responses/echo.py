@@ -1,7 +1,10 @@
 """Writes the request's settings that every response object repeats, in the shapes that clients validate."""
 
+from collections.abc import Mapping
+
 from preheat.api.openai.responses.request import ResponsesBody
-from preheat.api.openai.tools import ResponsesTool, TextFormat
+from preheat.api.openai.responses.tools import ClientName, ResponsesTool
+from preheat.api.openai.tools import CallableTool, TextFormat
 from preheat.api.translator import Json
 from preheat.chat import OutputConstraint
 
@@ -18,7 +21,7 @@ _VERBATIM_FIELDS = (
 _TTL_NAMES = {1800: "30m", 43200: "12h"}  # by seconds; clients can read back no other TTL
 
 
-def echo_settings(body: ResponsesBody, constraint: OutputConstraint) -> Json:
+def echo_settings(body: ResponsesBody, constraint: OutputConstraint, client_names: Mapping[str, ClientName]) -> Json:
     """Returns the fields of a response that only repeat its request."""
     settings = {name: getattr(body, name) for name in _VERBATIM_FIELDS}
     settings |= {name: value or None for name, value in body.partition_fields.items()}
@@ -33,26 +36,37 @@ def echo_settings(body: ResponsesBody, constraint: OutputConstraint) -> Json:
         }
     return settings | {
         "tools": [_tool_json(tool) for tool in body.tools],
-        "tool_choice": _tool_choice_json(body, constraint),
+        "tool_choice": _tool_choice_json(body, constraint, client_names),
         "text": {"format": _format_json(body.text.format, constraint), "verbosity": body.text.verbosity},
         "reasoning": {"effort": body.reasoning.effort},
-        "truncation": "disabled",
+        "truncation": body.truncation,
     }
 
 
 def _tool_json(tool: ResponsesTool) -> Json:
+    if tool.type in ("function", "custom"):
+        return _callable_json(tool)
+    if tool.type == "namespace":
+        members = list(map(_callable_json, tool.tools))
+        return {"type": tool.type, "name": tool.name, "description": tool.description or "", "tools": members}
+    return tool.model_dump(exclude_unset=True)
+
+
+def _callable_json(tool: CallableTool) -> Json:
     header: Json = {"type": tool.type, "name": tool.name, "description": tool.description}
     if tool.type == "function":
         return header | {"parameters": tool.parameters, "strict": tool.strict}
     if tool.format.type == "grammar":
-        return header | {"format": tool.format.model_dump()}
+        return header | {"format": tool.format.model_dump(exclude={"grammar"})}
     return header | {"format": {"type": "text"}}
 
 
-def _tool_choice_json(body: ResponsesBody, constraint: OutputConstraint) -> Json | str:
+def _tool_choice_json(
+    body: ResponsesBody, constraint: OutputConstraint, client_names: Mapping[str, ClientName]
+) -> Json | str:
     """Writes the tool choice as the Responses API spells it, even if the client used the form of chat completions."""
-    types_by_name = {tool.name: tool.type for tool in body.tools}
-    callable_tools = [{"type": types_by_name[tool.name], "name": tool.name} for tool in constraint.tools]
+    names = [client_names[tool.name] for tool in constraint.tools]
+    callable_tools = [{"type": name.type, **name.fields} for name in names]
     if body.tool_choice.names_one_tool:
         return callable_tools[0]
     if body.tool_choice.type == "allowed_tools":

@@ -1,13 +1,13 @@
 """Gathers an answer's deltas into a response's output items, and writes the stream's events for each item."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from preheat.api.openai.content import custom_tool_input
+from preheat.api.openai.responses.tools import ClientName
 from preheat.api.openai.usage import logprob_json
 from preheat.api.translator import Json
 from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
-from preheat.utils.safe_json import parse_json
 
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
 _TEXT_NAMES = {
@@ -54,7 +54,7 @@ class _OpenItem:
             self.fields["arguments"] = text
             events = [self._text_event("done", name=self.fields["name"], arguments=text)]
         elif self.type == "custom_tool_call":
-            tool_input = _custom_tool_input(text)
+            tool_input = custom_tool_input(text)
             self.fields["input"] = tool_input
             events = [self._text_event("delta", delta=tool_input), self._text_event("done", input=tool_input)]
         else:
@@ -103,22 +103,23 @@ class OutputBuilder:
     Each method returns the stream's events for the change that it made. An event is never altered afterwards.
     """
 
-    def __init__(self, response_key: str, custom_tools: Collection[str]) -> None:
+    def __init__(self, response_key: str, client_names: Mapping[str, ClientName]) -> None:
         """`response_key` is the response's id without its prefix. It goes into each item's id."""
         self.items: list[Json] = []
         """These items have been closed."""
         self._response_key = response_key
-        self._custom_tools = custom_tools
+        self._client_names = client_names
         self._open_item: _OpenItem | None = None
 
     def add(self, delta: Delta) -> list[Json]:
         """Adds a delta to the open item, or to a new item if the delta is of another kind."""
         events = []
         match delta:
-            case ToolCallStarted(id=call_id, name=name) if name in self._custom_tools:
-                return self._begin_item("custom_tool_call", call_id=call_id, name=name, input="")
-            case ToolCallStarted():
-                return self._begin_item("function_call", call_id=delta.id, name=delta.name, arguments="")
+            case ToolCallStarted(id=call_id, name=name):
+                called = self._client_names.get(name, ClientName("function", name))
+                if called.type == "custom":
+                    return self._begin_item("custom_tool_call", call_id=call_id, **called.fields, input="")
+                return self._begin_item("function_call", call_id=call_id, **called.fields, arguments="")
             case ReasoningDelta() if self._open_type != "reasoning":
                 events = self._begin_item("reasoning", summary=[], content=[])
             case TextDelta() if self._open_type != "message":
@@ -170,16 +171,3 @@ def _without_bytes(logprobs: list[Json]) -> list[Json]:
         token_and_logprob(entry) | {"top_logprobs": list(map(token_and_logprob, entry["top_logprobs"]))}
         for entry in logprobs
     ]
-
-
-def _custom_tool_input(arguments: str) -> str:
-    """Takes the string out of `{"input": "..."}`, closing the JSON if the reply was cut short.
-
-    Arguments of any other form are returned as they are.
-    """
-    for missing_end in ("", "}", '"}'):
-        with suppress(ValueError, KeyError, TypeError):
-            tool_input = parse_json(arguments + missing_end)["input"]
-            if isinstance(tool_input, str):
-                return tool_input
-    return arguments

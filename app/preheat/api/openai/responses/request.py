@@ -13,20 +13,26 @@ from preheat.api.openai.fields import (
     MAX_TOOLS,
     BreakpointHolder,
     ConversationBody,
+    TokenLimit,
     WireModel,
     missing,
 )
-from preheat.api.openai.tools import AUTO_TOOL_CHOICE, ResponsesTool, TextFormat, ToolChoice
+from preheat.api.openai.responses.tools import ResponsesTool
+from preheat.api.openai.tools import AUTO_TOOL_CHOICE, TextFormat, ToolChoice, qualified_name
+from preheat.api.openai.unsupported import Unsupported
 from preheat.api.translator import Json
-from preheat.chat import Message, TextPart, ToolCall
+from preheat.chat import Message, ToolCall
+from preheat.config.settings import ReasoningEffort
+from preheat.text.messages import join_messages
 
-UNSUPPORTED_FIELDS: dict[str, tuple[object, ...]] = {
+UNSUPPORTED_FIELDS: Unsupported = {
     "background": (False,),
     "conversation": (),
     "prompt": (),
-    "context_management": ([],),
     "moderation": (),
 }
+SKIPPED_FIELDS = ("context_management",)
+"""Clients send these unasked, and can do without them."""
 
 
 class Item(BreakpointHolder):
@@ -47,6 +53,7 @@ class Item(BreakpointHolder):
     summary: Content = []
     call_id: str = ""
     name: str | None = None
+    namespace: str | None = None
     arguments: Any = None
     input: str = ""
     output: Content | None = None
@@ -67,7 +74,7 @@ class _Text(WireModel):
 class _Reasoning(WireModel):
     """The reasoning effort is passed to the model's chat template."""
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
 
 
 def _as_items(value: Any) -> Any:
@@ -85,7 +92,7 @@ class ResponsesBody(ConversationBody, ContinuationFields):
 
     input: Annotated[list[Item], FAIL_FAST, BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
     instructions: str | None = None
-    max_output_tokens: int | None = Field(None, ge=1)
+    max_output_tokens: TokenLimit | None = None
     tools: Annotated[list[ResponsesTool], FAIL_FAST, Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = AUTO_TOOL_CHOICE
     text: _Text = _Text()
@@ -94,6 +101,7 @@ class ResponsesBody(ConversationBody, ContinuationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: dict[str, str] = {}
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     @property
     def wants_logprobs(self) -> bool:
@@ -113,12 +121,14 @@ def read_items(items: Sequence[tuple[str, Item]], ttl: float, media: Collection[
             turns[-1].append(message)
         else:
             turns.append([message])
-    return [turn[0] if len(turn) == 1 else _merge_turn(turn) for turn in turns]
+    return [join_messages(turn, "\n") for turn in turns]
 
 
 def input_item_json(item: Item, item_id: str) -> Json:
     """Describes an input item as `GET /v1/responses/ID/input_items` lists it."""
     header = {"id": item_id, "type": item.type, "status": "completed"}
+    if item.namespace:
+        header["namespace"] = item.namespace
     match item.type:
         case "message":
             text_type = "output_text" if item.role == "assistant" else "input_text"
@@ -165,7 +175,8 @@ def _to_message(item: Item, json_path: str, ttl: float, media: Collection[str]) 
             return Message("assistant", "", reasoning=reasoning or None)
         case "function_call" | "custom_tool_call":
             arguments = read_arguments(item.arguments) if item.type == "function_call" else {"input": item.input}
-            tool_call = ToolCall(item.call_id, required("name"), arguments, item.source(json_path, ttl))
+            name = qualified_name(item.namespace, required("name"))
+            tool_call = ToolCall(item.call_id, name, arguments, item.source(json_path, ttl))
             return Message("assistant", "", tool_calls=(tool_call,))
         case "function_call_output" | "custom_tool_call_output":
             result = read_message("tool", required("output"), _field_path(json_path, "output"), ttl, media)
@@ -177,20 +188,3 @@ def _field_path(item_path: str, name: str) -> str:
     """Returns the path of an item's field. An item made from a string, such as `instructions`, has no such field."""
     is_list_entry = item_path.endswith("]")
     return f"{item_path}.{name}" if is_list_entry else item_path
-
-
-def _merge_turn(messages: Sequence[Message]) -> Message:
-    """Joins the messages of one assistant turn, and shifts their text parts' offsets to fit the joined text."""
-    texts: list[str] = []
-    text_parts: list[TextPart] = []
-    joined_length = 0
-    for message in messages:
-        start = joined_length
-        if message.content:
-            if texts:
-                start += len("\n")
-            texts.append(message.content)
-            joined_length = start + len(message.content)
-        text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.text_parts)
-    tool_calls = tuple(call for message in messages for call in message.tool_calls)
-    return replace(messages[0], content="\n".join(texts), text_parts=tuple(text_parts), tool_calls=tool_calls)

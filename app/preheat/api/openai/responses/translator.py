@@ -8,16 +8,25 @@ from typing import Any
 
 from preheat.api.errors import OPENAI_ERRORS, error_body
 from preheat.api.openai.content import check_arguments
-from preheat.api.openai.fields import check_message_count, invalid, missing, refuse_unsupported
+from preheat.api.openai.fields import check_message_count, invalid, missing
 from preheat.api.openai.responses.echo import echo_settings
 from preheat.api.openai.responses.fingerprint import PromptFingerprint
 from preheat.api.openai.responses.output import OutputBuilder
-from preheat.api.openai.responses.request import UNSUPPORTED_FIELDS, ContinuationFields, Item, ResponsesBody, read_items
+from preheat.api.openai.responses.request import (
+    SKIPPED_FIELDS,
+    UNSUPPORTED_FIELDS,
+    ContinuationFields,
+    Item,
+    ResponsesBody,
+    read_items,
+)
 from preheat.api.openai.responses.store import StoredResponse
+from preheat.api.openai.responses.tools import OfferedTools
 from preheat.api.openai.tools import read_constraint
+from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import Conversation, GenerationRequest
-from preheat.errors import NotFound, RequestError
+from preheat.errors import InvalidRequest, NotFound, PromptTooLong, RequestError
 from preheat.events import ChatEvent, ChoiceEnded, Finished, Started
 from preheat.utils.safe_json import dump_large_json
 from preheat.utils.units import MIB, format_size
@@ -34,6 +43,10 @@ def is_responses_body(fields: Mapping[str, Any]) -> bool:
     """Recognizes this API's body among those that are sent to /cache/explain."""
     has_input = any(fields.get(name) is not None for name in ("input", "instructions", "previous_response_id"))
     return has_input and fields.get("messages") is None
+
+
+def token_count_json(tokens: int) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
 def _error_event(error: RequestError) -> Json:
@@ -54,7 +67,7 @@ class ResponsesTranslator(GenerationTranslator):
         super().__init__(source)
         assert source.history, "the route gives every request its history"
         self._history = source.history
-        self._response: Json = {}  # empty until the backend's first event
+        self._response: Json = {}  # empty until the backend's first event, or the stream's first keep-alive
         self._final_status = "completed"
         self._to_store: StoredResponse | None = None
         self._sequence_numbers = count()
@@ -74,7 +87,9 @@ class ResponsesTranslator(GenerationTranslator):
             raise missing("input")
 
         ttl = body.default_ttl
-        tools = tuple(tool.to_tool(f"tools[{index}]", ttl) for index, tool in enumerate(body.tools))
+        self._offered = OfferedTools.read(body.tools, ttl)
+        self.skipped += [*(name for name in SKIPPED_FIELDS if source.fields.get(name)), *self._offered.skipped]
+        tools = tuple(self._offered.tools)
         self._constraint = read_constraint(
             tools,
             body.tool_choice,
@@ -90,7 +105,7 @@ class ResponsesTranslator(GenerationTranslator):
             constraint=self._constraint,
             **body.request_options(body.max_output_tokens),
         )
-        self._output = OutputBuilder(self.id, {tool.name for tool in body.tools if tool.type == "custom"})
+        self._output = OutputBuilder(self.id, self._offered.client_names)
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
         for event in events:
@@ -99,6 +114,18 @@ class ResponsesTranslator(GenerationTranslator):
 
     def chunks(self, event: ChatEvent) -> list[Json]:
         return self._numbered(self._apply(event))
+
+    def keep_alive(self) -> list[Json]:
+        """Sends real events during a long prefill, since Codex pays no heed to comments and would time out."""
+        return self._numbered(self._in_progress_events())
+
+    def explain_overflow(self, error: PromptTooLong) -> RequestError:
+        if self._body.truncation != "auto":
+            return error
+        message = (
+            f'{error} truncation "auto" is not supported, since dropping early turns would miss the cache in each.'
+        )
+        return InvalidRequest(message, code=error.code, param="truncation")
 
     def commit(self) -> None:
         if self._to_store and self._history.purge_token.is_current:
@@ -145,8 +172,7 @@ class ResponsesTranslator(GenerationTranslator):
         """Updates the response with one of the backend's events, and returns the stream's events that tell of it."""
         match event:
             case Started():
-                self._start(event)
-                return [{"type": f"response.{name}", "response": self._response} for name in ("created", "in_progress")]
+                return self._in_progress_events(self._diagnose(event))
             case ChoiceEnded() if self._body.prewarm:
                 return []
             case ChoiceEnded(reason="length"):
@@ -159,10 +185,14 @@ class ResponsesTranslator(GenerationTranslator):
                 return [{"type": f"response.{self._final_status}", "response": self._response}]
         return self._output.add(event)
 
-    def _start(self, started: Started) -> None:
-        """Creates the response, and compares its prompt with an earlier response's if the client has named one."""
-        body, history = self._body, self._history
-        self._response = {
+    def _in_progress_events(self, diagnostics: Json | None = None) -> list[Json]:
+        """Says that the response is in progress, after creating it if this is the first time."""
+        stages = ("in_progress",) if self._response else ("created", "in_progress")
+        self._response = (self._response or self._new_response()) | (diagnostics or {})
+        return [{"type": f"response.{stage}", "response": self._response} for stage in stages]
+
+    def _new_response(self) -> Json:
+        return {
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self.created,
@@ -172,20 +202,26 @@ class ResponsesTranslator(GenerationTranslator):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            **echo_settings(body, self._constraint),
+            **echo_settings(self._body, self._constraint, self._offered.client_names),
         }
+
+    def _diagnose(self, started: Started) -> Json:
+        """Takes the prompt's fingerprint, and compares it with an earlier response's if the client has named one."""
+        body, history = self._body, self._history
         settings_by_miss_reason = {
             "model_changed": self.model,
-            "tools_changed": self._response["tools"],
+            "tools_changed": [(tool.definition, tool.strict) for tool in self._offered.tools],
             "reasoning_effort_changed": body.reasoning.effort,
             "verbosity_changed": body.text.verbosity,
         }
         self._fingerprint = PromptFingerprint.of(history.scope, settings_by_miss_reason, started.prompt)
         options = body.prompt_cache_options
-        if options and options.comparison_response_id:
-            earlier = history.store.get(history.scope.tenant, options.comparison_response_id)
-            diagnostics = self._fingerprint.diagnose(earlier.fingerprint if earlier else None, started)
-            self._response["prompt_cache_diagnostics"] = diagnostics
+        if not (options and options.comparison_response_id):
+            return {}
+        earlier = history.store.get(history.scope.tenant, options.comparison_response_id)
+        return {
+            "prompt_cache_diagnostics": self._fingerprint.diagnose(earlier.fingerprint if earlier else None, started)
+        }
 
     def _finish(self, finished: Finished) -> None:
         """Completes the response, and prepares what `commit` stores."""

@@ -9,6 +9,8 @@ from preheat.chat import Conversation, Message
 from preheat.frontend.engine_request import EngineRequest
 
 _ASCII_GRAMMAR = "root ::= [ -~]+"
+_ANY_TOKEN = "!<[2147483647]>"  # every token but one with an id that no model has
+_MAX_REPETITIONS = 1000  # llama-server refuses twice as many in one term of a grammar
 _FUNCTION_DEFAULTS = {"name": "", "description": "", "parameters": {}}  # for the fields that a tool leaves out
 _MAX_TOP_K = 2**31 - 1
 _RANDOM_SEED = 2**32 - 1  # llama-server takes this seed to mean a random one, so a client's must stay below it
@@ -69,9 +71,12 @@ def sampling_body(engine_request: EngineRequest, choice: int, context: int) -> d
     """
     request = engine_request.request
     sampling = engine_request.sampling(choice)
+    max_tokens = engine_request.max_tokens(context)
     fields = {
-        "n_predict": engine_request.max_tokens(context),
-        "stop": request.stop,
+        "n_predict": max_tokens,
+        "stop": () if stops_of_our_own(engine_request) else request.stop,
+        "ignore_eos": request.ignore_eos or None,
+        "grammar": _min_tokens_grammar(min(request.min_tokens, max_tokens)) if request.min_tokens else None,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": None if sampling.top_k is None else min(sampling.top_k, _MAX_TOP_K),
@@ -84,6 +89,19 @@ def sampling_body(engine_request: EngineRequest, choice: int, context: int) -> d
         "n_probs": None if request.logprobs is None else max(request.logprobs, 1),
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def stops_of_our_own(engine_request: EngineRequest) -> tuple[str, ...]:
+    """Returns the stop strings that preheat looks for itself, since in a chat llama-server does not name the one."""
+    request = engine_request.request
+    return request.stop if request.names_stop_string and engine_request.is_parsed_by_engine else ()
+
+
+def _min_tokens_grammar(count: int) -> str:
+    """Returns a grammar of at least so many tokens. llama-server bans its end tokens until a grammar is complete."""
+    whole_runs, rest = divmod(count, _MAX_REPETITIONS)
+    runs = [f"{_ANY_TOKEN}{{{length}}}" for length in [*[_MAX_REPETITIONS] * whole_runs, rest] if length]
+    return f"root ::= {' '.join(runs)} {_ANY_TOKEN}*"
 
 
 def _message_body(message: Message) -> dict[str, Any]:

@@ -1,0 +1,75 @@
+"""Answers a request of any API with an upstream that speaks only chat completions."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+from preheat.api.answers.base import RoutedRequest
+from preheat.api.answers.generated import TranslatedAnswer
+from preheat.api.answers.relayed import UpstreamAnswer
+from preheat.api.openai.bridge.reply import ChatReplyReader
+from preheat.api.openai.bridge.request import chat_body, conversation_parts
+from preheat.api.openai.relay import COMPLETION_RULES
+from preheat.api.translator import GenerationTranslator
+from preheat.backends.base import RelayingBackend
+from preheat.backends.relay import RawRequest
+from preheat.chat import Conversation, GenerationRequest, OutputConstraint
+from preheat.errors import BadGateway
+from preheat.events import ChatEvent, Explanation, Finished
+from preheat.frontend.blocking import run_blocking
+from preheat.gateway import Gateway
+from preheat.utils.safe_json import LARGE_BYTES
+
+
+class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
+    """Writes the parsed request as a chat body, and reads the upstream's answer back into typed events."""
+
+    _backend: RelayingBackend
+
+    def __init__(
+        self, gateway: Gateway, routed: RoutedRequest, backend: RelayingBackend, headers: Mapping[str, str]
+    ) -> None:
+        super().__init__(gateway, routed)
+        self._backend = backend
+        self._headers = headers
+        self._is_large = routed.stats.body_bytes > LARGE_BYTES
+
+    async def explain(self) -> Explanation:
+        with self._admit(1):
+            _, request = await self._translate_request()
+            return await self._backend.explain(await self._as_chat(request), self._routed.scope)
+
+    async def _count_tokens(self, request: GenerationRequest) -> int:
+        """Asks for a reply of one token and reads its usage, which is the one way that every upstream has."""
+        shortest = replace(request, max_tokens=1, constraint=OutputConstraint(request.constraint.tools))
+        *_, finished = [event async for event in self._upstream_events(shortest)]
+        assert isinstance(finished, Finished)
+        if not finished.prompt.tokens:
+            raise BadGateway("The upstream does not say how many tokens a prompt has.", code="upstream_failed")
+        return finished.prompt.tokens
+
+    def _events(self, translator: GenerationTranslator, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
+        return self._upstream_events(request)
+
+    async def _upstream_events(self, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
+        reader = ChatReplyReader(request)
+        async with aclosing(self._relay(self._backend, await self._as_chat(request))) as pieces:
+            async for piece in pieces:
+                for event in await run_blocking(reader.read, piece, inline=len(piece.content) <= LARGE_BYTES):
+                    yield event
+        for event in reader.finish():
+            yield event
+
+    async def _as_chat(self, request: GenerationRequest) -> RawRequest:
+        [conversation] = request.prompts
+        assert isinstance(conversation, Conversation), "every API that is bridged has conversations"
+        routed = self._routed
+        write = partial(chat_body, request, routed.body.fields, self._backend.server_kinds, stream=routed.wants_stream)
+        fields, skipped = await run_blocking(write, inline=not self._is_large)
+        routed.stats.skipped += skipped
+        # The prompt's parts keep their places in the client's own body, by which a miss is reported.
+        rules = replace(COMPLETION_RULES, prompt_parts=lambda _, dump: conversation_parts(conversation, dump))
+        headers = {name: value for name, value in self._headers.items() if name != "accept"}
+        raw = RawRequest("POST", "chat/completions", fields, headers, rules, is_large=self._is_large)
+        return replace(raw, conversation=conversation) if self._backend.capabilities.routes_by_tokens else raw

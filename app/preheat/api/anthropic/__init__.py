@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. The types in the `anthropic` SDK are its specification."""

@@ -1,0 +1,225 @@
+"""Finds the field and the character at which a prompt first differs from a cached one. All of it blocks on the codec.
+
+This runs for a warm request too, whenever its last turn differs from what was cached. So it decodes only one side of
+the difference, and finds a place near the prompt's end with no second rendering.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from itertools import islice
+
+from preheat.cache import LookupResult
+from preheat.chat import Conversation, Message, Source
+from preheat.events import Divergence, Finding
+from preheat.frontend.engine_request import EngineRequest
+from preheat.frontend.input_processor import InputProcessor
+from preheat.frontend.prompt_codec import PromptCodec
+from preheat.text.edits import is_edit
+from preheat.text.findings import find_changing_line, find_reordered_tools
+from preheat.text.line_patterns import line_around
+from preheat.text.message_order import PROBE_TOOL
+from preheat.text.messages import count_leading_instructions
+from preheat.text.overlap import common_prefix_length
+from preheat.text.source_map import PromptSpan
+from preheat.utils.tokens import TOKEN_BYTES, pack_tokens
+
+_MAX_PREAMBLE_TOKENS = 256  # a template is taken to write no more than this before any of the request's text
+_MAX_PREAMBLE_CHARACTERS = 4 * _MAX_PREAMBLE_TOKENS
+_CONTEXT_TOKENS = 64  # this many tokens before the difference are decoded, to be quoted
+_ANCHOR_CHARACTERS = 12  # the text on each side of the difference, by which it is found in the rendered prompt
+_SAMPLE_OFFSET_TOKENS = 16  # the sample that tells an edited prompt from a new one starts this far past the difference
+_SAMPLE_TOKENS = 32
+_MAX_SEARCHED_PARTS = 32
+_MAX_TRIES_FOR_A_PART = 8
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """Holds the decoded text of two prompts around their first difference, which is at `index` in both."""
+
+    sent: str
+    cached: str
+    index: int
+    is_from_start: bool
+    """Says whether `sent` starts where the prompt does. Otherwise it ends where the prompt does."""
+
+    @classmethod
+    def decode(cls, codec: PromptCodec, tokens: Sequence[int], lookup: LookupResult) -> "_Difference":
+        known = lookup.known_tokens
+        is_from_start = 3 * known < len(tokens) or known <= _CONTEXT_TOKENS
+        start = 0 if is_from_start else known - _CONTEXT_TOKENS
+        sent = codec.decode(tokens[: known + LookupResult.OTHER_TOKENS] if is_from_start else tokens[start:])
+        cached = codec.decode([*tokens[start:known], *lookup.other_continuation])
+        return cls(sent, cached, common_prefix_length(sent, cached), is_from_start)
+
+    @property
+    def cached_rest(self) -> str:
+        return self.cached[self.index :]
+
+    def offset_in(self, text: str) -> int:
+        """Returns where the difference is in the text that was tokenized. Decoding may add or drop a little of it."""
+        estimate = self.index if self.is_from_start else len(text) - len(self.sent) + self.index
+        estimate = min(max(estimate, 0), len(text))
+        for lead in (min(self.index, _ANCHOR_CHARACTERS), 0):
+            anchor = self.sent[self.index - lead : self.index + _ANCHOR_CHARACTERS]
+            expected = max(estimate - lead, 0)
+            if text.startswith(anchor, expected):
+                return expected + lead
+            found = {text.find(anchor, expected), text.rfind(anchor, 0, expected + len(anchor))} - {-1}
+            if found:
+                return min(found, key=lambda position: abs(position - expected)) + lead
+        return estimate
+
+    def at(self, place: str, character: int | None = None, finding: Finding | None = None) -> Divergence:
+        return Divergence.between(place, character, self.sent, self.cached, self.index, finding)
+
+
+def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: LookupResult) -> Divergence | None:
+    """Returns where a prompt leaves the cached one that `lookup` found, or None if the two are unrelated."""
+    codec = processor.codec
+    difference = _Difference.decode(codec, engine_request.tokens, lookup)
+    is_related = lookup.known_tokens >= _MAX_PREAMBLE_TOKENS or _agrees_after_difference(engine_request, lookup)
+    conversation = engine_request.conversation
+    if conversation is None:
+        return _locate_in_raw_prompt(engine_request, difference, is_related=is_related)
+
+    text = codec.spelled(engine_request.rendered)
+    offset = difference.offset_in(text.partition(codec.media_marker)[0] if conversation.has_media else text)
+    spans = _last_spans(conversation, text, offset) if lookup.known_tokens >= _MAX_PREAMBLE_TOKENS else None
+    spans = spans or processor.spans(engine_request, spelled=text)
+    if not spans:
+        return difference.at(engine_request.request.prompt_field) if is_related else None
+
+    # What the template writes between two spans counts for the later one, and what it writes after all for the last.
+    index = next((index for index, span in enumerate(spans) if offset <= span.end), len(spans) - 1)
+    span = spans[index]
+    if offset < span.start and _has_written_date(codec, text, offset):
+        return difference.at("chat_template", finding=Finding("template_date"))
+    is_after_last_tool = index > 0 and offset < span.start and _is_tool(spans[index - 1]) and not _is_tool(span)
+    if is_after_last_tool or _has_lost_its_tools(processor, conversation, difference, offset, span):
+        return difference.at("tools")
+
+    finding = _examine(conversation, text, offset, span, difference)
+    is_related = is_related or index > 0 or offset >= span.end or (finding is not None and _is_tool(span))
+    if not (is_related or is_edit(text[span.start : span.end], max(offset - span.start, 0), difference.cached_rest)):
+        return None
+    character = span.character(offset)
+    return difference.at(span.source.json_path, None if character is None else span.source.offset + character, finding)
+
+
+def _locate_in_raw_prompt(
+    engine_request: EngineRequest, difference: _Difference, *, is_related: bool
+) -> Divergence | None:
+    """Token ids have no characters to count, so a character is named only in a request's one prompt of text."""
+    request = engine_request.request
+    if not (is_related or is_edit(difference.sent, difference.index, difference.cached_rest)):
+        return None
+    prompt = request.prompts[0]
+    is_one_text = len(request.prompts) == 1 and isinstance(prompt, str)
+    return difference.at(request.prompt_field, difference.offset_in(str(prompt)) if is_one_text else None)
+
+
+def _agrees_after_difference(engine_request: EngineRequest, lookup: LookupResult) -> bool:
+    """Says whether much follows the difference, and a sample of that also occurs in the cached prompt."""
+    if len(engine_request.tokens) - lookup.known_tokens < LookupResult.OTHER_TOKENS:
+        return False
+    start = lookup.known_tokens + _SAMPLE_OFFSET_TOKENS
+    sample = pack_tokens(engine_request.tokens[start : start + _SAMPLE_TOKENS])
+    return len(sample) == _SAMPLE_TOKENS * TOKEN_BYTES and sample in pack_tokens(lookup.other_continuation)
+
+
+def _last_spans(conversation: Conversation, text: str, offset: int) -> list[PromptSpan] | None:
+    """Returns the spans from the one before `offset` on, by searching for the last parts' texts from the prompt's end.
+
+    It returns None if that cannot tell the place: the template has changed a text, or has put tools there.
+    """
+    spans: list[PromptSpan] = []
+    later_start = len(text)
+    for part_text, source, skipped in islice(_parts_from_last(conversation), _MAX_SEARCHED_PARTS):
+        start = _find_last_whole(text, part_text, later_start)
+        if start < 0:
+            return None
+        end = later_start - 1 if skipped is None else start + len(part_text)  # a call runs on past its name
+        spans.insert(0, PromptSpan(start, end, source, skipped))
+        if start <= offset:
+            may_be_in_tools = offset > end and any(
+                tool.name in text[end:later_start] for tool in conversation.tools[:1]
+            )
+            return None if may_be_in_tools else spans
+        later_start = start
+    return None
+
+
+def _parts_from_last(conversation: Conversation) -> Iterator[tuple[str, Source, int | None]]:
+    """Yields each call's name and each text, the last first, with its source and what `PromptSpan.skipped` holds."""
+    for message in reversed(conversation.messages):
+        for call in reversed(message.tool_calls):
+            yield call.name, call.source, None
+        for part in reversed(message.text_parts):
+            part_text = message.content[part.start : part.end]
+            if stripped := part_text.strip():
+                yield stripped, part.source, part_text.index(stripped[0])
+
+
+def _find_last_whole(text: str, wanted: str, end: int) -> int:
+    """Returns where `wanted` last stands before `end` other than inside a longer word, or -1."""
+    for _ in range(_MAX_TRIES_FOR_A_PART):
+        start = text.rfind(wanted, 0, end)
+        if start < 0:
+            break
+        end = start + len(wanted)
+        if not (text[start - 1 : start + 1].isalnum() or text[end - 1 : end + 1].isalnum()):
+            return start
+        end -= 1
+    return -1
+
+
+def _is_tool(span: PromptSpan) -> bool:
+    return span.source.json_path.startswith("tools[")
+
+
+def _has_written_date(codec: PromptCodec, text: str, offset: int) -> bool:
+    """Says whether the template reads the clock, and has written this year into the line at `offset`."""
+    start, end = line_around(text, offset)
+    return codec.reads_clock and str(date.today().year) in text[start:end]
+
+
+def _has_lost_its_tools(
+    processor: InputProcessor, conversation: Conversation, difference: _Difference, offset: int, span: PromptSpan
+) -> bool:
+    """Says whether the request has no tools, and the cached prompt goes on as it would if the request had some."""
+    is_between_texts = offset < span.start or offset == span.end
+    instructions = conversation.messages[: count_leading_instructions(conversation.messages)]
+    is_before_turns = offset < sum(len(message.content) for message in instructions) + _MAX_PREAMBLE_CHARACTERS
+    if conversation.tools or not (is_between_texts and is_before_turns):
+        return False
+    expected = difference.cached_rest[:_ANCHOR_CHARACTERS]
+    if len(expected) < _ANCHOR_CHARACTERS:
+        return False
+    with_tools = Conversation((*instructions, Message("user", "?")), (PROBE_TOOL,), conversation.variables)
+    return processor.codec.spelled(processor.renderer.render(with_tools)).startswith(expected, offset)
+
+
+def _examine(
+    conversation: Conversation, text: str, offset: int, span: PromptSpan, difference: _Difference
+) -> Finding | None:
+    """Looks for a cause that has a mend, if the difference is in a tool or in the system text."""
+    if _is_tool(span):
+        names = {tool.name for tool in conversation.tools}
+        before = difference.sent[: difference.index]
+        return find_reordered_tools(before, difference.cached_rest, names, text[span.start : span.end])
+    character = span.character(offset)
+    if character is None:
+        return None
+    instructions = conversation.messages[: count_leading_instructions(conversation.messages)]
+    message_start = 0
+    for message in instructions:
+        for part in message.text_parts:
+            if part.source == span.source:
+                system_text = "\n".join(instruction.content for instruction in instructions)
+                position = message_start + part.start + character
+                has_tools = bool(conversation.tools)
+                return find_changing_line(system_text, position, difference.cached_rest, has_tools=has_tools)
+        message_start += len(message.content) + len("\n")
+    return None

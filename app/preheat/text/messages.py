@@ -1,0 +1,47 @@
+"""Joins messages without losing track of which field of the request each piece of their text came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from preheat.chat import Message, TextPart
+
+PARAGRAPH_BREAK = "\n\n"
+
+
+def count_leading_instructions(messages: Sequence[Message]) -> int:
+    """Counts the system and developer messages with which a conversation starts. They make up its system text."""
+    return sum(1 for _ in takewhile(lambda message: message.is_instruction, messages))
+
+
+def join_messages(messages: Sequence[Message], separator: str = PARAGRAPH_BREAK) -> Message:
+    """Returns one message with the text, media, reasoning and tool calls of all, and the other fields of the first."""
+    if len(messages) == 1:
+        return messages[0]
+    texts: list[str] = []
+    text_parts: list[TextPart] = []
+    joined_length = 0
+    for message in messages:
+        start = joined_length
+        if message.content:
+            if texts:
+                start += len(separator)
+            texts.append(message.content)
+            joined_length = start + len(message.content)
+        text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.text_parts)
+    has_media = any(message.parts for message in messages)
+    return replace(
+        messages[0],
+        content=separator.join(texts),
+        text_parts=tuple(text_parts),
+        parts=tuple(part for message in messages for part in _as_parts(message)) if has_media else (),
+        reasoning=separator.join(message.reasoning for message in messages if message.reasoning) or None,
+        tool_calls=tuple(call for message in messages for call in message.tool_calls),
+    )
+
+
+def _as_parts(message: Message) -> Sequence[Mapping[str, Any]]:
+    if message.parts or not message.content:
+        return message.parts
+    return [{"type": "text", "text": message.content}]
