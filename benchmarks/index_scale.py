@@ -1,4 +1,4 @@
-"""Measures the start-up and look-up times with many pages on disk. The files are real, but their rows are tiny."""
+"""Measures the start-up, look-up and eviction times with many pages. The files are real, but their rows are tiny."""
 
 import argparse
 import gc
@@ -11,11 +11,12 @@ from statistics import median
 
 import numpy as np
 
-from preheat.cache import PrefixCache, SnapshotFolder
+from preheat.cache import CostModel, PagedConnector, PrefixCache, SnapshotFolder, WriteContext, WriteOptions
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import split_into_pages
 from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder
 from preheat.cache.snapshot.header import PageRun
+from preheat.cache.tiers.ram import RamTier
 from preheat.cache.tiers.registry import open_tiers
 from preheat.config import Settings
 from preheat.identity import Key, Namespace, page_key
@@ -27,6 +28,7 @@ _LAYOUT = RowLayout("none", ((1, 1),))
 _LONG_PROMPT_TOKENS = 32768
 _SHORT_PROMPT_TOKENS = 4096
 _LOOK_UPS = 200
+_EVICTIONS = 2048
 
 
 def fill_folder(folder: SnapshotFolder, num_pages: int, pages_per_file: int) -> list[int]:
@@ -76,11 +78,32 @@ def time_look_ups(caches: Sequence[PrefixCache], prompt: Sequence[int]) -> None:
         print(f"{cache.context.index.size:9,} pages: look-up of {length:,} tokens {milliseconds:.2f} ms")
 
 
+def time_evictions(num_pages: int) -> None:
+    """Prints the mean time of an eviction from a RAM tier in which every page is a leaf, which is its worst case."""
+    context = CacheContext()
+    page = np.zeros((PAGE_SIZE, _LAYOUT.token_bytes), np.uint8)
+    ram = RamTier(context, num_pages * page.nbytes)
+    cache = PrefixCache(context, [ram])
+    connector = PagedConnector(cache, _LAYOUT, CostModel())
+    write_context = WriteContext(_NAMESPACE, WriteOptions(), cache.purge_token(_NAMESPACE.tenant))
+    for number in range(num_pages):
+        for _ in range(2 if number % 10 == 0 else 1):  # With some reuse, the policy has a forecast to consult.
+            connector.store(write_context, [number] * PAGE_SIZE, lambda _: page)
+    ram.make_room(_NAMESPACE.tenant, page.nbytes)  # This computes the forecast.
+    start = time.perf_counter()
+    for evicted in range(_LAYOUT.run_pages, _EVICTIONS + 1, _LAYOUT.run_pages):  # A tier is written a run at a time.
+        ram.make_room(_NAMESPACE.tenant, evicted * page.nbytes)
+    print(f"{num_pages:9,} leaves: eviction {(time.perf_counter() - start) / _EVICTIONS * 1e6:.0f} µs")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pages", nargs="+", type=int, default=[200_000, 2_000_000])
     parser.add_argument("--file-pages", type=int, default=32, help="pages in each snapshot")
+    parser.add_argument("--leaves", nargs="+", type=int, default=[4_000, 200_000], help="for the time of an eviction")
     arguments = parser.parse_args()
+    for num_leaves in arguments.leaves:
+        time_evictions(num_leaves)
     caches = []
     for num_pages in arguments.pages:
         with tempfile.TemporaryDirectory() as cache_dir:

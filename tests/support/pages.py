@@ -111,14 +111,19 @@ class Bench:
             acquired = self.cache.acquire(self.pool, namespace, tokens, write_options, load=acquired.may_retry)
         return acquired
 
-    def serve(self, tenant, tokens, salt="", offload=True, write_options=WriteOptions()):
-        """Runs a whole request. Returns how many of its tokens hit, after checking their KV."""
+    def serve(self, tenant, tokens, salt="", offload=True, write_options=WriteOptions(), calls_tool=None):
+        """Runs a whole request. Returns how many of its tokens hit, after checking their KV.
+
+        The request offers tools if `calls_tool` is given.
+        """
         namespace = namespace_of(tenant, salt)
+        exchange = self.cache.open_exchange(namespace, tokens)
         lease = self.lease(namespace, tokens, write_options)
         assert self.page_store.has_right_kv(lease, namespace, tokens, lease.cached)
         self.page_store.compute(lease, tokens, lease.cached, len(tokens))
         lease.commit(tokens, len(tokens), b"last state")
-        lease.release()
+        lease.release(exchange=exchange)
+        self.cache.note_reply(namespace, tokens, has_tools=calls_tool is not None, calls_tool=bool(calls_tool))
         if offload:
             self.offload()
         return lease.cached

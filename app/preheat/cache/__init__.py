@@ -4,7 +4,7 @@ The names here are its whole public interface: the rest of preheat imports nothi
 
 - The gateway calls `open_cache`, and gets a `Cache`, whose `prefixes` are a `PrefixCache`, and whose `purger` is a
   `Purger`.
-- A request brings `WriteOptions` and a `PurgeToken`, and learns a `LookupResult`.
+- A request brings `WriteOptions` and a `PurgeToken`, and learns a `LookupResult`. Its `Exchange` guides eviction.
 - An engine that computes in the cache's memory adds a `PagePool`, and acquires a `Lease` or a `PendingLoad`.
 - An engine with memory of its own copies state in and out through a connector.
 - The command line reads a `SnapshotFolder` with no server.
@@ -24,6 +24,7 @@ from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.pending_load import PendingLoad
 from preheat.cache.device.state_pool import StatePoolSize
+from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.figures import Holdings
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.prefix_cache import PrefixCache
@@ -40,6 +41,7 @@ __all__ = [
     "CheckpointConnector",
     "CostModel",
     "EncoderConnector",
+    "Exchange",
     "FolderInUse",
     "Holdings",
     "Lease",

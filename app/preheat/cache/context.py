@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from math import inf
 
+from preheat.cache.eviction.exchanges import Exchange, OpenExchanges
 from preheat.cache.eviction.pins import Pins
 from preheat.cache.eviction.policy import EvictionPolicy
 from preheat.cache.index.lookup import EvictionLog
@@ -26,7 +27,6 @@ class CacheContext:
         quotas: Mapping[str, int] | None = None,
         max_age: float = inf,
         clock: Callable[[], float] = time.time,
-        policy: EvictionPolicy | None = None,
     ) -> None:
         self.lock = threading.RLock()
         self.quotas = dict(quotas or {})
@@ -34,7 +34,8 @@ class CacheContext:
         self.max_age = max_age
         """No page is kept for more than this many seconds after its last use."""
         self.clock = clock
-        self.policy = policy or EvictionPolicy()
+        self.policy = EvictionPolicy()
+        self.open_exchanges = OpenExchanges()
         self.pins = Pins()
         self.purges = PurgeCounts()
         self.eviction_log = EvictionLog()
@@ -47,9 +48,9 @@ class CacheContext:
             node.last_used = now
         return now
 
-    def record_request(self, path: Sequence[Node]) -> None:
+    def record_request(self, path: Sequence[Node], exchange: Exchange | None) -> None:
         """Marks a path as used, and reports it to the eviction policy. Call it once for each request."""
-        self.policy.observe(path, self.mark_used(path))
+        self.policy.observe(path, self.mark_used(path), exchange)
 
     def apply_retention(self, path: Sequence[Node], write_options: WriteOptions) -> None:
         """Widens the retention of the pages that a request has sent, so that each allows what the request does."""

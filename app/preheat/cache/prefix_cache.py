@@ -13,6 +13,7 @@ from preheat.cache.device.page_pool import PagePool, PageStore
 from preheat.cache.device.pending_load import PendingLoad
 from preheat.cache.device.resuming import deepest_checkpoints, find_resume_point, plan_load
 from preheat.cache.device.state_pool import StatePool, StatePoolSize
+from preheat.cache.eviction.exchanges import Ending, Exchange
 from preheat.cache.figures import CacheFigures
 from preheat.cache.index.lookup import LookupResult, continuation
 from preheat.cache.index.tree import Match, Node
@@ -65,8 +66,16 @@ class PrefixCache(CacheFigures):
         with self.context.lock:
             self.context.pins.broken[tenant] += len(write_options.pins)
 
+    def open_exchange(self, namespace: Namespace, tokens: Sequence[int]) -> Exchange:
+        """Takes note that a prompt has arrived. Pass the result on with its pages. It never waits for the lock."""
+        return self.context.open_exchanges.open(namespace, tokens, self.context.clock())
+
     def note_reply(self, namespace: Namespace, tokens: Sequence[int], *, has_tools: bool, calls_tool: bool) -> None:
         """Takes note of how the reply to a prompt ended. It never waits for the lock, so the event loop may call it."""
+        ending = Ending.NO_TOOLS
+        if has_tools:
+            ending = Ending.TOOL_CALL if calls_tool else Ending.END_OF_TURN
+        self.context.open_exchanges.end(namespace, tokens, ending)
 
     # Look-ups. None of these changes anything, or counts as a use.
 
@@ -201,6 +210,7 @@ class PrefixCache(CacheFigures):
                 node.pinned_until = 0
                 self._drop_everywhere(node)
             context.policy.forget(tenant)
+            context.open_exchanges.forget(tenant)
             context.eviction_log.forget(tenant)
             deletions = [tier.purge(tenant) for tier in self.tiers]
         for deletion in deletions:

@@ -48,15 +48,14 @@ class Simulation:
         self.cached_prompts = set()
 
         table = self.bench.pool.table
-        pick_victim = table.victim
+        pick_victims = table.victims_of
 
-        def pick_and_note_victim(*arguments):
-            victim = pick_victim(*arguments)
-            if victim:
+        def pick_and_note_victims(*arguments):
+            for victim in pick_victims(*arguments):
                 self.note_eviction(victim)
-            return victim
+                yield victim
 
-        table.victim = pick_and_note_victim
+        table.victims_of = pick_and_note_victims
 
     def note_eviction(self, victim):
         """Forgets the prefixes that only this page held. A sibling may start with the same tokens."""

@@ -1,11 +1,12 @@
 """These tests replay made-up traffic, and compare the eviction policy with LRU and with the offline optimum."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.eviction import LeastRecentlyUsed, TracedRequest, optimal_hit_rate, replay
-from preheat.cache.eviction.policy import EvictionPolicy
+from benchmarks.eviction import compare
+from benchmarks.traces import TracedRequest, synthetic_agents
 
 FIRST_TURN_BLOCKS = 4
 
@@ -42,7 +43,25 @@ def bursts(rng):
 
 @pytest.mark.parametrize(("make_trace", "capacity", "min_gain"), [(conversations, 150, 1.1), (bursts, 60, 1.0)])
 def test_the_policy_beats_lru_where_reuse_foretells_reuse_and_is_no_worse_elsewhere(make_trace, capacity, min_gain):
-    trace = make_trace(random.Random(0))
-    lru_hit_rate = replay(trace, capacity, 1, LeastRecentlyUsed())
-    hit_rate = replay(trace, capacity, 1, EvictionPolicy())
-    assert 0 < lru_hit_rate * min_gain <= hit_rate <= optimal_hit_rate(trace, capacity, 1)
+    rates = compare(make_trace(random.Random(0)), "device", capacity, 1)
+    assert 0 < rates.lru * min_gain <= rates.preheat <= rates.optimum
+
+
+@pytest.mark.parametrize(("tier", "time_factor"), [("device", 1), ("ram", 0.1), ("ram", 10)])
+def test_on_agents_the_policy_closes_two_fifths_of_the_gap_to_the_optimum_at_any_speed(tier, time_factor):
+    trace = [replace(request, time=request.time * time_factor) for request in synthetic_agents(0, 40, 1)]
+    assert 0.4 <= compare(trace, tier, 100, 1).gap_closed < 1
+
+
+def test_of_two_conversations_without_tools_the_slower_one_is_evicted():
+    """Each stays for 30 turns, and any two fit. So only a conversation's own pace tells which to keep."""
+    rng = random.Random(0)
+    trace = []
+    for number in range(40):
+        pace = (2, 20)[number % 2]
+        time = number * 60.0
+        blocks = new_blocks(rng, 10)
+        for _ in range(30):
+            trace.append(TracedRequest(time, len(blocks), blocks))
+            time += pace * rng.uniform(0.8, 1.2)
+    assert compare(sorted(trace, key=lambda request: request.time), "device", 20, 1).gap_closed >= 0.6

@@ -306,7 +306,7 @@ def test_offloaded_pages_are_evicted_before_a_long_prompt_that_still_waits_to_be
     bench = start_bench(device=64, ram=500)
     popular, long = pages(4, 1), pages(60, 2)
     # The policy learns this order on traffic where reuse foretells reuse. By it alone, the long prompt would go.
-    bench.context.policy.hit_density = lambda node, now: node.reuse_class
+    bench.context.policy.hit_density = lambda node, now: node.reuse.reuse_count
     for _ in range(4):
         bench.serve("a", popular)
     bench.serve("a", long, offload=False)

@@ -11,7 +11,7 @@ from functools import partial
 
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
-from preheat.cache import Lease, PagePool, PendingLoad, PrefixCache
+from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.throughput import Throughput
@@ -40,6 +40,7 @@ class Scheduler:
         self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
+        self._exchanges: dict[EngineSequence, Exchange] = {}
         self._turns = TenantTurns()
         self._prefill_speed = Throughput()  # in tokens, each weighted by `_token_cost`
 
@@ -56,6 +57,7 @@ class Scheduler:
         return {sequence: hold for sequence, hold in self.running.items() if isinstance(hold, Lease)}
 
     def add(self, sequence: EngineSequence) -> None:
+        self._exchanges[sequence] = self._cache.open_exchange(sequence.namespace, sequence.tokens)
         self._queue_of(sequence).append(sequence)
 
     def remove(self, sequence: EngineSequence, *, used: bool = True, checkpoint: bool = True) -> None:
@@ -64,6 +66,7 @@ class Scheduler:
         `used` goes to the lease's `release`. Pass `checkpoint=False` after a failed step, which may have left the
         recurrent state half advanced.
         """
+        exchange = self._exchanges.pop(sequence)
         hold = self.running.get(sequence)
         if hold is None:
             self._stop_waiting(sequence)
@@ -75,7 +78,7 @@ class Scheduler:
                     self.take_checkpoint(sequence, hold)
         finally:
             del self.running[sequence]
-            hold.release(used=used)
+            hold.release(used=used, exchange=exchange)
 
     def take_checkpoint(self, sequence: EngineSequence, lease: Lease) -> None:
         """Offers the cache a hybrid model's recurrent state, as it is after the sequence's computed tokens."""
@@ -273,7 +276,9 @@ class Scheduler:
 
     def _preempt(self, victim: EngineSequence) -> None:
         """Puts a running sequence first in its queue. It later resumes from whichever of its pages are still cached."""
+        exchange = self._exchanges[victim]
         self.remove(victim, used=False)
+        self._exchanges[victim] = exchange
         self._queue_of(victim).appendleft(victim)
         self.preemptions += 1
 

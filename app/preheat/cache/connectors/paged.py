@@ -116,7 +116,7 @@ class PagedConnector:
                 # Retaining the last page itself would let it match before any tier has it. An empty child does not.
                 anchor = context.index.add(node, b"")
                 context.index.retain(anchor)
-                context.record_request(path)
+                context.record_request(path, write_context.exchange)
                 context.apply_retention(path, write_context.write_options)
                 context.apply_pins(write_context.namespace.tenant, path, write_context.write_options)
                 self._touch(path)

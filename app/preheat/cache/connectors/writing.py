@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.index.tree import Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.purge_token import PurgeToken
@@ -25,6 +26,8 @@ class WriteContext(NamedTuple):
     """Nothing may be stored once the token is out of date."""
     may_wait: bool = False
     """It is set if no request waits for the store, which can then go at the pace of the slowest tier."""
+    exchange: Exchange | None = None
+    """This is the last exchange that the state served, from which the eviction policy learns."""
 
 
 class TierWriter:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 
 from preheat.cache.device.page_pool import PagePool
+from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.index.tree import Match, Node
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, pages_for
@@ -56,10 +57,11 @@ class PageHold(ABC):
         self.pages.extend(new_pages)
         return True
 
-    def release(self, *, used: bool = True) -> None:
+    def release(self, *, used: bool = True, exchange: Exchange | None = None) -> None:
         """Frees the private pages, and leaves the published ones cached.
 
         `used` means that the request has ended and will not acquire again, so this counts as its one use of the pages.
+        The eviction policy then learns from its `exchange`.
         """
         pool = self._pool
         with self._context.lock:
@@ -76,7 +78,7 @@ class PageHold(ABC):
                 return
             self._hand_over(path, used=used)
             if used and path:
-                self._context.record_request(path)
+                self._context.record_request(path, exchange)
                 for tier in pool.tiers:
                     tier.touch(path)
                 pool.enforce_quota(self.namespace.tenant)

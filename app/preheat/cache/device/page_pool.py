@@ -114,7 +114,8 @@ class PagePool:
 
     def enforce_quota(self, tenant: str) -> None:
         """Evicts a tenant's pages until it is within its quota, or only protected ones are left."""
-        while self.table.over_quota(tenant) and (node := self.table.victim(tenant)):
+        victims = self.table.victims_of(tenant)
+        while self.table.over_quota(tenant) and (node := next(victims, None)):
             self._evict(node)
 
     def offload_checkpoints(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.resuming import LoadPlan
+from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import TierRead
 from preheat.cache.tiers.read_ahead import ReadAhead
@@ -50,9 +51,9 @@ class PendingLoad(PageHold):
             self._upload_pages(read, rows)
         return True
 
-    def release(self, *, used: bool = True) -> None:
+    def release(self, *, used: bool = True, exchange: Exchange | None = None) -> None:
         self._reads.cancel()
-        super().release(used=used)
+        super().release(used=used, exchange=exchange)
 
     def _upload_pages(self, read: TierRead, rows: Sequence[Rows]) -> None:
         """Writes the rows of one read to the next private pages, and publishes those."""

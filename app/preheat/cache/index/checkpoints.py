@@ -61,14 +61,10 @@ def checkpoints_along(
 def renew_checkpoint(
     context: CacheContext, tiers: Sequence[AnyTier], parts: Sequence[Node], retention: Retention
 ) -> None:
-    """Records that a request with this retention has made or used these leaves.
-
-    Each leaf takes its page's reuse record, so the eviction policy values the two alike.
-    """
+    """Records that a request with this retention has made or used these leaves."""
     for part in parts:
         part.retention = retention.widened(part.retention)
         part.last_used = context.clock()
-        part.reuse = part.parent.reuse if part.parent else None
     for tier in tiers:
         tier.table.unmark_expendable(parts)
         tier.touch(parts)

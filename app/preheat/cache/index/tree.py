@@ -9,9 +9,10 @@ packed into bytes here, as `pack_tokens` gives them, because bytes are fast to c
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
+from preheat.cache.eviction.records import ReuseRecord
 from preheat.cache.write_options import Retention
 from preheat.identity import STATE_MARK, Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE, pages_for
@@ -26,27 +27,6 @@ _tokens_of = attrgetter("tokens")
 def split_into_pages(tokens: bytes) -> list[bytes]:
     """Cuts packed tokens into pages, of which the last may be partial."""
     return [tokens[start : start + PACKED_PAGE_BYTES] for start in range(0, len(tokens), PACKED_PAGE_BYTES)]
-
-
-@dataclass(eq=False, slots=True)
-class ReuseRecord:
-    """The eviction policy records that one request used a run of pages, and when later requests came back to them."""
-
-    tenant: str
-    time: float
-    reuse_class: int
-    reuse_count: int
-    """The pages, or the conversation that they continue, had been reused this many times by then."""
-    num_pages: int
-    ended_request: bool
-    """This is True if the request's last whole page is in the run."""
-    returns: list[tuple[float, int]] = field(default_factory=list)
-    """Each later request that reused some of the pages adds a pair: after how many seconds, and how many pages."""
-
-    @property
-    def pages_waiting(self) -> int:
-        """Returns how many of the pages no request has come back to."""
-        return self.num_pages - sum(pages for _, pages in self.returns)
 
 
 class Node:
@@ -94,11 +74,6 @@ class Node:
     def is_checkpoint(self) -> bool:
         """Says whether the node is a checkpoint or a part of one, and so has a label in place of tokens."""
         return self.tokens.startswith(STATE_MARK)
-
-    @property
-    def reuse_class(self) -> int:
-        """Returns the class in which the eviction policy has put the page."""
-        return self.reuse.reuse_class if self.reuse else 0
 
     def add_last_hidden_states(self, states: dict[int, bytes] | None) -> None:
         """Adds these last hidden states, except where the page already has one."""

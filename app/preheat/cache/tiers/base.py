@@ -76,22 +76,27 @@ class Tier(ABC, Generic[Location]):
             if not self._write_run(nodes[run], rows[run], layout):
                 return
 
-    def make_room(self, tenant: str, size: int) -> bool:
+    def make_room(self, tenant: str, size: int, newcomer: Node | None = None) -> bool:
         """Evicts until `size` more bytes of this tenant's fit, and returns whether they do.
 
         It never evicts from a tenant that is less far over its share than this one. It evicts one of this tenant's
         pinned pages only if a lower tier has that page too, or if `size` is 0, which only enforces the budgets.
+        If the room is for the page `newcomer`, it evicts none of this tenant's that is worth more.
         """
         table = self.table
 
-        def may_evict_pinned(node: Node) -> bool:
-            return not size or any(node in tier.table.locations for tier in self.lower_tiers)
+        def may_evict(node: Node) -> bool:
+            now = self.context.clock()
+            if node.pinned_until > now:
+                return not size or any(node in tier.table.locations for tier in self.lower_tiers)
+            return newcomer is None or self.context.policy.may_displace(newcomer, node, now)
 
         table.charge(tenant, size)  # The shares are compared as if the new bytes were there already.
-        while table.over_quota(tenant) and (victim := table.victim(tenant, may_evict_pinned)):
+        victims = table.victims_of(tenant, may_evict)
+        while table.over_quota(tenant) and (victim := next(victims, None)):
             self.drop(victim)
         if not table.over_quota(tenant):
-            victims = table.victims(tenant, must_fit=False, may_evict_pinned=may_evict_pinned)
+            victims = table.victims(tenant, must_fit=False, may_evict=may_evict)
             while table.used_bytes > table.capacity and (victim := next(victims, None)):
                 self.drop(victim)
         fits = table.used_bytes <= table.capacity and not table.over_quota(tenant)
@@ -146,7 +151,7 @@ class Tier(ABC, Generic[Location]):
         tenant = parent.namespace.tenant
         self.table.protect(parent)  # Making room must not evict the pages that the run follows.
         count = len(nodes)
-        while count and not self.make_room(tenant, self._size_bound(nodes[:count], rows[:count], layout)):
+        while count and not self.make_room(tenant, self._size_bound(nodes[:count], rows[:count], layout), nodes[0]):
             count -= 1
         if count:
             self._store(nodes[:count], rows[:count], layout)

@@ -96,7 +96,7 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
     def is_behind(self) -> bool:
         return self.is_queue_full
 
-    def make_room(self, tenant: str, size: int) -> bool:
+    def make_room(self, tenant: str, size: int, newcomer: Node | None = None) -> bool:
         """Deletes orphans, the oldest first, before it evicts any page that could hit."""
         table = self.table
         if self._orphans and (table.used_bytes + size > table.capacity or table.over_quota(tenant, size)):
@@ -104,7 +104,7 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
                 frees_quota = file.run.namespace.tenant == tenant and table.over_quota(tenant, size)
                 if frees_quota or table.used_bytes + size > table.capacity:
                     self._remove_snapshot(file)
-        return super().make_room(tenant, size)
+        return super().make_room(tenant, size, newcomer)
 
     def touch(self, nodes: Sequence[Node]) -> None:
         """Renews the modification times of the pages' files, so that their age survives a restart."""

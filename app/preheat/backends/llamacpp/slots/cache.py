@@ -92,6 +92,16 @@ class SlotCache:
 
         `cached` is the number of the prompt's tokens that the tiers have. Returns the prefix's tokens by tier.
         """
+        exchange = self._cache.open_exchange(prompt.namespace, prompt.tokens[: prompt.text_length])
+        if slot.contents and slot.contents.exchange and slot.contents.is_unsaved and slot.is_continued_by(prompt):
+            # The tiers have not seen the slot's last turn. To them, it and this one are a single long request.
+            exchange.arrived = slot.contents.exchange.arrived
+        hits = await self._bring_prefix(slot, prompt, cached)
+        if slot.contents:
+            slot.contents.exchange = exchange
+        return hits
+
+    async def _bring_prefix(self, slot: Slot, prompt: SlotPrompt, cached: int) -> Counter[str]:
         if self._is_expired(slot):
             slot.contents = None
         if self.transfers:

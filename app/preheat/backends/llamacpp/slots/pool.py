@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from preheat.backends.llamacpp.slots.checkpoints import InSlotCheckpoints
 from preheat.backends.scheduling import TenantTurns
-from preheat.cache import PurgeToken, WriteOptions
+from preheat.cache import Exchange, PurgeToken, WriteOptions
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
@@ -79,6 +79,8 @@ class SlotContents:
     """True if the last request must leave nothing behind."""
     write_options: WriteOptions = WriteOptions()
     """The retention, limit and pins with which the unsaved tokens will be stored."""
+    exchange: Exchange | None = None
+    """The exchange of the slot's last request, which goes to the cache with the next save."""
 
     @property
     def length(self) -> int:

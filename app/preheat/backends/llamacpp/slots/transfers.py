@@ -96,7 +96,9 @@ class Transfers:
         contents.cached_length = len(saved.tokens)
         write_options = contents.write_options.up_to(len(saved.tokens))
         contents.write_options = replace(contents.write_options, pins=())  # this save honours the pins
-        write_context = WriteContext(contents.namespace, write_options, contents.purge_token, may_wait=True)
+        write_context = WriteContext(
+            contents.namespace, write_options, contents.purge_token, may_wait=True, exchange=contents.exchange
+        )
         if not self._engine.probe.saves_checkpoints:
             wanted_checkpoints = ()
         storing = asyncio.create_task(

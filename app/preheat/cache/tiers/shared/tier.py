@@ -130,7 +130,7 @@ class SharedTier(SnapshotTier[_ViewedSnapshot]):
             self.outage = reason
             self._remove_from_view(list(self._view))
 
-    def make_room(self, tenant: str, size: int) -> bool:
+    def make_room(self, tenant: str, size: int, newcomer: Node | None = None) -> bool:
         """Says only whether so many bytes could ever fit. The catalogs are trimmed after each write."""
         return size <= min(self.context.quotas.get(tenant, inf), self.table.capacity)
 
