@@ -71,8 +71,14 @@ def test_the_first_user_hits_a_system_prompt_from_a_text_file(local_server, prom
     [
         {"messages": conversation("Hi"), "stream": True, "stream_options": {"include_usage": True}, "n": 3},
         {"instructions": SYSTEM, "input": "Hi", "stream": True, "max_output_tokens": 500},
+        {
+            "system": [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral"}}],
+            "messages": user("Hi"),
+            "stream": True,
+            "max_tokens": 32_000,
+        },
     ],
-    ids=["chat", "responses"],
+    ids=["chat", "responses", "messages"],
 )
 def test_the_first_user_hits_a_saved_body_of_any_api(tiny_server, tmp_path, body):
     key = fresh_key()
@@ -135,7 +141,7 @@ def test_an_upstream_that_refuses_prewarm_is_asked_for_one_token(server, upstrea
 def test_an_upstreams_error_cannot_command_the_terminal(server, upstream, prompt_file):
     upstream.answer = lambda _: (400, {"error": {"message": "\x1b]0;title\x07No."}})
     result = run_client("warm", server.url, "team", "--model", "relayed", prompt_file, color=True)
-    assert (result.exit_code, result.stderr) == (1, f"{prompt_file}: \\x1b]0;title\\x07No. (HTTP 400)\n")
+    assert (result.exit_code, result.stderr) == (1, f"{prompt_file}: \\u001b]0;title\\u0007No. (HTTP 400)\n")
 
 
 def test_a_prompt_that_the_server_does_not_keep_is_a_failure(server, prompt_file):

@@ -1,6 +1,7 @@
 """`preheat misses` prints why a running server's requests have missed the cache, and what would mend that."""
 
 import json
+import textwrap
 from datetime import datetime
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from preheat.cli.terminal import count_of, print_table, visible
 
 _LISTS = ("costliest", "recent")
 _DEFAULT_LIMIT = 10
+_ADVICE_WIDTH = 88
 
 
 @click.command()
@@ -75,7 +77,8 @@ def _print_costliest(groups: list[Json], limit: int) -> None:
         return
     _print_heading(f"Costliest misses{_shown_of(limit, groups)}")
     for rank, group in enumerate(groups[:limit], start=1):
-        tokens = "Unknown tokens" if group["lost_tokens"] is None else count_of(group["lost_tokens"], "token")
+        # The sum is 0 where an upstream gives no counts.
+        tokens = count_of(group["lost_tokens"], "token") if group["lost_tokens"] else "An unknown cost"
         click.echo()
         click.echo(visible(f"{rank}. {tokens} in {count_of(group['requests'], 'request')}: {_cause(group)}"))
         _print_field("latest", group["request_id"])
@@ -104,8 +107,8 @@ def _print_details(miss: Json) -> None:
             _print_quote("cached", quoted["before"], quoted["cached_after"])
     elif miss["reason"] == "diverged":
         _print_field("text", "It is shown only for the --api-key and the --cache-salt that sent it.")
-    if miss.get("advice"):
-        _print_field("advice", miss["advice"])
+    for number, line in enumerate(textwrap.wrap(miss.get("advice") or "", _ADVICE_WIDTH)):
+        _print_field("" if number else "advice", line)
     if miss.get("suggestion"):
         _print_field("config", miss["suggestion"])
 

@@ -6,8 +6,13 @@ import click
 
 
 def visible(text: str) -> str:
-    """Spells out line breaks, escape sequences and other characters that have no shape, as `\\n` and `\\x1b`."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    """Spells out line breaks, escape sequences and other characters that have no shape, as `\\n` and `\\u001b`."""
+    return "".join(character if character.isprintable() else _escaped(character) for character in text)
+
+
+def _escaped(character: str) -> str:
+    """Writes a character as TOML does, so that a line of configuration can still be pasted."""
+    return ascii(character)[1:-1].replace("\\x", "\\u00")
 
 
 def count_of(count: int, noun: str) -> str:

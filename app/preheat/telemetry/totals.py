@@ -10,7 +10,7 @@ from preheat.telemetry.request_stats import RequestStats
 
 BUCKET_SECONDS = 10
 _HISTORY_BUCKETS = 360  # one hour
-_FIRST_TOKEN_SAMPLES = 256  # of warm requests, and as many of cold ones
+_FIRST_TOKEN_SAMPLES = 256  # for each warmth
 
 
 @dataclass
@@ -53,13 +53,12 @@ class RecentTraffic:
 
     def __init__(self) -> None:
         self.first_tokens: dict[str, deque[float]] = {
-            "warm": deque(maxlen=_FIRST_TOKEN_SAMPLES),
-            "cold": deque(maxlen=_FIRST_TOKEN_SAMPLES),
+            warmth: deque(maxlen=_FIRST_TOKEN_SAMPLES) for warmth in ("warm", "cold", "unknown")
         }
         self._buckets: deque[HistoryBucket] = deque(maxlen=_HISTORY_BUCKETS)  # an idle interval has none
 
     def record(self, request_stats: RequestStats) -> None:
-        if request_stats.first_token is not None and request_stats.warmth in self.first_tokens:
+        if request_stats.first_token is not None:
             self.first_tokens[request_stats.warmth].append(request_stats.first_token)
         if request_stats.prompt_tokens is not None and request_stats.cached_tokens is not None:
             now = _current_bucket_number()

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from preheat.api.access_log import stats_of
 from preheat.api.auth import api_key
 from preheat.api.routes.cache_stats import cache_stats_json, known_tenants
+from preheat.api.routes.cache_warnings import TierWarnings
 from preheat.api.routes.dashboard import dashboard
 from preheat.api.routes.metrics import Metrics
 from preheat.cache import TIER_NAMES
@@ -22,6 +23,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
     The endpoints have no docstrings, which FastAPI would publish.
     """
     router = APIRouter()
+    tier_warnings = TierWarnings()
 
     def viewer_of(request: Request) -> str | None:
         """Returns the one tenant that the request's key may reach, or None if it may reach all."""
@@ -34,6 +36,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
         return JSONResponse({"status": "ok"})
 
     router.get("/cache", summary="The dashboard", response_class=HTMLResponse)(dashboard)
+    router.get("/cache/", include_in_schema=False)(dashboard)  # a redirect would leave a proxy's prefix
 
     @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
     async def prometheus(request: Request) -> PlainTextResponse:
@@ -43,7 +46,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
 
     @router.get("/cache/stats", summary="Hits, misses and what each tier holds")
     async def cache_stats(request: Request) -> JSONResponse:
-        return JSONResponse(await cache_stats_json(gateway, viewer_of(request)))
+        return JSONResponse(await cache_stats_json(gateway, viewer_of(request), tier_warnings))
 
     @router.delete("/cache", summary="Purge a tenant, or all that the key may")
     async def purge(request: Request, tenant: str | None = None) -> JSONResponse:

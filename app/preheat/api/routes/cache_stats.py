@@ -5,6 +5,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import get_args
 
+from preheat.api.routes.cache_warnings import TierWarnings, model_warnings
 from preheat.api.translator import Json
 from preheat.cache import Holdings
 from preheat.events import Cause
@@ -18,16 +19,23 @@ async def known_tenants(gateway: Gateway) -> set[str]:
     return {*gateway.tenants.configured, *gateway.totals.tenants, *tenants_with_pages}
 
 
-async def cache_stats_json(gateway: Gateway, viewer: str | None) -> Json:
+async def cache_stats_json(gateway: Gateway, viewer: str | None, tier_warnings: TierWarnings) -> Json:
     """Returns the totals of all that the viewer may see, and then the same by tenant and by model."""
     tenants = [viewer] if viewer else sorted(await known_tenants(gateway))
-    holdings = await asyncio.to_thread(gateway.cache.prefixes.holdings, [viewer, *tenants])
-    by_tenant = {tenant: _tenant_json(gateway.totals.traffic(tenant), held) for tenant, held in holdings.items()}
+    holdings = await asyncio.to_thread(gateway.cache.prefixes.holdings, [None, *tenants])
+    by_tenant = {tenant: _tenant_json(gateway, tenant, held) for tenant, held in holdings.items()}
+    models = _visible_models(gateway, viewer)
     return {
+        "viewer": viewer,
+        "open_mode": gateway.tenants.is_open,
+        "warnings": [
+            *model_warnings(gateway.backends, models, is_admin=viewer is None),
+            *tier_warnings.describe(by_tenant[None]["tiers"], is_admin=viewer is None),
+        ],
         **by_tenant[viewer],
         **_recent_json(gateway.totals.recent(viewer)),
         "tenants": {tenant: by_tenant[tenant] for tenant in tenants},
-        "models": {model: _model_json(gateway, model, viewer) for model in _visible_models(gateway, viewer)},
+        "models": {model: _model_json(gateway, model, viewer) for model in models},
     }
 
 
@@ -53,15 +61,17 @@ def _model_json(gateway: Gateway, model: str, viewer: str | None) -> Json:
     return description | _traffic_json(gateway.totals.traffic(viewer, model))
 
 
-def _tenant_json(traffic: Traffic, holdings: Holdings) -> Json:
+def _tenant_json(gateway: Gateway, tenant: str | None, holdings: Holdings) -> Json:
     """Describes a tenant's traffic, and what the cache holds for it."""
+    traffic = gateway.totals.traffic(tenant)
+    quota = gateway.cache.prefixes.context.quotas.get(tenant) if tenant else None  # a reload changes these
     pages, usage_by_tier, pins = holdings
     tiers = {}
     for tier, usage in usage_by_tier.items():
         figures = asdict(usage)
         details = figures.pop("details")
         tiers[tier] = figures | {"hit_tokens": traffic.hits[tier]} | details
-    return _traffic_json(traffic) | {"pages": asdict(pages), "tiers": tiers, "pins": asdict(pins)}
+    return _traffic_json(traffic) | {"pages": asdict(pages), "tiers": tiers, "pins": asdict(pins), "quota_bytes": quota}
 
 
 def _recent_json(recent: RecentTraffic) -> Json:
