@@ -16,8 +16,6 @@ from tests.support.dashboard import (
     PHONE,
     enter_key,
     next_refresh,
-    open_browser,
-    open_page,
     overflowing,
     sign_in,
 )
@@ -27,18 +25,6 @@ from tests.support.upstream import Upstream
 
 PREFIX = words(200, 0)
 LONG_NAME = "platform_engineering_continuous_integration_agents_eu_west_1"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with open_page(browser) as page:
-        yield page
 
 
 @pytest.fixture(scope="module")

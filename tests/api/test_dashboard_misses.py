@@ -13,8 +13,6 @@ from tests.support.dashboard import (
     REMOTE_HOST,
     enter_key,
     next_refresh,
-    open_browser,
-    open_page,
     overflowing,
     sign_in,
 )
@@ -22,18 +20,6 @@ from tests.support.models import tiny
 from tests.support.server import Server
 
 TENANTS = ("reader", "copier", "busy", "salted", "phone")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with open_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    with open_page(browser) as page:
-        yield page
 
 
 @pytest.fixture(scope="module")
