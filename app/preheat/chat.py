@@ -126,6 +126,10 @@ class OutputConstraint:
     """The reply's text must match this JSON schema."""
     schema_path: str = ""
     """An error in the schema is reported at this path in the request's body."""
+    original: "OutputConstraint | None" = None
+    """Once the schemas have been fitted to a grammar, this is the constraint as the client gave it."""
+    has_unenforced_promise: bool = False
+    """True if a grammar lacks a keyword of the answer's schema or of a strict tool's, so the reply must be checked."""
 
     @property
     def is_forced(self) -> bool:

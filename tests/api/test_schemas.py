@@ -164,6 +164,30 @@ def test_the_embedded_engine_enforces_what_llama_cpp_cannot(tiny_server, value):
         jsonschema.validate(json.loads(reply), object_with(value))
 
 
+@pytest.mark.parametrize(
+    ("kept", "broken", "keyword"),
+    [
+        (pydantic.TypeAdapter(set[uuid.UUID]).json_schema(), {"items": {"const": 1}, "minItems": 2}, "uniqueItems"),
+        (NO_SPACES, {"pattern": "^(?!a)a$"}, "pattern"),
+    ],
+)
+def test_a_promise_that_no_grammar_holds_is_kept_by_checking_the_reply(local_server, kept, broken, keyword):
+    response = answer_in(local_server, object_with(kept))
+    assert skipped(response) == f"response_format.schema.properties.a.{keyword}"
+    for reply in finished_json(response):
+        jsonschema.validate(json.loads(reply), object_with(kept))
+    assert f"{keyword} at $.a" in refusal(answer_in(local_server, object_with(kept | broken)))["message"]
+    assert f"{keyword} at $.a" in refusal(call_with(local_server, object_with(kept | broken), strict=True))["message"]
+
+
+def test_what_only_llama_cpp_lacks_is_named_only_there(tiny_server, tiny_llama):
+    record = {"type": "object", "propertyNames": {"pattern": "^x"}, "additionalProperties": FLAG}
+    parameters = object_with({"type": "number", "maximum": 1}, b=record)
+    assert skipped(call_with(tiny_server, parameters)) is None
+    places = "tools[0].parameters.properties.a.maximum, tools[0].parameters.properties.b"
+    assert skipped(call_with(tiny_llama, parameters)) == places
+
+
 def test_an_unknown_format_is_only_a_note(local_server):
     model = pydantic.create_model("Reply", a=(pathlib.Path, ...))
     response = answer_in(local_server, model.model_json_schema())
@@ -192,7 +216,7 @@ def test_a_tool_that_the_model_is_free_to_call_loses_nothing(local_server):
 @pytest.mark.parametrize(
     ("value", "keyword"),
     [
-        (pydantic.TypeAdapter(set[int]).json_schema(), "uniqueItems"),
+        ({"unevaluatedProperties": False}, "unevaluatedProperties"),
         (STRING | {"pattern": r"^a(?=b)\w$"}, "pattern"),
         ({"type": "text"}, "type"),
         ({"$ref": "#/$defs/missing"}, "$ref"),

@@ -100,6 +100,7 @@ def test_a_request_whose_schemas_take_too_long_is_refused(monkeypatch):
         ({"items": [{"const": 1}], "additionalItems": False}, [1], [1, 1]),
         ({"items": [{"const": 1}]}, [1, 2], [2]),
         ({"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        ({"items": {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+$"}}, [], ["a" * 99 + "!"]),
         ({"multipleOf": 0.01}, 0.07, 0.075),
     ],
 )

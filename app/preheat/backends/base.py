@@ -13,7 +13,7 @@ from typing import Literal
 
 from preheat.backends.relay import RawRequest
 from preheat.cache import Cache
-from preheat.chat import GenerationRequest
+from preheat.chat import GenerationRequest, OutputConstraint
 from preheat.config import ModelSettings
 from preheat.config.settings import UpstreamKind
 from preheat.events import Accepted, ChatEvent, Explanation, Pooled, RelayEvent, Started
@@ -91,6 +91,10 @@ class Backend(ABC):
     @abstractmethod
     def summary(self) -> str:
         """Describes it in one line, for the start-up banner."""
+
+    def unenforced_keywords(self, constraint: OutputConstraint) -> list[str]:
+        """Returns the place of each keyword of the fitted schemas that this engine's grammars lack. It may block."""
+        return []
 
     async def start(self) -> None:  # noqa: B027
         """Does the part of start-up that needs the event loop."""

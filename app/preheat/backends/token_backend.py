@@ -10,8 +10,9 @@ from functools import partial
 from blake3 import blake3
 
 from preheat.backends.base import GeneratingBackend, StoredState
+from preheat.backends.reply_check import check_reply
 from preheat.cache import LookupResult
-from preheat.chat import Conversation, GenerationRequest
+from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import InvalidRequest
 from preheat.events import Accepted, Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, ReplyOutput
@@ -41,12 +42,19 @@ class TokenBackend(GeneratingBackend):
     async def find(self, engine_request: EngineRequest) -> LookupResult:
         """Looks a prompt up in the cache, without loading or computing any of it."""
 
+    def needs_reply_check(self, constraint: OutputConstraint) -> bool:
+        """Says whether a finished reply may break a promised schema, in spite of the engine's grammar."""
+        return constraint.has_unenforced_promise
+
     async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
-        """An engine that cannot enforce every schema raises a `RequestError` here, for a reply that breaks one.
+        """Raises a `RequestError` for a reply that breaks a promised schema.
 
         Returns False if the reply is to end as one that was cut short.
         """
-        return True
+        request = engine_request.request
+        if not self.needs_reply_check(request.constraint):
+            return True
+        return await asyncio.to_thread(check_reply, request.constraint, deltas, may_be_cut=bool(request.stop))
 
     def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
         """Returns the namespaces in which the shared tier may hold a prompt, each with the form of its state."""

@@ -13,6 +13,7 @@ from preheat.chat import Schema
 from preheat.text.schema_formats import PATTERN_OF_FORMAT
 from preheat.text.schema_limits import MAX_PATTERN_LENGTH
 from preheat.text.schema_patterns import split_pattern
+from preheat.text.schema_validation import UNCHECKABLE_KEYWORDS
 from preheat.text.schema_walk import Steps, reachable_subschemas, resolve
 
 ANNOTATIONS = frozenset(
@@ -41,6 +42,8 @@ class Loss(NamedTuple):
     reason: str
     is_note: bool = False
     """True for a keyword that only describes a value, so that losing it breaks no promise."""
+    is_checkable: bool = False
+    """True if a promise can still be kept by checking the finished reply."""
 
 
 def rewrite_keywords(schema: Schema) -> tuple[dict[str, Any], list[Loss]]:
@@ -65,7 +68,13 @@ def rewrite_keywords(schema: Schema) -> tuple[dict[str, Any], list[Loss]]:
         for keyword in _KEYWORDS_NO_GRAMMAR_HAS:
             if keyword in subschema:
                 del subschema[keyword]
-                losses.append(Loss((*steps, keyword), "no grammar has this keyword"))
+                losses.append(
+                    Loss(
+                        (*steps, keyword),
+                        "no grammar has this keyword",
+                        is_checkable=keyword not in UNCHECKABLE_KEYWORDS,
+                    )
+                )
     return root, losses
 
 
@@ -110,7 +119,7 @@ def _rewrite_pattern(schema: dict[str, Any], steps: Steps, characters_so_far: in
     for required_pattern in required:
         _add_condition(schema, {"pattern": required_pattern})
     if forbidden:
-        yield Loss((*steps, "pattern"), "no grammar has a negative look-ahead")
+        yield Loss((*steps, "pattern"), "no grammar has a negative look-ahead", is_checkable=True)
 
 
 def _rewrite_property_names(schema: dict[str, Any], root: Schema) -> int:

@@ -4,6 +4,7 @@ Python's own regex engine can take exponential time over a client's pattern whil
 that have patterns are checked here with pydantic's engine, which runs in linear time.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -18,6 +19,9 @@ from referencing import Registry
 from preheat.chat import Schema
 from preheat.text.schema_patterns import split_pattern
 
+UNCHECKABLE_KEYWORDS = ("unevaluatedProperties",)
+"""jsonschema runs Python's regex engine for these."""
+
 _MAX_CPU_SECONDS = 2
 
 _Errors = Iterator[ValidationError]
@@ -31,6 +35,7 @@ class Uncheckable(Exception):
 
 def find_violation(schema: Schema, value: Any) -> ValidationError | None:
     """Returns the most telling way in which the value breaks the schema, or None if it is valid."""
+    schema = json.loads(json.dumps(schema), object_hook=_without_dialect)
     deadline = time.thread_time() + _MAX_CPU_SECONDS
     checks = {keyword: partial(_before, deadline, check) for keyword, check in _CHECKS.items()}
     validator_class = validators.extend(Draft202012Validator, checks)  # type: ignore[no-untyped-call]
@@ -42,6 +47,17 @@ def find_violation(schema: Schema, value: Any) -> ValidationError | None:
     except Exception as error:  # jsonschema takes a schema to be well formed, and may raise anything if it is not
         raise Uncheckable("it is malformed, or its references cannot be followed") from error
     return violation
+
+
+def _without_dialect(schema: dict[str, Any]) -> dict[str, Any]:
+    """Takes out `$schema`, at which jsonschema would change to a validator that has none of the checks here."""
+    if isinstance(schema.get("$schema"), str):
+        del schema["$schema"]
+    return schema
+
+
+def _refuse(keyword: str, *_: Any) -> _Errors:
+    raise Uncheckable(f"{keyword} cannot be checked")
 
 
 def _before(deadline: float, check: _KeywordCheck, validator: Any, rule: Any, value: Any, schema: Schema) -> _Errors:
@@ -117,6 +133,7 @@ def _multiple_of(validator: Any, divisor: float, value: Any, schema: Schema) -> 
 _STANDARD_CHECKS: dict[str, _KeywordCheck] = dict(Draft202012Validator.VALIDATORS)
 _CHECKS: dict[str, _KeywordCheck] = {
     **_STANDARD_CHECKS,
+    **{keyword: partial(_refuse, keyword) for keyword in UNCHECKABLE_KEYWORDS},
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,

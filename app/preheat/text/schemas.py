@@ -44,7 +44,8 @@ def arguments_schema(tool: Tool) -> Schema:
 def fit_schemas(output: OutputConstraint) -> tuple[OutputConstraint, list[str]]:
     """Returns the constraint as a grammar can enforce it, and the place in the request of each keyword that it lost.
 
-    It refuses a request if a schema that is promised to hold, a strict tool's or the answer's, cannot be enforced.
+    It refuses a request if a schema that is promised to hold, a strict tool's or the answer's, can neither be
+    enforced nor be checked on the finished reply.
     A tool that is not strict is left alone while the model is free, since its schema is then only a description.
     """
     fitter = _Fitter()
@@ -61,7 +62,14 @@ def fit_schemas(output: OutputConstraint) -> tuple[OutputConstraint, list[str]]:
         replace(tool, parameters=tool_fits[tool.name].schema) if tool.name in tool_fits else tool
         for tool in output.tools
     )
-    return replace(output, tools=tuple(tools), schema=answer_fit.schema if answer_fit else None), lost_places
+    fitted = replace(
+        output,
+        tools=tuple(tools),
+        schema=answer_fit.schema if answer_fit else None,
+        original=output,
+        has_unenforced_promise=fitter.has_unenforced_promise,
+    )
+    return fitted, lost_places
 
 
 @dataclass
@@ -77,11 +85,12 @@ class _Fit:
 
     def lost_places(self) -> Iterator[str]:
         """Yields the place of each loss, and raises `InvalidRequest` for one that breaks a promise."""
+        is_within_limits = not self.losses or not exceeded_limit(self.original)
         for loss in self.losses:
             place = f"{self.json_path}.{self.field}{json_path_in(self.original, loss.steps)}"
-            if self.is_promised and not loss.is_note:
+            if self.is_promised and not loss.is_note and not (loss.is_checkable and is_within_limits):
                 subject = f"{loss.steps[-1]} at {place[:_MAX_ERROR_CHARACTERS]}" if loss.steps else "it"
-                raise _unusable(self.json_path, f"{subject} cannot be enforced ({loss.reason})")
+                raise unusable_schema(self.json_path, f"{subject} cannot be enforced ({loss.reason})")
             yield place
 
 
@@ -112,6 +121,10 @@ class _Fitter:
             for fit in self._fits:
                 self._repair(fit)
         return [place for fit in self._fits for place in fit.lost_places()]
+
+    @property
+    def has_unenforced_promise(self) -> bool:
+        return any(loss.is_checkable for fit in self._fits if fit.is_promised for loss in fit.losses)
 
     def _repair(self, fit: _Fit) -> None:
         if not self._problem(fit.schema, fit.json_path):
@@ -153,7 +166,9 @@ class _Fitter:
 
     def _check_deadline(self, json_path: str) -> None:
         if time.thread_time() > self._deadline:
-            raise _unusable(json_path, f"the request's schemas take over the limit of {MAX_CPU_SECONDS} s to compile")
+            raise unusable_schema(
+                json_path, f"the request's schemas take over the limit of {MAX_CPU_SECONDS} s to compile"
+            )
 
 
 def _is_plainly_typed(keywords: Schema) -> bool:
@@ -167,7 +182,8 @@ def _is_plainly_typed(keywords: Schema) -> bool:
     )
 
 
-def _unusable(json_path: str, reason: str) -> InvalidRequest:
+def unusable_schema(json_path: str, reason: str) -> InvalidRequest:
+    """Returns the error for a promised schema that the model cannot be held to."""
     message = f"The schema in {json_path} is not usable: {reason}."
     return InvalidRequest(message, code="invalid_schema", param=json_path)
 

@@ -112,7 +112,7 @@ class GeneratedAnswer(TranslatedAnswer):
     def _read_request(self) -> tuple[Translator, GenerationRequest]:
         translator, request = super()._read_request()
         constraint, unenforced = fit_schemas(request.constraint)
-        self._routed.stats.skipped += unenforced
+        self._routed.stats.skipped += [*unenforced, *self._backend.unenforced_keywords(constraint)]
         return translator, replace(request, constraint=constraint)
 
     async def _count_tokens(self, request: GenerationRequest) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from preheat.backends.base import Capabilities, StoredState
@@ -11,7 +11,7 @@ from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
-from preheat.backends.llamacpp.schemas.reply_check import check_reply, promises_a_schema
+from preheat.backends.llamacpp.schemas.rewrite import lost_places
 from preheat.backends.llamacpp.server.flags import Flags
 from preheat.backends.llamacpp.server.supervisor import LlamaServer
 from preheat.backends.llamacpp.slots.generation import SlotGeneration
@@ -19,8 +19,8 @@ from preheat.backends.llamacpp.slots.pool import SlotPrompt
 from preheat.backends.llamacpp.slots.transfers import COUNTERS
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult
+from preheat.chat import OutputConstraint
 from preheat.errors import RequestError, Unavailable
-from preheat.events import Delta
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.identity import ModelIdentity, Namespace
@@ -117,12 +117,12 @@ class LlamaBackend(TokenBackend):
         prompt = await self._codec.run(self._landmarks.slot_prompt, engine_request)
         return self._slot_cache.add_slot_hits(prompt, await self._slot_cache.find_in_tiers(prompt))
 
-    async def check_reply(self, engine_request: EngineRequest, deltas: Sequence[Delta]) -> bool:
-        """Validates a finished reply against its schema, since llama-server cannot enforce every keyword."""
-        request = engine_request.request
-        if not promises_a_schema(request.constraint):
-            return True
-        return await asyncio.to_thread(check_reply, request.constraint, deltas, may_be_cut=bool(request.stop))
+    def unenforced_keywords(self, constraint: OutputConstraint) -> list[str]:
+        return lost_places(constraint)
+
+    def needs_reply_check(self, constraint: OutputConstraint) -> bool:
+        """Has every promise checked, since llama-server may drop a whole grammar without a word."""
+        return constraint.schema is not None or any(tool.strict for tool in constraint.tools)
 
     def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
         """Also searches the namespace in which an earlier release stored this scope's snapshots."""

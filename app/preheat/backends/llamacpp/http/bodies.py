@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from preheat.backends.llamacpp.schemas.rewrite import forced_reply_schema, tool_for_grammar
+from preheat.backends.llamacpp.schemas.rewrite import forced_reply_schema, tools_for_grammar
 from preheat.chat import Conversation, Message
 from preheat.frontend.engine_request import EngineRequest
 
@@ -58,7 +58,7 @@ def prompt_body(engine_request: EngineRequest) -> dict[str, Any]:
     if constraint.is_forced:
         body["json_schema"] = forced_reply_schema(constraint)
     elif constraint.tools and engine_request.tool_format.is_native:
-        body["tools"] = [tool_for_grammar(tool) for tool in constraint.tools]
+        body["tools"] = tools_for_grammar(constraint.tools)
         if not constraint.parallel:  # otherwise the template decides
             body["parallel_tool_calls"] = False
     return body

@@ -4,6 +4,7 @@ llama.cpp reads one keyword of a subschema, such as `$ref` or `anyOf`, and ignor
 to one value is first gathered as a list of *parts*, and then written as one subschema of a single kind.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,11 +45,9 @@ class TooComplex(Exception):
 class SubsetWriter:
     """Writes the schemas of one request, within one budget of work."""
 
-    def __init__(self, prefix: str = "") -> None:
-        """The name of each definition starts with `prefix`."""
-        self.definitions: dict[str, Schema] = {}
-        """These are the `$defs` that the written schemas refer to."""
-        self._prefix = prefix
+    def __init__(self) -> None:
+        self._definitions: dict[str, Schema] = {}
+        self._numbers = itertools.count()
         self._work = 0
         # The rest is about the schema that is being written.
         self._root: Schema = {}
@@ -63,10 +62,15 @@ class SubsetWriter:
             written = self._write([Part(schema, ())])
             while self._waiting:
                 target = self._waiting.pop()
-                self.definitions[self._names[target.steps]] = self._write([target]) or _ANY_VALUE
+                self._definitions[self._names[target.steps]] = self._write([target]) or _ANY_VALUE
         except RecursionError:
             raise TooComplex from None
         return written or _ANY_VALUE, self._lost
+
+    def take_definitions(self) -> dict[str, Schema]:
+        """Returns the `$defs` of the schemas written since the last call. No name is used twice."""
+        definitions, self._definitions = self._definitions, {}
+        return definitions
 
     def _spend(self, steps: int) -> None:
         self._work += steps
@@ -100,8 +104,7 @@ class SubsetWriter:
         if not isinstance(target.value, Mapping):
             return _ANY_VALUE
         if steps not in self._names:
-            self._names[steps] = f"{self._prefix}d{len(self.definitions)}"
-            self.definitions[self._names[steps]] = _ANY_VALUE  # this holds its place until it is written
+            self._names[steps] = f"d{next(self._numbers)}"
             self._waiting.append(target)
         return {"$ref": f"#/$defs/{self._names[steps]}"}
 

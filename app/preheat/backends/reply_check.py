@@ -1,18 +1,16 @@
 """Checks a finished reply against the schemas that it was promised to follow.
 
-llama-server's grammar comes from a rewritten schema, and no grammar enforces some keywords, such as a float's bounds.
-So the reply is validated against the client's original too.
+No grammar enforces some keywords, such as `uniqueItems`, and llama-server's lack a few more, such as a float's bounds.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from preheat.backends.llamacpp.schemas.rewrite import unenforceable
 from preheat.chat import OutputConstraint, Schema
 from preheat.errors import InvalidRequest
 from preheat.events import ArgumentsDelta, Delta, TextDelta, ToolCallStarted
 from preheat.text.schema_validation import Uncheckable, find_violation
-from preheat.text.schemas import arguments_schema
+from preheat.text.schemas import arguments_schema, unusable_schema
 from preheat.utils.safe_json import parse_json
 
 
@@ -24,18 +22,13 @@ class _PromisedText(NamedTuple):
     json_path: str
 
 
-def promises_a_schema(constraint: OutputConstraint) -> bool:
-    """Says whether the request has a response schema or a strict tool, so that its reply has to be checked."""
-    return constraint.schema is not None or any(tool.strict for tool in constraint.tools)
-
-
 def check_reply(constraint: OutputConstraint, deltas: Sequence[Delta], *, may_be_cut: bool) -> bool:
     """Returns True if a finished reply follows its promised schemas, and raises `InvalidRequest` if it breaks one.
 
     It returns False instead if the broken text has bytes that are not UTF-8: a grammar lets those through, and the
     schema is not at fault. `may_be_cut` says that a stop string may have cut the JSON short, which is then no error.
     """
-    for promised in _promised_texts(constraint, deltas):
+    for promised in _promised_texts(constraint.original or constraint, deltas):
         try:
             _validate(promised, may_be_cut)
         except InvalidRequest:
@@ -66,11 +59,13 @@ def _validate(promised: _PromisedText, may_be_cut: bool) -> None:
     except ValueError:
         if may_be_cut:
             return
-        raise unenforceable(promised.json_path, "the model's reply is not JSON") from None
+        raise unusable_schema(promised.json_path, "the model's reply is not JSON") from None
     try:
         error = find_violation(promised.schema, value)
     except Uncheckable as reason:
-        raise unenforceable(promised.json_path, str(reason)) from None
+        raise unusable_schema(promised.json_path, str(reason)) from None
     if error:
         keyword = f"{error.validator} at {error.json_path}"
-        raise unenforceable(promised.json_path, f"it cannot hold the model to {keyword}, and the reply broke that")
+        raise unusable_schema(
+            promised.json_path, f"the engine cannot hold the model to {keyword}, and the reply broke that"
+        )
