@@ -94,3 +94,16 @@ def tiny_llama(llama_server, gguf):
 def local_server(request):
     """Runs a test on the embedded engine and on llama.cpp. For both, preheat makes the prompt and parses the reply."""
     return request.getfixturevalue("tiny_server" if request.param == "embedded" else "tiny_llama")
+
+
+@pytest.fixture(scope="session")
+def router(tiny_server):
+    """Starts a server that relays every request to `tiny_server`."""
+    with Server(f"{tiny_server.url}/v1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["tiny_server", "tiny_llama", "router"])
+def any_server(request):
+    """Runs a test on the embedded engine, on llama.cpp, and in front of an upstream."""
+    return request.getfixturevalue(request.param)

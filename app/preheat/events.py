@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Cause = Literal["first_seen", "diverged", "evicted", "expired", "no_snapshot", "not_written", "recomputed"]
-"""A cause says why prompt tokens missed the cache. docs/caching.md explains each.
+"""A cause says why prompt tokens missed the cache. docs/misses.md explains each.
 
 `no_snapshot` means that a checkpoint is lacking. The spelling is part of the API.
 """

@@ -19,17 +19,9 @@ def tool_named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-@pytest.fixture(scope="module")
-def router(tiny_server):
-    """Starts a server that relays every request to `tiny_server`."""
-    with Server(f"{tiny_server.url}/v1") as server:
-        yield server
-
-
-@pytest.fixture(params=["tiny_server", "tiny_llama", "router"])
-def server(request):
-    """Runs a test on the embedded engine, on llama.cpp, and in front of an upstream."""
-    return request.getfixturevalue(request.param)
+@pytest.fixture
+def server(any_server):
+    return any_server
 
 
 def test_a_changed_timestamp_is_located_to_the_character(server):
@@ -66,6 +58,46 @@ def test_a_changed_tool_is_named(server):
     ask(server, key, tools=[WEATHER, CLOCK, tool_named("abacus")])
     changed = [WEATHER, CLOCK, tool_named("zither")]
     assert explain(server, key, messages=user("Hello"), tools=changed)["divergence"]["place"] == "tools[2]"
+
+
+def test_prompts_that_only_start_alike_are_unrelated(server):
+    key = fresh_key()
+    ask(server, key, messages=[{"role": "system", "content": "You are a poet."}, *user("Hello")])
+    lawyer = [{"role": "system", "content": "You are a lawyer."}, *user("Hello")]
+    assert explain(server, key, messages=lawyer)["reason"] == "first_seen"
+
+    ask(server, key, messages=[{"role": "system", "content": f"You are a poet. {RULES}"}, *user("Hello")])
+    lawyer[0]["content"] = f"You are a lawyer. {words(300, 'law')}"
+    assert explain(server, key, messages=lawyer)["reason"] == "first_seen"
+    lawyer[0]["content"] = f"You are a lawyer. {RULES}"
+    key = fresh_key()
+    ask(server, key, messages=[{"role": "system", "content": f"You are a poet. {RULES}"}, *user("Hello")])
+    assert explain(server, key, messages=lawyer)["divergence"]["character"] == len("You are a ")
+
+
+def test_a_tool_that_is_gone_is_blamed_on_the_tools(server):
+    key = fresh_key()
+    a, b, c = map(tool_named, "abc")
+    ask(server, key, messages=dated("09:41"), tools=[a, b, c])
+    assert explain(server, key, messages=dated("09:41"), tools=[a, b])["divergence"]["place"] == "tools"
+    assert explain(server, key, messages=dated("09:41"), tools=[a, c])["divergence"]["place"] == "tools[1]"
+
+
+def test_a_request_that_has_lost_all_its_tools_is_blamed_on_the_tools(local_server):
+    key = fresh_key()
+    ask(local_server, key, messages=dated("09:41"), tools=[CLOCK])
+    assert explain(local_server, key, messages=dated("09:41"))["divergence"]["place"] == "tools"
+
+
+@pytest.mark.parametrize(("reply", "character"), [("a", 0), ("user", 0), (" One too", 6), ("One two three", 7)])
+def test_a_change_near_the_end_of_a_long_conversation_is_located(server, reply, character):
+    def conversation(text):
+        return [*dated("09:41"), {"role": "assistant", "content": text}, *user("a")]
+
+    key = fresh_key()
+    ask(server, key, messages=conversation(" One two" if reply.startswith(" ") else "One two"))
+    divergence = explain(server, key, messages=conversation(reply))["divergence"]
+    assert (divergence["place"], divergence["character"]) == ("messages[2].content", character)
 
 
 def test_a_change_in_a_later_content_part_is_named(server):
@@ -125,3 +157,6 @@ def test_a_prompt_past_the_maximum_age_is_reported_as_expired():
         wait_until(lambda: not any(tier["bytes"] for tier in server.stats()["tiers"].values()))
         report = explain(server, messages=dated("09:41"))
         assert report["lost_tokens"] == {"expired": report["prompt_tokens"]}
+        post(server, messages=dated("09:41")).raise_for_status()
+        [row] = server.http.get("/cache/misses").json()["costliest"]
+        assert (row["reason"], row["suggestion"]) == ("expired", 'cache_max_age = "1h"')

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.support.chat import CHAT, ENDLESS, ask, body, cached, open_stream, payloads, post, user, wait_for_idle
+from tests.support.chat import CHAT, ENDLESS, ask, body, cached, open_stream, payloads, post, user, wait_for_idle, words
 from tests.support.models import altered, tiny
 from tests.support.server import FAULTY, Server, clean_environment, wait_until
 from tests.support.upstream import Upstream
@@ -172,3 +172,35 @@ def test_start_up_errors_are_plain_messages(tiny_server):
 def test_the_banner_gives_the_address_device_cache_size_and_context(tiny_server):
     for fact in (f"{tiny_server.url}/v1", "device   cpu", "device 4 GiB", "context 4,096"):
         assert fact in tiny_server.log
+
+
+@pytest.mark.slow
+def test_a_slow_stream_has_its_miss_in_its_headers_and_real_events_meanwhile(start_server, faults):
+    def bodies(time):
+        system = f"It is {time}.\n{words(300, 'rules')}"
+        return {
+            "/v1/messages": {"system": system, "messages": user("Hello"), "max_tokens": 2},
+            "/v1/responses": {"instructions": system, "input": "Hello", "max_output_tokens": 2},
+        }
+
+    with start_server() as server, ThreadPoolExecutor() as threads:
+        server.http.post("/v1/messages", json=bodies("09:41")["/v1/messages"]).raise_for_status()
+        with engine_paused(faults):  # the engine has then admitted one request, and the other is still in its queue
+            requests = [
+                server.http.build_request("POST", path, json=b | {"stream": True})
+                for path, b in bodies("10:07").items()
+            ]
+            messages, responses = threads.map(lambda request: server.http.send(request, stream=True), requests)
+            for response, place in ((messages, "system"), (responses, "instructions")):
+                assert response.headers["x-preheat-miss-reason"] == "diverged"
+                assert response.headers["x-preheat-miss-place"] == place
+                assert server.http.get(f"/cache/misses/{response.headers['x-request-id']}").json()["character"] == 6
+
+        events = payloads(messages.iter_lines())
+        assert [event["type"] for event in events[:2]] == ["message_start", "ping"]
+        assert [event["type"] for event in events].count("message_start") == 1
+        assert events[-2]["usage"]["cache_read_input_tokens"] > 0
+        events = payloads(responses.iter_lines())
+        assert [event["type"] for event in events[:3]] == ["response.created", *["response.in_progress"] * 2]
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        assert len({event["response"]["id"] for event in events if "response" in event}) == 1

@@ -197,3 +197,54 @@ def test_prewarm_fills_the_cache_and_generates_nothing(local_server, create):
 )
 def test_a_bad_or_unsupported_field_is_refused_by_name(tiny_server, fields, param):
     assert refusal(send(tiny_server, **fields))["param"] == param
+
+
+NAMESPACE = {"type": "namespace", "name": "mcp__maps__", "description": "Maps.", "tools": [FUNCTION_TOOL, CUSTOM_TOOL]}
+
+
+@pytest.mark.parametrize(("tool", "item_type"), [(FUNCTION_TOOL, "function_call"), (CUSTOM_TOOL, "custom_tool_call")])
+def test_a_tool_in_a_namespace_is_called_under_its_own_names_and_the_next_turn_hits(tiny_server, tool, item_type):
+    key = fresh_key()
+    fields = {"tools": [NAMESPACE, FUNCTION_TOOL], **ROOM_TO_FINISH}
+    choice = {"type": tool["type"], "name": tool["name"], "namespace": "mcp__maps__"}
+    first = stream(tiny_server, key, tool_choice=choice, **fields)
+    [call] = first.output
+    assert (call.type, call.namespace, call.name) == (item_type, "mcp__maps__", tool["name"])
+    assert first.tools[0].tools[1].name == "dial"
+
+    result = {"type": f"{item_type}_output", "call_id": call.call_id, "output": "Rain"}
+    second = respond(
+        tiny_server, key, input=[*user("Hello"), call.to_dict(), result], **fields | {"max_output_tokens": 1}
+    )
+    assert cached_input(second) >= first.usage.total_tokens - 1
+
+
+def test_a_hosted_tool_is_skipped_and_named_unless_it_is_forced(tiny_server):
+    key = fresh_key()
+    plain = respond(tiny_server, key, tools=[FUNCTION_TOOL])
+    hosted = [{"type": "web_search", "external_web_access": False}, {"type": "file_search", "vector_store_ids": ["v"]}]
+    management = [{"type": "compaction"}]
+    response = send(tiny_server, key, tools=[hosted[0], FUNCTION_TOOL, hosted[1]], context_management=management)
+    assert response.headers["x-preheat-skipped"] == "context_management, tools[0], tools[2]"
+    assert cached_input(strictly(Response, response.json())) == plain.usage.input_tokens
+
+    error = refusal(send(tiny_server, tools=hosted, tool_choice={"type": "file_search"}))
+    assert (error["param"], "file_search" in error["message"]) == ("tool_choice", True)
+
+
+def test_input_tokens_are_counted_with_no_prefill_and_beyond_the_context(any_server):
+    client = sdk(any_server)
+    fields = {"model": "any", "instructions": "Be brief.", "input": "Hello", "tools": [FUNCTION_TOOL]}
+    counted = client.responses.input_tokens.count(**fields)
+    response = client.responses.create(max_output_tokens=1, **fields)
+    assert (counted.object, counted.input_tokens) == ("response.input_tokens", response.usage.input_tokens)
+    assert cached_input(response) == 0
+    continued = client.responses.input_tokens.count(**fields, previous_response_id=response.id)
+    assert continued.input_tokens > counted.input_tokens
+    assert client.responses.input_tokens.count(model="any", input="a" * 20_000).input_tokens > 20_000
+
+
+def test_truncation_is_named_only_when_the_prompt_would_need_it(tiny_server):
+    assert respond(tiny_server, truncation="auto").truncation == "auto"
+    error = refusal(send(tiny_server, truncation="auto", input="a" * 5000))
+    assert (error["param"], error["code"]) == ("truncation", "context_length_exceeded")

@@ -14,7 +14,7 @@ from preheat.errors import StartupError
 Opener = Callable[[Mapping[str, ModelSettings], Settings], Mapping[str, Backend]]
 """An opener makes the backends for all the models of its kind at once, since they may share a device."""
 
-_COMMON_KEYS = ("source", "sort_tools")
+_COMMON_KEYS = ("source", "sort_tools", "defer", "defaults")
 
 
 class BackendKind(NamedTuple):

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from itertools import islice
+from typing import get_args
 
 from preheat.cache import LookupResult
-from preheat.chat import Conversation, Message, Source
+from preheat.chat import Conversation, Message, Role, Source
 from preheat.events import Divergence, Finding
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor
@@ -32,6 +33,7 @@ _SAMPLE_OFFSET_TOKENS = 16  # the sample that tells an edited prompt from a new 
 _SAMPLE_TOKENS = 32
 _MAX_SEARCHED_PARTS = 32
 _MAX_TRIES_FOR_A_PART = 8
+_ROLE_NAMES = (*get_args(Role), "model")
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _last_spans(conversation: Conversation, text: str, offset: int) -> list[Prom
     later_start = len(text)
     for part_text, source, skipped in islice(_parts_from_last(conversation), _MAX_SEARCHED_PARTS):
         start = _find_last_whole(text, part_text, later_start)
-        if start < 0:
+        if start < 0 or part_text in _ROLE_NAMES:  # the template writes those words too
             return None
         end = later_start - 1 if skipped is None else start + len(part_text)  # a call runs on past its name
         spans.insert(0, PromptSpan(start, end, source, skipped))

@@ -16,6 +16,7 @@ from preheat.utils.units import DAY
 
 _MAX_MISSES = 16_384
 _MAX_PLACES = 2048
+_MIN_KEPT_SECONDS = 600
 _SCOPE_KEY_BYTES = 16
 
 
@@ -94,7 +95,8 @@ class MissRecord:
     """Each of its tables is fair between tenants, so that no tenant's misses push out another's share."""
 
     def __init__(self, max_age: float) -> None:
-        self._max_age = min(max_age, DAY)  # a miss quotes its prompt, which a request may limit to a day
+        # A miss quotes its prompt, which a request may limit to a day. It also has to last until someone has looked.
+        self._max_age = min(max(max_age, _MIN_KEPT_SECONDS), DAY)
         self._by_request: FairLRU[str, Miss] = FairLRU(_MAX_MISSES)
         self._by_prompt: FairLRU[tuple[bytes, str, bytes], Miss] = FairLRU(_MAX_MISSES)
         self._by_place: FairLRU[_PlaceKey, CostlyPlace] = FairLRU(_MAX_PLACES)

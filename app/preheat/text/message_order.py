@@ -25,6 +25,8 @@ class Shape(Enum):
     """
 
     SYSTEM = ("su",)
+    SYSTEM_BEFORE_RESULT = ("suct",)
+    SYSTEM_BEFORE_REPLY = ("sua",)
     DEVELOPER = ("du",)
     SEVERAL_INSTRUCTIONS = ("ssu", "sdu", "dsu", "ddu")
     LATER_INSTRUCTION = ("us", "suasu", "suadu")
@@ -80,7 +82,7 @@ def fit_roles(messages: Sequence[Message], accepts: Accepts) -> tuple[Message, .
         turns.insert(0, Message("user", ""))
 
     groups: list[list[Message]] = []  # each becomes one message
-    if instructions and not accepts(Shape.SYSTEM):
+    if instructions and not _keeps_system_text(turns, accepts):
         groups.append([replace(instruction, role="user") for instruction in instructions])
         if turns and turns[0].role == "user":
             groups[0].append(turns.pop(0))
@@ -109,6 +111,14 @@ def unrendered_texts(messages: Sequence[Message], accepts: Accepts) -> list[str]
         if message.tool_calls and message.content.strip() and not accepts(Shape.TEXT_BESIDE_CALL)
         for part in message.text_parts
     ]
+
+
+def _keeps_system_text(turns: Sequence[Message], accepts: Accepts) -> bool:
+    """Some templates write the system text only into a last message that is the user's."""
+    if any(message.tool_calls for message in turns):
+        return accepts(Shape.SYSTEM) and accepts(Shape.SYSTEM_BEFORE_RESULT)
+    is_continued = bool(turns) and turns[-1].role == "assistant"
+    return accepts(Shape.SYSTEM) and (not is_continued or accepts(Shape.SYSTEM_BEFORE_REPLY))
 
 
 def _fit_instructions(instructions: Sequence[Message], accepts: Accepts) -> list[Message]:

@@ -7,6 +7,7 @@ import pytest
 from tests.support.chat import ask, cached, post, prompt_tokens, user, words
 from tests.support.gguf_files import write_projector
 from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve
+from tests.support.messages import count_tokens, create, prompt_length
 
 pytestmark = pytest.mark.usefixtures("llama_server")
 
@@ -63,3 +64,21 @@ def test_the_text_before_an_image_is_cached(gguf, tmp_path, projector):
     with serve(gguf["llama"], tmp_path / "cache", projector) as server:
         after_restart = ask(server, messages=messages_with_image(picture(3)))
         assert (cached(after_restart) > len(SYSTEM["content"])) == can_save
+
+
+def test_the_messages_api_gives_the_model_images_from_a_user_and_from_a_tool(gguf, tmp_path, projector):
+    def image(step):
+        data = picture(step).partition(",")[2]
+        return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+    with serve(gguf["llama"], tmp_path / "cache", projector) as server:
+        chat = ask(server, messages=user([{"type": "image_url", "image_url": {"url": picture(1)}}, "What?"]))
+        messages = user([image(1), {"type": "text", "text": "What?"}])
+        assert count_tokens(server, messages=messages) == prompt_length(create(server, messages=messages))
+        assert count_tokens(server, messages=messages) == prompt_tokens(chat)
+
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "look", "input": {}}]}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [image(2)]}
+        before = details(server)["media_requests"]
+        create(server, messages=[*user("Look."), call, *user([result])])
+        assert details(server)["media_requests"] == before + 1

@@ -9,7 +9,7 @@ from preheat.api.body import INLINE_BODY_BYTES
 from preheat.api.delivery import Answer
 from preheat.api.protocol import Protocol
 from preheat.api.translator import Translator, TranslatorInput
-from preheat.backends.base import Backend
+from preheat.backends.base import Backend, RelayingBackend
 from preheat.cache import PurgeToken
 from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest
 from preheat.errors import Unavailable
@@ -70,7 +70,8 @@ class BackendAnswer(Answer):
 
     async def _parse(self, backend: Backend) -> tuple[Translator, GenerationRequest]:
         """Returns the translator that has read the body, and the request that the backend is to get."""
-        if backend.unavailable_reason:
+        # An upstream that was down at its last health check may be back, so it is tried all the same.
+        if backend.unavailable_reason and not isinstance(backend, RelayingBackend):
             raise Unavailable(backend.unavailable_reason)
         return await run_blocking(self._read_request, inline=self._may_block)
 
