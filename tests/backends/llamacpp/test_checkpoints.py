@@ -272,3 +272,12 @@ def test_replicas_share_pages_and_checkpoints_through_valkey(valkey_server, gguf
             check_turn(server, second, SYSTEM_TOKENS)
             check_turn(server, first, history_length(first))
             assert server.stats()["tiers"]["shared"]["hit_tokens"] >= SYSTEM_TOKENS
+
+
+def test_a_displaced_prompts_checkpoints_do_not_stand_in_for_a_system_prompt_of_the_same_length(gguf, tmp_path):
+    systems = [{"role": "system", "content": words(1500, seed).strip()} for seed in range(5)]
+    with serve(gguf["lfm2"], tmp_path) as server:
+        for system in systems:
+            ask(server, messages=[system, *user("One")], prompt_cache_options={"prewarm": True})
+        for system in systems:
+            assert cached(ask(server, messages=[system, *user("Another question")])) >= 1500

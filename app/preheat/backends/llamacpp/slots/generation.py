@@ -28,6 +28,7 @@ from preheat.frontend.engine_request import (
     ToolCallChunk,
 )
 from preheat.text.detokenizer import StopScanner
+from preheat.utils.tokens import common_prefix
 
 _MIN_SHARED_TOKENS = 32  # fewer are cheaper to compute again than to save and restore
 
@@ -248,7 +249,12 @@ class SlotGeneration:
         if not self._engine.can_rewind or prompt.history_length < served_length:
             stops.add(prompt.history_length)
         if not prompt.has_media:  # the slot can then be rewound later, so a checkpoint that it has is enough
-            stops = {stop for stop in stops if not contents.checkpoints.can_rewind_to(stop)}
+            checkpoints = contents.checkpoints
+            shared = common_prefix(contents.tokens, prompt.tokens)  # later checkpoints are the displaced prompt's
+            served = {
+                stop for stop in stops if checkpoints.can_rewind_to(stop) and checkpoints.deepest(stop - 1) <= shared
+            }
+            stops -= served
         return stops | self._awaited_lengths
 
     def _mark_unsaved(self, slot: Slot, length: int) -> None:
