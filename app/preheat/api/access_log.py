@@ -16,7 +16,7 @@ logger = logging.getLogger("preheat.requests")
 
 _HUNG_UP_STATUS = 499  # nginx logs this for a client that left before the response was complete
 _KNOWN_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
-_POLLED_ROUTES = ("/health", "/metrics", "/cache/stats")  # their successes would drown the log
+_POLLED_ROUTES = ("/health", "/metrics", "/cache/stats", "/cache/misses")  # their successes would drown the log
 _MAX_LOGGED_ID_LENGTH = 100  # an upstream may choose the id
 _MAX_LISTED_PATHS = 16  # a proxy refuses an answer whose headers take more than a few KiB
 _MAX_PATH_LENGTH = 120

@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 
-from blake3 import blake3
-
 from preheat.backends.base import GeneratingBackend, StoredState
 from preheat.backends.reply_check import check_reply
 from preheat.cache import LookupResult
@@ -17,10 +15,9 @@ from preheat.errors import InvalidRequest
 from preheat.events import Accepted, Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, ReplyOutput
 from preheat.frontend.input_processor import InputProcessor
-from preheat.frontend.misses import MissDiagnosis
+from preheat.frontend.misses import MissDiagnosis, prompt_key
 from preheat.frontend.output_processor import OutputProcessor
 from preheat.identity import CacheScope, Namespace
-from preheat.utils.tokens import pack_tokens
 
 Generation = AsyncGenerator[EngineOutput, None]
 """An engine's outputs for one choice."""
@@ -147,7 +144,7 @@ class TokenBackend(GeneratingBackend):
         assert self.context, "a backend that takes tokens knows its context"
         return Accepted(
             prompt_tokens=sum(len(engine_request.tokens) for engine_request in engine_requests),
-            prompt_key=_prompt_key(first),
+            prompt_key=prompt_key(first),
             context=self.context,
             lifetimes={pin.length: min(pin.seconds, max_age) for pin in sorted(options.pins)},
             skipped=first.request.unrendered,
@@ -163,7 +160,7 @@ class TokenBackend(GeneratingBackend):
         hits = PromptUsage.of(length, cached, lookup.tokens_by_tier, 0).hits
         tiers = {tier: tokens for tier, tokens in hits.items() if tokens}
         lost, divergence = await diagnosis.result(lookup, length, cached)
-        return Explanation("tokens", length, tiers, lost, _prompt_key(engine_request), divergence)
+        return Explanation("tokens", length, tiers, lost, prompt_key(engine_request), divergence)
 
     async def _prepare(self, request: GenerationRequest, scope: CacheScope, may_block: bool) -> list[EngineRequest]:
         """Tokenizes each prompt, and learns what other replicas have stored of it."""
@@ -178,11 +175,6 @@ class TokenBackend(GeneratingBackend):
             ]
             await asyncio.gather(*searches)
         return engine_requests
-
-
-def _prompt_key(engine_request: EngineRequest) -> bytes:
-    """Hashes a prompt's text if it has one, since packing a long list of tokens would take longer."""
-    return blake3(engine_request.rendered.encode() or pack_tokens(engine_request.tokens)).digest()
 
 
 async def _started(

@@ -3,12 +3,20 @@
 import asyncio
 from contextlib import suppress
 
+from blake3 import blake3
+
 from preheat.cache import LookupResult
 from preheat.errors import RequestError
 from preheat.events import Cause, Divergence
 from preheat.frontend.divergence import locate
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor
+from preheat.utils.tokens import pack_tokens
+
+
+def prompt_key(engine_request: EngineRequest) -> bytes:
+    """Hashes a prompt's text if it has one, since packing a long list of tokens would take longer."""
+    return blake3(engine_request.rendered.encode() or pack_tokens(engine_request.tokens)).digest()
 
 
 class MissDiagnosis:

@@ -21,7 +21,7 @@ from preheat.api.openai.fields import (
     invalid,
     missing,
 )
-from preheat.api.openai.tools import Choice, TextFormat, ToolName, read_constraint, refuse_hosted_tool
+from preheat.api.openai.tools import TextFormat, ToolName, read_constraint, refuse_hosted_tool, tool_choice
 from preheat.api.openai.unsupported import Unsupported
 from preheat.chat import Conversation, GenerationRequest, Message, OutputConstraint, Tool
 from preheat.text.messages import join_messages
@@ -220,7 +220,7 @@ def _read_constraint(body: MessagesBody, tools: Sequence[Tool]) -> OutputConstra
         raise missing("tool_choice.name")
     return read_constraint(
         tools,
-        Choice.read({"type": _CHOICE_TYPES[choice.type], "name": choice.name}),
+        tool_choice(_CHOICE_TYPES[choice.type], choice.name),
         parallel=body.parallel_tool_calls and not choice.disable_parallel_tool_use,
         text_format=body.output_config.format or body.output_format or TextFormat(),
         format_path="output_format" if body.output_format else "output_config.format",

@@ -133,14 +133,14 @@ class _Message(BreakpointHolder):
         return with_final_breakpoint(message, self.source(json_path, ttl))
 
 
-class _Reasoning(WireModel):
+class _ReasoningSwitch(WireModel):
     """This is OpenRouter's way to set the reasoning effort, or to turn reasoning on or off."""
 
     effort: str | None = None
     enabled: bool | None = None
 
 
-class _Thinking(WireModel):
+class _ThinkingSwitch(WireModel):
     """This is DeepSeek's and GLM's way to turn reasoning on or off."""
 
     type: str = "adaptive"
@@ -159,8 +159,8 @@ class ChatBody(ConversationBody):
     tool_choice: ToolChoice = AUTO_TOOL_CHOICE
     response_format: TextFormat = TextFormat()
     reasoning_effort: str | None = None
-    reasoning: _Reasoning = _Reasoning()
-    thinking: _Thinking = _Thinking()
+    reasoning: _ReasoningSwitch = _ReasoningSwitch()
+    thinking: _ThinkingSwitch = _ThinkingSwitch()
     verbosity: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True

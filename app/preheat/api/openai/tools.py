@@ -72,7 +72,7 @@ class _Allowed(WireModel):
     tools: Annotated[list[_Reference], FAIL_FAST] = []
 
 
-class Choice(_Reference, _Allowed):
+class _Choice(_Reference, _Allowed):
     """A tool choice allows no tool, any tool, one named tool, or a list of tools."""
 
     type: Literal["none", "auto", "required", "function", "custom", "allowed_tools", HostedType] = "function"
@@ -84,13 +84,18 @@ class Choice(_Reference, _Allowed):
 
 
 ToolChoice = Annotated[
-    Choice,
+    _Choice,
     BeforeValidator(
         lambda value: {"type": value} if isinstance(value, str) else value,
-        json_schema_input_type=Literal["none", "auto", "required"] | Choice,
+        json_schema_input_type=Literal["none", "auto", "required"] | _Choice,
     ),
 ]
-AUTO_TOOL_CHOICE = Choice(type="auto")
+AUTO_TOOL_CHOICE = _Choice(type="auto")
+
+
+def tool_choice(choice_type: str, name: str | None) -> _Choice:
+    """Returns the choice that another API has spelled in its own way."""
+    return _Choice.read({"type": choice_type, "name": name})
 
 
 class _JsonSchema(WireModel):
@@ -197,7 +202,7 @@ def refuse_hosted_tool(tool_type: str) -> InvalidRequest:
 
 
 def read_constraint(
-    tools: Sequence[Tool], choice: Choice, *, parallel: bool, text_format: TextFormat, format_path: str
+    tools: Sequence[Tool], choice: _Choice, *, parallel: bool, text_format: TextFormat, format_path: str
 ) -> OutputConstraint:
     """Returns what a reply may be: which tools it may or must call, and the schema of its text.
 
