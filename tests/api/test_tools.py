@@ -24,11 +24,26 @@ from tests.support.gguf_files import write_tiny
 from tests.support.models import TINY_END, tiny, tiny_token
 from tests.support.schemas import json_schema_format
 from tests.support.server import Server
-from tests.support.tools import CLOCK, FORMATS, MARKERS, PLACE, TOKEN, WEATHER, calling_model, template
+from tests.support.templates import FAMILIES, makers_template
+from tests.support.tools import (
+    CLOCK,
+    DECLARATION,
+    FIRST_ADDED_TOKEN,
+    FORMATS,
+    MARKERS,
+    PLACE,
+    TOKEN,
+    WEATHER,
+    calling_model,
+    model_with_template,
+    template,
+)
 
 TOOLS = [WEATHER, CLOCK]
 ARGUMENT_SCHEMAS = {"weather": PLACE, "clock": {"const": {}}}
 FORCED = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 400, "temperature": 1, "reasoning_effort": "none"}
+MAKERS_TEMPLATES = [name for name, *package in FAMILIES.values() if not package]
+FIRST_TOKENS = {"gptoss": ["<|call|>"]}
 FIRST_GGUF_MARKER = 259  # `write_tiny` gives its markers the token ids from this one on
 ORDER = {
     "type": "object",
@@ -87,6 +102,59 @@ def test_each_format_gives_calls_and_the_next_turn_hits_through_the_call(formats
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "Rain"} for call in message["tool_calls"]]
     second = ask(formats_server, key, model=model, messages=[*user("Hello"), message, *results], tools=TOOLS)
     assert cached(second) > prompt_tokens(first)
+
+
+@pytest.fixture(scope="module")
+def makers_server(tmp_path_factory):
+    """Serves a model named for each of `MAKERS_TEMPLATES`, with any `FIRST_TOKENS` as its first added tokens.
+
+    "declared" has a `response_template` and a token that is a whole reply. "lfm2" shows no spelling of a call.
+    """
+    folder = tmp_path_factory.mktemp("makers")
+    models = [
+        model_with_template(makers_template(name), folder / name, more_tokens=FIRST_TOKENS.get(name, ()))
+        for name in [*MAKERS_TEMPLATES, "lfm2"]
+    ]
+    reply = "((Hm.))So.@weather\ncity: 12\nmetric: True\n@end"
+    declared = model_with_template(
+        template("hermes"), folder / "declared", special=False, more_tokens=[reply], response_template=DECLARATION
+    )
+    with Server(*models, declared, "--device", "cpu", "--device-cache", "128MiB") as server:
+        yield server
+
+
+@pytest.mark.parametrize("model", MAKERS_TEMPLATES)
+def test_a_forced_call_is_in_the_models_own_spelling_so_that_the_next_turn_hits_all_of_it(makers_server, model):
+    key = fresh_key()
+    fields = FORCED | {"model": model, "tools": [WEATHER], "parallel_tool_calls": False}
+    fields |= {"seed": 0, "reasoning_effort": None, "chat_template_kwargs": {"enable_thinking": False}}
+    first = ask(makers_server, key, **fields)
+    check_calls(first["choices"][0])
+
+    message = first["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Rain"}
+    second = ask(makers_server, key, messages=[*user("Hello"), message, result], **fields | {"max_tokens": 1})
+    assert cached(second) >= first["usage"]["total_tokens"] - 1
+
+
+def test_gpt_oss_stops_at_the_token_that_ends_a_call_though_its_checkpoint_does_not_list_it(makers_server):
+    fields = {"model": "gptoss", "tools": [WEATHER, CLOCK], "logit_bias": {FIRST_ADDED_TOKEN: 100, TINY_END: -100}}
+    assert ask(makers_server, **fields)["usage"]["completion_tokens"] == 1
+    check_calls(ask(makers_server, **FORCED | fields)["choices"][0])
+
+
+def test_a_checkpoints_response_template_reads_its_replies_and_a_call_can_still_be_forced(makers_server):
+    fields = {"model": "declared", "tools": [WEATHER]}
+    [choice] = ask(makers_server, logit_bias={FIRST_ADDED_TOKEN: 100}, max_tokens=1, **fields)["choices"]
+    assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("Hm.", "So.")
+    assert calls_of(choice) == [("weather", '{"city": "12", "metric": true}')]
+    check_calls(ask(makers_server, parallel_tool_calls=False, **FORCED | fields)["choices"][0])
+
+
+def test_the_log_says_at_start_up_that_a_templates_calls_are_not_understood(makers_server):
+    before_serving = makers_server.log.partition("serving at")[0]
+    assert before_serving.count("calls them is not understood") == 1
+    check_calls(ask(makers_server, model="lfm2", parallel_tool_calls=False, **FORCED)["choices"][0])
 
 
 @pytest.mark.parametrize("model", ["llama3", "mistral"])

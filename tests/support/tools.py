@@ -1,6 +1,7 @@
 """Defines sample tools, and builds tiny models whose chat templates write tool calls in each supported format."""
 
 import json
+import re
 
 import ml_dtypes  # noqa: F401 (importing it registers bfloat16 with NumPy)
 import numpy as np
@@ -33,11 +34,33 @@ _CALL_TEMPLATES = {
 FORMATS = list(_CALL_TEMPLATES)
 
 # The tiny Qwen3 already has the reasoning markers. `calling_model` appends the call markers to its vocabulary.
-_TINY_VOCAB_SIZE = 294
+FIRST_ADDED_TOKEN = 294
 _CALL_MARKERS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"]
 MARKERS = [*_CALL_MARKERS, "<think>", "</think>"]
 TOKEN = {"<think>": 292, "</think>": 293}
-TOKEN |= {marker: token for token, marker in enumerate(_CALL_MARKERS, start=_TINY_VOCAB_SIZE)}
+TOKEN |= {marker: token for token, marker in enumerate(_CALL_MARKERS, start=FIRST_ADDED_TOKEN)}
+
+_TINY_MARKERS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
+_MAKERS_MARKER = re.compile(
+    r"""<\|[\w:"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\]<\]minimax\[>\[|\[/?[A-Z_]{4,}\]"""  # noqa: RUF001
+    r"|</?(?:minimax:tool_call|mm:think|tool_call|arg_key|arg_value)>"
+)
+
+DECLARATION = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "thinking": {"open": "((", "close": "))"},
+        "content": {"close": "<|im_end|>"},
+        "tool_calls": {
+            "open_pattern": r"@(?P<name>\w+)\n",
+            "close": "@end",
+            "repeats": True,
+            "content": "kv-lines",
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+    },
+}
+"""This `response_template` declares a format that no chat template has."""
 
 
 def template(format_):
@@ -57,16 +80,34 @@ def calling_model(format_, folder, *, special=True):
 
     `special` says whether the call markers are special tokens or plain ones.
     """
-    added = {str(TOKEN[marker]): {"content": marker, "special": special} for marker in _CALL_MARKERS}
-    altered("qwen3", folder, "tokenizer_config.json", added_tokens_decoder=added)
-    (folder / "chat_template.jinja").write_text(template(format_))
+    return _model_with_tokens(template(format_), folder, _CALL_MARKERS, special=special)
+
+
+def model_with_template(source, folder, *, special=True, more_tokens=(), **tokenizer_config):
+    """Writes a copy of the tiny Qwen3 with a maker's template, and returns its folder.
+
+    With `special`, each marker in the template is a special token. Without, it is ordinary text. `more_tokens` get
+    the ids from `FIRST_ADDED_TOKEN` on.
+    """
+    markers = [marker for marker in _MAKERS_MARKER.findall(source) if marker not in _TINY_MARKERS] if special else []
+    return _model_with_tokens(
+        source, folder, list(dict.fromkeys([*more_tokens, *markers])), special=special, **tokenizer_config
+    )
+
+
+def _model_with_tokens(source, folder, markers, *, special, **tokenizer_config):
+    added = {
+        str(token): {"content": marker, "special": special} for token, marker in enumerate(markers, FIRST_ADDED_TOKEN)
+    }
+    altered("qwen3", folder, "tokenizer_config.json", added_tokens_decoder=added, **tokenizer_config)
+    (folder / "chat_template.jinja").write_text(source)
 
     # Each new token needs an embedding of its own, and negated copies of the first rows will do.
     weights = load_file(folder / "model.safetensors")
     for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
-        weights[name] = np.concatenate([weights[name], -weights[name][: len(MARKERS)]])
+        weights[name] = np.concatenate([weights[name], -weights[name][: len(markers)]])
     save_file(weights, folder / "model.safetensors")
 
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": _TINY_VOCAB_SIZE + len(MARKERS)}))
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": FIRST_ADDED_TOKEN + len(markers)}))
     return folder

@@ -1,28 +1,12 @@
 import json
 import random
-from typing import NamedTuple
 
 import pytest
 
-from preheat.events import ArgumentsDelta, ReasoningDelta, ToolCallStarted
-from preheat.text.formats import CALL_FORMATS
 from preheat.text.parser import ReplyParser
 from preheat.text.tool_format import ToolFormat
-from tests.support.tools import MARKERS
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: str
-
-
-class Parsed(NamedTuple):
-    """This is what a client has of a reply, once it has joined the deltas."""
-
-    reasoning: str = ""
-    text: str = ""
-    calls: tuple[Call, ...] = ()
-
+from tests.support.replies import Call, Parsed, detection_of, read, ways_to_cut
+from tests.support.tools import FORMATS, MARKERS, template
 
 # These arguments hold brackets, markers and escapes inside a string, none of which may end the call.
 TRICKY_ARGUMENTS = json.dumps({"text": 'a "}]" </tool_call> [TOOL_CALLS] \\', "deep": [{"é": []}]}, ensure_ascii=False)
@@ -99,6 +83,16 @@ CASES = {
         Parsed(text="So", calls=(EMPTY_CALL,)),
     ),
     "half an opener at the end": ("mistral", "[1, 2] [TOOL", Parsed(text="[1, 2] [TOOL")),
+    "names outside the JSON, where the template has a list": (
+        "mistral",
+        "[TOOL_CALLS]g[ARGS]{}",
+        Parsed(calls=(EMPTY_CALL,)),
+    ),
+    "a list, where the template has names outside the JSON": (
+        "mistral-args",
+        f"[TOOL_CALLS][{as_json(EMPTY_CALL)}, {as_json(EMPTY_CALL)}]",
+        Parsed(calls=(EMPTY_CALL, EMPTY_CALL)),
+    ),
     "names outside the JSON": (
         "mistral-args",
         f"[TOOL_CALLS]f[ARGS]{TRICKY_ARGUMENTS}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}",
@@ -108,39 +102,8 @@ CASES = {
 
 
 def parse(format_name, pieces, tools=("f", "g"), **options):
-    """Pushes a reply into a new parser piece by piece, and joins the deltas as a client would."""
-    tool_format = ToolFormat(CALL_FORMATS[format_name], is_native=True, reasoning_markers=("<think>", "</think>"))
-    parser = ReplyParser(tool_format, 0, tools, **options)
-    deltas = []
-    for piece in pieces:
-        deltas += parser.push(piece)
-    deltas += parser.push("", is_last=True)
-
-    reasoning = ""
-    text = ""
-    calls = []
-    for delta in deltas:
-        if isinstance(delta, ToolCallStarted):
-            assert delta.index == len(calls)
-            calls.append(Call(delta.name, ""))
-        elif isinstance(delta, ArgumentsDelta):
-            call = calls[delta.index]
-            calls[delta.index] = Call(call.name, call.arguments + delta.text)
-        elif isinstance(delta, ReasoningDelta):
-            reasoning += delta.text
-        else:
-            text += delta.text
-    return Parsed(reasoning, text, tuple(calls))
-
-
-def ways_to_cut(text, rng):
-    """Yields the text as lists of pieces: one for each character, two at every position, and seven at random."""
-    yield list(text)
-    for position in range(len(text) + 1):
-        yield [text[:position], text[position:]]
-    for _ in range(20):
-        cuts = sorted(rng.choices(range(len(text) + 1), k=6))
-        yield [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    tool_format = detection_of(template(format_name)).tool_format
+    return read(ReplyParser(tool_format, 0, {name: {} for name in tools}, **options), pieces)
 
 
 @pytest.mark.parametrize(("format_name", "reply", "expected"), CASES.values(), ids=CASES)
@@ -149,7 +112,7 @@ def test_a_reply_is_read_the_same_however_it_is_cut(format_name, reply, expected
         assert parse(format_name, pieces) == expected
 
 
-@pytest.mark.parametrize("format_name", CALL_FORMATS)
+@pytest.mark.parametrize("format_name", FORMATS)
 def test_a_random_mix_of_markers_and_json_is_read_the_same_whole_or_by_character(format_name):
     rng = random.Random(format_name)
     punctuation = '{}[]",:; \n\\f'
@@ -175,7 +138,7 @@ def test_a_random_mix_of_markers_and_json_is_read_the_same_whole_or_by_character
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
-    deltas = ReplyParser(ToolFormat(), 0, ["f"]).push('<tool_call>{"name": "f", "arguments": {"a": "b')
+    deltas = ReplyParser(ToolFormat(), 0, {"f": {}}).push('<tool_call>{"name": "f", "arguments": {"a": "b')
     assert (deltas[0].name, deltas[1].text) == ("f", '{"a": "b')
 
 

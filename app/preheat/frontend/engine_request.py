@@ -1,7 +1,7 @@
 """The values that pass between the front end and an engine: a tokenized prompt goes in, and outputs come back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from preheat.cache import LookupResult, WriteOptions
@@ -42,8 +42,7 @@ class EngineRequest:
     def markers(self) -> tuple[str, ...]:
         """Returns the markers of tool calls and reasoning, which must reach the parser even as special tokens."""
         call_markers = self.tool_format.call_markers if self.request.constraint.tools else ()
-        reasoning_markers = self.tool_format.reasoning_markers or ()
-        return (*call_markers, *reasoning_markers)
+        return (*call_markers, *self.tool_format.framing_markers)
 
     def max_tokens(self, context: int) -> int:
         """Returns the most tokens that a reply may have, in a context of this size.
@@ -114,6 +113,8 @@ class SequenceFinished:
     tokens: int
     stop_string: str | None = None
     """This is the request's stop string that ended the reply, if one did."""
+    end_marker: str = field(default="", compare=False)
+    """This is the spelling of the end token that ended the reply, which a `response_template` may look for."""
 
 
 ReplyOutput = TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished

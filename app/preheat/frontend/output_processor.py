@@ -1,7 +1,7 @@
 """Turns an engine's outputs for one choice into the events that an API writes out: text, reasoning and tool calls."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from preheat.events import (
     ArgumentsDelta,
@@ -23,8 +23,34 @@ from preheat.frontend.engine_request import (
     ToolCallChunk,
 )
 from preheat.text.parser import ReplyParser
+from preheat.text.tool_format import ToolFormat
+
+if TYPE_CHECKING:
+    from preheat.text.formats.declared.parser import DeclaredParser
 
 _CallFinder = Literal["engine", "parser"]
+
+
+def _parser_for(choice: int, engine_request: EngineRequest) -> "ReplyParser | DeclaredParser":
+    """Returns the parser of one reply. A forced reply is in our grammar's spelling, whatever a checkpoint declares."""
+    constraint = engine_request.request.constraint
+    tool_format = engine_request.tool_format
+    tools = {tool.name: tool.parameters or {} for tool in constraint.tools}
+    if tool_format.declared and not constraint.is_forced:
+        from preheat.text.formats.declared.parser import DeclaredParser  # `ReplyReading` says why this waits
+
+        plain_format = ToolFormat(tool_format.calls, history=tool_format.history)
+        text_parser = ReplyParser(plain_format, choice, tools, parallel=constraint.parallel)
+        return DeclaredParser(tool_format.declared, engine_request.rendered, text_parser)
+    return ReplyParser(
+        tool_format,
+        choice,
+        tools,
+        parallel=constraint.parallel,
+        starts_in_reasoning=engine_request.starts_in_reasoning,
+        allows_bare_calls=engine_request.is_parsed_by_engine and constraint.is_forced,
+        is_json=constraint.schema is not None,
+    )
 
 
 class OutputProcessor:
@@ -47,15 +73,7 @@ class OutputProcessor:
         self._only_fills_cache = engine_request.request.max_tokens == 0
         self._pending_logprobs: list[Logprob] = []
         self._call_indexes: dict[tuple[_CallFinder, int], int] = {}
-        self._parser = ReplyParser(
-            engine_request.tool_format,
-            choice,
-            {tool.name for tool in constraint.tools},
-            parallel=constraint.parallel,
-            starts_in_reasoning=engine_request.starts_in_reasoning,
-            allows_bare_calls=engine_request.is_parsed_by_engine and constraint.is_forced,
-            is_json=constraint.schema is not None,
-        )
+        self._parser = _parser_for(choice, engine_request)
 
     def read(self, output: ReplyOutput) -> list[ChatEvent]:
         """Takes the engine's next output, and returns the events that have become certain with it."""
@@ -84,7 +102,7 @@ class OutputProcessor:
         if isinstance(output, TextChunk):
             self._pending_logprobs += output.logprobs
             return self._parse(output.text)
-        return self._parse("", is_last=True)
+        return self._parse("" if isinstance(self._parser, ReplyParser) else output.end_marker, is_last=True)
 
     def _parse(self, text: str, *, is_last: bool = False) -> list[Delta]:
         """Gives text to the parser, and returns its deltas with each tool call under its index in the whole reply."""

@@ -14,6 +14,7 @@ from preheat.devices.batch import SamplingStep
 from preheat.errors import RequestError, Unavailable
 from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, SequenceFinished, TextChunk
+from preheat.frontend.reply_reading import spelled_end
 from preheat.frontend.sampling import Sampler
 from preheat.frontend.text_model import TextModel
 from preheat.text.detokenizer import Detokenizer
@@ -41,13 +42,19 @@ async def constraint_for(engine_request: EngineRequest, text_model: TextModel) -
     if not needs_grammar:
         return None
     tool_format = engine_request.tool_format
-    starts_in_reasoning = engine_request.starts_in_reasoning
     is_reasoning_disabled = conversation is not None and conversation.variables.get("enable_thinking") is False
-    if is_reasoning_disabled and not starts_in_reasoning:
-        tool_format = replace(tool_format, reasoning_markers=None)
-    return await asyncio.to_thread(
-        Constraint.compile, vocabulary, request.constraint, tool_format, starts_in_reasoning=starts_in_reasoning
-    )
+    if is_reasoning_disabled and not engine_request.starts_in_reasoning:
+        tool_format = replace(tool_format, framing=replace(tool_format.framing, reasoning=None))
+    prompt = spelled_end(text_model, engine_request.rendered)
+    return await asyncio.to_thread(Constraint.compile, vocabulary, request.constraint, tool_format, prompt)
+
+
+def _end_tokens(engine_request: EngineRequest, text_model: TextModel) -> frozenset[int]:
+    """Returns the model's end tokens, with the one that ends a turn of calls, such as gpt-oss's `<|call|>`."""
+    ending = text_model.token_of(engine_request.tool_format.calls.ending)
+    if ending is None or ending not in text_model.tokenizer.added or not engine_request.request.constraint.tools:
+        return text_model.end_tokens
+    return text_model.end_tokens | {ending}
 
 
 class SequenceDecoder:
@@ -74,6 +81,7 @@ class SequenceDecoder:
         # The reply to a raw prompt continues the prompt's text, whereas a chat reply starts a text of its own.
         preceding_tokens = () if engine_request.conversation else engine_request.tokens
         self._detokenizer = Detokenizer(text_model.tokenizer, request.stop, engine_request.markers, preceding_tokens)
+        self._end_tokens = _end_tokens(engine_request, text_model)
         self._top_logprobs = request.logprobs
         self._max_tokens = engine_request.max_tokens(context)
         self._min_tokens = request.min_tokens
@@ -107,13 +115,14 @@ class SequenceDecoder:
             self.emit(prefilled)
         self._length += 1
 
-        is_end_token = token in self._text_model.end_tokens and not self._ignores_end_tokens
+        is_end_token = token in self._end_tokens and not self._ignores_end_tokens
         text = "" if is_end_token else self._detokenizer.push(token)
         if is_end_token or self._detokenizer.stopped or self._length == self._max_tokens:
             text += self._detokenizer.flush()
             has_stopped = is_end_token or self._detokenizer.stopped  # the flushed text may complete a stop string
+            end_marker = self._text_model.decode([token]) if is_end_token else ""
             self.ending = SequenceFinished(
-                "stop" if has_stopped else "length", self._length, self._detokenizer.stop_string
+                "stop" if has_stopped else "length", self._length, self._detokenizer.stop_string, end_marker
             )
 
         logprobs = []
@@ -134,9 +143,12 @@ class SequenceDecoder:
     def _allowed_tokens(self) -> NDArray[np.bool_] | None:
         """Returns the mask of the tokens that may come next, or None if all may."""
         allowed = self._constraint.allowed() if self._constraint else None
+        if allowed is not None and self._end_tokens != self._text_model.end_tokens:
+            # A grammar knows only the checkpoint's own end tokens. The others may come wherever those may.
+            allowed[list(self._end_tokens)] = allowed[list(self._text_model.end_tokens)].any()
         if self._length >= self._min_tokens:
             return allowed
-        is_no_end = np.isin(np.arange(self._text_model.vocabulary), list(self._text_model.end_tokens), invert=True)
+        is_no_end = np.isin(np.arange(self._text_model.vocabulary), list(self._end_tokens), invert=True)
         return is_no_end if allowed is None else is_no_end & allowed[: len(is_no_end)]
 
     def _logprob(self, logits: Floats, token: int, top_count: int) -> Logprob:

@@ -1,6 +1,7 @@
 """The detokenizer turns a reply's tokens into text as they are generated, and ends the text at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from preheat.text.overlap import partial_match_start
 from preheat.text.tokenizer import ChatTokenizer
@@ -51,12 +52,12 @@ class Detokenizer:
     def __init__(
         self, tokenizer: ChatTokenizer, stops: Sequence[str], markers: Sequence[str] = (), after: Sequence[int] = ()
     ) -> None:
-        """Special tokens give no text, except those whose spellings are in `markers`.
+        """Special tokens give no text, except those that are spelled within one of the `markers`.
 
         `after` holds the tokens whose text the reply continues, such as a completion's prompt.
         """
         self._tokenizer = tokenizer
-        self._markers_by_token = {tokenizer.token_id(marker): marker for marker in markers}
+        self._markers_by_token = _tokens_within(tokenizer, tuple(markers))
         self._stop_scanner = StopScanner(stops)
         self._stream = tokenizer.decode_stream()
         self._undecoded: list[int] = []
@@ -117,3 +118,10 @@ class Detokenizer:
             if text and not text.startswith("\N{REPLACEMENT CHARACTER}"):
                 return True
         return False
+
+
+@lru_cache(maxsize=64)
+def _tokens_within(tokenizer: ChatTokenizer, markers: tuple[str, ...]) -> Mapping[int, str]:
+    """Returns the added tokens that the markers hold. A tokenizer may have thousands, so the result is kept."""
+    spellings = "\n".join(markers)
+    return {token_id: token.content for token_id, token in tokenizer.added.items() if token.content in spellings}

@@ -4,15 +4,17 @@ It reads like a recursive-descent parser, but it is one generator, which suspend
 `scanner.py` for how, and `formats/` for the syntax of a single call.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Mapping
+from dataclasses import replace
 
+from preheat.chat import Schema
 from preheat.events import ArgumentsDelta, Delta, ReasoningDelta, TextDelta, ToolCallStarted
-from preheat.text.formats import CallFormat, CallSink
-from preheat.text.formats.json_calls import read_streamed_json_call
-from preheat.text.scanner import Reading, Scanner
+from preheat.text.formats.calls import HERMES
+from preheat.text.formats.history import HistoryShape
+from preheat.text.scanner import Reading, Scanner, TextSink
 from preheat.text.tool_format import ToolFormat
 
-_CallReader = Callable[[Scanner, CallSink], Reading[bool]]
+_PLAIN_JSON_CALLS = replace(HERMES, separator=None, closer="")
 
 
 class ReplyParser:
@@ -21,15 +23,15 @@ class ReplyParser:
     def __init__(
         self,
         tool_format: ToolFormat,
-        choice: int = 0,
-        tools: Collection[str] = (),
+        choice: int,
+        tools: Mapping[str, Schema],
         *,
         parallel: bool = True,
         starts_in_reasoning: bool = False,
         allows_bare_calls: bool = False,
         is_json: bool = False,
     ) -> None:
-        """`tools` holds the names that the reply may call. Unless `parallel` is true, only its first call is kept.
+        """`tools` has the schema of each tool that the reply may call. Unless `parallel`, only its first call is kept.
 
         `starts_in_reasoning` says that the prompt has already opened the reasoning. `allows_bare_calls` says that the
         answer may start with calls in plain JSON, with no opener. `is_json` says that the answer's text follows a
@@ -37,141 +39,169 @@ class ReplyParser:
         """
         self.is_in_reasoning = starts_in_reasoning
         """This is true while the parser is inside the reasoning."""
-        self._call_format = tool_format.calls
-        self._reasoning_markers = tool_format.reasoning_markers
-        self._allows_bare_calls = allows_bare_calls or self._call_format.is_opener_optional
+        self.collector = DeltaCollector(choice, tools, tool_format.history, parallel=parallel)
+        self._calls = tool_format.calls
+        self._framing = tool_format.framing
+        self._allows_bare_calls = allows_bare_calls
         self._is_json = is_json
-        self._collector = _DeltaCollector(choice, tools, self._call_format, parallel=parallel)
         self._scanner = Scanner()
         self._reading = self._read_reply()
 
     @property
     def is_in_call(self) -> bool:
         """Returns whether the text so far ends inside a call's arguments."""
-        return self._collector.is_in_call
+        return self.collector.is_in_call
 
     def push(self, text: str, *, is_last: bool = False) -> list[Delta]:
         """Takes the next piece of the reply, and returns the deltas that have become certain."""
-        self._scanner.text += text
-        self._scanner.is_complete = is_last
+        self._scanner.push(text, is_last=is_last)
         next(self._reading, None)
-        return self._collector.take()
+        return self.collector.take()
 
     def _read_reply(self) -> Reading[None]:
-        if self._reasoning_markers:
-            yield from self._read_reasoning(*self._reasoning_markers)
-        if not self._collector.tool_names:
-            yield from self._scanner.read_rest(self._collector.emit_text)
-            return
-        if self._allows_bare_calls:
-            yield from self._read_calls(read_streamed_json_call)
-        if self._is_json:
-            yield from self._read_calls_then_json()
-        else:
-            yield from self._read_text_and_calls()
-
-    def _read_reasoning(self, opener: str, closer: str) -> Reading[None]:
-        """Reads the reasoning, if the reply starts with it. If the closer never comes, that is the whole reply."""
-        scanner = self._scanner
-        if not self.is_in_reasoning and not (yield from scanner.accept(opener)):
-            return
-        self.is_in_reasoning = True
-        yield from scanner.skip_space()
-        if (yield from scanner.read_until(closer, self._collector.emit_reasoning)):
-            self.is_in_reasoning = False
-            yield from scanner.skip_space()
-
-    def _read_calls_then_json(self) -> Reading[None]:
-        """Reads an answer in which calls can only come first, since a string in its JSON may spell the opener."""
-        while (yield from self._scanner.accept(self._call_format.opener)):
-            yield from self._read_calls(self._call_format.read_call)
-        yield from self._scanner.read_rest(self._collector.emit_text)
-
-    def _read_text_and_calls(self) -> Reading[None]:
-        """Reads an answer of free text, with calls anywhere in it."""
-        scanner = self._scanner
-        opener = self._call_format.opener
+        """Reads the reply's parts. Reasoning can only come first, unless each part is a message of its own."""
+        framing = self._framing
+        is_first = True
         while True:
-            text_start = scanner.position
-            if not (yield from scanner.read_until(opener, self._collector.emit_text)):
+            if not self.is_in_reasoning:
+                yield from self._accept_any(framing.message_opener, framing.turn_closer)
+            may_reason = is_first or bool(framing.message_opener)
+            is_first = False
+            if may_reason and (yield from self._read_reasoning()):
+                continue
+            if (yield from self._read_leading_calls()):
+                yield from self._scanner.skip_space()
+                continue
+            yield from self._accept_any(*framing.answer_openers)
+            if not (yield from self._read_text()):
                 return
-            opener_end = scanner.position
-            if not (yield from self._read_calls(self._call_format.read_call)):
-                # No call follows, so the opener is text after all, and so is the white space before it.
-                emitted = scanner.text[text_start : opener_end - len(opener)].rstrip()
-                self._collector.emit_text(scanner.text[text_start + len(emitted) : opener_end])
+            yield from self._scanner.skip_space()
 
-    def _read_calls(self, read_call: _CallReader) -> Reading[bool]:
-        """Reads one call, several in a row, or a bracketed list of them, and then the format's closer.
-
-        If there is no call, it returns False and leaves the scanner where it was.
-        """
-        scanner = self._scanner
-        start = scanner.position
-        is_list = yield from scanner.accept("[")
-        if not (yield from read_call(scanner, self._collector)):
-            scanner.position = start
+    def _read_reasoning(self) -> Reading[bool]:
+        """Reads the reasoning, if it comes next. If its closer never comes, that is the rest of the reply."""
+        if self._framing.reasoning is None:
             return False
-        while True:
-            if not (yield from scanner.accept(",")):
-                yield from scanner.accept(";")
-            if not (yield from read_call(scanner, self._collector)):
-                break
-        if is_list:
-            yield from scanner.accept("]")
-        if self._call_format.closer:
-            yield from self._skip_closer(self._call_format.closer)
+        scanner = self._scanner
+        opener, closer = self._framing.reasoning
+        if self.is_in_reasoning or (yield from scanner.accept(opener.strip())):
+            self.is_in_reasoning = True
+            yield from scanner.skip_space()
+            reasoning = TrimmedText(self.collector.emit_reasoning)
+            if not (yield from scanner.read_until((closer,), reasoning.push)):
+                reasoning.flush()
+                return False
+            self.is_in_reasoning = False
+        elif not (yield from scanner.accept(closer)):  # a model that has nothing to think may write only the closer
+            return False
         yield from scanner.skip_space()
         return True
 
-    def _skip_closer(self, closer: str) -> Reading[None]:
-        """Skips the closer if it comes next, or the start of it if the reply was cut off there."""
+    def _read_leading_calls(self) -> Reading[bool]:
+        """Reads calls that no text comes before, which is the only place for calls without an opener."""
+        scanner, collector = self._scanner, self.collector
+        if not collector.tools:
+            return False
+        if self._allows_bare_calls and (yield from _PLAIN_JSON_CALLS.read(scanner, collector, is_bare=True)):
+            return True
+        if self._calls.is_opener_optional and (yield from self._calls.read(scanner, collector, is_bare=True)):
+            return True
+        return bool(self._calls.trigger) and (yield from self._calls.read(scanner, collector))
+
+    def _read_text(self) -> Reading[bool]:
+        """Reads text, and the calls or the marker that end it. Returns False if it ran to the end of the reply."""
         scanner = self._scanner
-        if (yield from scanner.accept(closer)):
-            return
-        yield from scanner.skip_space()
-        if scanner.is_complete and closer.startswith(scanner.text[scanner.position :]):
-            scanner.position = len(scanner.text)
+        closer = self._framing.answer_closer
+        # A string in a JSON answer may spell the trigger, and a call that is a message cannot start inside text.
+        has_calls = bool(self.collector.tools) and not self._is_json and not self._framing.message_opener
+        stops = [stop for stop in (closer, self._calls.trigger if has_calls else "") if stop]
+        if not stops:
+            yield from scanner.read_until((), self.collector.emit_text)
+            return False
+        text = TrimmedText(self.collector.emit_text)
+        while stop := (yield from scanner.read_until(stops, text.push)):
+            if stop == closer:
+                return True
+            scanner.position -= len(stop)
+            if (yield from self._calls.read(scanner, self.collector)):
+                return True
+            text.push((yield from scanner.take(len(stop))))  # no call follows, so the trigger is text after all
+        text.flush()
+        return False
+
+    def _accept_any(self, *markers: str) -> Reading[None]:
+        for marker in markers:
+            if marker and (yield from self._scanner.accept(marker.lstrip())):
+                return
 
 
-class _DeltaCollector:
+class TrimmedText:
+    """This passes text on, and holds back the white space at its end, which is dropped if a marker follows."""
+
+    def __init__(self, sink: TextSink) -> None:
+        self._sink = sink
+        self._held: list[str] = []
+
+    def push(self, text: str) -> None:
+        if visible := text.rstrip():
+            self._held.append(visible)
+            self.flush()
+        self._held.append(text[len(visible) :])
+
+    def flush(self) -> None:
+        self._sink("".join(self._held))
+        self._held.clear()
+
+
+class DeltaCollector:
     """A collector turns what the parser reads into the deltas of one choice. It is the formats' `CallSink`."""
 
-    def __init__(self, choice: int, tool_names: Collection[str], call_format: CallFormat, *, parallel: bool) -> None:
-        self.tool_names = tool_names
+    def __init__(self, choice: int, tools: Mapping[str, Schema], history: HistoryShape, *, parallel: bool) -> None:
+        self.tools = tools
         self.is_in_call = False
         self._choice = choice
-        self._call_format = call_format
+        self._history = history
         self._parallel = parallel
         self._call_index = -1
         self._deltas: list[Delta] = []
+        self._arguments: list[str] = []
+        """These pieces of the current call's arguments become one delta, since a reader gives many small ones."""
 
     def take(self) -> list[Delta]:
         """Returns the deltas that were collected since the last time."""
+        self._flush_arguments()
         deltas = self._deltas
         self._deltas = []
         return deltas
 
     def emit_text(self, text: str) -> None:
         if text:
+            self._flush_arguments()
             self._deltas.append(TextDelta(self._choice, text))
 
     def emit_reasoning(self, text: str) -> None:
         if text:
+            self._flush_arguments()
             self._deltas.append(ReasoningDelta(self._choice, text))
 
-    def start_call(self, name: str) -> None:
+    def start_call(self, name: str, models_id: str = "") -> None:
+        self._flush_arguments()
         self.is_in_call = True
         self._call_index += 1
         if self._is_call_kept():
-            self._deltas.append(ToolCallStarted(self._choice, self._call_index, self._call_format.new_call_id(), name))
+            call_id = self._history.new_call_id(models_id)
+            self._deltas.append(ToolCallStarted(self._choice, self._call_index, call_id, name))
 
     def emit_arguments(self, text: str) -> None:
         if text and self._is_call_kept():
-            self._deltas.append(ArgumentsDelta(self._choice, self._call_index, text))
+            self._arguments.append(text)
 
     def end_call(self) -> None:
         self.is_in_call = False
+
+    def _flush_arguments(self) -> None:
+        if self._arguments:
+            self._deltas.append(ArgumentsDelta(self._choice, self._call_index, "".join(self._arguments)))
+            self._arguments.clear()
 
     def _is_call_kept(self) -> bool:
         return self._parallel or self._call_index == 0

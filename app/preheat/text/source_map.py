@@ -8,9 +8,9 @@ import re
 import secrets
 from dataclasses import dataclass, replace
 
-from preheat.chat import Conversation, Message, Source
+from preheat.chat import Conversation, Message, Source, Tool, ToolCall
 from preheat.text.overlap import common_prefix_length
-from preheat.text.scanner import Scanner, discard
+from preheat.text.part_end import end_of_part
 
 _SECRET = secrets.token_hex(8)
 _MARK = re.compile(rf"{_SECRET}m(\d+)x")
@@ -28,7 +28,7 @@ class PromptSpan:
     skipped: int | None
     """A text has this many characters of white space before `start`.
 
-    It is None for a tool or a call, whose JSON the template writes in its own way.
+    It is None for a tool or a call, which the template writes in its own way.
     """
 
     def character(self, offset: int) -> int | None:
@@ -45,6 +45,8 @@ class _MarkedPart:
     """This follows the mark: a message's text, or the name of a tool."""
     skipped: int | None
     """See `PromptSpan.skipped`."""
+    data: object = None
+    """This JSON value is what the template writes after the name of a tool or a call."""
 
 
 class SourceMap:
@@ -52,7 +54,7 @@ class SourceMap:
 
     def __init__(self, conversation: Conversation) -> None:
         self._parts: list[_MarkedPart] = []
-        tools = tuple(replace(tool, name=self._marked_name(tool.source, tool.name)) for tool in conversation.tools)
+        tools = tuple(replace(tool, name=self._marked_name(tool)) for tool in conversation.tools)
         messages = tuple(self._marked_message(message) for message in conversation.messages)
         self.conversation = replace(conversation, messages=messages, tools=tools)
 
@@ -61,18 +63,22 @@ class SourceMap:
 
         `marked` is the rendering of the marked conversation, and `prompt` is the rendering of the original one.
         """
-        spans: list[PromptSpan] = []
+        found: list[tuple[PromptSpan, _MarkedPart]] = []
         shift = 0  # a position in `marked` is this far ahead of the same one in `prompt`
         for mark in _MARK.finditer(marked):
             part = self._parts[int(mark[1])]
-            previous_end = spans[-1].end if spans else 0
+            previous_end = found[-1][0].end if found else 0
             start = _find_start(prompt, part.text, mark.start() - shift, previous_end)
             shift = mark.end() - start
             end = start + common_prefix_length(part.text, prompt[start : start + len(part.text)])
-            if part.skipped is None:
-                end = _end_of_json(prompt, name_end=end)
-            spans.append(PromptSpan(start, end, part.source, part.skipped))
-        return spans
+            found.append((PromptSpan(start, end, part.source, part.skipped), part))
+
+        # So far, the span of a tool or a call has only its name. It goes on, at most to where the next span starts.
+        limits = [*(span.start for span, _ in found[1:]), len(prompt)]
+        return [
+            span if part.skipped is not None else replace(span, end=end_of_part(prompt, span.end, limit, part.data))
+            for (span, part), limit in zip(found, limits, strict=False)
+        ]
 
     def _marked_message(self, message: Message) -> Message:
         pieces: list[str] = []
@@ -89,11 +95,12 @@ class SourceMap:
                 pieces.append(self._new_mark(_MarkedPart(text_part.source, stripped, skipped)))
                 copied = mark_position
         pieces.append(message.content[copied:])
-        calls = tuple(replace(call, name=self._marked_name(call.source, call.name)) for call in message.tool_calls)
+        calls = tuple(replace(call, name=self._marked_name(call)) for call in message.tool_calls)
         return replace(message, content="".join(pieces), tool_calls=calls)
 
-    def _marked_name(self, source: Source, name: str) -> str:
-        return self._new_mark(_MarkedPart(source, name, skipped=None)) + name
+    def _marked_name(self, part: Tool | ToolCall) -> str:
+        data = [part.description, part.parameters] if isinstance(part, Tool) else part.arguments
+        return self._new_mark(_MarkedPart(part.source, part.name, None, data)) + part.name
 
     def _new_mark(self, part: _MarkedPart) -> str:
         self._parts.append(part)
@@ -107,19 +114,3 @@ def _find_start(prompt: str, text: str, expected_start: int, previous_end: int) 
         return expected_start
     found = prompt.find(head, previous_end)
     return expected_start if found < 0 else found
-
-
-def _end_of_json(prompt: str, name_end: int) -> int:
-    """Returns the end of the JSON object that holds a tool's name, or else of the object that follows the name.
-
-    If another closing brace comes straight after, as that of `{"function": {...}}` does, it is included.
-    """
-    is_name_in_object = prompt.startswith('"', name_end)
-    scanner = Scanner(prompt, is_complete=True)
-    scanner.position = name_end + 1 if is_name_in_object else prompt.find("{", name_end)
-    if scanner.position < 0:
-        return name_end
-    # A scanner never waits on a complete text, so one `next` runs a step to its end.
-    next(scanner.read_json(discard, depth=1 if is_name_in_object else 0), None)
-    next(scanner.accept("}"), None)  # a tool's function is wrapped in one more object
-    return scanner.position

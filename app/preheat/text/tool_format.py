@@ -1,92 +1,69 @@
-"""This module finds out how a model writes tool calls and reasoning, by rendering a probe with its chat template."""
+"""A tool format is all that preheat knows of how one model writes calls and reasoning. `detection.py` finds it out."""
 
-import re
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from preheat.chat import Conversation, Message, Tool, ToolCall
-from preheat.text.formats import CALL_FORMATS, CallFormat
-from preheat.text.tool_prompt import with_tools_as_text
+from preheat.chat import Conversation
+from preheat.text.formats.calls import HERMES, CallFormat
+from preheat.text.formats.framing import Framing
+from preheat.text.formats.history import HistoryShape
+from preheat.text.formats.spelling import MARKER
+from preheat.text.tool_prompt import with_tools_as_text, with_tools_described
 
-_CALLED_TOOL = "probe_called"
-_UNCALLED_TOOL = "probe_offered"
-_PROBE_CALL_ID = "a1b2c3d4e"  # every format's templates accept an id of this shape
-
-PROBE = Conversation(
-    messages=(
-        Message("user", "?"),
-        Message("assistant", "", tool_calls=(ToolCall(_PROBE_CALL_ID, _CALLED_TOOL, {"a": 1}),)),
-        Message("tool", "!", tool_call_id=_PROBE_CALL_ID),
-    ),
-    tools=tuple(Tool(name, "A tool.", {"type": "object", "properties": {}}) for name in (_CALLED_TOOL, _UNCALLED_TOOL)),
-)
-"""This conversation offers two tools and calls one, so its prompt shows whether and how a template writes both."""
-
-_DEFAULT_CALL_FORMAT = CALL_FORMATS["hermes"]  # `tool_prompt.py` asks a model for this format
-_REASONING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+if TYPE_CHECKING:
+    from preheat.text.formats.declared.template import ResponseTemplate
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     """This value says how one model writes calls and reasoning. The defaults suit a model that knows neither."""
 
-    calls: CallFormat = _DEFAULT_CALL_FORMAT
+    calls: CallFormat = HERMES
     is_native: bool = False
-    """This is true if the chat template writes tools and calls. Otherwise we write them into the messages' text."""
-    reasoning_markers: tuple[str, str] | None = None
-    """These markers open and close the model's reasoning, if it reasons."""
-
-    @classmethod
-    def detect(cls, template: str, probe: str, *, engine_reads_calls: bool = False) -> Self:
-        """Returns a model's format, given its chat template's source and the prompt that it made of `PROBE`.
-
-        `engine_reads_calls` says that the engine has a parser of its own. A template may then write tools and calls
-        in a format that is not in our table.
-        """
-        reasoning_markers = _find_reasoning_markers(template)
-        calls = _find_call_format(probe)
-        writes_calls = probe.count(_CALLED_TOOL) > 1  # the list of tools has the name once
-        if calls is None and engine_reads_calls and writes_calls:
-            calls = _DEFAULT_CALL_FORMAT
-        writes_tools = _UNCALLED_TOOL in probe
-        if calls is None or not writes_tools:
-            return cls(reasoning_markers=reasoning_markers)
-        return cls(calls, is_native=True, reasoning_markers=reasoning_markers)
+    """This is true if the chat template writes the calls. Otherwise we write them into the messages' text."""
+    framing: Framing = Framing()  # noqa: RUF009 (it is frozen)
+    history: HistoryShape = HistoryShape()  # noqa: RUF009
+    sample_call: str = ""
+    """If the template writes calls and lists no tools, we list them, and show the model this call of its own."""
+    declared: "ResponseTemplate | None" = None
+    """This is the checkpoint's `response_template`, if that reads replies in another way than the fields above."""
+    has_call_grammar: bool = True
+    """This is false if only `declared` reads the model's own calls. Forced calls are then spelled as `calls` says."""
 
     @property
     def opener(self) -> str:
-        """Returns the marker that comes before a call."""
-        return self.calls.opener
+        """Returns the marker that only ever comes before calls, or "" if there is no such marker."""
+        trigger = self.calls.trigger
+        is_shared = any(trigger in spelling for spelling in self.framing.spellings)
+        return trigger if MARKER.fullmatch(trigger) and not is_shared else ""
 
-    @property
+    @cached_property
     def call_markers(self) -> tuple[str, ...]:
-        """Returns every marker that a call may hold."""
-        return self.calls.markers
+        """Returns the texts of a call, and each marker in them by itself."""
+        return _with_markers(self.calls.spellings)
+
+    @cached_property
+    def framing_markers(self) -> tuple[str, ...]:
+        """Returns the texts around reasoning and answers, and each marker in them by itself."""
+        return _with_markers(self.framing.spellings + (self.declared.spellings if self.declared else ()))
 
     def new_call_id(self) -> str:
-        return self.calls.new_call_id()
+        return self.history.new_call_id()
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Returns the conversation with its tools, calls and results in a shape that the chat template accepts."""
-        if not _involves_tools(conversation):
-            return conversation
-        if not self.is_native:
-            return with_tools_as_text(conversation)
-        return replace(conversation, messages=self.calls.adapt(conversation.messages))
+        """Returns the conversation with its tools, calls and reasoning in a shape that the chat template accepts."""
+        if not self.is_native and _involves_tools(conversation):
+            conversation = with_tools_as_text(conversation)
+        elif self.sample_call:
+            conversation = with_tools_described(conversation, self.sample_call)
+        messages, tools = self.history.adapt(conversation.messages), self.history.adapt_tools(conversation.tools)
+        return replace(conversation, messages=messages, tools=tools)
 
 
-def _find_reasoning_markers(template: str) -> tuple[str, str] | None:
-    for opener, closer in _REASONING_MARKERS:
-        if opener in template or closer in template:
-            return opener, closer
-    return None
-
-
-def _find_call_format(probe: str) -> CallFormat | None:
-    for call_format in CALL_FORMATS.values():
-        if re.search(call_format.probe_pattern, probe):
-            return call_format
-    return None
+def _with_markers(spellings: tuple[str, ...]) -> tuple[str, ...]:
+    markers = (marker for spelling in spellings for marker in MARKER.findall(spelling))
+    return tuple(dict.fromkeys(filter(str.strip, [*markers, *spellings])))
 
 
 def _involves_tools(conversation: Conversation) -> bool:

@@ -4,15 +4,12 @@ import json
 from dataclasses import replace
 from itertools import groupby
 
-from preheat.chat import Conversation, Message, Tool
+from preheat.chat import Conversation, Message
 
-_INSTRUCTIONS = """You can call these tools:
-<tools>
-{definitions}
-</tools>
-To call one, reply with this, and its result will follow in <tool_response> tags:
+_TOOL_LIST = "You can call these tools:\n<tools>\n{definitions}\n</tools>\n"
+_HERMES_INSTRUCTIONS = """To call one, reply with this, and its result will follow in <tool_response> tags:
 <tool_call>
-{{"name": "<the tool's name>", "arguments": <a JSON object>}}
+{"name": "<the tool's name>", "arguments": <a JSON object>}
 </tool_call>"""
 
 
@@ -28,9 +25,12 @@ def with_tools_as_text(conversation: Conversation) -> Conversation:
             messages.append(Message("user", "\n".join(results)))
         else:
             messages += map(_with_calls_as_text, group)
-    if conversation.tools:
-        messages = _with_instructions(messages, conversation.tools)
-    return replace(conversation, messages=tuple(messages), tools=())
+    return _with_instructions(replace(conversation, messages=tuple(messages)), _HERMES_INSTRUCTIONS)
+
+
+def with_tools_described(conversation: Conversation, sample_call: str) -> Conversation:
+    """Returns a conversation whose text holds the tools, for a template that writes only their calls and results."""
+    return _with_instructions(conversation, f"To call one, reply in this form:\n{sample_call}")
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -43,13 +43,18 @@ def _with_calls_as_text(message: Message) -> Message:
     return replace(message, content="\n".join(texts), tool_calls=())
 
 
-def _with_instructions(messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+def _with_instructions(conversation: Conversation, how_to_call: str) -> Conversation:
     """Describes the tools at the end of the system message, or in a new one if there is none that is only text."""
-    instructions = _INSTRUCTIONS.format(definitions="\n".join(_to_json(tool.definition) for tool in tools))
-    first, *rest = messages
+    if not conversation.tools:
+        return conversation
+    definitions = "\n".join(_to_json(tool.definition) for tool in conversation.tools)
+    instructions = _TOOL_LIST.format(definitions=definitions) + how_to_call
+    first, *rest = conversation.messages
     if first.role in ("system", "developer") and not first.parts:
-        return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
-    return [Message("system", instructions), *messages]
+        messages = (replace(first, content=f"{first.content}\n\n{instructions}"), *rest)
+    else:
+        messages = (Message("system", instructions), first, *rest)
+    return replace(conversation, messages=messages, tools=())
 
 
 def _to_json(value: object) -> str:

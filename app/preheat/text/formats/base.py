@@ -1,14 +1,13 @@
-"""A tool-call format is the syntax in which one family of models writes its calls. This module has the interface."""
+"""These are the interfaces between the reply parser, a call format, and the syntax of a call's arguments."""
 
-import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
-from preheat.chat import Message, Schema
+from preheat.chat import Schema
 from preheat.text.grammar_builder import GrammarBuilder
-from preheat.text.scanner import Reading, Scanner
+from preheat.text.scanner import Reading, Scanner, TextSink
 
 
 @dataclass(frozen=True)
@@ -17,15 +16,17 @@ class ToolSignature:
 
     name: str
     arguments: Schema
+    is_strict: bool = False
+    """If this is true, a schema that the model's syntax cannot enforce is refused, and not just left unenforced."""
 
 
 class CallSink(Protocol):
     """A format reports the calls that it reads to a sink, which streams them to the client."""
 
-    tool_names: Collection[str]
-    """The reply may call these tools. A call of any other stays text."""
+    tools: Mapping[str, Schema]
+    """The reply may call these tools, which have these schemas. A call of any other stays text."""
 
-    def start_call(self, name: str) -> None:
+    def start_call(self, name: str, models_id: str = "") -> None:
         """Reports a new call. It cannot be taken back, since the client may already have it."""
 
     def emit_arguments(self, text: str) -> None:
@@ -35,46 +36,25 @@ class CallSink(Protocol):
         """Reports that the current call's arguments are complete. It is left out if the reply ends inside them."""
 
 
-class CallFormat(ABC):
-    """A format says how it is detected, what its templates accept, how its calls are parsed, and their grammar.
+class ArgumentSyntax(ABC):
+    """A syntax reads a call's arguments into JSON, and writes their grammar. It has no state but its spellings.
 
-    It has no state, so one instance serves every request.
+    Its readers are given `followers`, which are the atoms that may come straight after the arguments.
     """
 
-    probe_pattern: ClassVar[str]
-    """This regular expression matches what the format's chat templates make of the call in `tool_format.PROBE`."""
-    opener: ClassVar[str]
-    """This marker comes before a call, or before a list of calls."""
-    is_opener_optional: ClassVar[bool] = False
-    """If this is true, a reply may also start with a call that has no opener."""
-    closer: ClassVar[str | None] = None
-    """This marker, if the format has one, ends what the opener began."""
-    inner_markers: ClassVar[tuple[str, ...]] = ()
-    """These markers occur inside a call. They are listed since a tokenizer may hold them as special tokens."""
-
     @property
-    def markers(self) -> tuple[str, ...]:
-        """Returns every marker that the parser must see, even where the tokenizer would skip it as special."""
-        if self.closer is None:
-            return (self.opener, *self.inner_markers)
-        return (self.opener, *self.inner_markers, self.closer)
-
-    def new_call_id(self) -> str:
-        """Returns a random id, which the format's templates accept when the client sends the call back."""
-        return f"call_{secrets.token_hex(12)}"
-
-    def adapt(self, messages: tuple[Message, ...]) -> tuple[Message, ...]:
-        """Rewrites earlier calls and their results into a shape that the format's templates accept."""
-        return messages
+    def spellings(self) -> tuple[str, ...]:
+        """Returns the syntax's own texts, in which a tokenizer may have special tokens."""
+        return ()
 
     @abstractmethod
-    def read_call(self, scanner: Scanner, sink: CallSink) -> Reading[bool]:
-        """Reads one call that follows the opener, and reports it to the sink.
-
-        If the text is no call of a known tool, this returns False and leaves the scanner where it was. The parser
-        reads the opener, the closer, and any punctuation between calls.
-        """
+    def comes_next(self, scanner: Scanner, followers: Sequence[str]) -> Reading[bool]:
+        """Returns whether arguments begin here. It passes nothing but white space."""
 
     @abstractmethod
-    def grammar(self, builder: GrammarBuilder, tools: Sequence[ToolSignature], *, parallel: bool) -> str:
-        """Returns a grammar expression for all that follows the first opener: one call, or several if `parallel`."""
+    def read(self, scanner: Scanner, schema: Schema, followers: Sequence[str], sink: TextSink) -> Reading[bool]:
+        """Gives the sink the arguments as a JSON object, while they arrive. Returns whether they were complete."""
+
+    @abstractmethod
+    def grammar(self, builder: GrammarBuilder, schema: Schema) -> str | None:
+        """Returns an expression for arguments that fit the schema, or None if this syntax cannot enforce it."""
