@@ -14,6 +14,7 @@ from tests.support.chat import (
     cached,
     explain,
     fresh_key,
+    post,
     prompt_tokens,
     streamed_choices,
     strictly,
@@ -149,6 +150,8 @@ def test_a_checkpoints_response_template_reads_its_replies_and_a_call_can_still_
     assert (choice["message"]["reasoning_content"], choice["message"]["content"]) == ("Hm.", "So.")
     assert calls_of(choice) == [("weather", '{"city": "12", "metric": true}')]
     check_calls(ask(makers_server, parallel_tool_calls=False, **FORCED | fields)["choices"][0])
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    assert "only where tool_choice forces a call" in post(makers_server, model="declared", tools=[strict]).text
 
 
 def test_the_log_says_at_start_up_that_a_templates_calls_are_not_understood(makers_server):

@@ -14,7 +14,7 @@ from preheat.text.tool_format import ToolFormat
 from tests.support.models import altered
 from tests.support.replies import read, ways_to_cut
 from tests.support.templates import makers_template, response_template
-from tests.support.tools import DECLARATION
+from tests.support.tools import DECLARATION, template
 
 TOOLS = {"f": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}
 CALL = ("f", {"a": "12", "b": 3})
@@ -62,19 +62,19 @@ def with_calls(**field):
     return {"start_anchor": CHAT_ML, "fields": {"content": {}, "tool_calls": {"repeats": True} | field}}
 
 
-def tool_format_of(folder, declaration, template=None):
+def tool_format_of(folder, declaration, source=None):
     altered("qwen3", folder, "tokenizer_config.json", response_template=declaration)
-    if template:
-        (folder / "chat_template.jinja").write_text(makers_template(template))
+    if source:
+        (folder / "chat_template.jinja").write_text(source)
     return ReplyReading(read_text_model(folder), engine_parses_chat=False).tool_format
 
 
 @pytest.mark.parametrize("name", REAL_CASES)
 def test_a_real_response_template_is_followed_however_the_reply_is_cut(name):
     prompt, reply, end_token = REAL_CASES[name]
-    template = ResponseTemplate.load(response_template(name), str)
+    declared = ResponseTemplate.load(response_template(name), str)
     for pieces in ways_to_cut(reply, random.Random(0)):
-        parsed = read(DeclaredParser(template, prompt, ReplyParser(ToolFormat(), 0, TOOLS)), pieces, end_token)
+        parsed = read(DeclaredParser(declared, prompt, ReplyParser(ToolFormat(), 0, TOOLS)), pieces, end_token)
         assert (parsed.reasoning, parsed.text, parsed.loaded_calls()) == ("Hm.", "So.", (CALL,))
 
 
@@ -129,16 +129,34 @@ def test_a_pattern_that_backtracks_without_end_is_given_up_and_no_text_is_lost(c
 
 
 @pytest.mark.parametrize(
-    ("declared", "template"),
-    [("qwen3", "qwen3"), ("qwen3_5", "qwen3_5_think"), ("gemma4", "gemma4"), ("gptoss", "gptoss"), ("glm4moe", "glm5")],
+    ("declared", "name"),
+    [
+        ("qwen3", "qwen3"),
+        ("qwen3_5", "qwen3_5_think"),
+        ("gemma4", "gemma4"),
+        ("gptoss", "gptoss"),
+        ("glm4moe", "glm5"),
+        ("deepseekv3_v5", "deepseekv3_v5"),
+    ],
 )
-def test_a_declaration_that_agrees_with_the_chat_template_leaves_the_streaming_reader(tmp_path, declared, template):
-    tool_format = tool_format_of(tmp_path, response_template(declared), template)
+def test_a_declaration_that_agrees_with_the_chat_template_leaves_the_streaming_reader(tmp_path, declared, name):
+    tool_format = tool_format_of(tmp_path, response_template(declared), makers_template(name))
     assert (tool_format.is_native, tool_format.declared) == (True, None)
 
 
 def test_a_declaration_that_differs_from_the_chat_template_is_followed(tmp_path):
-    assert tool_format_of(tmp_path, DECLARATION, "qwen3").declared
+    assert tool_format_of(tmp_path, DECLARATION, makers_template("qwen3")).declared
+
+
+def test_a_declaration_lets_a_template_keep_its_own_calls_though_they_cannot_be_derived(tmp_path, caplog):
+    lines = "@{{ c.function.name }}{% for k, v in c.function.arguments | items %} {{ k }}: {{ v }}{% endfor %}"
+    source = template("mistral-args").replace(
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}", lines
+    )
+    for declaration, is_native in ((None, False), (DECLARATION, True)):
+        caplog.clear()
+        assert tool_format_of(tmp_path, declaration, source).is_native == is_native
+        assert ("not understood" in caplog.text) != is_native
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,9 @@ from preheat.text.formats.probes import ARGUMENTS, KEYS, PARAMETERS, TOOL_NAMES,
 from preheat.text.parser import ReplyParser
 from preheat.text.tool_format import ToolFormat
 
+Summary = tuple[str, str, list[tuple[str, object]]]
+"""This is a parsed probe's reasoning, its text, and the name and the arguments of each call."""
+
 PROBE_TOOLS = dict.fromkeys(TOOL_NAMES, PARAMETERS)
 
 _SAMPLE_WORDS = {TOOL_NAMES[0]: "tool_name", KEYS[0]: "parameter_name", VALUES[0]: "value"}
@@ -55,8 +58,7 @@ def detect(template: str, render: Render, *, engine_reads_calls: bool = False) -
     return Detection(tool_format, prober, lists_tools, writes_calls=first_variant is not None)
 
 
-def summarize(deltas: Iterable[Delta]) -> tuple[str, str, list[tuple[str, object]]]:
-    """Returns a parsed probe's reasoning, its text, and the name and the arguments of each call."""
+def summarize(deltas: Iterable[Delta]) -> Summary:
     reasoning = text = ""
     calls: list[tuple[str, list[str]]] = []
     for delta in deltas:
@@ -85,10 +87,7 @@ def _verified_call_format(prober: Prober, framing: Framing) -> CallFormat | None
 
 
 def _sample_call(prober: Prober, calls: CallFormat) -> str:
-    turn = prober.calls({KEYS[0]: VALUES[0]})
-    call = turn[max(turn.find(calls.trigger), 0) :]
-    if calls.ending:
-        call = call.partition(calls.ending)[0]
+    call = calls.cut_from(prober.calls({KEYS[0]: VALUES[0]}))
     for probe_word, word in _SAMPLE_WORDS.items():
         call = call.replace(probe_word, word)
     return call

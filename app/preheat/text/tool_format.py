@@ -29,7 +29,7 @@ class ToolFormat:
     declared: "ResponseTemplate | None" = None
     """This is the checkpoint's `response_template`, if that reads replies in another way than the fields above."""
     has_call_grammar: bool = True
-    """This is false if only `declared` reads the model's own calls. Forced calls are then spelled as `calls` says."""
+    """This is false if `declared` has another spelling of calls than `calls`, which a forced call is then held to."""
 
     @property
     def opener(self) -> str:

@@ -5,6 +5,7 @@
 One reader and one grammar serve every format.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,8 @@ from preheat.text.formats.spelling import ID, NAME, SLOT, atoms, read_spelling, 
 from preheat.text.grammar_builder import GrammarBuilder, literal
 from preheat.text.scanner import Reading, Scanner, discard
 from preheat.text.schemas import ANY_OBJECT
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class CallFormat:
     def spellings(self) -> tuple[str, ...]:
         own = (self.opener, self.head, self.separator or "", self.closer)
         return (*own, *self.habits, *self.tolerated, *self.arguments.spellings)
+
+    def cut_from(self, turn: str) -> str:
+        """Returns the calls in a rendered turn, without what the template writes before and after them."""
+        first_atom = self.trigger if self.trigger and self.trigger in turn else atoms(self.head)[0]
+        calls = turn[max(turn.find(first_atom), 0) :]
+        return calls.partition(self.ending)[0] if self.ending else calls
 
     def read(self, scanner: Scanner, sink: CallSink, *, is_bare: bool = False) -> Reading[bool]:
         """Reads a turn's calls, from the opener to the closer. Calls that are bare have no opener.
@@ -145,6 +154,8 @@ class CallFormat:
                 code="invalid_schema",
                 param="tools",
             )
+        if expression is None:
+            logger.warning("A forced call's arguments are left free, since the model's syntax cannot hold its schema")
         return expression or str(self.arguments.grammar(builder, ANY_OBJECT))
 
 

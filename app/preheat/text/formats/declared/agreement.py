@@ -6,52 +6,68 @@ patterns cannot, since they decide only once a region is whole.
 
 from dataclasses import replace
 
-from preheat.text.detection import PROBE_TOOLS, Detection, summarize
+from preheat.text.detection import PROBE_TOOLS, Detection, Summary, summarize
+from preheat.text.formats.calls import CallFormat
 from preheat.text.formats.declared.parser import DeclaredParser
 from preheat.text.formats.declared.template import ResponseTemplate
-from preheat.text.formats.derivation import reply_of
 from preheat.text.formats.probes import ANSWER, THOUGHT
+from preheat.text.formats.spelling import NAME
 from preheat.text.parser import ReplyParser
 from preheat.text.tool_format import ToolFormat
+
+_UNSPOKEN_CALLS = CallFormat("<no_such_marker>", NAME)
+"""With this format, the parser of the declared text finds no calls, so that any come from the template itself."""
 
 
 def with_declared_template(detection: Detection, template: ResponseTemplate) -> ToolFormat:
     """Returns the model's format, given what was derived from its chat template and what it declares."""
     derived = detection.tool_format
-    if _is_same_format(detection, template):
+    has_same_calls = not template.has("calls") or (derived.is_native and _reads_calls_alike(detection, template))
+    if has_same_calls and _reads_answers_alike(detection, template) and not template.has_several_openers:
         return derived
     # The template's patterns may read calls that the chat template writes in a way that we cannot derive.
     reads_own_calls = template.has("calls") and detection.lists_tools and detection.writes_calls
-    is_native = derived.is_native or reads_own_calls
-    return replace(derived, is_native=is_native, declared=template, has_call_grammar=is_native == derived.is_native)
+    return replace(
+        derived, is_native=derived.is_native or reads_own_calls, declared=template, has_call_grammar=has_same_calls
+    )
 
 
-def _is_same_format(detection: Detection, template: ResponseTemplate) -> bool:
-    """Returns whether the template reads each kind of turn as the derived format does."""
-    derived, prober = detection.tool_format, detection.prober
-    framing = derived.framing
-    opening = prober.generation_prompt()
-    opens_reasoning = framing.is_reasoning_opened_by(opening)
-    answer_lead = "".join(framing.answer_openers[:1])
-    thought = ""
-    if framing.reasoning and template.has("reasoning"):
-        opener, closer = framing.reasoning
-        thought = f"{'' if opens_reasoning else opener}{THOUGHT}{closer}{framing.message_opener}"
-    elif template.has("reasoning") or opens_reasoning:
+def _reads_answers_alike(detection: Detection, template: ResponseTemplate) -> bool:
+    framing = detection.tool_format.framing
+    if template.has("reasoning") and framing.reasoning is None:
         return False
-    replies = [(thought + answer_lead + ANSWER, "")]
-    if template.has("calls"):
-        if not derived.is_native:
-            return False
-        call = reply_of(prober.calls(), prober)
-        call = call[max(call.find(derived.calls.trigger), 0) :]
-        ending = derived.calls.ending
-        replies.append((thought + (call.partition(ending)[0] if ending else call), ending))
+    reply = _thought(detection, template) + "".join(framing.answer_openers[:1]) + ANSWER
+    derived, declared = _readings(detection, template, reply)
+    return derived == declared
 
-    for reply, end_marker in replies:
-        parser = ReplyParser(derived, 0, PROBE_TOOLS, starts_in_reasoning=opens_reasoning)
-        declared = DeclaredParser(template, opening, ReplyParser(ToolFormat(), 0, PROBE_TOOLS))
-        declared_deltas = declared.push(reply) + declared.push(end_marker, is_last=True)
-        if summarize(declared_deltas) != summarize(parser.push(reply, is_last=True)):
-            return False
-    return not template.has_several_openers
+
+def _reads_calls_alike(detection: Detection, template: ResponseTemplate) -> bool:
+    calls = detection.tool_format.calls
+    reply = _thought(detection, template) + calls.cut_from(detection.prober.calls())
+    (*_, derived), (*_, declared) = _readings(detection, template, reply, calls.ending)
+    return derived == declared
+
+
+def _thought(detection: Detection, template: ResponseTemplate) -> str:
+    """Returns reasoning in the derived framing, if the prompt calls for that or the template has a field for it."""
+    framing = detection.tool_format.framing
+    prompt = detection.prober.generation_prompt()
+    is_opened = framing.is_reasoning_opened_by(prompt)
+    if framing.reasoning is None or not (is_opened or template.has("reasoning")):
+        return ""
+    opener, closer = framing.reasoning
+    if prompt.rstrip().endswith(closer):  # the template has turned the reasoning off
+        return ""
+    return f"{'' if is_opened else opener}{THOUGHT}{closer}{framing.message_opener}"
+
+
+def _readings(
+    detection: Detection, template: ResponseTemplate, reply: str, end_marker: str = ""
+) -> tuple[Summary, Summary]:
+    """Returns what the derived format makes of a reply, and what the template does."""
+    prompt = detection.prober.generation_prompt()
+    starts_in_reasoning = detection.tool_format.framing.is_reasoning_opened_by(prompt)
+    derived = ReplyParser(detection.tool_format, 0, PROBE_TOOLS, starts_in_reasoning=starts_in_reasoning)
+    declared = DeclaredParser(template, prompt, ReplyParser(ToolFormat(_UNSPOKEN_CALLS), 0, PROBE_TOOLS))
+    declared_deltas = declared.push(reply) + declared.push(end_marker, is_last=True)
+    return summarize(derived.push(reply, is_last=True)), summarize(declared_deltas)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from preheat.chat import Schema
@@ -18,6 +19,14 @@ Call = tuple[str, dict[str, Any]]
 _PLACEHOLDER = re.compile(r"\{(\w+(?:\.\w+)*)\}")
 _FUNCTION_NAME = re.compile(r"[\w.\-]{0,256}")
 _UNTYPED_CONTENTS = ("xml-inline", "kv-lines")
+
+
+@dataclass(frozen=True)
+class _Reparsed:
+    """This is a value between tags, with the text that it was parsed from, which a string parameter is to keep."""
+
+    value: Any
+    text: str
 
 
 def parse_calls(
@@ -51,14 +60,6 @@ def _call(function: Mapping[str, Any], schema: Schema, *, is_untyped: bool) -> C
         if isinstance(value, str) and types and (is_untyped or "string" not in types):
             arguments[key] = typed_value(value, types)
     return function["name"], arguments
-
-
-class _Reparsed:
-    """This is a value between tags, with the text that it was parsed from, which a string parameter is to keep."""
-
-    def __init__(self, value: Any, text: str) -> None:
-        self.value = value
-        self.text = text
 
 
 def _unwrapped(value: Any) -> Any:
