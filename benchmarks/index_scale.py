@@ -79,7 +79,7 @@ def time_look_ups(caches: Sequence[PrefixCache], prompt: Sequence[int]) -> None:
 
 
 def time_evictions(num_pages: int) -> None:
-    """Prints the mean time of an eviction from a RAM tier in which every page is a leaf, which is its worst case."""
+    """Prints the CPU time of an eviction from a RAM tier in which every page is a leaf, which is its worst case."""
     context = CacheContext()
     page = np.zeros((PAGE_SIZE, _LAYOUT.token_bytes), np.uint8)
     ram = RamTier(context, num_pages * page.nbytes)
@@ -90,10 +90,10 @@ def time_evictions(num_pages: int) -> None:
         for _ in range(2 if number % 10 == 0 else 1):  # With some reuse, the policy has a forecast to consult.
             connector.store(write_context, [number] * PAGE_SIZE, lambda _: page)
     ram.make_room(_NAMESPACE.tenant, page.nbytes)  # This computes the forecast.
-    start = time.perf_counter()
+    start = time.process_time()
     for evicted in range(_LAYOUT.run_pages, _EVICTIONS + 1, _LAYOUT.run_pages):  # A tier is written a run at a time.
         ram.make_room(_NAMESPACE.tenant, evicted * page.nbytes)
-    print(f"{num_pages:9,} leaves: eviction {(time.perf_counter() - start) / _EVICTIONS * 1e6:.0f} µs")
+    print(f"{num_pages:9,} leaves: eviction {(time.process_time() - start) / _EVICTIONS * 1e6:.0f} µs")
 
 
 def main() -> None:

@@ -53,8 +53,8 @@ def test_on_agents_the_policy_closes_two_fifths_of_the_gap_to_the_optimum_at_any
     assert 0.4 <= compare(trace, tier, 100, 1).gap_closed < 1
 
 
-def test_of_two_conversations_without_tools_the_slower_one_is_evicted():
-    """Each stays for 30 turns, and any two fit. So only a conversation's own pace tells which to keep."""
+def test_without_tools_a_conversations_own_pace_tells_whether_to_keep_it():
+    """Fast and slow conversations of one size each stay for 30 turns, and only two of them fit."""
     rng = random.Random(0)
     trace = []
     for number in range(40):

@@ -102,6 +102,7 @@ class SlotCache:
         return hits
 
     async def _bring_prefix(self, slot: Slot, prompt: SlotPrompt, cached: int) -> Counter[str]:
+        """Saves what the prompt would displace, and then restores its prefix, keeps the slot, or clears it."""
         if self._is_expired(slot):
             slot.contents = None
         if self.transfers:
