@@ -8,6 +8,7 @@ import math
 import re
 import string
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -133,15 +134,18 @@ class Qwen35Shape(NamedTuple):
 TINY_QWEN35 = Qwen35Shape(4, 128, 128, 2, 1, 64, 1, 2, 32)
 
 
-def _token_type(token):
-    if token == '<|"|>':  # Gemma 4's quotation mark, which its converter leaves visible
+def _token_type(token, visible):
+    if token in visible or token == '<|"|>':  # Gemma 4's quotation mark, which its converter leaves visible
         return gguf.TokenType.USER_DEFINED
     is_special = len(token) > 4 and token[0] + token[-1] == "<>"
     return gguf.TokenType.CONTROL if is_special else gguf.TokenType.NORMAL
 
 
-def start_model(path, architecture, header, tokens, merges, pre_tokenizer, template):
-    """Returns a writer that has the model's settings and tokenizer, and no tensors yet."""
+def start_model(path, architecture, header, tokens, merges, pre_tokenizer, template, visible=()):
+    """Returns a writer that has the model's settings and tokenizer, and no tensors yet.
+
+    The `visible` tokens are added tokens that are not special, as Qwen's `<tool_call>` is.
+    """
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in header.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
@@ -149,7 +153,7 @@ def start_model(path, architecture, header, tokens, merges, pre_tokenizer, templ
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(tokens)
-    writer.add_token_types(list(map(_token_type, tokens)))
+    writer.add_token_types([_token_type(token, visible) for token in tokens])
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
@@ -163,7 +167,7 @@ def stays_float32(name):
     return "norm" in name or "conv.conv" in name or "conv1d" in name
 
 
-def _write_weights(writer, path, tensors):
+def write_weights(writer, path, tensors):
     """Adds the tensors, as float16 where that is allowed, and finishes the file."""
     dtypes = (np.float32 if stays_float32(name) else np.float16 for name in tensors)
     with ThreadPoolExecutor() as threads:
@@ -181,9 +185,16 @@ def finish_model(writer, path):
     return path
 
 
+@cache
 def _byte_tokens():
     """Returns the spellings of the 256 bytes in a byte-level vocabulary."""
     return Tokenizer.from_file(tiny("qwen3") / "tokenizer.json").compile().decode_tokens(list(range(256)))
+
+
+def byte_level_spelling(text):
+    """Returns the spelling of a token with this text in a byte-level vocabulary."""
+    spellings = dict(zip(_BYTE_ORDER, _byte_tokens(), strict=True))
+    return "".join(spellings[byte] for byte in text.encode())
 
 
 def _tiny_settings(context):
@@ -238,10 +249,10 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), 
     writer = start_model(path, architecture, header, tokens, ["~ ~"], "gpt-2", template)
     if architecture == "qwen35":
         TINY_QWEN35.add_decay(writer)
-    return _write_weights(writer, path, tensors)
+    return write_weights(writer, path, tensors)
 
 
-def _unique_pieces(text, markers):
+def unique_pieces(text, markers):
     """Cuts text into its markers, and pieces of a few characters of which no two are the same."""
     pieces = []
     for part in re.split(f"({'|'.join(map(re.escape, markers))})", text):
@@ -263,9 +274,8 @@ def write_scripted(path, template, markers, reply):
     The `markers` are special tokens. One that comes twice has two followers, so run the model with a presence penalty.
     """
     tokens = [*_byte_tokens(), "~~", "<|im_start|>", "<|im_end|>", *markers]
-    spelling = dict(zip(_BYTE_ORDER, tokens, strict=False))
-    pieces = _unique_pieces(reply, markers)
-    script = [piece if piece in markers else "".join(spelling[byte] for byte in piece.encode()) for piece in pieces]
+    pieces = unique_pieces(reply, markers)
+    script = [piece if piece in markers else byte_level_spelling(piece) for piece in pieces]
     tokens += [piece for piece in script if piece not in markers]
 
     # The layer does nothing. Each piece is embedded on a dimension of its own, which the output matrix maps to the
@@ -279,7 +289,7 @@ def write_scripted(path, template, markers, reply):
     tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in _llama_layer_shapes(128, 128, 64).items()}
     tensors |= {"token_embd": embeddings, "output_norm": np.ones(128), "output": output}
     header = _tiny_settings(4096) | {"block_count": 1}
-    return _write_weights(start_model(path, "llama", header, tokens, ["~ ~"], "gpt-2", template), path, tensors)
+    return write_weights(start_model(path, "llama", header, tokens, ["~ ~"], "gpt-2", template), path, tensors)
 
 
 def write_encoder(path, *, ranks=False):
@@ -367,7 +377,7 @@ def convert(folder, path):
             if name in ("attn_q", "attn_k"):  # llama.cpp rotates neighbouring dimensions, not the two halves
                 values = values.reshape(-1, 2, shape.head_size // 2, width).swapaxes(1, 2).reshape(size)
             tensors[f"blk.{layer}.{name}"] = values
-    return _write_weights(start_model(path, "llama", header, *smollm_text(folder)), path, tensors)
+    return write_weights(start_model(path, "llama", header, *smollm_text(folder)), path, tensors)
 
 
 def smollm_text(folder):
