@@ -210,6 +210,8 @@ class Divergence:
     cached_after: str | None
     """The other prompt has this text in place of `after`."""
     finding: Finding | None = None
+    is_new_question: bool = False
+    """This is True if the user only asks something else, which no cache could have had."""
 
     @classmethod
     def between(

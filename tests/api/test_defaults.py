@@ -67,3 +67,12 @@ def test_a_default_goes_where_the_api_has_the_field_and_leaves_the_body_as_it_wa
     assert (filled, body) == ({"reasoning": {"summary": "auto", "effort": "none"}}, {"reasoning": {"summary": "auto"}})
     assert with_defaults({"reasoning": 7}, NO_THINKING[0], RESPONSES.default_paths) == {"reasoning": 7}
     assert with_defaults({}, NO_THINKING[0] | NO_THINKING[1], COMPLETIONS.default_paths) == {}
+
+
+def test_a_messages_body_overrules_only_the_defaults_that_it_speaks_of():
+    defaults = {"parallel_tool_calls": False, "chat_template_kwargs": {"reasoning_effort": "low"}}
+    fields = {"messages": user("Hello"), "tool_choice": {"type": "auto"}, "output_config": {"effort": "high"}}
+    request = MESSAGES.translator(
+        TranslatorInput(with_defaults(fields, defaults, MESSAGES.default_paths), "any", 10)
+    ).request
+    assert (request.constraint.parallel, request.prompts[0].variables) == (False, {"reasoning_effort": "high"})

@@ -2,6 +2,7 @@
 
 import pytest
 
+from preheat.frontend.text_model import read_text_model
 from tests.support.chat import ask, cached, explain, fresh_key, post, prompt_tokens, user, words
 from tests.support.models import tiny
 from tests.support.server import Server, bearer, wait_until
@@ -44,6 +45,15 @@ def test_a_divergence_is_located_inside_a_token_of_several_characters(smollm2_se
     ask(smollm2_server, key, messages=dated("Saturday", " Today is "), max_tokens=1)
     divergence = explain(smollm2_server, key, messages=dated("Sunday", " Today is "))["divergence"]
     assert (divergence["place"], divergence["character"]) == ("messages[0].content", len(" Today is S"))
+
+
+def test_the_same_text_in_other_tokens_is_no_divergence(smollm2, smollm2_server):
+    key = fresh_key()
+    tokenizer = read_text_model(smollm2).tokenizer
+    letter_by_letter = [*tokenizer.encode_raw(RULES), *map(tokenizer.token_id, "Saturday")]
+    smollm2_server.http.post("/v1/completions", json={"prompt": letter_by_letter, "max_tokens": 0}, headers=bearer(key))
+    assert explain(smollm2_server, key, prompt=f"{RULES}Saturday and more")["reason"] == "first_seen"
+    assert explain(smollm2_server, key, prompt=f"{RULES}Sunday and more")["reason"] == "diverged"
 
 
 def test_a_change_at_the_first_character_is_told_apart_from_an_unrelated_prompt(server):

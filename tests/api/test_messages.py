@@ -286,7 +286,7 @@ def test_what_the_model_cannot_get_is_named_and_the_rest_is_kept():
     question, call, failure, follow_up = translator.request.prompts[0].messages
     assert question.content == "Notes\nRain.\nNews\npaper\nSun."
     assert (call.tool_calls[0].name, failure.tool_call_id, follow_up.content) == ("weather", "call_1", "Try again.")
-    assert failure.content.startswith("Error: No.\n[An image was left out")
+    assert failure.content.startswith("Error: No.\n[An image or a file was left out")
     skipped = ["thinking.budget_tokens", "tools[0]", "messages[1].content[0]", "messages[3].content[0].content[1]"]
     assert translator.skipped == skipped
 

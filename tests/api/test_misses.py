@@ -82,8 +82,10 @@ def test_places_are_ranked_by_the_tokens_that_they_lost(server):
     key = fresh_key()
     for time in ("09:41", "09:57", "10:03"):
         ask(server, key, messages=dated(time))
-    for question in ("Goodbye", "What now?", "Thanks", "More"):
-        ask(server, key, messages=[dated("10:03")[0], *user(question)])
+    for number in range(4):  # new questions cost the most, and are no loss
+        ask(server, key, messages=[dated("10:03")[0], *user(words(1200, number))])
+    for number in range(5):
+        ask(server, key, messages=[dated("10:03")[0], *user(f"Question {number}: what is the meaning of this?")])
     timestamp, question = own_costliest(server, key)
     assert (timestamp["place"], timestamp["requests"]) == ("messages[0].content", 2)
     assert (question["place"], question["requests"], "suggestion" in question) == ("messages[1].content", 4, False)

@@ -109,6 +109,8 @@ def test_replayed_reasoning_is_read_in_every_spelling(replayed):
     "fields",
     [
         {"enable_thinking": False},
+        {"thinking": False},
+        {"reasoning": "none"},
         {"reasoning": {"enabled": False}},
         {"reasoning": {"effort": "none"}},
         {"thinking": {"type": "disabled"}},

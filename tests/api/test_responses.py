@@ -212,11 +212,13 @@ def test_a_tool_in_a_namespace_is_called_under_its_own_names_and_the_next_turn_h
     assert (call.type, call.namespace, call.name) == (item_type, "mcp__maps__", tool["name"])
     assert first.tools[0].tools[1].name == "dial"
 
+    replayed = call.to_dict()
     result = {"type": f"{item_type}_output", "call_id": call.call_id, "output": "Rain"}
-    second = respond(
-        tiny_server, key, input=[*user("Hello"), call.to_dict(), result], **fields | {"max_output_tokens": 1}
-    )
-    assert cached_input(second) >= first.usage.total_tokens - 1
+    second = respond(tiny_server, key, input=[*user("Hello"), replayed, result], **fields | {"max_output_tokens": 1})
+    assert cached_input(second) >= first.usage.input_tokens
+    del replayed["namespace"]  # the model knows the tool by one name, which has the namespace in it
+    plain = respond(tiny_server, key, input=[*user("Hello"), replayed, result], **fields | {"max_output_tokens": 1})
+    assert second.usage.input_tokens - plain.usage.input_tokens == len("mcp__maps__")
 
 
 def test_a_hosted_tool_is_skipped_and_named_unless_it_is_forced(tiny_server):
@@ -248,3 +250,15 @@ def test_truncation_is_named_only_when_the_prompt_would_need_it(tiny_server):
     assert respond(tiny_server, truncation="auto").truncation == "auto"
     error = refusal(send(tiny_server, truncation="auto", input="a" * 5000))
     assert (error["param"], error["code"]) == ("truncation", "context_length_exceeded")
+
+
+def test_what_a_model_cannot_read_in_the_history_is_skipped_and_named(tiny_server):
+    reasoning = {"type": "reasoning", "summary": [], "encrypted_content": "AAAA"}
+    call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+    output = {
+        "type": "function_call_output",
+        "call_id": "1",
+        "output": [{"type": "input_image", "image_url": "data:,"}],
+    }
+    response = send(tiny_server, input=[*user("Look."), reasoning, call, output]).raise_for_status()
+    assert response.headers["x-preheat-skipped"] == "input[1].encrypted_content, input[3].output[0]"

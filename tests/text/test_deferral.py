@@ -60,7 +60,7 @@ def test_no_text_is_lost_and_every_piece_still_knows_its_place():
         fields = ["\n".join(generator.choices(lines, k=generator.randint(1, 5))) for _ in range(3)]
         parts = [{"type": "text", "text": field, "cache_control": {}} for field in fields[:2]]
         original = parse([system(parts), *user(fields[2])])
-        deferred = defer_lines(original, LineSplitter(["Time"]))
+        deferred = defer_lines(original, LineSplitter(["Time", "(?s)é.*?東"]))
         assert "Time" not in deferred.messages[0].content
         assert Counter("\n".join(texts(deferred)).split()) == Counter("\n".join(texts(original)).split())
         by_path = dict(
@@ -77,6 +77,20 @@ def test_no_text_is_lost_and_every_piece_still_knows_its_place():
                 )
         if deferred.messages[0].text_parts:
             assert deferred.messages[0].text_parts[-1].source.ttl
+
+
+@pytest.mark.parametrize(
+    ("patterns", "kept", "moved"),
+    [
+        ([r"(?s)^<notes>.*?^</notes>", "^Time"], "Rules\n\nMore", "Time: 1\n<notes>\nTime: 2\n</notes> é"),
+        ([r"(?s)^<notes>.*"], "Rules\n\nTime: 1", "<notes>\nTime: 2\n</notes> é\nMore"),
+        ([r"^Time: .*\n"], "Rules\n\n<notes>\n</notes> é\nMore", "Time: 1\nTime: 2"),
+        ([r"^\s*Time: 1[^x]*", r"^<notes>[^\n]*"], "Rules\n\nTime: 2\n</notes> é\nMore", "Time: 1\n<notes>"),
+    ],
+)
+def test_a_pattern_matches_across_lines_only_if_it_asks_to(patterns, kept, moved):
+    messages = [system("Rules\n\nTime: 1\n<notes>\nTime: 2\n</notes> é\nMore"), *user("Hello")]
+    assert texts(defer_lines(parse(messages), LineSplitter(patterns))) == [kept, f"{moved}\n\nHello"]
 
 
 def test_a_conversation_with_no_user_message_keeps_its_lines():
@@ -115,7 +129,7 @@ def test_a_pattern_that_would_backtrack_for_ever_ends():
         ("(a", r"missing \)"),
         ("(?=a)", "no look-around"),
         (r"(a)\1", "no back-reference"),
-        (r"^Time: .*\n", "line break"),
+        (r"^\QTime (UTC): ", "not closed"),
         ("", "every line"),
         (".*", "every line"),
         (r"(\pL{1000})", "too large"),
@@ -157,3 +171,14 @@ def test_a_suggested_pattern_matches_the_line_whatever_its_value_and_no_other(fi
 def test_every_line_with_the_changed_value_gets_a_pattern():
     text = f"Directory: /home/a/one\n{RULES}\nRoot folder: /home/a/one\nNotes are in /home/a/one/notes."
     assert suggest_patterns(text, text.index("one")) == ("^Directory: ", "^Root folder: ", "^Notes are in ")
+
+
+def test_a_line_that_is_only_a_path_is_known_by_its_fixed_folders():
+    text = "## Rules\nNotes go to /home/.agent/shop/notes/.\n## /home/.agent/shop/notes/INDEX.md\n## End"
+    assert suggest_patterns(text, text.index("shop")) == ("^Notes go to ", r"^## /home/\.agent/")
+
+
+@pytest.mark.parametrize("line", ["09:57" + "," * 100_000, "Now" + " " * 100_000 + "09:57"])
+def test_a_pattern_for_a_huge_line_is_short(line):
+    [pattern] = suggest_patterns(f"{line}\n{RULES}", line.index("57"))
+    assert len(check_line_pattern(pattern)) < 500

@@ -25,7 +25,11 @@ def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any], paths:
         return fields
     # Thinking has several spellings, and a default in one must not overrule the client in another.
     sets_thinking = _lookup(fields, "thinking.type") not in (None, "adaptive")
+    sets_thinking = sets_thinking or any(isinstance(fields.get(name), bool | str) for name in ("thinking", "reasoning"))
     sets_thinking = sets_thinking or any(_lookup(fields, path) is not None for path in _THINKING_PATHS)
+    overruled = set(_THINKING_PATHS) if sets_thinking else set()
+    if _lookup(fields, "output_config.effort") is not None:  # Claude Code always sends one, so it turns nothing on
+        overruled.add("chat_template_kwargs.reasoning_effort")
     result = dict(fields)
     for name, value in defaults.items():
         own_paths = paths.get(name, (name,))
@@ -38,7 +42,7 @@ def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any], paths:
         else:
             values_by_path = {tuple(own_paths[0].split(".")): value}  # type: ignore[dict-item]
         for path, item in values_by_path.items():
-            if not (sets_thinking and ".".join(path) in _THINKING_PATHS):
+            if ".".join(path) not in overruled:
                 _set_default(result, path, item)
     return result
 

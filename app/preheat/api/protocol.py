@@ -125,7 +125,10 @@ MESSAGES = Protocol(
     relay=None,
     is_bridged=True,
     envelope=messages_request.MessagesEnvelope,
-    default_paths={"stop": ("stop_sequences", "stop"), "parallel_tool_calls": ("parallel_tool_calls", "tool_choice")},
+    default_paths={
+        "stop": ("stop_sequences", "stop"),
+        "parallel_tool_calls": ("parallel_tool_calls", "tool_choice.disable_parallel_tool_use"),
+    },
     errors=ANTHROPIC_ERRORS,
     schema_fields=("tools", "output_config", "output_format"),
     recognizes=messages_request.is_messages_body,

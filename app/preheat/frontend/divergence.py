@@ -5,13 +5,13 @@ the difference, and finds a place near the prompt's end with no second rendering
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
-from itertools import islice
+from itertools import islice, takewhile
 from typing import get_args
 
 from preheat.cache import LookupResult
-from preheat.chat import Conversation, Message, Role, Source
+from preheat.chat import Conversation, Role, Source
 from preheat.events import Divergence, Finding
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor
@@ -31,6 +31,7 @@ _CONTEXT_TOKENS = 64  # this many tokens before the difference are decoded, to b
 _ANCHOR_CHARACTERS = 12  # the text on each side of the difference, by which it is found in the rendered prompt
 _SAMPLE_OFFSET_TOKENS = 16  # the sample that tells an edited prompt from a new one starts this far past the difference
 _SAMPLE_TOKENS = 32
+_NEXT_TOOL_CHARACTERS = 2  # a template may write little more than this of a tool before the tool's own text
 _MAX_SEARCHED_PARTS = 32
 _MAX_TRIES_FOR_A_PART = 8
 _ROLE_NAMES = (*get_args(Role), "model")
@@ -81,7 +82,10 @@ def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: Loo
     """Returns where a prompt leaves the cached one that `lookup` found, or None if the two are unrelated."""
     codec = processor.codec
     difference = _Difference.decode(codec, engine_request.tokens, lookup)
-    is_related = lookup.known_tokens >= _MAX_PREAMBLE_TOKENS or _agrees_after_difference(engine_request, lookup)
+    if not difference.cached_rest:  # the same text: a model does not always cut its reply as the tokenizer does
+        return None
+    agrees_later = _agrees_after_difference(engine_request, lookup)
+    is_related = agrees_later or lookup.known_tokens >= _MAX_PREAMBLE_TOKENS
     conversation = engine_request.conversation
     if conversation is None:
         return _locate_in_raw_prompt(engine_request, difference, is_related=is_related)
@@ -94,20 +98,25 @@ def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: Loo
         return difference.at(engine_request.request.prompt_field) if is_related else None
 
     # What the template writes between two spans counts for the later one, and what it writes after all for the last.
-    index = next((index for index, span in enumerate(spans) if offset <= span.end), len(spans) - 1)
+    index = next((index for index, span in enumerate(spans) if _reaches(span, offset)), len(spans) - 1)
     span = spans[index]
     if offset < span.start and _has_written_date(codec, text, offset):
         return difference.at("chat_template", finding=Finding("template_date"))
-    is_after_last_tool = index > 0 and offset < span.start and _is_tool(spans[index - 1]) and not _is_tool(span)
-    if is_after_last_tool or _has_lost_its_tools(processor, conversation, difference, offset, span):
+    if _has_lost_a_tool(processor, conversation, spans[max(index - 1, 0) : index + 2], span, offset, difference):
         return difference.at("tools")
 
     finding = _examine(conversation, text, offset, span, difference)
+    is_edited = agrees_later or is_edit(
+        text[span.start : span.end], max(offset - span.start, 0), difference.cached_rest
+    )
     is_related = is_related or index > 0 or offset >= span.end or (finding is not None and _is_tool(span))
-    if not (is_related or is_edit(text[span.start : span.end], max(offset - span.start, 0), difference.cached_rest)):
+    if not (is_related or is_edited):
         return None
     character = span.character(offset)
-    return difference.at(span.source.json_path, None if character is None else span.source.offset + character, finding)
+    divergence = difference.at(
+        span.source.json_path, None if character is None else span.source.offset + character, finding
+    )
+    return replace(divergence, is_new_question=not is_edited and _is_unanswered(conversation, span))
 
 
 def _locate_in_raw_prompt(
@@ -181,26 +190,47 @@ def _is_tool(span: PromptSpan) -> bool:
     return span.source.json_path.startswith("tools[")
 
 
+def _reaches(span: PromptSpan, offset: int) -> bool:
+    """A text that ends right at the difference may have been cut short. A tool that ends there is whole."""
+    return offset < span.end or (offset == span.end and not _is_tool(span))
+
+
+def _is_unanswered(conversation: Conversation, span: PromptSpan) -> bool:
+    """Says whether a span is in a user's message that no message of the assistant's follows."""
+    last_messages = takewhile(lambda message: message.role != "assistant", reversed(conversation.messages))
+    parts = (part for message in last_messages if message.role == "user" for part in message.text_parts)
+    return any(part.source == span.source for part in parts)
+
+
 def _has_written_date(codec: PromptCodec, text: str, offset: int) -> bool:
     """Says whether the template reads the clock, and has written this year into the line at `offset`."""
     start, end = line_around(text, offset)
     return codec.reads_clock and str(date.today().year) in text[start:end]
 
 
-def _has_lost_its_tools(
-    processor: InputProcessor, conversation: Conversation, difference: _Difference, offset: int, span: PromptSpan
+def _has_lost_a_tool(
+    processor: InputProcessor,
+    conversation: Conversation,
+    neighbours: Sequence[PromptSpan],
+    span: PromptSpan,
+    offset: int,
+    difference: _Difference,
 ) -> bool:
-    """Says whether the request has no tools, and the cached prompt goes on as it would if the request had some."""
-    is_between_texts = offset < span.start or offset == span.end
-    instructions = conversation.messages[: count_leading_instructions(conversation.messages)]
-    is_before_turns = offset < sum(len(message.content) for message in instructions) + _MAX_PREAMBLE_CHARACTERS
-    if conversation.tools or not (is_between_texts and is_before_turns):
+    """Says whether the cached prompt goes on as this one would if it had one more tool. That takes a rendering."""
+    if conversation.tools:
+        is_near_last_tool = any(each.source == conversation.tools[-1].source for each in neighbours)
+        is_possible = is_near_last_tool and (_is_tool(span) or offset <= span.start)
+        expected = difference.cached_rest[:_NEXT_TOOL_CHARACTERS]
+    else:
+        instructions = conversation.messages[: count_leading_instructions(conversation.messages)]
+        is_before_turns = offset < sum(len(message.content) for message in instructions) + _MAX_PREAMBLE_CHARACTERS
+        is_possible = is_before_turns and (offset < span.start or offset == span.end)
+        expected = difference.cached_rest[:_ANCHOR_CHARACTERS]
+    if not is_possible:
         return False
-    expected = difference.cached_rest[:_ANCHOR_CHARACTERS]
-    if len(expected) < _ANCHOR_CHARACTERS:
-        return False
-    with_tools = Conversation((*instructions, Message("user", "?")), (PROBE_TOOL,), conversation.variables)
-    return processor.codec.spelled(processor.renderer.render(with_tools)).startswith(expected, offset)
+    with_one_more = replace(conversation, tools=(*conversation.tools, PROBE_TOOL))
+    text = processor.codec.spelled(processor.renderer.render(with_one_more))
+    return text.startswith(expected, offset)
 
 
 def _examine(

@@ -34,8 +34,8 @@ class MissDiagnosis:
         """Begins to locate the difference, if the cache holds a prompt that goes on in another way."""
         if lookup is self.lookup:
             return
-        self.cancel()
         self.lookup = lookup
+        self._divergence = None  # a keep-alive may be waiting for the old one, so that is left to finish
         cacheable = min(self._engine_request.write_options.max_cached_tokens, len(self._engine_request.tokens))
         if lookup.other_continuation and lookup.known_tokens < cacheable:
             self._divergence = asyncio.create_task(self._locate(lookup))
@@ -43,7 +43,6 @@ class MissDiagnosis:
     def cancel(self) -> None:
         if self._divergence:
             self._divergence.cancel()
-            self._divergence = None
 
     async def result(
         self, lookup: LookupResult, length: int, cached: int

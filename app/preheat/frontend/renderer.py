@@ -2,13 +2,16 @@
 
 import secrets
 from dataclasses import replace
+from typing import get_args
 
-from preheat.chat import Conversation
+from preheat.chat import Conversation, Message
+from preheat.config.settings import ReasoningEffort
 from preheat.errors import InvalidRequest
 from preheat.frontend.prompt_codec import PromptCodec
 from preheat.frontend.reply_reading import ReplyReading
-from preheat.text.message_order import Accepts, ShapeProbes, fit_roles, unrendered_texts
+from preheat.text.message_order import Accepts, ShapeProbes, fit_roles, join_unanswered_calls, unrendered_texts
 
+_EFFORT = "reasoning_effort"
 _END_MARK = f"{secrets.token_hex(12)}end"  # letters and digits, which no template escapes
 
 
@@ -20,11 +23,17 @@ class Renderer:
         self._reply_reading = reply_reading
         self._probes_without_tools = ShapeProbes(self._render_probe, with_tools=False)
         self._probes_with_tools = ShapeProbes(self._render_probe, with_tools=True)
+        self._refused_by_effort: dict[object, bool] = {}
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Returns the conversation with its tools and its order of roles in a shape that the template accepts."""
+        conversation = replace(conversation, messages=join_unanswered_calls(conversation.messages))
         conversation = self._reply_reading.tool_format.adapt(conversation)
-        return replace(conversation, messages=fit_roles(conversation.messages, self._accepts(conversation)))
+        variables = conversation.variables
+        if self._refuses_effort(conversation):
+            variables = {name: value for name, value in variables.items() if name != _EFFORT}
+        messages = fit_roles(conversation.messages, self._accepts(conversation))
+        return replace(conversation, messages=messages, variables=variables)
 
     def render(self, conversation: Conversation) -> str:
         """Returns the prompt. It ends with the opening of a new turn, or inside a message that is to be continued."""
@@ -40,10 +49,24 @@ class Renderer:
         return prompt
 
     def unrendered(self, conversation: Conversation) -> list[str]:
-        """Returns the JSON paths of the texts for which the template has no place."""
-        if not self._reply_reading.tool_format.is_native:  # calls are then text themselves
-            return []
-        return unrendered_texts(conversation.messages, self._accepts(conversation))
+        """Returns the JSON paths of the texts and options for which the template has no place."""
+        skipped = [_EFFORT] if self._refuses_effort(conversation) else []
+        if self._reply_reading.tool_format.is_native:  # otherwise calls are text themselves
+            skipped += unrendered_texts(conversation.messages, self._accepts(conversation))
+        return skipped
+
+    def _refuses_effort(self, conversation: Conversation) -> bool:
+        """Says whether the template fails on the request's reasoning effort, which agents send whatever the model."""
+        effort = conversation.variables.get(_EFFORT)
+        if effort not in get_args(ReasoningEffort) or _EFFORT not in self._codec.template:
+            return False
+        if effort not in self._refused_by_effort:
+            try:
+                self._codec.render(Conversation((Message("user", "?"),), variables={_EFFORT: effort}))
+                self._refused_by_effort[effort] = False
+            except InvalidRequest:
+                self._refused_by_effort[effort] = True
+        return self._refused_by_effort[effort]
 
     def _accepts(self, conversation: Conversation) -> Accepts:
         has_tools = conversation.tools or any(message.tool_calls for message in conversation.messages)

@@ -61,6 +61,9 @@ class Miss:
             return None
         # New tokens are the reason only where nothing else is, since nothing can be done about them.
         reason = max(counts, key=lambda cause: (cause != "first_seen", counts[cause]))
+        new_tokens = counts.get("first_seen", 0)
+        if divergence and divergence.is_new_question:
+            new_tokens += counts.get("diverged", 0)
         return cls(
             request_id,
             time.time(),
@@ -70,9 +73,14 @@ class Miss:
             reason,
             prompt_tokens,
             lost_tokens,
-            counts.get("first_seen", 0),
+            new_tokens,
             divergence,
         )
+
+    @property
+    def was_avoidable(self) -> bool:
+        is_new_question = self.reason == "diverged" and self.divergence and self.divergence.is_new_question
+        return not (self.reason == "first_seen" or is_new_question)
 
     @property
     def place(self) -> str | None:
@@ -110,7 +118,7 @@ class MissRecord:
         if not is_final:
             return
         self._by_prompt.put(tenant, (miss.scope_key, miss.model, prompt_key), miss)
-        if miss.reason != "first_seen":
+        if miss.was_avoidable:
             key = (miss.scope_key, miss.model, miss.reason, miss.place)
             place = CostlyPlace(miss, 1, (miss.lost_tokens or 0) - miss.new_tokens)
             self._by_place.put(tenant, key, _add(self._by_place.get(tenant, key), place))

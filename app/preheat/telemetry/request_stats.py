@@ -112,6 +112,7 @@ class RequestStats:
                 self.completion_tokens += 1
                 self.first_token = self.first_token or time.monotonic() - self.began
         elif isinstance(event, UpstreamUsage):
+            self.was_refused = False  # an earlier try may have been
             self.id = event.request_id or self.id
             self.prompt_tokens = event.tokens
             self.hits = None if event.cached is None else {"upstream": event.cached}

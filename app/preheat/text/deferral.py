@@ -4,6 +4,7 @@ What is left of the system text, and the tools after it, are then the same in ev
 depends only on the system text and the first user message, and so it is the same in each turn of a conversation.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,9 +12,11 @@ from itertools import islice
 from preheat.chat import Conversation, Message, Source, TextPart
 from preheat.text.line_patterns import matching_lines
 from preheat.text.messages import count_leading_instructions, join_messages
+from preheat.utils.patterns import spans_lines
 
 MAX_DEFERRED_LINES = 1000
 """This many lines of one request move, and any further ones stay where they are."""
+_MAX_MATCHES_ACROSS_LINES = 64  # the search for each may have to read all the rest of the text
 
 Range = tuple[int, int]
 
@@ -30,7 +33,8 @@ class LineSplitter:
     def split(self, text: str) -> tuple[list[Range], list[Range]]:
         """Returns the ranges that stay, which are to be joined as they are, and the lines that move."""
         lines = matching_lines(text, self.patterns)
-        moved = list(islice(lines, MAX_DEFERRED_LINES - self.moved_lines))
+        limit = _MAX_MATCHES_ACROSS_LINES if any(map(spans_lines, self.patterns)) else MAX_DEFERRED_LINES
+        moved = list(islice(lines, limit - self.moved_lines))
         self.moved_lines += len(moved)
         self.has_left_lines |= next(lines, None) is not None
         kept = []
@@ -59,8 +63,8 @@ def defer_lines(conversation: Conversation, splitter: LineSplitter) -> Conversat
             continue
         kept, moved = splitter.split(instruction.content)
         if moved:
-            lines += (_excerpt(instruction, [line], keeps_breakpoints=False) for line in moved)
-            messages[index] = _excerpt(instruction, kept, keeps_breakpoints=True)
+            lines += (_excerpt(instruction, [line]) for line in moved)
+            messages[index] = _with_breakpoints_of(instruction, _excerpt(instruction, kept))
     if not lines:
         return conversation
     user = messages[first_user]
@@ -68,20 +72,31 @@ def defer_lines(conversation: Conversation, splitter: LineSplitter) -> Conversat
     return replace(conversation, messages=tuple(messages))
 
 
-def _excerpt(message: Message, ranges: Sequence[Range], *, keeps_breakpoints: bool) -> Message:
+def _excerpt(message: Message, ranges: Sequence[Range]) -> Message:
     """Returns the message with only these ranges of its text, each piece of which still knows where it came from."""
-    text_parts: list[TextPart] = []
-    for part in message.text_parts:
-        length = 0  # of the excerpt before the range
-        pieces = []
-        for start, end in ranges:
+    parts = message.text_parts
+    pieces: list[TextPart] = []
+    length = 0  # of the excerpt before the range
+    for start, end in ranges:
+        index = bisect_right(parts, start, key=lambda part: part.end)
+        while index < len(parts) and parts[index].start < end:
+            part = parts[index]
             first, last = max(start, part.start), min(end, part.end)
-            if first < last:
-                source = Source(part.source.json_path, offset=part.source.offset + first - part.start)
-                pieces.append(TextPart(length + first - start, length + last - start, source))
-            length += end - start
-        text_parts += pieces
-        if keeps_breakpoints and part.source.ttl is not None and text_parts:
-            text_parts[-1] = replace(text_parts[-1], source=replace(text_parts[-1].source, ttl=part.source.ttl))
+            source = Source(part.source.json_path, offset=part.source.offset + first - part.start)
+            pieces.append(TextPart(length + first - start, length + last - start, source))
+            index += 1
+        length += end - start
     content = "".join(message.content[start:end] for start, end in ranges)
-    return replace(message, content=content, text_parts=tuple(text_parts))
+    return replace(message, content=content, text_parts=tuple(pieces))
+
+
+def _with_breakpoints_of(original: Message, excerpt: Message) -> Message:
+    """Puts each of a message's cache breakpoints after the last piece that is left of the text before it."""
+    order = {part.source.json_path: index for index, part in enumerate(original.text_parts)}
+    pieces = list(excerpt.text_parts)
+    for index, part in enumerate(original.text_parts):
+        if part.source.ttl is not None:
+            last = bisect_right(pieces, index, key=lambda piece: order[piece.source.json_path]) - 1
+            if last >= 0:
+                pieces[last] = replace(pieces[last], source=replace(pieces[last].source, ttl=part.source.ttl))
+    return replace(excerpt, text_parts=tuple(pieces))

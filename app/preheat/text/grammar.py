@@ -16,7 +16,7 @@ from preheat.text.formats.base import ToolSignature
 from preheat.text.formats.calls import CallFormat
 from preheat.text.formats.framing import Framing
 from preheat.text.grammar_builder import ANY_TEXT, SHORT_GAP, GrammarBuilder, literal
-from preheat.text.schemas import ANY_OBJECT, PARSER_LIMITS, arguments_schema, is_usable, summarize_error
+from preheat.text.schemas import ANY_OBJECT, PARSER_LIMITS, arguments_schema, summarize_error
 from preheat.text.tool_format import ToolFormat
 from preheat.text.vocabulary import Vocabulary
 
@@ -147,5 +147,5 @@ def _answer_opener(builder: GrammarBuilder, framing: Framing) -> str:
 def _signature(tool: Tool, *, must_call: bool) -> ToolSignature:
     """Returns what a call of the tool must fit. A schema fixes the arguments' order, so it applies only if it must."""
     schema = arguments_schema(tool)
-    is_enforced = tool.strict or (must_call and is_usable(schema))
+    is_enforced = tool.strict or must_call
     return ToolSignature(tool.name, schema if is_enforced else ANY_OBJECT, tool.strict)

@@ -14,14 +14,18 @@ from preheat.errors import InvalidRequest
 from preheat.text.messages import count_leading_instructions, join_messages
 
 PROBE_TOOL = Tool("probe", "A tool.", {"type": "object", "properties": {}})
-_PROBE_CALL = ToolCall("a1b2c3d4e", PROBE_TOOL.name, {})  # every template accepts an id of this shape
+_PROBE_ARGUMENT = "probeargument"
+_PROBE_CALL = ToolCall(
+    "a1b2c3d4e", PROBE_TOOL.name, {"key": _PROBE_ARGUMENT}
+)  # every template accepts an id of this shape
 _ROLES: dict[str, Role] = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
 
 
 class Shape(Enum):
     """A shape is something that a template may not accept. Its value lists the conversations that test for it.
 
-    Each letter is the first of a role. A `c` is an assistant's tool call, and a `C` is one with text beside it.
+    Each letter is the first of a role. A `c` is an assistant's tool call. A `C` and a `b` have text beside the
+    call, and the prompt must keep the text of a `C`, and the call of a `b`.
     """
 
     SYSTEM = ("su",)
@@ -34,7 +38,8 @@ class Shape(Enum):
     USER_AFTER_USER = ("uu",)
     ASSISTANT_AFTER_ASSISTANT = ("uaau",)
     USER_AFTER_RESULT = ("uctu",)
-    TEXT_BESIDE_CALL = ("uCt",)
+    TEXT_BESIDE_CALL = ("uCt", "uCtCt")
+    CALL_BESIDE_TEXT = ("ubt",)
 
 
 Accepts = Callable[[Shape], bool]
@@ -67,7 +72,11 @@ class ShapeProbes:
             prompt = self._render(Conversation(messages, self._tools))
         except InvalidRequest:
             return False
-        positions = [prompt.find(message.content) for message in messages if message.content]
+        texts = (
+            _PROBE_ARGUMENT if letter == "b" else message.content
+            for letter, message in zip(letters, messages, strict=True)
+        )
+        positions = [prompt.find(text) for text in texts if text]
         # Some templates write the system text into the last user turn, which is their own way and loses nothing.
         ordered = positions[1:] if messages[0].is_instruction else positions
         return min(positions) >= 0 and ordered == sorted(ordered)
@@ -100,7 +109,19 @@ def fit_roles(messages: Sequence[Message], accepts: Accepts) -> tuple[Message, .
             groups[-1].append(message)
         else:
             groups.append([message])
-    return (*instructions, *map(join_messages, groups))
+    joined = map(join_messages, groups)
+    return (*instructions, *(piece for message in joined for piece in _fit_calls(message, accepts)))
+
+
+def join_unanswered_calls(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Joins to a message with tool calls any further message of the assistant's that comes before their results."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if groups and groups[-1][0].tool_calls and message.role == "assistant":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return tuple(map(join_messages, groups))
 
 
 def unrendered_texts(messages: Sequence[Message], accepts: Accepts) -> list[str]:
@@ -111,6 +132,13 @@ def unrendered_texts(messages: Sequence[Message], accepts: Accepts) -> list[str]
         if message.tool_calls and message.content.strip() and not accepts(Shape.TEXT_BESIDE_CALL)
         for part in message.text_parts
     ]
+
+
+def _fit_calls(message: Message, accepts: Accepts) -> list[Message]:
+    """Gives a message's calls a message of their own, for a template that writes them only where there is no text."""
+    if not (message.tool_calls and message.content) or accepts(Shape.CALL_BESIDE_TEXT):
+        return [message]
+    return [replace(message, tool_calls=()), replace(message, content="", text_parts=(), reasoning=None)]
 
 
 def _keeps_system_text(turns: Sequence[Message], accepts: Accepts) -> bool:
@@ -131,6 +159,6 @@ def _fit_instructions(instructions: Sequence[Message], accepts: Accepts) -> list
 
 
 def _probe_message(letter: str, text: str) -> Message:
-    if letter in "cC":
-        return Message("assistant", text if letter == "C" else "", tool_calls=(_PROBE_CALL,))
+    if letter in "cCb":
+        return Message("assistant", "" if letter == "c" else text, tool_calls=(_PROBE_CALL,))
     return Message(_ROLES[letter], text, tool_call_id=_PROBE_CALL.id if letter == "t" else None)

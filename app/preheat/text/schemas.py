@@ -188,11 +188,6 @@ def unusable_schema(json_path: str, reason: str) -> InvalidRequest:
     return InvalidRequest(message, code="invalid_schema", param=json_path)
 
 
-def is_usable(schema: Schema) -> bool:
-    """Returns whether the schema is within our limits, and llguidance can compile it."""
-    return not exceeded_limit(schema) and not _compiler_error(json_expression(schema))
-
-
 def _compiler_error(expression: str) -> str:
     return summarize_error(LLMatcher.validate_grammar(f"start: {expression}", limits=PARSER_LIMITS))
 

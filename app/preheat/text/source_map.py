@@ -4,6 +4,7 @@ A chat template is a program, so the only way to know is to run it. The conversa
 secret mark at the start of each part, and the marks' positions are carried over to the real prompt.
 """
 
+import json
 import re
 import secrets
 from dataclasses import dataclass, replace
@@ -30,10 +31,12 @@ class PromptSpan:
 
     It is None for a tool or a call, which the template writes in its own way.
     """
+    first_escape: int | None = None
+    """If the template has escaped the text, the prompt's characters no longer count the text's from here on."""
 
     def character(self, offset: int) -> int | None:
         """Converts an offset in the prompt to one in the request's text. Returns None if it lies in no such text."""
-        if self.skipped is None or not self.start <= offset <= self.end:
+        if self.skipped is None or not self.start <= offset <= (self.first_escape or self.end):
             return None
         return self.skipped + offset - self.start
 
@@ -71,7 +74,12 @@ class SourceMap:
             start = _find_start(prompt, part.text, mark.start() - shift, previous_end)
             shift = mark.end() - start
             end = start + common_prefix_length(part.text, prompt[start : start + len(part.text)])
-            found.append((PromptSpan(start, end, part.source, part.skipped), part))
+            span = PromptSpan(start, end, part.source, part.skipped)
+            if end - start < len(part.text):  # the template may have written the text as a JSON string
+                escaped = json.dumps(part.text.rstrip(), ensure_ascii=False)[1:-1]
+                if prompt.startswith(escaped, start):
+                    span = replace(span, end=start + len(escaped), first_escape=end)
+            found.append((span, part))
 
         # So far, the span of a tool or a call has only its name. It goes on, at most to where the next span starts.
         limits = [*(span.start for span, _ in found[1:]), len(prompt)]

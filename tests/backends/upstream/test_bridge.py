@@ -78,6 +78,16 @@ def test_a_real_llama_server_answers_counts_and_continues(bare_llama_server, ans
         assert continued.content[0].text == message.content[0].text
         assert prompt_length(continued) == prompt_length(message) + len("Well")
         assert continued.usage.cache_read_input_tokens >= prompt_length(message) - 1
+        image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+        response = send(
+            server, **fields, messages=[*user("Look."), {"role": "assistant", "content": "Yes."}, *user([result])]
+        )
+        assert (response.status_code, response.headers["x-preheat-skipped"]) == (
+            200,
+            "messages[2].content[0].content[0]",
+        )
+        assert not send(server, **fields, messages=user([image])).is_success
         assert "prompt is too long" in refusal(send(server, messages=user("a" * 20_000))).message
 
 
@@ -113,7 +123,8 @@ def test_an_upstream_is_sent_only_what_its_kind_knows_and_a_header_names_the_res
 
 def test_a_prefill_is_refused_where_the_upstream_would_start_a_new_turn(server, upstreams):
     messages = [*user("Hello"), {"role": "assistant", "content": "Well"}]
-    create(server, model="vllm", messages=messages)
+    upstreams["vllm"].answer = lambda _: (200, {"choices": [{"message": {"content": "Well"}, "finish_reason": "stop"}]})
+    assert create(server, model="vllm", messages=messages).content[0].text == "Well"  # which is new text here
     assert upstreams["vllm"].received[0].body["continue_final_message"] is True
     assert "upstream_kind" in refusal(send(server, model="other", messages=messages)).message
 
@@ -159,3 +170,12 @@ def test_a_stream_that_breaks_off_ends_with_an_error_event(server, upstreams, en
     upstreams["vllm"].answer = lambda _: [TEXT, *ending]
     types = [each["type"] for each in payloads(send(server, model="vllm", stream=True).text.split("\n"))]
     assert (types[-1], "message_stop" in types) == ("error", False)
+
+
+def test_a_limit_that_is_more_than_the_upstreams_room_is_left_out(server, upstreams):
+    refused = (400, {"error": {"message": "This model's maximum context length is 32768 tokens."}})
+    accepted = upstreams["vllm"].answer
+    upstreams["vllm"].answer = lambda request: refused if "max_tokens" in request.body else accepted(request)
+    assert create(server, model="vllm", max_tokens=32_000).stop_reason == "end_turn"
+    upstreams["vllm"].answer = lambda _: refused
+    assert refusal(send(server, model="vllm", max_tokens=32_000)).message.startswith("prompt is too long")

@@ -1,7 +1,8 @@
 """Answers a request of any API with an upstream that speaks only chat completions."""
 
+import re
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -9,17 +10,20 @@ from preheat.api.answers.base import RoutedRequest
 from preheat.api.answers.generated import TranslatedAnswer
 from preheat.api.answers.relayed import UpstreamAnswer
 from preheat.api.openai.bridge.reply import ChatReplyReader
-from preheat.api.openai.bridge.request import chat_body, conversation_parts
+from preheat.api.openai.bridge.request import chat_body, conversation_parts, with_callable_tools_listed
 from preheat.api.openai.relay import COMPLETION_RULES
 from preheat.api.translator import GenerationTranslator
 from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
-from preheat.errors import BadGateway
+from preheat.errors import BadGateway, InvalidRequest, PromptTooLong, RequestError
 from preheat.events import ChatEvent, Explanation, Finished
 from preheat.frontend.blocking import run_blocking
 from preheat.gateway import Gateway
 from preheat.utils.safe_json import LARGE_BYTES
+
+_IMAGE_WORDS = re.compile(r"image|multimodal|vision", re.IGNORECASE)
+_LIMIT_WORDS = re.compile(r"max_(completion_)?tokens\W* is too large")
 
 
 class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
@@ -53,7 +57,41 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
         return self._upstream_events(request)
 
     async def _upstream_events(self, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
-        reader = ChatReplyReader(request)
+        """Asks the upstream, and asks again if it refuses something that the request can do without."""
+        while True:
+            has_answered = False
+            try:
+                async with aclosing(self._ask(request)) as events:
+                    async for event in events:
+                        has_answered = True
+                        yield event
+                return
+            except (InvalidRequest, BadGateway) as error:
+                lighter = None if has_answered else await self._without_cause(error, request)
+                if lighter is None:
+                    raise
+                request = lighter
+
+    async def _without_cause(self, error: RequestError, request: GenerationRequest) -> GenerationRequest | None:
+        """Returns the request without what the upstream has refused, or None if it cannot do without that.
+
+        Claude Code sends the same in every turn, so either of these refusals would end a conversation for good.
+        """
+        body = self._routed.body
+        if _IMAGE_WORDS.search(str(error)) and body.media:
+            self._routed = replace(self._routed, body=replace(body, media=()))
+            with suppress(InvalidRequest):  # only the images in tools' results can be left out
+                _, without_images = await self._translate_request()
+                if without_images.prompts != request.prompts:
+                    return replace(request, prompts=without_images.prompts)
+        # vLLM refuses a limit that is more than the room in its context, and so is no limit at all.
+        is_about_limit = error.code == PromptTooLong.CODE or _LIMIT_WORDS.search(str(error))
+        if is_about_limit and request.max_tokens and request.max_tokens > 1:
+            return replace(request, max_tokens=None)
+        return None
+
+    async def _ask(self, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
+        reader = ChatReplyReader(request, repeats_prefill="llama.cpp" in self._backend.server_kinds)
         async with aclosing(self._relay(self._backend, await self._as_chat(request))) as pieces:
             async for piece in pieces:
                 for event in await run_blocking(reader.read, piece, inline=len(piece.content) <= LARGE_BYTES):
@@ -62,8 +100,9 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
             yield event
 
     async def _as_chat(self, request: GenerationRequest) -> RawRequest:
+        request = with_callable_tools_listed(request)
         [conversation] = request.prompts
-        assert isinstance(conversation, Conversation), "every API that is bridged has conversations"
+        assert isinstance(conversation, Conversation)
         routed = self._routed
         write = partial(chat_body, request, routed.body.fields, self._backend.server_kinds, stream=routed.wants_stream)
         fields, skipped = await run_blocking(write, inline=not self._is_large)

@@ -9,7 +9,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.openai.content import MAX_PARTS, as_parts, media_part, read_arguments, with_final_breakpoint
+from preheat.api.openai.content import (
+    MAX_PARTS,
+    UNREADABLE_RESULT,
+    as_parts,
+    media_part,
+    read_arguments,
+    with_final_breakpoint,
+)
 from preheat.api.openai.fields import FAIL_FAST, BreakpointHolder, missing
 from preheat.chat import Message, Role, Source, TextPart, Tool, ToolCall
 from preheat.errors import InvalidRequest
@@ -19,7 +26,6 @@ DEFAULT_TTL_SECONDS = 5 * 60.0
 
 _BILLING_LINE_START = "x-anthropic-billing-header:"
 _SIGNATURE_PREFIX = "preheat:"
-_UNREADABLE_IMAGE = "[An image was left out here, since this model cannot read images.]"
 _ERROR_WORD_CHARACTERS = 32  # a failed tool's result that says "error" this early needs no label
 
 
@@ -29,6 +35,7 @@ class Block(BreakpointHolder):
     type: str = "text"
     text: str | None = None
     source_: Any = Field(None, alias="source")
+    citations: Any = None
     title: str = ""
     context: str = ""
     thinking: str = ""
@@ -117,13 +124,14 @@ class BlockReader:
         texts: list[Message] = []
         images: list[Message] = []
         for inner_path, inner in _with_paths(block.content, f"{json_path}.content"):
-            if inner.type != "image":
-                texts.append(self._read_content("tool", inner, inner_path))
-            elif "image_url" in self._media:
+            is_file = inner.type == "document" and not self._read_document("tool", inner.source_, inner_path)
+            if inner.type == "image" and "image_url" in self._media:
                 images.append(self._read_content("user", inner, inner_path))
-            else:  # the client will send this result again in every turn, so a 400 would end the conversation for good
+            elif inner.type == "image" or is_file:
                 self.skipped.append(inner_path)
-                texts.append(Message("tool", _UNREADABLE_IMAGE))
+                texts.append(Message("tool", UNREADABLE_RESULT))
+            else:
+                texts.append(self._read_content("tool", inner, inner_path))
         result = join_messages(texts or [Message("tool", "")], "\n")
         if block.is_error and "error" not in result.content[:_ERROR_WORD_CHARACTERS].lower():
             result = join_messages([Message("tool", "Error:"), result], " ")
@@ -140,6 +148,8 @@ class BlockReader:
             return _text_message(role, block.text, replace(source, json_path=text_path))
         if block.type == "image" and "image_url" in self._media:
             return Message(role, "", parts=(media_part("image_url", _image_url(block.source_), json_path),))
+        if isinstance(block.citations, dict) and block.citations.get("enabled"):
+            self.skipped.append(f"{json_path}.citations")
         if block.type == "tool_reference":
             return _text_message(role, self._refer_to(block.tool_name), source)
         if block.type == "search_result":

@@ -180,7 +180,8 @@ def read_request(body: MessagesBody, media: Collection[str]) -> tuple[Generation
     final = messages[-1]
     is_prefill = final.role == "assistant" and not final.tool_calls
     if is_prefill and not final.content and len(messages) > 1:
-        messages.pop()
+        if messages.pop().reasoning:  # thinking cannot be continued
+            skipped.append(f"messages[{len(body.messages) - 1}]")
         is_prefill = False
 
     options = body.request_options(body.max_tokens)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from preheat.api.openai.content import (
     Content,
@@ -140,10 +140,23 @@ class _ReasoningSwitch(WireModel):
     enabled: bool | None = None
 
 
+def _as_reasoning(value: Any) -> Any:
+    """Some clients send the switch or the effort by itself."""
+    if isinstance(value, bool):
+        return {"enabled": value}
+    return {"effort": value} if isinstance(value, str) else value
+
+
 class _ThinkingSwitch(WireModel):
     """This is DeepSeek's and GLM's way to turn reasoning on or off."""
 
     type: str = "adaptive"
+
+
+def _as_thinking(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {"type": "enabled" if value else "disabled"}
+    return {"type": value} if isinstance(value, str) else value
 
 
 class ChatBody(ConversationBody):
@@ -159,8 +172,8 @@ class ChatBody(ConversationBody):
     tool_choice: ToolChoice = AUTO_TOOL_CHOICE
     response_format: TextFormat = TextFormat()
     reasoning_effort: str | None = None
-    reasoning: _ReasoningSwitch = _ReasoningSwitch()
-    thinking: _ThinkingSwitch = _ThinkingSwitch()
+    reasoning: Annotated[_ReasoningSwitch, BeforeValidator(_as_reasoning)] = _ReasoningSwitch()
+    thinking: Annotated[_ThinkingSwitch, BeforeValidator(_as_thinking)] = _ThinkingSwitch()
     verbosity: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True

@@ -13,6 +13,8 @@ from preheat.errors import InvalidRequest
 from preheat.utils.safe_json import check_together, parse_json
 
 MAX_PARTS = 10_000
+UNREADABLE_RESULT = "[An image or a file was left out here, since this model cannot read it.]"
+"""This stands in a tool's result. The client sends that again in every turn, so a 400 would end the conversation."""
 
 _REASONING_TYPES = ("thinking", "reasoning")
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")

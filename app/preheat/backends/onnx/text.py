@@ -92,7 +92,8 @@ class TextBackend(TokenBackend):
             engine_request, choice, self._text_model, self.context, choice_constraint, outputs.append
         )
         purge_token = self.cache.prefixes.purge_token(namespace.tenant)
-        write_context = WriteContext(namespace, engine_request.write_options, purge_token)
+        exchange = self.cache.prefixes.open_exchange(namespace, engine_request.tokens)
+        write_context = WriteContext(namespace, engine_request.write_options, purge_token, exchange=exchange)
         session = DecodeSession(self._graph)
         tokens = list(engine_request.tokens)
         async with self._runner.admit(namespace.tenant):

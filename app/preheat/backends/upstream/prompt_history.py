@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, takewhile
 from typing import Any
 
@@ -151,10 +151,13 @@ def _find_divergence(parts: list[PromptPart], index: int, old_part: PromptPart, 
         return Divergence.between("tools", None, part.text, old_part.text, 0) if has_tool_in_common else None
     finding = _examine(parts, index, shared, old_rest)
     has_same_end = part.text[-_COMPARED_END_CHARACTERS:] == old_part.text[-_COMPARED_END_CHARACTERS:]
-    if not (index > 0 or has_same_end or (finding and _is_tool(part)) or is_edit(part.text, shared, old_rest)):
+    is_edited = has_same_end or is_edit(part.text, shared, old_rest)
+    if not (index > 0 or is_edited or (finding and _is_tool(part))):
         return None
     character = part.offset + shared if part.is_text else None
-    return Divergence.between(part.place, character, part.text, old_part.text, shared, finding)
+    divergence = Divergence.between(part.place, character, part.text, old_part.text, shared, finding)
+    is_unanswered = part.role == "user" and all(later.role != "assistant" for later in parts[index:])
+    return replace(divergence, is_new_question=is_unanswered and not is_edited)
 
 
 def _examine(parts: list[PromptPart], index: int, shared: int, old_rest: str) -> Finding | None:

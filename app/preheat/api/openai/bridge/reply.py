@@ -94,7 +94,8 @@ class ChatReplyReader:
     An upstream may send the pieces of several calls in turns, and the events must have each call in one run.
     """
 
-    def __init__(self, request: GenerationRequest) -> None:
+    def __init__(self, request: GenerationRequest, *, repeats_prefill: bool) -> None:
+        """`repeats_prefill` says that the reply starts with the text that it continues, as llama-server's does."""
         self._request = request
         self._has_started = False
         self._usage = _Usage()
@@ -105,7 +106,9 @@ class ChatReplyReader:
         self._held_text: list[ChatEvent] = []
         [conversation] = request.prompts
         assert isinstance(conversation, Conversation)
-        self._prefill = conversation.messages[-1].content if conversation.continues_final_message else ""
+        self._prefill = (
+            conversation.messages[-1].content if conversation.continues_final_message and repeats_prefill else ""
+        )
 
     def read(self, piece: RelayedBody | RelayedEvent) -> list[ChatEvent]:
         """Returns the events that are certain with this piece, or raises the error that the upstream has sent."""
@@ -161,7 +164,7 @@ class ChatReplyReader:
         if reasoning := delta.reasoning_content or delta.reasoning:
             texts.append(ReasoningDelta(0, reasoning))
         if text := delta.content or delta.refusal:
-            texts.append(TextDelta(0, text.removeprefix(self._prefill)))  # llama-server repeats what it continues
+            texts.append(TextDelta(0, text.removeprefix(self._prefill)))
             self._prefill = ""
         for position, call in enumerate(delta.tool_calls):
             events += self._read_call(call, position)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Set
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from preheat.api.translator import Json
@@ -31,6 +31,15 @@ _VERBATIM_FIELDS = (
 _SHAPES_THAT_TEMPLATES_REFUSE = (Shape.LATER_INSTRUCTION, Shape.USER_AFTER_USER)
 
 
+def with_callable_tools_listed(request: GenerationRequest) -> GenerationRequest:
+    """Lists the tools that a search has found too, since an upstream reads calls only of those that it is sent."""
+    [conversation] = request.prompts
+    assert isinstance(conversation, Conversation), "every API that is bridged has conversations"
+    listed = {tool.name for tool in conversation.tools}
+    found = [tool for tool in request.constraint.tools if tool.name not in listed]
+    return replace(request, prompts=[replace(conversation, tools=(*conversation.tools, *found))])
+
+
 def chat_body(
     request: GenerationRequest, fields: Mapping[str, Any], kinds: Set[UpstreamKind], *, stream: bool
 ) -> tuple[Json, list[str]]:
@@ -44,12 +53,9 @@ def chat_body(
     if not kinds <= _KINDS_WITH_ANY_ORDER_OF_ROLES:
         messages = fit_roles(messages, lambda shape: shape not in _SHAPES_THAT_TEMPLATES_REFUSE)
     body["messages"] = [_message_json(message, kinds) for message in messages]
-    # A tool that a search has found may be called too, and an upstream reads calls only of those that it is sent.
-    tools = {tool.name: tool for tool in (*request.constraint.tools, *conversation.tools)}
-    names = dict.fromkeys(tool.name for tool in (*conversation.tools, *request.constraint.tools))
-    if names:
-        body["tools"] = [_tool_json(tools[name], kinds) for name in names]
-        body |= _tool_choice_fields(request.constraint, len(names))
+    if conversation.tools:
+        body["tools"] = [_tool_json(tool, kinds) for tool in conversation.tools]
+        body |= _tool_choice_fields(request.constraint, len(conversation.tools))
     if request.constraint.schema is not None:
         json_schema = {"name": "response", "schema": request.constraint.schema, "strict": True}
         body["response_format"] = {"type": "json_schema", "json_schema": json_schema}

@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from preheat.api.openai.content import Content, read_arguments, read_message, text_of, with_final_breakpoint
+from preheat.api.openai.content import (
+    UNREADABLE_RESULT,
+    Content,
+    Part,
+    read_arguments,
+    read_message,
+    text_of,
+    with_final_breakpoint,
+)
 from preheat.api.openai.fields import (
     FAIL_FAST,
     MAX_LOGPROBS,
@@ -51,6 +59,7 @@ class Item(BreakpointHolder):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
     summary: Content = []
+    encrypted_content: Any = None
     call_id: str = ""
     name: str | None = None
     namespace: str | None = None
@@ -122,6 +131,20 @@ def read_items(items: Sequence[tuple[str, Item]], ttl: float, media: Collection[
         else:
             turns.append([message])
     return [join_messages(turn, "\n") for turn in turns]
+
+
+def without_unreadable(json_path: str, item: Item, media: Collection[str]) -> tuple[Item, list[str]]:
+    """Returns an item as the model can read it, and the JSON paths of what it has lost."""
+    if item.type == "reasoning" and item.encrypted_content and not item.content:
+        return item, [f"{json_path}.encrypted_content"]
+    unreadable_types = ("input_file",) if "image_url" in media else ("input_file", "input_image")
+    parts = item.output or []
+    lost = [f"{json_path}.output[{index}]" for index, part in enumerate(parts) if part.type in unreadable_types]
+    if not lost:
+        return item, []
+    stand_in = Part(text=UNREADABLE_RESULT)
+    readable = [stand_in if part.type in unreadable_types else part for part in parts]
+    return item.model_copy(update={"output": readable}), lost
 
 
 def input_item_json(item: Item, item_id: str) -> Json:

@@ -19,6 +19,7 @@ from preheat.api.openai.responses.request import (
     Item,
     ResponsesBody,
     read_items,
+    without_unreadable,
 )
 from preheat.api.openai.responses.store import StoredResponse
 from preheat.api.openai.responses.tools import OfferedTools
@@ -85,6 +86,11 @@ class ResponsesTranslator(GenerationTranslator):
             items.insert(0, ("instructions", Item.read({"role": "system", "content": body.instructions})))
         if not items:
             raise missing("input")
+
+        for index, (json_path, item) in enumerate(items):
+            readable, lost = without_unreadable(json_path, item, source.media)
+            items[index] = (json_path, readable)
+            self.skipped += lost
 
         ttl = body.default_ttl
         self._offered = OfferedTools.read(body.tools, ttl)
