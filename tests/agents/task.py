@@ -20,11 +20,11 @@ class Project(NamedTuple):
     path: str
     branch: str
     files: tuple[str, ...]
-    """Each of these is added in a commit of its own."""
+    """Each of these is added in a commit of its own. The agents put the Markdown files into their prompts."""
 
 
-SHOP = Project("shop", "main", ("cart.py", "prices.csv"))
-WEATHER = Project("src/clients/weather-app", "forecast", ("go.mod", "cmd/main.go", "README.md"))
+SHOP = Project("shop", "main", ("cart.py", "prices.csv", "AGENTS.md", "CLAUDE.md", "QWEN.md"))
+WEATHER = Project("src/clients/weather-app", "forecast", ("go.mod", "cmd/main.go", "AGENTS.md", "CLAUDE.md"))
 
 
 class Turn(NamedTuple):
@@ -80,7 +80,8 @@ def make_repository(home, project):
     folder.mkdir(parents=True)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     subprocess.run([*git, "init", "--quiet", "--initial-branch", project.branch], check=True)
-    for path, text in (_STEPS | dict.fromkeys(project.files, "")).items():
+    notes = f"# {project.path}\n\nWork on the branch {project.branch}.\n"
+    for path, text in (_STEPS | dict.fromkeys(project.files, notes)).items():
         (folder / path).parent.mkdir(exist_ok=True)
         (folder / path).write_text(text)
         subprocess.run([*git, "add", path], check=True)
