@@ -15,7 +15,7 @@ from preheat.api.anthropic import translator as messages
 from preheat.api.body import FORM_BODY, JSON_BODY, BodyFormat
 from preheat.api.defaults import DefaultPaths
 from preheat.api.errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorFormat
-from preheat.api.openai import chat, completions, pooling, relay, relay_defer, transcriptions
+from preheat.api.openai import chat, chat_body, completions, pooling, relay, relay_defer, transcriptions
 from preheat.api.openai.fields import Envelope, count_choices
 from preheat.api.openai.responses import request as responses_request
 from preheat.api.openai.responses import translator as responses
@@ -74,7 +74,7 @@ CHAT = Protocol(
     route="chat/completions",
     summary="Answer a conversation",
     task="text",
-    body_models=(chat.ChatBody,),
+    body_models=(chat_body.ChatBody,),
     translator=chat.ChatTranslator,
     relay=relay.COMPLETION_RULES,
     default_paths={"max_tokens": ("max_tokens", "max_completion_tokens"), **_PENALTY_PATHS},

@@ -1,37 +1,22 @@
-"""The body of `POST /v1/chat/completions`, and the translator that reads it and writes its answer."""
+"""Translates one request of `POST /v1/chat/completions`: reads its body, and writes its answer."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
 
-from pydantic import BeforeValidator, Field
-
+from preheat.api.openai.chat_body import UNSUPPORTED_FIELDS, ChatBody
 from preheat.api.openai.content import (
-    Content,
     check_arguments,
     custom_tool_input,
-    read_arguments,
-    read_message,
-    with_final_breakpoint,
 )
 from preheat.api.openai.fields import (
-    FAIL_FAST,
-    MAX_LOGPROBS,
-    MAX_TOOLS,
-    BreakpointHolder,
-    ConversationBody,
-    TokenLimit,
-    WireModel,
     check_alternatives,
     check_message_count,
     invalid,
-    missing,
 )
-from preheat.api.openai.tools import AUTO_TOOL_CHOICE, ChatTool, TextFormat, ToolChoice, read_constraint
-from preheat.api.openai.unsupported import Unsupported, refuse_unsupported
+from preheat.api.openai.tools import read_constraint
+from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.openai.usage import completion_usage, logprob_json
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
-from preheat.chat import MAX_CHOICES, Conversation, GenerationRequest, Message, ToolCall
+from preheat.chat import Conversation, GenerationRequest
 from preheat.events import (
     ArgumentsDelta,
     ChatEvent,
@@ -43,155 +28,13 @@ from preheat.events import (
     ToolCallStarted,
 )
 
-_UNSUPPORTED_FIELDS: Unsupported = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"], []),
-    "audio": (),
-    "web_search_options": (),
-    "moderation": (),
-    "echo": (False,),
-    "best_of": (1,),
-}
-
-
-class _Called(WireModel):
-    """This names the function that a tool call asked for, and holds the call's arguments."""
-
-    name: str
-    arguments: Any = None
-
-
-class _CalledCustom(WireModel):
-    """This names the custom tool that a tool call asked for, and holds the call's input."""
-
-    name: str
-    input: str = ""
-
-
-class _ToolCall(BreakpointHolder):
-    """The assistant made this tool call earlier in the conversation."""
-
-    id: str = ""
-    function: _Called | None = None
-    custom: _CalledCustom | None = None
-
-    def to_tool_call(self, json_path: str, ttl: float) -> ToolCall:
-        source = self.source(json_path, ttl)
-        if self.custom:
-            return ToolCall(self.id, self.custom.name, {"input": self.custom.input}, source)
-        if self.function is None:
-            raise missing(f"{json_path}.function")
-        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments), source)
-
-
-class _Message(BreakpointHolder):
-    """This is one message of a conversation. System, developer and user messages must have content."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content | None = None
-    refusal: str = ""
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: Any = None
-    thinking: Any = None
-    tool_calls: list[_ToolCall] = Field(default_factory=list, fail_fast=True)
-    function_call: _Called | None = None
-    tool_call_id: str | None = None
-
-    @property
-    def all_tool_calls(self) -> list[_ToolCall]:
-        """Returns the tool calls, with the deprecated `function_call` as one more."""
-        if self.function_call:
-            return [*self.tool_calls, _ToolCall(function=self.function_call)]
-        return self.tool_calls
-
-    @property
-    def _replayed_reasoning(self) -> str | None:
-        """Returns the reasoning under whichever name the client replays it. Some send the same text under several."""
-        texts = (self.reasoning_content, self.reasoning, self.thinking)
-        return next((text for text in texts if text and isinstance(text, str)), None)
-
-    def to_message(self, json_path: str, ttl: float, media: Collection[str]) -> Message:
-        if self.content is None and self.role in ("system", "developer", "user"):
-            raise missing(f"{json_path}.content")
-        role = "tool" if self.role == "function" else self.role
-        message = read_message(role, self.content or (), f"{json_path}.content", ttl, media)
-        if self.model_fields_set == {"role", "content"}:  # most messages are so, and are spared the copy below
-            return message
-        tool_calls = tuple(
-            call.to_tool_call(f"{json_path}.tool_calls[{index}]", ttl) for index, call in enumerate(self.all_tool_calls)
-        )
-        message = replace(
-            message,
-            content=message.content or self.refusal,
-            name=self.name,
-            reasoning=self._replayed_reasoning or message.reasoning,
-            tool_call_id=self.tool_call_id,
-            tool_calls=tool_calls,
-        )
-        return with_final_breakpoint(message, self.source(json_path, ttl))
-
-
-class _ReasoningSwitch(WireModel):
-    """This is OpenRouter's way to set the reasoning effort, or to turn reasoning on or off."""
-
-    effort: str | None = None
-    enabled: bool | None = None
-
-
-def _as_reasoning(value: Any) -> Any:
-    """Some clients send the switch or the effort by itself."""
-    if isinstance(value, bool):
-        return {"enabled": value}
-    return {"effort": value} if isinstance(value, str) else value
-
-
-class _ThinkingSwitch(WireModel):
-    """This is DeepSeek's and GLM's way to turn reasoning on or off."""
-
-    type: str = "adaptive"
-
-
-def _as_thinking(value: Any) -> Any:
-    if isinstance(value, bool):
-        return {"type": "enabled" if value else "disabled"}
-    return {"type": value} if isinstance(value, str) else value
-
-
-class ChatBody(ConversationBody):
-    """This body asks for the assistant's next message in a conversation."""
-
-    messages: Annotated[list[_Message], Field(fail_fast=True, min_length=1)]
-    max_completion_tokens: TokenLimit | None = None
-    max_tokens: TokenLimit | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Annotated[list[ChatTool], FAIL_FAST, Field(max_length=MAX_TOOLS)] = []
-    tool_choice: ToolChoice = AUTO_TOOL_CHOICE
-    response_format: TextFormat = TextFormat()
-    reasoning_effort: str | None = None
-    reasoning: Annotated[_ReasoningSwitch, BeforeValidator(_as_reasoning)] = _ReasoningSwitch()
-    thinking: Annotated[_ThinkingSwitch, BeforeValidator(_as_thinking)] = _ThinkingSwitch()
-    verbosity: str | None = None
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True
-
-    @property
-    def variables(self) -> dict[str, Any]:
-        """Returns the chat template's variables."""
-        variables = self.template_variables(self.reasoning_effort or self.reasoning.effort, self.verbosity)
-        thinks = {"enabled": True, "disabled": False}.get(self.thinking.type, self.reasoning.enabled)
-        return variables if thinks is None else {"enable_thinking": thinks} | variables
-
 
 class ChatTranslator(GenerationTranslator):
     """Reads a chat body, and writes the answer as one `chat.completion` or as a stream of `chat.completion.chunk`s."""
 
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
-        refuse_unsupported(source.fields, _UNSUPPORTED_FIELDS)
+        refuse_unsupported(source.fields, UNSUPPORTED_FIELDS)
         check_message_count(source.fields.get("messages"), source.max_messages, "messages")
         self._body = body = ChatBody.read(source.fields)
         check_alternatives(body.n, body.top_logprobs, "top_logprobs")

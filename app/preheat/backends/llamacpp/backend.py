@@ -7,6 +7,7 @@ from typing import Any
 
 from preheat.backends.base import Capabilities, StoredState
 from preheat.backends.llamacpp.http.bodies import prompt_body, sampling_body, stops_of_our_own
+from preheat.backends.llamacpp.http.chunks import ReplyReader
 from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
@@ -109,8 +110,8 @@ class LlamaBackend(TokenBackend):
         choices = []
         for choice in range(request.choices):
             body = common_body | sampling_body(engine_request, choice, self.context)
-            generation = SlotGeneration(slot_cache, prompt, body, request.logprobs, stops_of_our_own(engine_request))
-            choices.append(self._generate_choice(generation))
+            reader = ReplyReader(request.logprobs, stops_of_our_own(engine_request))
+            choices.append(self._generate_choice(SlotGeneration(slot_cache, prompt, body, reader)))
         return choices
 
     async def find(self, engine_request: EngineRequest) -> LookupResult:

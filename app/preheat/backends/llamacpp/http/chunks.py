@@ -5,10 +5,12 @@ which llama-server has already set reasoning and tool calls apart from the text.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from preheat.events import MIN_LOGPROB, Logprob
-from preheat.frontend.engine_request import ReasoningChunk, TextChunk, ToolCallChunk
+from preheat.frontend.engine_request import ReasoningChunk, ReplyOutput, SequenceFinished, TextChunk, ToolCallChunk
+from preheat.text.detokenizer import StopScanner
 
 Chunk = dict[str, Any]
 
@@ -24,7 +26,38 @@ def stop_reason(chunk: Chunk) -> str | None:
     return reason
 
 
-def read_outputs(
+class ReplyReader:
+    """Turns one reply's chunks into outputs."""
+
+    def __init__(self, top_logprobs: int | None, stops: Sequence[str]) -> None:
+        """`stops` are the stop strings that llama-server was not sent, and that are looked for here."""
+        self._top_logprobs = top_logprobs
+        self._stop_scanner = StopScanner(stops)
+
+    def read(self, chunk: Chunk, generated: int) -> Iterator[ReplyOutput]:
+        """Yields what a chunk adds to a reply of `generated` tokens, and then the reply's ending if it has ended."""
+        scanner = self._stop_scanner
+        for output in _read_outputs(chunk, generated, self._top_logprobs):
+            if isinstance(output, TextChunk):
+                yield replace(output, text=scanner.push(output.text))
+            else:
+                yield from self._held_text(generated)
+                yield output
+            if scanner.stopped:
+                yield SequenceFinished("stop", generated, scanner.stop_string)
+                return
+        if reason := stop_reason(chunk):
+            yield from self._held_text(generated)
+            is_cut = reason in ("limit", "length")
+            yield SequenceFinished("length" if is_cut else "stop", generated, chunk.get("stopping_word") or None)
+
+    def _held_text(self, generated: int) -> Iterator[TextChunk]:
+        """Yields the text that was held back since it might have become a stop string."""
+        if held := self._stop_scanner.flush():
+            yield TextChunk(held, generated)
+
+
+def _read_outputs(
     chunk: Chunk, generated: int, top_logprobs: int | None
 ) -> Iterator[TextChunk | ReasoningChunk | ToolCallChunk]:
     """Yields the reasoning, the tool calls and the text that a chunk adds to a reply of `generated` tokens.

@@ -4,11 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from preheat.backends.llamacpp.http.bodies import prefill_body
-from preheat.backends.llamacpp.http.chunks import Chunk, read_outputs, stop_reason, tokens_so_far
+from preheat.backends.llamacpp.http.chunks import Chunk, ReplyReader, tokens_so_far
 from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.slots.cache import SlotCache
 from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG, MIN_SPACING
@@ -22,12 +21,8 @@ from preheat.frontend.engine_request import (
     EngineOutput,
     PrefillDone,
     PrefillStarted,
-    ReasoningChunk,
     SequenceFinished,
-    TextChunk,
-    ToolCallChunk,
 )
-from preheat.text.detokenizer import StopScanner
 from preheat.utils.tokens import common_prefix
 
 _MIN_SHARED_TOKENS = 32  # fewer are cheaper to compute again than to save and restore
@@ -44,18 +39,8 @@ class SlotGeneration:
     is looked at when llama-server has sent a chunk, and so is known to have taken the request up.
     """
 
-    def __init__(
-        self,
-        slot_cache: SlotCache,
-        prompt: SlotPrompt,
-        body: dict[str, Any],
-        top_logprobs: int | None,
-        stops: Sequence[str] = (),
-    ) -> None:
-        """`body` has either the prompt's tokens, or messages that llama-server renders to the same tokens.
-
-        `stops` are the stop strings that the body leaves out, and that are looked for here.
-        """
+    def __init__(self, slot_cache: SlotCache, prompt: SlotPrompt, body: dict[str, Any], reader: ReplyReader) -> None:
+        """`body` has either the prompt's tokens, or messages that llama-server renders to the same tokens."""
         self.slot_cache = slot_cache
         self.prompt = prompt
         self.is_abandoned = False
@@ -68,8 +53,7 @@ class SlotGeneration:
         self._purge_token = slot_cache.purge_token(prompt)
         self._max_cached_tokens = prompt.write_options.max_cached_tokens
         self._body = body
-        self._top_logprobs = top_logprobs
-        self._stop_scanner = StopScanner(stops)
+        self._reader = reader
         self._awaited_lengths: set[int] = set()  # of the prefixes that followers wait for
         self._prefill_target = 0  # the prefill is computing up to here, so it can no longer stop earlier
         self._lookup = LookupResult()
@@ -291,29 +275,11 @@ class SlotGeneration:
                 if not generated:
                     self.events.put_nowait(PrefillDone(self._usage(prompt_length), self._lookup))
                 generated = max(tokens_so_far(chunk), generated, 1)
-                for output in read_outputs(chunk, generated, self._top_logprobs):
-                    self._queue_up_to_stop(output)
-                    if self._stop_scanner.stopped:
-                        return SequenceFinished("stop", generated, self._stop_scanner.stop_string)
-                if reason := stop_reason(chunk):
-                    self._queue_held_text(generated)
-                    is_cut = reason in ("limit", "length")
-                    return SequenceFinished(
-                        "length" if is_cut else "stop", generated, chunk.get("stopping_word") or None
-                    )
+                for output in self._reader.read(chunk, generated):
+                    if isinstance(output, SequenceFinished):
+                        return output
+                    self.events.put_nowait(output)
         raise EngineLost
-
-    def _queue_up_to_stop(self, output: TextChunk | ReasoningChunk | ToolCallChunk) -> None:
-        """Queues an output, but no text that is, or may become, one of the stop strings that are looked for here."""
-        if isinstance(output, TextChunk):
-            output = replace(output, text=self._stop_scanner.push(output.text))
-        else:
-            self._queue_held_text(output.tokens)
-        self.events.put_nowait(output)
-
-    def _queue_held_text(self, generated: int) -> None:
-        if held := self._stop_scanner.flush():
-            self.events.put_nowait(TextChunk(held, generated))
 
     async def _rewind_to_cache_limit(self, slot: Slot) -> None:
         """Drops the tokens after the request's last explicit breakpoint, which must not hit.
