@@ -85,6 +85,7 @@ def checker(smollm2_server):
     assert 0 == first < second < third
 
 
+@pytest.mark.slow
 def test_the_openai_sdk_creates_streams_and_parses_chat_completions(checker):
     chat = openai.OpenAI(**checker.client_options, http_client=checker.http_client()).chat.completions
     messages = user(QUESTION)
@@ -107,6 +108,7 @@ def test_the_openai_sdk_creates_streams_and_parses_chat_completions(checker):
     assert report.city == "Oslo"
 
 
+@pytest.mark.slow
 def test_the_openai_sdk_streams_creates_and_parses_responses(checker):
     responses = openai.OpenAI(**checker.client_options, http_client=checker.http_client()).responses
     fields = {"model": "any", "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}
@@ -126,6 +128,7 @@ def test_the_openai_sdk_streams_creates_and_parses_responses(checker):
     assert third.output_parsed.city
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_class", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
 def test_the_agents_sdk_runs_a_tool_and_gets_structured_output(checker, model_class):
     settings = agents.ModelSettings(temperature=0, include_usage=True, **ONE_FORCED_CALL)

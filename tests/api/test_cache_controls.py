@@ -101,6 +101,7 @@ def is_cached(server, seed):
     return explanation["cached_tokens"] >= explanation["prompt_tokens"] - 1
 
 
+@pytest.mark.slow
 def test_a_pin_survives_a_restart_and_a_flood_and_ends_on_time(start_server):
     with start_server() as server:
         ask(server, messages=prompt("long"), prompt_cache_options={"ttl": "30m"})

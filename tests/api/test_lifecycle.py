@@ -99,6 +99,7 @@ def test_sse_comments_keep_a_silent_stream_alive(start_server, faults):
             assert payloads(lines)[-1] == "[DONE]"
 
 
+@pytest.mark.slow
 def test_a_lost_device_fails_requests_and_the_health_check(adapter, start_server, faults):
     with start_server("--device", "gpu", "--device-cache", "64MiB") as server, ThreadPoolExecutor() as threads:
         unstreamed = threads.submit(post, server, **ENDLESS)

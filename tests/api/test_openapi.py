@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.models import altered
 from tests.support.openapi import document
 from tests.support.server import Server
@@ -15,6 +17,7 @@ def test_the_committed_document_matches_the_one_that_the_server_gives(tiny_serve
     assert DOCUMENT.read_text() == document(tiny_server), "run scripts/generate"
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tmp_path):
     model = altered("qwen3", tmp_path / "model", max_position_embeddings=160)  # so that no reply is long
     with Server(model, "--device", "cpu") as server:

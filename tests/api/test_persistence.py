@@ -44,6 +44,7 @@ def wait_for_disk(server):
     wait_until(caught_up)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_a_conversation_hits_after_a_restart_with_the_same_text(smollm2, tmp_path, ending):
     messages = [{"role": "system", "content": "Be brief. " * 30}, *user("What is the capital of France?")]
@@ -78,6 +79,7 @@ def test_a_prompt_pushed_out_of_a_small_pool_hits_with_the_same_text(tmp_path, t
     assert any(tmp_path.iterdir()) == (tier_name == "disk")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("writer", "reader"), [("gpu", "cpu"), ("cpu", "gpu")])
 def test_a_snapshot_written_on_one_device_loads_on_the_other(adapter, tmp_path, writer, reader):
     longer = [*STORY, *user("And then?")]
@@ -89,6 +91,7 @@ def test_a_snapshot_written_on_one_device_loads_on_the_other(adapter, tmp_path, 
         assert text(ask(server, messages=longer)) == text(ask(server, messages=longer, cache_salt="cold"))
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_moment_leaves_only_whole_snapshots(tmp_path):
     rng = random.Random(0)
     answers = {}

@@ -62,6 +62,7 @@ def test_replicas_have_shared_memory_for_slot_files(services):
     assert all(int(services[name].get("shm_size", 0)) >= 4 * GIB for name in ("replica-a", "replica-b"))
 
 
+@pytest.mark.slow
 def test_the_router_and_replicas_work_together(services, valkey_server, tmp_path):
     image = dict(instructions())
     addresses = {}  # the loopback address of each service that has been started

@@ -145,6 +145,7 @@ def image(llama_server, tmp_path):
     return Image(tmp_path, lay_base, skipped=("apt-get", "pip install"))
 
 
+@pytest.mark.slow
 def test_the_image_serves_a_gguf_and_its_cache_outlives_a_restart(image):
     image.check_serves_a_gguf()
 

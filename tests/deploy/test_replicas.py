@@ -81,6 +81,7 @@ def test_a_purge_on_one_replica_reaches_the_local_tiers_of_the_other_at_once(tea
     assert not snapshot_keys(store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["kill", "freeze"])
 def test_losing_valkey_under_load_fails_no_request_and_sharing_resumes_when_it_returns(team, failure):
     store, first, second = team
@@ -129,6 +130,7 @@ def test_losing_valkey_under_load_fails_no_request_and_sharing_resumes_when_it_r
     assert "Traceback" not in first.log + second.log
 
 
+@pytest.mark.slow
 def test_a_replica_that_was_off_during_a_purge_carries_it_out_once(valkey_server, tmp_path):
     with Valkey(valkey_server) as store, replica(store.url) as other:
         hits = []
@@ -142,6 +144,7 @@ def test_a_replica_that_was_off_during_a_purge_carries_it_out_once(valkey_server
     assert hits == [False, False, True]
 
 
+@pytest.mark.slow
 def test_an_upstream_that_cannot_be_purged_does_not_spare_the_shared_cache(valkey_server, tmp_path):
     with Valkey(valkey_server) as store, Server(tiny("qwen3"), "--device", "cpu") as upstream:
         (tmp_path / "preheat.toml").write_text(f"""
@@ -180,6 +183,7 @@ def write_self_signed_certificate(folder):
     return certificate, key_file
 
 
+@pytest.mark.slow
 def test_a_replica_connects_with_tls_and_a_password_and_refuses_an_unknown_certificate(valkey_server, tmp_path):
     certificate, key_file = write_self_signed_certificate(tmp_path)
     port = free_port()
@@ -198,6 +202,7 @@ def salt_sent(router, upstream, key):
     return upstream.received[-1].body["cache_salt"]
 
 
+@pytest.mark.slow
 def test_a_purge_changes_only_its_tenants_salt_and_the_change_outlives_a_restart(tmp_path):
     (tmp_path / "preheat.toml").write_text('salt_key = "secret"\ntenants.a.keys = ["a"]\ntenants.b.keys = ["b"]')
     with Upstream() as upstream:
@@ -225,6 +230,7 @@ def test_routers_agree_on_the_salt_after_a_purge(valkey_server):
         assert after != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["embedded", "llama.cpp", "onnx"])
 def test_a_prompt_in_use_is_shared_again_after_valkey_loses_everything(valkey_server, backend, request):
     if backend == "llama.cpp":

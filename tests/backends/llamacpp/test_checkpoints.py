@@ -42,6 +42,7 @@ def history_length(conversation):
     return prompt_tokens(conversation.last) - LAST_CHECKPOINT_LAG
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "flags"),
     [("qwen35", ""), ("gemma2", ""), ("lfm2", ""), ("qwen35", "-fa off --kv-unified"), ("gemma2", "-fa off")],
@@ -261,6 +262,7 @@ def test_slot_files_go_to_a_disk_when_shared_memory_is_full(gguf, tmp_path):
         wait_until(lambda: "there is no room for its" in server.log)  # such a prompt may not touch a disk
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "qwen35", "gemma2"])
 def test_replicas_share_pages_and_checkpoints_through_valkey(valkey_server, gguf, architecture):
     first, second = Conversation(0, **LOGPROBS), Conversation(1, **LOGPROBS)

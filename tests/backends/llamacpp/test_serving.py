@@ -40,6 +40,7 @@ def server(llama_server, gguf, tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "-fa off", "-fa on -ctk q8_0 -ctv q8_0 --kv-unified"])
 def test_six_conversations_share_two_slots_and_outlive_a_restart(gguf, tmp_path, flags):
     conversations = [Conversation(number) for number in range(6)]
@@ -71,6 +72,7 @@ def test_latent_attention_is_cut_into_pages(gguf, tmp_path):
     assert cached(answer) > len(SYSTEM["content"])
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_transformers_text_cold_and_restored(smollm2, tmp_path):
     model = convert(smollm2, tmp_path / "smollm2.gguf")
     case = json.loads((FIXTURES / "smollm2.json").read_text())[0]
@@ -234,6 +236,7 @@ def test_a_crash_under_load_gives_clear_errors_and_then_service_and_hits(gguf, t
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_frozen_llama_server_is_restarted_and_does_not_hold_up_a_shutdown(gguf, tmp_path):
     with serve(gguf["llama"], tmp_path, "", "--drain-time", "1s") as server:
         ask(server)
@@ -247,6 +250,7 @@ def test_a_frozen_llama_server_is_restarted_and_does_not_hold_up_a_shutdown(gguf
         assert "not all saved" not in server.log
 
 
+@pytest.mark.slow
 def test_a_llama_server_that_answers_health_checks_but_computes_nothing_is_restarted(gguf, tmp_path):
     """Restoring a slot from a pipe with no writer blocks the computing thread, as a hung driver would."""
     with serve(gguf["llama"], tmp_path, **with_fault("short-stuck-time")) as server:

@@ -17,6 +17,7 @@ from tests.support.managed import details
 from tests.support.server import Server, clean_environment
 
 
+@pytest.mark.slow
 def test_with_no_flags_an_agents_prompt_fits_and_the_context_is_no_part_of_the_cache(llama_server, tmp_path):
     model = write_tiny(tmp_path / "model.gguf", "qwen35", context=65536)
     messages = user(words(9000, 0))

@@ -90,6 +90,7 @@ def test_tiny_exports_match_transformers_cold_and_warm(server, model):
     check_reference_cases(server, model, json.loads((EXPORTS / model / "cases.json").read_text()))
 
 
+@pytest.mark.slow
 def test_pretrained_whisper_matches_transformers_cold_and_warm(pretrained_server):
     check_reference_cases(pretrained_server, WHISPER_TINY, json.loads((EXPORTS / "whisper-tiny.json").read_text()))
 
@@ -113,6 +114,7 @@ def test_concurrent_requests_run_the_encoder_once_and_other_audio_runs_it_again(
     assert encoder_runs(server, "whisper") == runs_before + 2
 
 
+@pytest.mark.slow
 def test_cross_attention_goes_through_the_disk_and_the_shared_tier_and_is_purged(tmp_path, valkey_server):
     model = EXPORTS / "moonshine"
     with Valkey(valkey_server) as store:

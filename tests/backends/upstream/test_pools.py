@@ -67,6 +67,7 @@ def test_killing_a_replica_fails_its_started_stream_and_moves_the_other_requests
         wait_until(lambda: not any(replica["fault"] for replica in replica_stats(server)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["", f"tokenizer = '{tiny('qwen3')}'"], ids=["by messages", "by tokens"])
 def test_in_front_of_preheat_replicas_turns_hit_and_tenants_stay_apart(tmp_path, tokenizer):
     with Server(tiny("qwen3"), "--device", "cpu") as first, Server(tiny("qwen3"), "--device", "cpu") as second:

@@ -305,6 +305,7 @@ def test_a_stream_is_complete_only_when_each_prompt_has_finished(pool, prompt, i
     assert ("upstream_failed" not in response.text) == is_complete
 
 
+@pytest.mark.slow
 def test_an_upstream_is_salted_once_it_lists_its_models_and_times_out_on_an_unread_body():
     with Upstream(models=None) as upstream, Server(upstream.url, "--upstream-timeout", "1s") as server:
         upstream.models = ["real-name"]
