@@ -96,6 +96,7 @@ def test_the_model_variable_takes_a_list_with_commas(load):
         ({"toml": "admin_key = 'k'\n[tenants.b]\nkeys = 'k'"}, "admin_key and tenants.b have the same key"),
         ({"toml": "device_cache = 4GiB"}, "not valid TOML.*line 1|end of document"),
         ({"toml": "models = 3"}, "models"),
+        ({"toml": "[models.a]\nsource = 'a'\ndefaults.enable_thinking = 'false'"}, "true or false, with no quotes"),
         ({"toml": "defer = ['a', '(b']"}, r"defer: '\(b' is not a valid pattern"),
         ({"toml": "[tenants.a]\nkeys = 'k'\ndefer = '(?!b)'"}, "tenants.a.defer: .*look-around"),
         ({"toml": "[models.a]\nsource = 'a'\n[models.a.defaults]\ntemprature = 1"}, "did you mean 'temperature'"),

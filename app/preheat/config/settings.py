@@ -102,8 +102,11 @@ class RequestDefaults(_SettingsTable):
 
     @model_validator(mode="after")
     def _check_template_variables(self) -> Self:
-        for name in RESERVED_TEMPLATE_VARIABLES & set(self.chat_template_kwargs or ()):
-            raise ValueError(f"chat_template_kwargs has {name}, which is preheat's to set")
+        variables = self.chat_template_kwargs or {}
+        if reserved := RESERVED_TEMPLATE_VARIABLES & variables.keys():
+            raise ValueError(f"chat_template_kwargs has {reserved.pop()}, which is preheat's to set")
+        if not isinstance(variables.get("enable_thinking", False), bool):  # a template would take "false" for true
+            raise ValueError("enable_thinking must be true or false, with no quotes")
         return self
 
 
