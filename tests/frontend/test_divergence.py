@@ -46,6 +46,7 @@ EDITS = [
     (edited("is long", "is short"), "messages[3].content", None),
     (edited("friend", "all"), "messages[5].content", None),
     (body(["read_file", "write_file"]), "tools", None),
+    (body(["read_file", "write_file"]) | {"messages": MESSAGES[:2]}, "tools", None),
     (body(["read_file", "list_folder", "write_file"]), "tools[1]", "tool_order"),
     (body(["read_file", "write_file", "list_files"]), "tools[2]", None),
 ]

@@ -92,7 +92,10 @@ def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: Loo
 
     text = codec.spelled(engine_request.rendered)
     offset = difference.offset_in(text.partition(codec.media_marker)[0] if conversation.has_media else text)
-    spans = _last_spans(conversation, text, offset) if lookup.known_tokens >= _MAX_PREAMBLE_TOKENS else None
+    # Some templates write a message straight after the tools, where a search from the end would see no tool.
+    may_be_a_tool = bool(conversation.tools) and difference.cached_rest.startswith("{")
+    is_searchable = lookup.known_tokens >= _MAX_PREAMBLE_TOKENS and not may_be_a_tool
+    spans = _last_spans(conversation, text, offset) if is_searchable else None
     spans = spans or processor.spans(engine_request, spelled=text)
     if not spans:
         return difference.at(engine_request.request.prompt_field) if is_related else None
