@@ -10,6 +10,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 Schema = Mapping[str, Any]
 
 MAX_CHOICES = 128
+INSTRUCTION_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class ToolCall:
     arguments: Mapping[str, Any]
     source: Source = Source()
 
+    def in_openai_form(self, arguments: object) -> dict[str, Any]:
+        """Returns the call with its arguments as the caller has written them: as an object, or as JSON text."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": arguments}}
+
 
 @dataclass(frozen=True)
 class Message:
@@ -60,7 +65,7 @@ class Message:
 
     @property
     def is_instruction(self) -> bool:
-        return self.role in ("system", "developer")
+        return self.role in INSTRUCTION_ROLES
 
     def optional_fields(self, tool_calls: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns the optional fields that are set, under chat templates' names. The caller formats the tool calls."""
@@ -208,6 +213,13 @@ class GenerationRequest:
     """Once the prompt is rendered, these are the JSON paths of the texts for which the template had no place."""
     query: str | None = None
     """If there is a query, the prompts are documents to be ranked against it."""
+
+    @property
+    def conversation(self) -> Conversation:
+        """Returns the one prompt of a request that came through an API for conversations."""
+        [conversation] = self.prompts
+        assert isinstance(conversation, Conversation)
+        return conversation
 
 
 def sorted_keys(value: Any) -> Any:

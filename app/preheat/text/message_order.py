@@ -11,13 +11,12 @@ from enum import Enum
 
 from preheat.chat import Conversation, Message, Role, Tool, ToolCall
 from preheat.errors import InvalidRequest
+from preheat.text.formats.probes import CALL_IDS
 from preheat.text.messages import count_leading_instructions, join_messages
 
 PROBE_TOOL = Tool("probe", "A tool.", {"type": "object", "properties": {}})
 _PROBE_ARGUMENT = "probeargument"
-_PROBE_CALL = ToolCall(
-    "a1b2c3d4e", PROBE_TOOL.name, {"key": _PROBE_ARGUMENT}
-)  # every template accepts an id of this shape
+_PROBE_CALL = ToolCall(CALL_IDS[0], PROBE_TOOL.name, {"key": _PROBE_ARGUMENT})
 _ROLES: dict[str, Role] = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
 
 

@@ -78,12 +78,6 @@ class Scanner:
         self._index = 0
         self._is_complete = is_last
 
-    def text_since(self, start: int) -> str:
-        """Returns the text that has been passed since the position was `start`."""
-        length = self.position - start
-        self.position = start
-        return self._take(length)
-
     def skip_space(self) -> Reading[None]:
         """Moves to the next character that is not white space, or to the end of a complete text."""
         while True:

@@ -64,10 +64,7 @@ class ChatTemplate:
         role = message.role
         if role == "developer" and not self._knows_developer_role:
             role = "system"
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
+        calls = [call.in_openai_form(call.arguments) for call in message.tool_calls]
         return {"role": role, "content": message.content} | message.optional_fields(calls)
 
 

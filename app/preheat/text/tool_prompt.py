@@ -50,7 +50,7 @@ def _with_instructions(conversation: Conversation, how_to_call: str) -> Conversa
     definitions = "\n".join(_to_json(tool.definition) for tool in conversation.tools)
     instructions = _TOOL_LIST.format(definitions=definitions) + how_to_call
     first, *rest = conversation.messages
-    if first.role in ("system", "developer") and not first.parts:
+    if first.is_instruction and not first.parts:
         messages = (replace(first, content=f"{first.content}\n\n{instructions}"), *rest)
     else:
         messages = (Message("system", instructions), first, *rest)

@@ -15,7 +15,7 @@ from preheat.api.openai.relay import COMPLETION_RULES
 from preheat.api.translator import GenerationTranslator
 from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
-from preheat.chat import Conversation, GenerationRequest, OutputConstraint
+from preheat.chat import GenerationRequest, OutputConstraint
 from preheat.errors import BadGateway, InvalidRequest, PromptTooLong, RequestError
 from preheat.events import ChatEvent, Explanation, Finished
 from preheat.frontend.blocking import run_blocking
@@ -101,8 +101,7 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
 
     async def _as_chat(self, request: GenerationRequest) -> RawRequest:
         request = with_callable_tools_listed(request)
-        [conversation] = request.prompts
-        assert isinstance(conversation, Conversation)
+        conversation = request.conversation
         routed = self._routed
         write = partial(chat_body, request, routed.body.fields, self._backend.server_kinds, stream=routed.wants_stream)
         fields, skipped = await run_blocking(write, inline=not self._is_large)

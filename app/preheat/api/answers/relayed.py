@@ -16,8 +16,7 @@ from preheat.errors import BadGateway, RequestError
 from preheat.events import Cause, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
 from preheat.gateway import Gateway
 
-QUOTED_BYTES = 2000
-"""An error's message quotes this much of an upstream's answer."""
+_QUOTED_BYTES = 2000  # of an upstream's answer, in an error's message
 
 
 class UpstreamAnswer(BackendAnswer):
@@ -63,7 +62,7 @@ class RelayedAnswer(UpstreamAnswer):
                 if isinstance(piece, RelayedEvent):
                     await stream.write(piece.content)
                 elif stream.has_started:
-                    quoted = piece.content[:QUOTED_BYTES].decode(errors="replace")
+                    quoted = piece.content[:_QUOTED_BYTES].decode(errors="replace")
                     raise BadGateway(f"The upstream answered {piece.status}: {quoted}")
                 else:
                     stream.stop_keep_alives()

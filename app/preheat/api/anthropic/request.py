@@ -41,7 +41,7 @@ _CHOICE_TYPES = {"auto": "auto", "any": "required", "tool": "function", "none": 
 
 
 class _Turn(WireModel):
-    """This is one turn of a conversation. Consecutive turns of one role count as one."""
+    """This is one turn of a conversation. Consecutive turns of the assistant count as one."""
 
     role: Literal["user", "assistant", "system"]
     content: Blocks

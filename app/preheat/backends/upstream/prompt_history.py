@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from preheat.backends.relay import PromptPart, RawRequest
 from preheat.backends.upstream.prefixes import KEY_BYTES
+from preheat.chat import INSTRUCTION_ROLES
 from preheat.events import Cause, Divergence, Explanation, Finding
 from preheat.text.edits import is_edit
 from preheat.text.findings import find_changing_line, find_reordered_tools
@@ -23,7 +24,6 @@ _NODE_OVERHEAD_BYTES = 400  # a node takes about this much memory besides its te
 _MAX_PARTS = 4096  # a prompt's further parts are joined into one
 _MAX_CHILDREN = 8  # a prompt is compared with only the latest continuations of its prefix
 _COMPARED_END_CHARACTERS = 32
-_INSTRUCTION_ROLES = ("system", "developer")
 _TOOL_NAME = re.compile(r'"name": "([^"]*)"')
 
 
@@ -179,7 +179,7 @@ def _is_tool(part: PromptPart) -> bool:
 
 
 def _is_instruction(part: PromptPart) -> bool:
-    return part.is_text and (part.role in _INSTRUCTION_ROLES or part.place == "instructions")
+    return part.is_text and (part.role in INSTRUCTION_ROLES or part.place == "instructions")
 
 
 def _shared_characters(new_part: PromptPart, old_part: PromptPart | None) -> int:

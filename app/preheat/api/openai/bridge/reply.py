@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat import errors
 from preheat.api.openai.fields import WireModel
-from preheat.chat import Conversation, GenerationRequest
+from preheat.chat import GenerationRequest
 from preheat.events import (
     ArgumentsDelta,
     ChatEvent,
@@ -104,8 +104,7 @@ class ChatReplyReader:
         self._call_ids: list[str] = []
         self._held_by_call: dict[int, list[ChatEvent]] = {}
         self._held_text: list[ChatEvent] = []
-        [conversation] = request.prompts
-        assert isinstance(conversation, Conversation)
+        conversation = request.conversation
         self._prefill = (
             conversation.messages[-1].content if conversation.continues_final_message and repeats_prefill else ""
         )

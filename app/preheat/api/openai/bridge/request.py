@@ -33,8 +33,7 @@ _SHAPES_THAT_TEMPLATES_REFUSE = (Shape.LATER_INSTRUCTION, Shape.USER_AFTER_USER)
 
 def with_callable_tools_listed(request: GenerationRequest) -> GenerationRequest:
     """Lists the tools that a search has found too, since an upstream reads calls only of those that it is sent."""
-    [conversation] = request.prompts
-    assert isinstance(conversation, Conversation), "every API that is bridged has conversations"
+    conversation = request.conversation
     listed = {tool.name for tool in conversation.tools}
     found = [tool for tool in request.constraint.tools if tool.name not in listed]
     return replace(request, prompts=[replace(conversation, tools=(*conversation.tools, *found))])
@@ -44,8 +43,7 @@ def chat_body(
     request: GenerationRequest, fields: Mapping[str, Any], kinds: Set[UpstreamKind], *, stream: bool
 ) -> tuple[Json, list[str]]:
     """Returns the body, and the names of the client's `fields` that upstreams of these kinds cannot be told of."""
-    [conversation] = request.prompts
-    assert isinstance(conversation, Conversation)
+    conversation = request.conversation
     body = {name: fields[name] for name in _VERBATIM_FIELDS if fields.get(name) is not None}
     skipped = []
 
@@ -98,14 +96,7 @@ def conversation_parts(conversation: Conversation, dump: DumpJson) -> Iterator[P
 
 
 def _message_json(message: Message, kinds: Set[UpstreamKind]) -> Json:
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-        }
-        for call in message.tool_calls
-    ]
+    calls = [call.in_openai_form(json.dumps(call.arguments, ensure_ascii=False)) for call in message.tool_calls]
     fields: Json = {"role": message.role, "content": message.parts or message.content}
     if calls:
         fields["tool_calls"] = calls

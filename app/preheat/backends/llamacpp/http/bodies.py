@@ -105,9 +105,6 @@ def _min_tokens_grammar(count: int) -> str:
 
 
 def _message_body(message: Message) -> dict[str, Any]:
-    tool_calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
-        for call in message.tool_calls
-    ]
+    tool_calls = [call.in_openai_form(json.dumps(call.arguments)) for call in message.tool_calls]
     role = "system" if message.role == "developer" else message.role
     return {"role": role, "content": message.parts or message.content} | message.optional_fields(tool_calls)
