@@ -9,8 +9,8 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from preheat.api.quick_json import parse_request_json
 from preheat.errors import InvalidRequest, TooLarge, TooSlow
-from preheat.utils.safe_json import parse_json
 from preheat.utils.units import KIB, MIB, format_size
 
 BODY_TIMEOUT_SECONDS = 60
@@ -67,9 +67,8 @@ FORM_BODY = BodyFormat("multipart/form-data", read_form)
 
 async def _read_bytes(request: Request, limit: int) -> bytes:
     """Receives a body, and refuses one that is compressed, too slow to arrive, or over `limit` bytes."""
-    too_large = TooLarge(f"The body is larger than {format_size(limit)} (--max-body).", code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+        raise _too_large(limit)
     encoding = request.headers.get("content-encoding", "identity")
     if encoding.lower() != "identity":
         raise InvalidRequest(f"Content-Encoding {encoding[:40]!r} is not supported. Send the body uncompressed.")
@@ -79,7 +78,7 @@ async def _read_bytes(request: Request, limit: int) -> bytes:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
-                    raise too_large
+                    raise _too_large(limit)
     except TimeoutError:
         raise TooSlow(f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds.") from None
     except ClientDisconnect:
@@ -87,9 +86,13 @@ async def _read_bytes(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
+def _too_large(limit: int) -> TooLarge:
+    return TooLarge(f"The body is larger than {format_size(limit)} (--max-body).", code="body_too_large")
+
+
 def _parse_object(body: bytes) -> dict[str, Any]:
     try:
-        value = parse_json(body)
+        value = parse_request_json(body)
     except UnicodeDecodeError as error:
         position = body.find(error.object) + error.start  # the parser decodes in pieces, and `start` is within one
         raise InvalidRequest(f"The body is not UTF-8, at byte {position}.", code="invalid_json") from None
