@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Environment, Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from preheat.chat import Conversation, Message
 from preheat.errors import InvalidRequest, StartupError
+from preheat.text.sandbox import TemplateSandbox
+
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False)
 
 
 class ChatTemplate:
@@ -22,14 +24,12 @@ class ChatTemplate:
 
         `tool_source` is a second template, which some models have for conversations with tools.
         """
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = TemplateSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now, **special_tokens}
         try:
-            self._template = environment.from_string(source)
-            self._tool_template = environment.from_string(tool_source) if tool_source else None
+            self._template = _compile(environment, source)
+            self._tool_template = _compile(environment, tool_source) if tool_source else None
         except TemplateError as error:
             raise StartupError(f"The chat template is not valid Jinja: {error}.") from error
         self.source = source + (tool_source or "")
@@ -78,9 +78,17 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def _compile(environment: Environment, source: str) -> Template:
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for Jinja's `ChainMap`
+    return template
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Replaces Jinja's own `tojson`, which sorts keys and escapes HTML, as the models' training data did not."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    if ensure_ascii or layout:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return _PLAIN_JSON.encode(value)
 
 
 def _raise_exception(message: str) -> NoReturn:
