@@ -4,6 +4,7 @@ from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -16,6 +17,7 @@ from preheat.api.routes.admin import admin_routes
 from preheat.api.routes.inference import InferenceRoutes
 from preheat.api.routes.metrics import Metrics
 from preheat.api.routes.misses import miss_routes
+from preheat.api.shortcut import ShortcutMiddleware
 from preheat.errors import RequestError
 from preheat.gateway import Gateway
 
@@ -53,11 +55,15 @@ def create_app(gateway: Gateway) -> FastAPI:
     store = ResponseStore(settings.response_store, settings.cache_max_age)
     metrics = Metrics(gateway)
     gateway.on_purge.append(store.forget)
-    app.include_router(InferenceRoutes(gateway, store).router())
+    inference = InferenceRoutes(gateway, store)
+    api_router = inference.api_router()
+    app.include_router(api_router)
+    app.include_router(inference.router())
     app.include_router(miss_routes(gateway))
     app.include_router(admin_routes(gateway, metrics))
 
     # The middleware that is added last sees a request first.
+    app.add_middleware(ShortcutMiddleware, routes=[route for route in api_router.routes if isinstance(route, APIRoute)])
     origins = settings.cors_origins
     if origins:
         app.add_middleware(

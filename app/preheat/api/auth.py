@@ -23,10 +23,12 @@ def api_key(headers: Headers) -> str | None:
 
 def is_loopback(host: str) -> bool:
     """Says whether a host is a loopback address, `localhost`, or a name under `localhost`."""
+    if host == "127.0.0.1" or f".{host.lower().rstrip('.')}".endswith(".localhost"):
+        return True
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return f".{host.lower().rstrip('.')}".endswith(".localhost")
+        return False
 
 
 class LocalOnlyMiddleware:

@@ -1,7 +1,6 @@
 """Joins messages without losing track of which field of the request each piece of their text came from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -31,9 +30,12 @@ def join_messages(messages: Sequence[Message], separator: str = PARAGRAPH_BREAK)
             joined_length = start + len(message.content)
         text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.text_parts)
     has_media = any(message.parts for message in messages)
-    return replace(
-        messages[0],
-        content=separator.join(texts),
+    first = messages[0]
+    return Message(
+        first.role,
+        separator.join(texts),
+        name=first.name,
+        tool_call_id=first.tool_call_id,
         text_parts=tuple(text_parts),
         parts=tuple(part for message in messages for part in _as_parts(message)) if has_media else (),
         reasoning=separator.join(message.reasoning for message in messages if message.reasoning) or None,

@@ -44,7 +44,7 @@ class Block(BreakpointHolder):
     name: str | None = None
     input: Any = None
     tool_use_id: str = ""
-    content: "Blocks" = []
+    content: "Blocks" = Field(default_factory=list, json_schema_extra={"default": []})  # a default list is slow to copy
     is_error: bool = False
     tool_name: str = ""
 
@@ -135,17 +135,17 @@ class BlockReader:
         result = join_messages(texts or [Message("tool", "")], "\n")
         if block.is_error and "error" not in result.content[:_ERROR_WORD_CHARACTERS].lower():
             result = join_messages([Message("tool", "Error:"), result], " ")
-        result = replace(result, tool_call_id=block.tool_use_id)
+        result = Message("tool", result.content, tool_call_id=block.tool_use_id, text_parts=result.text_parts)
         return with_final_breakpoint(result, block.source(json_path, DEFAULT_TTL_SECONDS)), images
 
     def _read_content(self, role: Role, block: Block, json_path: str) -> Message:
         """Converts a block that may stand in any turn, and refuses one that the model cannot read."""
-        source = block.source(json_path, DEFAULT_TTL_SECONDS)
         if block.type in ("", "text"):
             if block.text is None:
                 raise missing(f"{json_path}.text")
             text_path = f"{json_path}.text" if block.type else json_path
-            return _text_message(role, block.text, replace(source, json_path=text_path))
+            return _text_message(role, block.text, block.source(text_path, DEFAULT_TTL_SECONDS))
+        source = block.source(json_path, DEFAULT_TTL_SECONDS)
         if block.type == "image" and "image_url" in self._media:
             return Message(role, "", parts=(media_part("image_url", _image_url(block.source_), json_path),))
         if isinstance(block.citations, dict) and block.citations.get("enabled"):

@@ -1,13 +1,12 @@
 """The body of `POST /v1/chat/completions`, and the conversion of its messages."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from preheat.api.openai.content import (
-    Content,
+    StringOrContent,
     read_arguments,
     read_message,
     with_final_breakpoint,
@@ -24,7 +23,7 @@ from preheat.api.openai.fields import (
 )
 from preheat.api.openai.tools import AUTO_TOOL_CHOICE, ChatTool, TextFormat, ToolChoice
 from preheat.api.openai.unsupported import Unsupported
-from preheat.chat import MAX_CHOICES, Message, ToolCall
+from preheat.chat import MAX_CHOICES, Message, Source, TextPart, ToolCall
 
 UNSUPPORTED_FIELDS: Unsupported = {
     "functions": ([],),
@@ -72,7 +71,7 @@ class _Message(BreakpointHolder):
     """This is one message of a conversation. System, developer and user messages must have content."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Content | None = None
+    content: StringOrContent | None = None
     refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
@@ -92,28 +91,36 @@ class _Message(BreakpointHolder):
     @property
     def _replayed_reasoning(self) -> str | None:
         """Returns the reasoning under whichever name the client replays it. Some send the same text under several."""
-        texts = (self.reasoning_content, self.reasoning, self.thinking)
-        return next((text for text in texts if text and isinstance(text, str)), None)
+        for text in (self.reasoning_content, self.reasoning, self.thinking):
+            if text and isinstance(text, str):
+                return text
+        return None
 
     def to_message(self, json_path: str, ttl: float, media: Collection[str]) -> Message:
         if self.content is None and self.role in ("system", "developer", "user"):
             raise missing(f"{json_path}.content")
         role = "tool" if self.role == "function" else self.role
-        message = read_message(role, self.content or (), f"{json_path}.content", ttl, media)
-        if self.model_fields_set == {"role", "content"}:  # most messages are so, and are spared the copy below
-            return message
-        tool_calls = tuple(
+        content_path = f"{json_path}.content"
+        if not isinstance(self.content, str):
+            read = read_message(role, self.content or (), content_path, ttl, media)
+            text, reasoning, parts, text_parts = read.content, read.reasoning, read.parts, read.text_parts
+        else:
+            text, reasoning, parts = self.content, None, ()
+            text_parts = (TextPart(0, len(text), Source(content_path)),)
+        tool_calls = [
             call.to_tool_call(f"{json_path}.tool_calls[{index}]", ttl) for index, call in enumerate(self.all_tool_calls)
-        )
-        message = replace(
-            message,
-            content=message.content or self.refusal,
+        ]
+        message = Message(
+            role,
+            text or self.refusal,
             name=self.name,
-            reasoning=self._replayed_reasoning or message.reasoning,
+            reasoning=self._replayed_reasoning or reasoning,
+            tool_calls=tuple(tool_calls),
             tool_call_id=self.tool_call_id,
-            tool_calls=tool_calls,
+            parts=parts,
+            text_parts=text_parts,
         )
-        return with_final_breakpoint(message, self.source(json_path, ttl))
+        return with_final_breakpoint(message, self.source(json_path, ttl)) if self.has_breakpoint else message
 
 
 class _ReasoningSwitch(WireModel):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import countOf
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
@@ -25,12 +26,15 @@ _Prompt = str | tuple[int, ...]
 
 def _is_one_prompt(value: Any) -> bool:
     """Says whether a JSON value is a string or a list of token ids. A boolean is no token id."""
-    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+    return isinstance(value, str) or (isinstance(value, list) and countOf(map(type, value), int) == len(value))
 
 
 def _as_prompts(value: Any) -> list[_Prompt]:
-    prompts = [value] if _is_one_prompt(value) else value
-    if not isinstance(prompts, list) or not all(map(_is_one_prompt, prompts)):
+    if _is_one_prompt(value):
+        prompts = [value]
+    elif isinstance(value, list) and all(map(_is_one_prompt, value)):
+        prompts = value
+    else:
         raise ValueError("it must be a string, a list of token ids, or a list of either")
     return [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts]
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, GetPydanticSchema, ValidatorFunctionWrapHandler, WrapValidator
 
 from preheat.api.openai.fields import FAIL_FAST, BreakpointHolder, invalid, missing
+from preheat.api.quick_json import parse_request_json
 from preheat.chat import Message, Role, Source, TextPart
 from preheat.errors import InvalidRequest
 from preheat.utils.safe_json import check_together, parse_json
@@ -47,6 +48,16 @@ Content = Annotated[
     BeforeValidator(as_parts, json_schema_input_type=str | list[Part]),
 ]
 """Content that is a plain string becomes one part with an empty type, which says that its JSON path has no index."""
+
+
+def _keep_string(content: Any, read_parts: ValidatorFunctionWrapHandler) -> Any:
+    return content if isinstance(content, str) else read_parts(content)
+
+
+StringOrContent = Annotated[
+    Sequence[Part] | str, GetPydanticSchema(lambda _, handler: handler(Content)), WrapValidator(_keep_string)
+]
+"""This is like `Content`, but a plain string stays one, which halves the time to read most messages."""
 
 
 def read_message(role: Role, content: Sequence[Part], json_path: str, ttl: float, media: Collection[str]) -> Message:
@@ -138,7 +149,7 @@ def read_arguments(arguments: Any) -> Mapping[str, Any]:
     value = arguments
     if isinstance(arguments, str):
         with suppress(ValueError):
-            value = parse_json(arguments.strip() or "null")
+            value = parse_request_json(arguments.strip() or "null")
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"arguments": value}

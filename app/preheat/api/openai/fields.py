@@ -1,7 +1,6 @@
 """The base class that validates request bodies, and the fields and checks that several of OpenAI's APIs share."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -42,7 +41,6 @@ class WireModel(BaseModel):
     The names and docstrings of the subclasses that a body holds are published in the OpenAPI document.
     """
 
-    # Pydantic copies a default for each request, unless it is frozen.
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
 
     @model_validator(mode="before")
@@ -50,7 +48,13 @@ class WireModel(BaseModel):
     def _null_is_absent(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("it must be an object")
+        if None not in fields.values():
+            return fields
         return {key: value for key, value in fields.items() if value is not None}
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        """Spares pydantic its copy of a default for each request, which a frozen object does not need."""
+        return self
 
     @classmethod
     def read(cls, fields: object) -> Self:
@@ -133,6 +137,10 @@ class BreakpointHolder(WireModel):
 
     prompt_cache_breakpoint: _Breakpoint | None = None
     cache_control: _Breakpoint | None = None
+
+    @property
+    def has_breakpoint(self) -> bool:
+        return bool(self.prompt_cache_breakpoint or self.cache_control)
 
     def source(self, json_path: str, default_ttl: float) -> Source:
         """Returns where this piece is in the body, with the TTL of its breakpoint if it has one."""
@@ -228,7 +236,8 @@ class GenerationBody(Envelope):
         elif options:
             ttl = options.ttl
         is_implicit = options is None or options.mode == "implicit"
-        return replace(cache_control_for(self.prompt_cache_retention), caches_whole_prompt=is_implicit, ttl=ttl)
+        retention = cache_control_for(self.prompt_cache_retention)
+        return CacheControl(is_implicit, ttl, retention.in_memory, retention.max_age)
 
 
 class ConversationBody(GenerationBody):

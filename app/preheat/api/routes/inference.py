@@ -51,10 +51,16 @@ class InferenceRoutes:
         self._gateway = gateway
         self._store = store
 
-    def router(self) -> APIRouter:
+    def api_router(self) -> APIRouter:
+        """Returns the route of each API in the table."""
         router = APIRouter()
         for protocol in PROTOCOLS:
             router.post(f"/v1/{protocol.route}", summary=protocol.summary)(self._protocol_endpoint(protocol))
+        return router
+
+    def router(self) -> APIRouter:
+        """Returns the other routes."""
+        router = APIRouter()
         for (method, action), summary in STORED_ROUTES.items():
             path = f"/v1/{STORED_RESPONSE.route}/{{id}}{action}"
             router.add_api_route(path, self._stored_response_endpoint(action), methods=[method], summary=summary)
@@ -70,9 +76,10 @@ class InferenceRoutes:
             tenant = await self._identify(request)
             fields = await protocol.body_format.read(request, self._gateway.settings.max_body)
             routed = self._route(request, tenant, protocol, fields)
+            answer = self._choose_answer(request, routed, protocol.route)
         except RequestError as error:
             return fail_request(request.scope, error, protocol.errors)
-        return Delivery(self._choose_answer(request, routed, protocol.route), is_streamed=routed.wants_stream)
+        return Delivery(answer, is_streamed=routed.wants_stream)
 
     async def answer_about_response(self, request: Request, response_id: str, action: str) -> Response:
         # A response that preheat has not stored itself may be an upstream's.

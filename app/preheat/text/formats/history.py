@@ -77,13 +77,14 @@ class HistoryShape:
                     new_id = f"functions.{call.name}:{count}" if self.ids == "numbered" else self._fitting_id(call.id)
                     count += 1
                     calls[call.id] = (new_id, call.name)
-                    renamed.append(replace(call, id=new_id))
-                yield replace(message, tool_calls=tuple(renamed))
+                    renamed.append(call if new_id == call.id else replace(call, id=new_id))
+                yield message if tuple(renamed) == message.tool_calls else replace(message, tool_calls=tuple(renamed))
             elif message.role == "tool":
                 answered_id = message.tool_call_id or ""
                 new_id, tool_name = calls.get(answered_id) or (self._fitting_id(answered_id), "")
                 name = message.name or (tool_name if self.names_results else None)
-                yield replace(message, tool_call_id=new_id, name=name)
+                is_unchanged = new_id == message.tool_call_id and name == message.name
+                yield message if is_unchanged else replace(message, tool_call_id=new_id, name=name)
             else:
                 yield message
 
@@ -99,6 +100,9 @@ class HistoryShape:
             return message
         if self.has_one_text and message.tool_calls and message.reasoning and message.content:
             message = replace(message, content=f"{message.reasoning}\n\n{message.content}", reasoning=None)
+        has_usual_reasoning = self.reasoning_field == HistoryShape.reasoning_field or not message.reasoning
+        if has_usual_reasoning and not (self.needs_reasoning or self.has_text_arguments or self.has_null_content):
+            return message
         return _ReshapedMessage(**{entry.name: getattr(message, entry.name) for entry in fields(Message)}, shape=self)
 
 
