@@ -8,10 +8,12 @@ from typing import Any
 
 from preheat.backends import open_backends
 from preheat.backends.base import RelayingBackend
+from preheat.backends.token_backend import TokenBackend
 from preheat.cache import Cache, open_cache
 from preheat.chat import unknown_response
 from preheat.config import Settings
 from preheat.errors import InvalidRequest, NotFound, StartupError, Unavailable
+from preheat.frontend.text_model import TextModel
 from preheat.telemetry.misses import MissRecord
 from preheat.telemetry.totals import Totals
 from preheat.tenancy.admission import Admission
@@ -65,6 +67,9 @@ class Gateway:
         self._cache = open_cache(self.settings, models, self, has_upstreams=has_upstreams)
         for backend in backends:
             backend.attach(self._cache)
+            if isinstance(backend, TokenBackend) and isinstance(codec := backend.input_processor.codec, TextModel):
+                codec.token_memory.max_age = self.settings.cache_max_age
+                self.on_purge.append(codec.token_memory.forget)
 
     @property
     def cache(self) -> Cache:

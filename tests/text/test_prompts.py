@@ -76,6 +76,17 @@ def test_tokens_that_only_the_tokenizers_config_lists_are_added(tmp_path):
     assert 294 in encode(folder, user("a<|extra|>"))
 
 
+def test_a_normalized_special_token_is_placed_even_if_the_normalizer_prepends_a_space(tmp_path):
+    added_tokens = json.loads((tiny("qwen3") / "tokenizer.json").read_text())["added_tokens"]
+    changes = {
+        "normalizer": {"type": "Prepend", "prepend": " "},
+        "added_tokens": [token | {"normalized": True} for token in added_tokens],
+    }
+    tokens = encode(altered("qwen3", tmp_path, "tokenizer.json", **changes), user("Hello"))
+    text = library_tokenizer(tiny("qwen3")).decode(tokens, skip_special_tokens=False)
+    assert text.replace(" ", "") == render(user("Hello"))
+
+
 def test_a_messages_text_parts_are_joined_in_order():
     parts = [{"type": "text", "text": text} for text in ("one", "two")]
     assert render(user(parts)) == render(user("one\ntwo"))

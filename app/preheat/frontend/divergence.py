@@ -96,7 +96,7 @@ def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: Loo
     may_be_a_tool = bool(conversation.tools) and difference.cached_rest.startswith("{")
     is_searchable = lookup.known_tokens >= _MAX_PREAMBLE_TOKENS and not may_be_a_tool
     spans = _last_spans(conversation, text, offset) if is_searchable else None
-    spans = spans or processor.spans(engine_request, spelled=text)
+    spans = spans or processor.spans(conversation, text)
     if not spans:
         return difference.at(engine_request.request.prompt_field) if is_related else None
 

@@ -17,8 +17,9 @@ from preheat.chat import (
     sorted_keys,
 )
 from preheat.errors import InvalidRequest
+from preheat.frontend.breakpoints import breakpoint_offsets
 from preheat.frontend.engine_request import EngineRequest
-from preheat.frontend.prompt_codec import PromptCodec
+from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
 from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
@@ -68,19 +69,13 @@ class InputProcessor:
 
     def count_tokens(self, conversation: Conversation, scope: CacheScope) -> int:
         """Returns the length of a conversation's prompt, which may be more than the model's context."""
-        return len(self.codec.encode(self.renderer.render(conversation), derive_namespace(self._identity, scope)))
+        namespace = derive_namespace(self._identity, scope)
+        return len(self.codec.encode_uncached(self.renderer.render(conversation), namespace))
 
-    def spans(self, engine_request: EngineRequest, *, spelled: str | None = None) -> list[PromptSpan]:
-        """Returns where each part of the conversation lies in the rendered prompt. A raw prompt has no parts.
-
-        If `spelled` is given, it is the prompt with its special tokens spelled out, and the spans lie in that instead.
-        """
-        if engine_request.conversation is None:
-            return []
-        source_map = SourceMap(engine_request.conversation)
+    def spans(self, conversation: Conversation, spelled: str) -> list[PromptSpan]:
+        """Returns where each part of a conversation lies in `spelled`: its prompt, with special tokens spelled out."""
+        source_map = SourceMap(conversation)
         marked = self.renderer.render(source_map.conversation)
-        if spelled is None:
-            return source_map.spans(marked, engine_request.rendered)
         return source_map.spans(self.codec.spelled(marked), spelled)
 
     def tokens_before(self, engine_request: EngineRequest, offset: int) -> int:
@@ -107,8 +102,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             return self.codec.encode_raw(prompt, namespace)
         assert isinstance(prompt, tuple), "speech has a backend of its own"
-        check_tokens(prompt, self.codec.vocabulary, request.prompt_field)
-        return list(prompt)
+        return checked_array(prompt, self.codec.vocabulary, request.prompt_field)
 
     def _tokenize_conversation(
         self, request: GenerationRequest, conversation: Conversation, namespace: Namespace
@@ -123,9 +117,10 @@ class InputProcessor:
         is_parsed_by_engine = reading.is_parsed_by_engine(request, conversation)
         starts_in_reasoning = not is_parsed_by_engine and reading.opens_reasoning(rendered)
         text_before_media = rendered.partition(self.codec.media_marker)[0] if conversation.has_media else rendered
+        encode = self.codec.encode if request.caching.caches_whole_prompt else self.codec.encode_uncached
         return EngineRequest(
             request,
-            self.codec.encode(text_before_media, namespace),
+            encode(text_before_media, namespace),
             namespace,
             WriteOptions(),
             reading.tool_format,
@@ -141,7 +136,8 @@ class InputProcessor:
         pins = self._breakpoint_pins(engine_request)
         write_options = _write_options(engine_request.request.caching, pins, len(engine_request.tokens))
         breakpoints = tuple(pin.length for pin in pins)
-        engine_request = replace(engine_request, write_options=write_options, breakpoints=breakpoints)
+        if write_options != engine_request.write_options:
+            engine_request = replace(engine_request, write_options=write_options, breakpoints=breakpoints)
         if not write_options.max_cached_tokens:
             return replace(engine_request, namespace=self._private_namespace(scope))
         if self._former_identity:
@@ -149,13 +145,11 @@ class InputProcessor:
         return engine_request
 
     def _breakpoint_pins(self, engine_request: EngineRequest) -> list[Pin]:
-        """Returns a pin for each cache breakpoint that counts. Finding them takes a second rendering of the prompt."""
+        """Returns a pin for each cache breakpoint that counts."""
         conversation = engine_request.conversation
-        if conversation is None or all(source.ttl is None for source in conversation.sources):
+        if conversation is None:
             return []
-        breakpoints = [
-            (span.end, span.source.ttl) for span in self.spans(engine_request) if span.source.ttl is not None
-        ]
+        breakpoints = breakpoint_offsets(conversation, engine_request.rendered, self.renderer.render)
         has_implied_breakpoint = engine_request.request.caching.caches_whole_prompt
         limit = MAX_BREAKPOINTS - 1 if has_implied_breakpoint else MAX_BREAKPOINTS
         pins = []

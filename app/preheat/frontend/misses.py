@@ -15,8 +15,10 @@ from preheat.utils.tokens import pack_tokens
 
 
 def prompt_key(engine_request: EngineRequest) -> bytes:
-    """Hashes a prompt's text if it has one, since packing a long list of tokens would take longer."""
-    return blake3(engine_request.rendered.encode() or pack_tokens(engine_request.tokens)).digest()
+    """Hashes a prompt's tokens. If those are a list, which is slow to pack, it hashes any text in their place."""
+    if engine_request.rendered and isinstance(engine_request.tokens, list):
+        return blake3(engine_request.rendered.encode()).digest()
+    return blake3(pack_tokens(engine_request.tokens)).digest()
 
 
 class MissDiagnosis:

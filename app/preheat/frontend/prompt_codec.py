@@ -1,10 +1,13 @@
 """The interface to a model's chat template and tokenizer, whether they run in this process or in an engine's."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from preheat.chat import Conversation
+import numpy as np
+
+from preheat.chat import Conversation, check_tokens
 from preheat.frontend.blocking import Arguments, Result, run_blocking
 from preheat.identity import Namespace
 
@@ -47,6 +50,10 @@ class PromptCodec(ABC):
     def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
         """Tokenizes a rendered prompt, or the start of one."""
 
+    def encode_uncached(self, rendered: str, namespace: Namespace) -> Sequence[int]:
+        """Tokenizes a rendered prompt that is not to be cached whole, so that a codec need not remember it."""
+        return self.encode(rendered, namespace)
+
     @abstractmethod
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         """Tokenizes a client's own text. Special spellings become their tokens, and any start token is added."""
@@ -58,3 +65,14 @@ class PromptCodec(ABC):
     @abstractmethod
     def token_of(self, spelling: str) -> int | None:
         """Returns the token that has this spelling, or None if it takes more than one."""
+
+
+def checked_array(tokens: Sequence[int], vocabulary: int, param: str) -> Sequence[int]:
+    """Refuses token ids outside the vocabulary, and returns the others as an array, which is quick to copy and hash."""
+    try:
+        packed = array("I", tokens)
+    except OverflowError:
+        check_tokens(tokens, vocabulary, param)
+        raise
+    check_tokens([int(np.asarray(packed).max(initial=0))], vocabulary, param)
+    return packed

@@ -10,11 +10,12 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from tokenizers import AddedToken, Tokenizer
 
-from preheat.chat import Conversation, Sampling, check_tokens
+from preheat.chat import Conversation, Sampling
 from preheat.errors import StartupError
-from preheat.frontend.prompt_codec import PromptCodec
+from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.identity import Namespace
 from preheat.text.template import ChatTemplate
+from preheat.text.token_memory import TokenMemory
 from preheat.text.tokenizer import ChatTokenizer
 from preheat.text.vocabulary import Vocabulary
 from preheat.utils.hub import read_json
@@ -48,6 +49,7 @@ class TextModel(PromptCodec):
 
     def __post_init__(self) -> None:
         self.template = self.tokenizer.template.source if self.tokenizer.template else ""
+        self.token_memory = TokenMemory(self.tokenizer)
 
     @cached_property
     def byte_vocabulary(self) -> Vocabulary:
@@ -80,7 +82,10 @@ class TextModel(PromptCodec):
         return self.tokenizer.spelled(rendered)
 
     def encode(self, rendered: str, namespace: Namespace) -> Sequence[int]:
-        return self._checked(self.tokenizer.encode(rendered))
+        return self._checked(self.token_memory.encode(rendered, namespace))
+
+    def encode_uncached(self, rendered: str, namespace: Namespace) -> Sequence[int]:
+        return self._checked(self.token_memory.encode(rendered, namespace, remember=False))
 
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         return self._checked(self.tokenizer.encode_raw(text))
@@ -95,7 +100,7 @@ class TextModel(PromptCodec):
     def _checked(self, tokens: Sequence[int]) -> Sequence[int]:
         """Returns the tokens, or refuses the request if the tokenizer has made one that the model lacks."""
         if self.tokenizer.size > self.vocabulary:
-            check_tokens(tokens, self.vocabulary, "messages")
+            return checked_array(tokens, self.vocabulary, "messages")
         return tokens
 
 

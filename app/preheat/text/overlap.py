@@ -8,6 +8,8 @@ def common_prefix_length(first: str, second: str) -> int:
 
     It is a binary search, because comparing slices is far faster in Python than looping over characters.
     """
+    if first == second:
+        return len(first)
     indices = range(min(len(first), len(second)))
     return bisect_left(indices, True, key=lambda index: first[: index + 1] != second[: index + 1])
 

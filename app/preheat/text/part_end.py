@@ -14,7 +14,7 @@ _WORD_CHARACTERS = 32  # a key or a value is recognized by words among this many
 _MAX_TEXTS = 256  # this many of the last keys and values are looked for, which bounds the time
 _MARKUP_CHARACTERS = 200  # a template may write this many around each key or value
 # These close a value or a part: quotation marks, brackets, closing tags, and the aliases of special tokens.
-_CLOSER = r"""["'`)\]}]|\\.|</[^<>]{0,64}>|<[^<>\s]{0,64}\|>|\ue000\w+\ue001"""
+_CLOSER = r"""["'`)\]}]|\\.|</[^<>]{0,64}>|<[^<>\s]{0,64}\|>|\x02\w+\x03"""
 _CLOSERS = re.compile(rf"(?:\s*(?:{_CLOSER})|[^\w\s<\[]){{0,64}}")
 
 

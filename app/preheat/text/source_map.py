@@ -61,10 +61,11 @@ class SourceMap:
         messages = tuple(self._marked_message(message) for message in conversation.messages)
         self.conversation = replace(conversation, messages=messages, tools=tools)
 
-    def spans(self, marked: str, prompt: str) -> list[PromptSpan]:
+    def spans(self, marked: str, prompt: str, *, only_breakpoints: bool = False) -> list[PromptSpan]:
         """Returns each part's span in `prompt`, in the prompt's order.
 
         `marked` is the rendering of the marked conversation, and `prompt` is the rendering of the original one.
+        With `only_breakpoints`, the parts that have no cache breakpoint are left out, which is quicker.
         """
         found: list[tuple[PromptSpan, _MarkedPart]] = []
         shift = 0  # a position in `marked` is this far ahead of the same one in `prompt`
@@ -86,6 +87,7 @@ class SourceMap:
         return [
             span if part.skipped is not None else replace(span, end=end_of_part(prompt, span.end, limit, part.data))
             for (span, part), limit in zip(found, limits, strict=False)
+            if part.source.ttl is not None or not only_breakpoints
         ]
 
     def _marked_message(self, message: Message) -> Message:
