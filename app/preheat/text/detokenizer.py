@@ -16,6 +16,7 @@ class StopScanner:
         self.stop_string: str | None = None
         """This is the stop string that the text has reached."""
         self._stops = stops
+        self._initials = frozenset(stop[0] for stop in stops)
         self._held = ""
 
     @property
@@ -25,6 +26,8 @@ class StopScanner:
     def push(self, text: str) -> str:
         """Takes the next piece of text, and returns what is now certain to come before any stop string."""
         text = self._held + text
+        if self._initials.isdisjoint(text):  # as for most tokens
+            return text
         matches = []
         for stop in self._stops:
             start = text.find(stop)
@@ -69,7 +72,7 @@ class Detokenizer:
     @property
     def stopped(self) -> bool:
         """Returns whether the text has reached a stop string."""
-        return self._stop_scanner.stopped
+        return self._stop_scanner.stop_string is not None
 
     @property
     def stop_string(self) -> str | None:
