@@ -69,6 +69,8 @@ class Accepted:
     """These are the JSON paths of the texts for which the chat template has no place."""
     explain: Callable[[], Awaitable["Explanation"]]
     """Says how much of the first prompt the cache held before this request. It answers even during the prefill."""
+    count_generated: Callable[[], int]
+    """Counts the tokens that all choices have given so far. One delta may hold many of them."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds events back
 ]
+_encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # `dumps` makes one in each call
 
 
 class EventStream:
@@ -142,6 +143,6 @@ def encode_events(payloads: list[Json], *, is_long: bool = False) -> bytes:
     for payload in payloads:
         name = f"event: {payload['type']}\n" if "type" in payload else ""
         # The JSON is ASCII only, because some clients split lines at U+2028 and the like.
-        content = dump_large_json(payload) if is_long else json.dumps(payload, separators=(",", ":")).encode()
+        content = dump_large_json(payload) if is_long else _encode_json(payload).encode()
         events.append(b"%sdata: %s\n\n" % (name.encode(), content))
     return b"".join(events)

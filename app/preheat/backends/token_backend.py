@@ -13,7 +13,7 @@ from preheat.cache import LookupResult
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import InvalidRequest
 from preheat.events import Accepted, Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
-from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, ReplyOutput
+from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.misses import MissDiagnosis, prompt_key
 from preheat.frontend.output_processor import OutputProcessor
@@ -65,9 +65,13 @@ class TokenBackend(GeneratingBackend):
         for engine_request in engine_requests:
             generations += await self.open_choices(engine_request)
         diagnoses = [MissDiagnosis(self.input_processor, prompt, may_block) for prompt in engine_requests]
-        yield self._accepted(engine_requests, diagnoses[0])
+        # Choices are numbered through all prompts: the first prompt's come first.
+        processors = [
+            OutputProcessor(choice, engine_requests[choice // request.choices]) for choice in range(len(generations))
+        ]
+        yield self._accepted(engine_requests, diagnoses[0], processors)
         try:
-            async with aclosing(self._events(engine_requests, generations, diagnoses)) as events:
+            async with aclosing(self._events(engine_requests, generations, processors, diagnoses)) as events:
                 async for event in events:
                     yield event
         finally:
@@ -88,14 +92,14 @@ class TokenBackend(GeneratingBackend):
         return await processor.codec.run(processor.count_tokens, prompt, scope, may_block=may_block)
 
     async def _events(
-        self, engine_requests: list[EngineRequest], generations: list[Generation], diagnoses: list[MissDiagnosis]
+        self,
+        engine_requests: list[EngineRequest],
+        generations: list[Generation],
+        processors: list[OutputProcessor],
+        diagnoses: list[MissDiagnosis],
     ) -> AsyncGenerator[ChatEvent, None]:
         """Runs the generations, and turns their outputs into the answer's events."""
         choices_per_prompt = engine_requests[0].request.choices
-        # Choices are numbered through all prompts: the first prompt's come first.
-        processors = [
-            OutputProcessor(choice, engine_requests[choice // choices_per_prompt]) for choice in range(len(generations))
-        ]
         prefills: dict[int, PrefillDone] = {}
         started: Started | None = None
         pending: list[ChatEvent] = []  # `Started` must be the first event, and waits for every prompt's prefill
@@ -103,7 +107,9 @@ class TokenBackend(GeneratingBackend):
             async for choice, output in outputs:
                 prompt_index, choice_of_prompt = divmod(choice, choices_per_prompt)
                 if not isinstance(output, PrefillStarted | PrefillDone):
-                    pending += await self._read_reply(engine_requests[prompt_index], processors[choice], output)
+                    pending += processors[choice].read(output)
+                    if isinstance(output, SequenceFinished):
+                        pending[-1] = await self._end(engine_requests[prompt_index], processors[choice], pending[-1])
                 elif choice_of_prompt == 0:  # a prompt's first choice computes it for the others
                     diagnoses[prompt_index].start(output.lookup)
                     if isinstance(output, PrefillDone):
@@ -120,24 +126,22 @@ class TokenBackend(GeneratingBackend):
         reasoning_tokens = sum(processor.reasoning_tokens for processor in processors)
         yield Finished(started.usage, completion_tokens, reasoning_tokens)
 
-    async def _read_reply(
-        self, engine_request: EngineRequest, processor: OutputProcessor, output: ReplyOutput
-    ) -> list[ChatEvent]:
-        """Returns the events of one output. At a reply's end, it checks the reply and tells the cache how it ended."""
-        events = processor.read(output)
-        ended = events[-1] if events else None
-        if isinstance(ended, ChoiceEnded):
-            if processor.is_complete and not await self.check_reply(engine_request, processor.deltas):
-                events[-1] = ended = ChoiceEnded(ended.choice, "length")
-            self.cache.prefixes.note_reply(
-                engine_request.namespace,
-                engine_request.tokens,
-                has_tools=bool(engine_request.request.constraint.tools),
-                calls_tool=ended.reason == "tool_calls",
-            )
-        return events
+    async def _end(self, engine_request: EngineRequest, processor: OutputProcessor, ended: ChatEvent) -> ChoiceEnded:
+        """Checks a reply that has ended, tells the cache how it did, and returns the ending that the client gets."""
+        assert isinstance(ended, ChoiceEnded)
+        if processor.is_complete and not await self.check_reply(engine_request, processor.deltas):
+            ended = ChoiceEnded(ended.choice, "length")
+        self.cache.prefixes.note_reply(
+            engine_request.namespace,
+            engine_request.tokens,
+            has_tools=bool(engine_request.request.constraint.tools),
+            calls_tool=ended.reason == "tool_calls",
+        )
+        return ended
 
-    def _accepted(self, engine_requests: list[EngineRequest], diagnosis: MissDiagnosis) -> Accepted:
+    def _accepted(
+        self, engine_requests: list[EngineRequest], diagnosis: MissDiagnosis, processors: list[OutputProcessor]
+    ) -> Accepted:
         first = engine_requests[0]
         options = first.write_options
         max_age = min(self.cache.prefixes.max_age, options.retention.max_age)
@@ -149,6 +153,7 @@ class TokenBackend(GeneratingBackend):
             lifetimes={pin.length: min(pin.seconds, max_age) for pin in sorted(options.pins)},
             skipped=first.request.unrendered,
             explain=partial(self._explain, first, diagnosis),
+            count_generated=lambda: sum(processor.tokens for processor in processors),
         )
 
     async def _explain(self, engine_request: EngineRequest, diagnosis: MissDiagnosis) -> Explanation:

@@ -88,6 +88,13 @@ class TextChunk:
 
 
 @dataclass(frozen=True)
+class TextRun:
+    """Consecutive pieces of a reply's text, without logprobs, which piled up and are read together."""
+
+    chunks: Sequence[TextChunk]
+
+
+@dataclass(frozen=True)
 class ReasoningChunk:
     """The next piece of the reasoning, from an engine that separates reasoning itself."""
 
@@ -118,4 +125,4 @@ class SequenceFinished:
 
 
 ReplyOutput = TextChunk | ReasoningChunk | ToolCallChunk | SequenceFinished
-EngineOutput = PrefillStarted | PrefillDone | ReplyOutput
+EngineOutput = PrefillStarted | PrefillDone | TextRun | ReplyOutput

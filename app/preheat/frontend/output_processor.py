@@ -1,6 +1,8 @@
 """Turns an engine's outputs for one choice into the events that an API writes out: text, reasoning and tool calls."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Literal
 
 from preheat.events import (
@@ -20,6 +22,7 @@ from preheat.frontend.engine_request import (
     ReplyOutput,
     SequenceFinished,
     TextChunk,
+    TextRun,
     ToolCallChunk,
 )
 from preheat.text.parser import ReplyParser
@@ -53,6 +56,19 @@ def _parser_for(choice: int, engine_request: EngineRequest) -> "ReplyParser | De
     )
 
 
+def _joined(deltas: Iterable[Delta]) -> list[Delta]:
+    """Joins the neighbours that are of one kind. Two calls' arguments always have a `ToolCallStarted` between them."""
+    joined: list[Delta] = []
+    for _, group in groupby(deltas, type):
+        neighbours = list(group)
+        if isinstance(neighbours[0], ToolCallStarted):
+            joined += neighbours
+        else:
+            texts = [delta.text for delta in neighbours if not isinstance(delta, ToolCallStarted)]
+            joined.append(replace(neighbours[0], text="".join(texts)))
+    return joined
+
+
 class OutputProcessor:
     """Reads one choice's reply, and counts its tokens.
 
@@ -75,10 +91,26 @@ class OutputProcessor:
         self._call_indexes: dict[tuple[_CallFinder, int], int] = {}
         self._parser = _parser_for(choice, engine_request)
 
-    def read(self, output: ReplyOutput) -> list[ChatEvent]:
+    def read(self, output: ReplyOutput | TextRun) -> list[ChatEvent]:
         """Takes the engine's next output, and returns the events that have become certain with it."""
         if self._only_fills_cache:
             return [ChoiceEnded(self._choice, "length")] if isinstance(output, SequenceFinished) else []
+        events: list[ChatEvent] = [*(self._read_run(output) if isinstance(output, TextRun) else self._read(output))]
+        if isinstance(output, SequenceFinished):
+            reason = self._finish_reason(output)
+            self.is_complete = reason != "length"
+            events.append(ChoiceEnded(self._choice, reason, output.stop_string))
+        return events
+
+    def _read_run(self, run: TextRun) -> list[Delta]:
+        """Parses a run in one pass, unless the reasoning may start or end in it and its tokens must be told apart."""
+        text = "".join([chunk.text for chunk in run.chunks])
+        if isinstance(self._parser, ReplyParser) and not self._parser.may_switch_reasoning(text):
+            return self._read(TextChunk(text, run.chunks[-1].tokens))
+        return _joined(delta for chunk in run.chunks for delta in self._read(chunk))
+
+    def _read(self, output: ReplyOutput) -> list[Delta]:
+        """Returns the deltas of one output, and counts its tokens."""
         was_in_reasoning = self._parser.is_in_reasoning
         deltas = self._deltas_of(output)
         if was_in_reasoning or self._parser.is_in_reasoning or isinstance(output, ReasoningChunk):
@@ -87,21 +119,18 @@ class OutputProcessor:
         self.tokens = output.tokens
         if self._constraint.tools or self._constraint.schema is not None:
             self.deltas += deltas
-        events: list[ChatEvent] = [self._with_logprobs(delta) for delta in deltas]
-        if isinstance(output, SequenceFinished):
-            reason = self._finish_reason(output)
-            self.is_complete = reason != "length"
-            events.append(ChoiceEnded(self._choice, reason, output.stop_string))
-        return events
+        if deltas and self._pending_logprobs:
+            deltas[0] = self._with_logprobs(deltas[0])
+        return deltas
 
     def _deltas_of(self, output: ReplyOutput) -> list[Delta]:
+        if isinstance(output, TextChunk):
+            self._pending_logprobs += output.logprobs
+            return self._parse(output.text)
         if isinstance(output, ReasoningChunk):
             return [ReasoningDelta(self._choice, output.text)]
         if isinstance(output, ToolCallChunk):
             return self._engine_call_deltas(output)
-        if isinstance(output, TextChunk):
-            self._pending_logprobs += output.logprobs
-            return self._parse(output.text)
         return self._parse("" if isinstance(self._parser, ReplyParser) else output.end_marker, is_last=True)
 
     def _parse(self, text: str, *, is_last: bool = False) -> list[Delta]:
@@ -135,7 +164,7 @@ class OutputProcessor:
         """Gives a text delta the logprobs of the tokens since the last delta. Any other kind of delta drops them."""
         logprobs = self._pending_logprobs
         self._pending_logprobs = []
-        if logprobs and isinstance(delta, TextDelta):
+        if isinstance(delta, TextDelta):
             return replace(delta, logprobs=logprobs)
         return delta
 

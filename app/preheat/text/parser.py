@@ -44,6 +44,7 @@ class ReplyParser:
         self._framing = tool_format.framing
         self._allows_bare_calls = allows_bare_calls
         self._is_json = is_json
+        self._is_past_reasoning = False
         self._scanner = Scanner()
         self._reading = self._read_reply()
 
@@ -51,6 +52,13 @@ class ReplyParser:
     def is_in_call(self) -> bool:
         """Returns whether the text so far ends inside a call's arguments."""
         return self.collector.is_in_call
+
+    def may_switch_reasoning(self, text: str) -> bool:
+        """Returns False if pushing this text next is certain to neither start nor end the reasoning."""
+        if self._framing.reasoning is None or self._is_past_reasoning:
+            return False
+        _, closer = self._framing.reasoning
+        return not self.is_in_reasoning or closer[-1] in text
 
     def push(self, text: str, *, is_last: bool = False) -> list[Delta]:
         """Takes the next piece of the reply, and returns the deltas that have become certain."""
@@ -61,14 +69,14 @@ class ReplyParser:
     def _read_reply(self) -> Reading[None]:
         """Reads the reply's parts. Reasoning can only come first, unless each part is a message of its own."""
         framing = self._framing
-        is_first = True
         while True:
             if not self.is_in_reasoning:
                 yield from self._accept_any(framing.message_opener, framing.turn_closer)
-            may_reason = is_first or bool(framing.message_opener)
-            is_first = False
-            if may_reason and (yield from self._read_reasoning()):
-                continue
+            if not self._is_past_reasoning:
+                has_reasoned = yield from self._read_reasoning()
+                self._is_past_reasoning = not framing.message_opener
+                if has_reasoned:
+                    continue
             if (yield from self._read_leading_calls()):
                 yield from self._scanner.skip_space()
                 continue

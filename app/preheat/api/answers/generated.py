@@ -140,6 +140,9 @@ class GeneratedAnswer(TranslatedAnswer):
                     yield event
         except PromptTooLong as error:
             raise translator.explain_overflow(error) from None
+        finally:
+            if accepted:  # an answer that is cut off is charged for its tokens too
+                stats.completion_tokens = accepted.count_generated()
 
 
 class PooledAnswer(BackendAnswer):
@@ -180,6 +183,6 @@ def _encode_long_event(translator: GenerationTranslator, event: ChatEvent) -> by
 
 def _weight(event: ChatEvent) -> int:
     """Counts an event and its alternative tokens, since the time to write an answer grows with both."""
-    if isinstance(event, TextDelta):
+    if isinstance(event, TextDelta) and event.logprobs:
         return 1 + sum(len(entry.top) for entry in event.logprobs)
     return 1

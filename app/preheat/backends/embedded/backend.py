@@ -7,12 +7,12 @@ from functools import partial
 
 from preheat.backends.base import Capabilities, StoredState
 from preheat.backends.embedded.engine import Engine
+from preheat.backends.embedded.outbox import Inbox
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult, PrefixCache
-from preheat.errors import RequestError
-from preheat.frontend.engine_request import EngineOutput, EngineRequest, SequenceFinished
+from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import TextModel
@@ -87,8 +87,9 @@ class EmbeddedBackend(TokenBackend):
         self, engine_request: EngineRequest, choice: int, constraint: Constraint | None
     ) -> Generation:
         """Submits one sequence to the engine, and yields its outputs. Closing the generator cancels the sequence."""
-        outputs: asyncio.Queue[EngineOutput | RequestError] = asyncio.Queue()
-        emit = partial(self._engine.outbox.post, outputs.put_nowait)
+        outbox = self._engine.outbox
+        inbox = Inbox(outbox.turns)
+        emit = partial(outbox.post, inbox.put)
         choice_constraint = constraint.copy() if constraint else None
         decoder = SequenceDecoder(engine_request, choice, self._model.text, self.context, choice_constraint, emit)
         sequence = EngineSequence(
@@ -99,9 +100,7 @@ class EmbeddedBackend(TokenBackend):
         self._worker.submit(self._engine, sequence)
         try:
             while True:
-                output = await outputs.get()
-                if isinstance(output, RequestError):
-                    raise output
+                output = await inbox.get()
                 yield output
                 if isinstance(output, SequenceFinished):
                     return
