@@ -54,9 +54,13 @@ class CacheContext:
 
     def apply_retention(self, path: Sequence[Node], write_options: WriteOptions) -> None:
         """Widens the retention of the pages that a request has sent, so that each allows what the request does."""
+        earlier = None
+        widened = write_options.retention
         for node in path[: pages_for(write_options.max_cached_tokens)]:
-            if node.retention is not write_options.retention:
-                node.retention = write_options.retention.widened(node.retention)
+            if node.retention is not earlier:  # Long runs of pages have the same one.
+                earlier = node.retention
+                widened = write_options.retention.widened(earlier)
+            node.retention = widened
 
     def apply_pins(self, tenant: str, path: Sequence[Node], write_options: WriteOptions) -> None:
         """Pins as much as `path` has of each prefix that a request names.

@@ -255,7 +255,7 @@ class PrefixCache(CacheFigures):
     def _drop_everywhere(self, node: Node) -> None:
         """Drops a page from every tier, except from a pool where a lease holds it."""
         for pool in self._pools:
-            if node in pool.table.locations and node not in pool.table.ref_counts:
+            if node in pool.table.locations and node not in pool.table.protected:
                 pool.drop(node)
         for tier in (*self._state_pools(), *self.tiers):
             if node in tier.table.locations:

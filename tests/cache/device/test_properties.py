@@ -48,18 +48,19 @@ class Simulation:
         self.cached_prompts = set()
 
         table = self.bench.pool.table
-        pick_victims = table.victims_of
+        pick_run = table.extend_victim
 
-        def pick_and_note_victims(*arguments):
-            for victim in pick_victims(*arguments):
+        def pick_and_note_run(*arguments):
+            run = pick_run(*arguments)
+            for victim in reversed(run):
+                assert all(child in run or child not in table.locations for child in victim.children)
                 self.note_eviction(victim)
-                yield victim
+            return run
 
-        table.victims_of = pick_and_note_victims
+        table.extend_victim = pick_and_note_run
 
     def note_eviction(self, victim):
         """Forgets the prefixes that only this page held. A sibling may start with the same tokens."""
-        assert not any(child in self.bench.pool.table.locations for child in victim.children)
         tokens = prefix_of(victim)
         siblings = [prefix_of(node) for node in victim.parent.children if node is not victim]
         for end in range(len(prefix_of(victim.parent)) + 1, len(tokens) + 1):

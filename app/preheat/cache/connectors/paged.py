@@ -10,7 +10,7 @@ import numpy as np
 from preheat.cache.connectors.loading import Load, LoadFailed
 from preheat.cache.connectors.writing import TierWriter, WriteContext
 from preheat.cache.index.lookup import LookupResult
-from preheat.cache.index.tree import Node, split_into_pages
+from preheat.cache.index.tree import Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.tiers.cost_model import CostModel, plan_reads
 from preheat.identity import Namespace
@@ -109,12 +109,9 @@ class PagedConnector:
         anchor = None
         with context.lock:
             if tokens and write_context.purge_token.is_current:
-                node = context.index.root(write_context.namespace)
-                for page in split_into_pages(packed):
-                    node = context.index.add(node, page)
-                    path.append(node)
+                path = context.index.add_pages(context.index.root(write_context.namespace), packed)
                 # Retaining the last page itself would let it match before any tier has it. An empty child does not.
-                anchor = context.index.add(node, b"")
+                anchor = context.index.add(path[-1], b"")
                 context.index.retain(anchor)
                 context.record_request(path, write_context.exchange)
                 context.apply_retention(path, write_context.write_options)

@@ -6,6 +6,7 @@ from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.resuming import ResumePoint
 from preheat.cache.device.state_pool import StatePool
+from preheat.cache.index.chain import PACKED_PAGE_BYTES
 from preheat.cache.index.checkpoints import pin_checkpoint, renew_checkpoint
 from preheat.cache.index.labels import SmallCheckpointLabel
 from preheat.cache.index.lookup import LookupResult
@@ -78,29 +79,33 @@ class Lease(PageHold):
             self._prompt_end = length
             self._prompt_hidden_state = last_hidden_state
         length = min(length, self._write_options.max_cached_tokens)
+        first_page = len(self._whole_pages)
+        packed = pack_tokens(tokens[first_page * PAGE_SIZE : length])
         with self._context.lock:
-            if self.is_purged:
+            if self.is_purged or not packed:
                 return
-            for start in range(len(self._whole_pages) * PAGE_SIZE, length, PAGE_SIZE):
-                page = pack_tokens(tokens[start : min(start + PAGE_SIZE, length)])
-                node = self._extend_tail(self._tail, page) if self._tail else self._publish(page)
-                if self._prompt_hidden_state is not None and start < self._prompt_end <= start + node.num_tokens:
-                    node.add_last_hidden_states({self._prompt_end - start: self._prompt_hidden_state})
+            nodes = self._extend_tail(self._tail, packed) if self._tail else self._publish(packed)
+            if self._prompt_hidden_state is not None and nodes[0].token_start < self._prompt_end <= nodes[-1].token_end:
+                node = nodes[pages_for(self._prompt_end) - 1 - first_page]
+                node.add_last_hidden_states({self._prompt_end - node.token_start: self._prompt_hidden_state})
 
-    def _extend_tail(self, tail: Node, tokens: bytes) -> Node:
-        """Publishes the tail's page again with more tokens. A node's tokens never change, so the node is replaced."""
+    def _extend_tail(self, tail: Node, tokens: bytes) -> list[Node]:
+        """Publishes the tail's page again with more tokens, and any pages after it.
+
+        A node's tokens never change, so the tail's node is replaced.
+        """
         if tokens == tail.tokens:
-            return tail
+            return [tail]
         assert tail.parent
         # The longer node must be in the index before the tail leaves it, to take over any pin.
-        successor = self._context.index.add(tail.parent, tokens)
+        successor = self._context.index.add(tail.parent, tokens[:PACKED_PAGE_BYTES])
         self._tail = None
         self._protect_published()
         self._pool.withdraw(tail)
-        node = self._publish(tokens)
-        node.add_last_hidden_states(tail.last_hidden_states)
+        nodes = self._publish(tokens)
+        nodes[0].add_last_hidden_states(tail.last_hidden_states)
         self._context.index.prune(successor)  # It is unused if another prompt's page covers these tokens.
-        return node
+        return nodes
 
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
         """Applies the request's retention and pins to its pages and checkpoints, and queues both for offloading."""

@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import filterfalse, islice, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from preheat.cache.context import CacheContext
@@ -40,16 +41,17 @@ class OffloadQueue:
     def __init__(
         self, context: CacheContext, tiers: Sequence[AnyTier], layout: RowLayout, start_copy: StartCopy
     ) -> None:
+        self.queued: set[Node] = set()
+        """These pages are waiting or being copied."""
         self._context = context
         self._tiers = tiers
         self._layout = layout
         self._start_copy = start_copy
         self._waiting_since: OrderedDict[Node, float] = OrderedDict()  # Parents come before their children.
-        self._copying: set[Node] = set()
         self._copies: deque[_Copy] = deque()
 
     def __contains__(self, node: object) -> bool:
-        return node in self._waiting_since or node in self._copying
+        return node in self.queued
 
     def __bool__(self) -> bool:
         return bool(self._waiting_since or self._copies)
@@ -70,20 +72,21 @@ class OffloadQueue:
             # After a hit the tier holds nearly every page, and this filter is much faster than `lacks`.
             absent = filterfalse(tier.table.locations.__contains__, path)
             lacking.update(filter(tier.lacks, absent))
-        for node in path:
-            if node in lacking and node not in self:
-                self._waiting_since[node] = now
+        lacking = lacking - self.queued
+        self.queued |= lacking
+        for node in sorted(lacking, key=attrgetter("depth")):
+            self._waiting_since[node] = now
 
     def discard(self, node: Node) -> None:
         """Takes a page out of the queue. If it is being copied, it and the rest of its run will not be written."""
         self._waiting_since.pop(node, None)
-        self._copying.discard(node)
+        self.queued.discard(node)
 
     def clear(self) -> None:
         """Gives up on every queued page, as is needed when the device is lost."""
         with self._context.lock:
             self._waiting_since.clear()
-            self._copying.clear()
+            self.queued.clear()
             self._copies.clear()
 
     def advance(self, *, wait: bool = False, force: bool = False) -> bool:
@@ -102,6 +105,9 @@ class OffloadQueue:
             finished = True
         return started or finished
 
+    def _is_copying(self, node: Node | None) -> bool:
+        return node in self.queued and node not in self._waiting_since
+
     def _should_wait_for_a_tier(self) -> bool:
         return any(tier.is_behind for tier in self._tiers) and self.lag < _MAX_TIER_WAIT_SECONDS
 
@@ -115,9 +121,10 @@ class OffloadQueue:
         if not run:
             return False
         # If no tier had room for the start of a prompt, none wants the rest, and that is not copied.
-        if run[0].parent in self._copying or any(tier.wants(node) for tier in self._tiers for node in run):
+        if self._is_copying(run[0].parent) or any(tier.wants(node) for tier in self._tiers for node in run):
             self._copies.append(_Copy(run, _copy_thread.submit(self._start_copy(run))))
-            self._copying.update(run)
+        else:
+            self.queued.difference_update(run)
         for node in run:
             del self._waiting_since[node]
         return True
@@ -126,8 +133,8 @@ class OffloadQueue:
         """Waits for a copy, and writes its pages up to the first that was discarded meanwhile."""
         rows = copy.rows.result()
         with self._context.lock:
-            nodes = list(takewhile(self._copying.__contains__, copy.nodes))
-            self._copying.difference_update(copy.nodes)
+            nodes = list(takewhile(self._is_copying, copy.nodes))
+            self.queued.difference_update(filterfalse(self._waiting_since.__contains__, copy.nodes))
             if nodes:
                 for tier in self._tiers:
                     tier.write(nodes, rows[: len(nodes)], self._layout)

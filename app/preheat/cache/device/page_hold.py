@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from array import array
+from itertools import groupby
 
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.eviction.exchanges import Exchange
+from preheat.cache.index.chain import PACKED_PAGE_BYTES
 from preheat.cache.index.tree import Match, Node
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, pages_for
@@ -73,7 +75,7 @@ class PageHold(ABC):
             pool.move_protection(self._last_protected, None)
             if self.is_purged:
                 for node in reversed(path):
-                    if node not in pool.table.ref_counts:
+                    if node not in pool.table.protected:
                         pool.drop(node)
                 return
             self._hand_over(path, used=used)
@@ -108,33 +110,49 @@ class PageHold(ABC):
             PageHold.release(self, used=False)  # An override could need what its constructor has yet to set.
             raise
 
-    def _publish(self, tokens: bytes) -> Node:
-        """Publishes the page after the whole ones, which has the KV of these packed tokens. Returns their node.
+    def _publish(self, tokens: bytes) -> list[Node]:
+        """Publishes the pages after the whole ones, which have the KV of these packed tokens. Returns their nodes.
 
-        If the pool already has a page that starts with these tokens, that page's node is returned instead.
+        Where the pool already has a page that starts with the same tokens, that page's node is returned instead.
         """
+        whole_bytes = len(tokens) - len(tokens) % PACKED_PAGE_BYTES
+        self._covering_page = None
+        nodes = self._publish_whole_pages(tokens[:whole_bytes])
+        if whole_bytes < len(tokens):
+            nodes.append(self._publish_tail(tokens[whole_bytes:]))
+        self._context.mark_used(nodes)
+        self._protect_published()
+        return nodes
+
+    def _publish_whole_pages(self, tokens: bytes) -> list[Node]:
+        """Publishes whole pages a run at a time. One that the pool has already is swapped for the pool's."""
         pool = self._pool
         locations = pool.table.locations
-        depth = len(self._whole_pages)
-        parent = self._whole_pages[-1] if self._whole_pages else self._context.index.root(self.namespace)
-        existing = next((child for child in parent.extensions(tokens) if child in locations), None)
-        node = existing or self._context.index.add(parent, tokens)
-        node.last_used = self._context.clock()
-        if not existing:
-            pool.publish(node, self.pages[depth])
+        nodes = self._context.index.add_pages(self._last_whole_page(), tokens)
+        for is_cached, group in groupby(nodes, locations.__contains__):
+            run = list(group)
+            places = slice(run[0].depth, run[-1].depth + 1)
+            if is_cached:
+                pool.give_back(self.namespace.tenant, self.pages[places])
+                self.pages[places] = array("I", map(locations.__getitem__, run))
+            else:
+                pool.publish(run, self.pages[places])
+        self._whole_pages += nodes
+        return nodes
 
-        self._covering_page = None
-        if node.num_tokens == PAGE_SIZE and node.tokens == tokens:
-            if existing:
-                pool.give_back(self.namespace.tenant, [self.pages[depth]])
-                self.pages[depth] = locations[existing]
-            self._whole_pages.append(node)
-        elif existing:
-            self._covering_page = existing
-        else:
-            self._tail = node
-        self._protect_published()
-        return node
+    def _publish_tail(self, tokens: bytes) -> Node:
+        parent = self._last_whole_page()
+        locations = self._pool.table.locations
+        self._covering_page = next((child for child in parent.extensions(tokens) if child in locations), None)
+        if self._covering_page:
+            return self._covering_page
+        self._tail = self._context.index.add(parent, tokens)
+        self._pool.publish([self._tail], [self.pages[self._tail.depth]])
+        return self._tail
+
+    def _last_whole_page(self) -> Node:
+        """Returns the node under which the next page is published, which is the root if there is no page yet."""
+        return self._whole_pages[-1] if self._whole_pages else self._context.index.root(self.namespace)
 
     def _protect_published(self) -> None:
         """Moves this hold's protection to its last published page, which protects all the pages before it too."""

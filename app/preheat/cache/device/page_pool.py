@@ -61,7 +61,7 @@ class PagePool:
         """A hybrid model has one, and can resume only where it has a checkpoint of its recurrent state."""
         self.offload = OffloadQueue(context, tiers, layout, self._start_copy)
         # To evict a queued page, all that is queued before it must be offloaded first.
-        self.table.slow_to_evict = self.offload
+        self.table.slow_to_evict = self.offload.queued
 
     def allocate(self, tenant: str, count: int) -> list[int] | None:
         """Returns `count` private pages, and evicts cached ones for them.
@@ -74,7 +74,8 @@ class PagePool:
         try:
             victims = self.table.victims(tenant, must_fit=True)
             while len(self.free) < count:
-                self._evict(next(victims))
+                leaf, lead_bytes = next(victims)
+                self._evict(leaf, min(count - len(self.free), lead_bytes / self.page_bytes))
         except BaseException:  # Offloading a victim reads the device, which may be lost.
             self._charge_private(tenant, -count)
             raise
@@ -83,17 +84,18 @@ class PagePool:
     def give_back(self, tenant: str, pages: Sequence[int]) -> None:
         """Frees private pages."""
         self._charge_private(tenant, -len(pages))
-        for page in pages:
-            heapq.heappush(self.free, page)
+        self._free(pages)
 
-    def publish(self, node: Node, page: int) -> None:
-        """Makes a private page the node's, and drops the idle partial pages that it extends."""
-        self.in_use[node.namespace.tenant] -= 1
-        self.table.add(node, page)
-        for shorter in node.shorter_siblings():
-            node.add_last_hidden_states(shorter.last_hidden_states)
-            if shorter in self.table.locations and shorter not in self.table.ref_counts and shorter not in self.offload:
-                self.drop(shorter)
+    def publish(self, run: Sequence[Node], pages: Sequence[int]) -> None:
+        """Makes private pages those of consecutive nodes, and drops the idle partial pages that they extend."""
+        table = self.table
+        self.in_use[run[0].namespace.tenant] -= len(run)
+        table.add_run(run, pages)
+        for node in run:
+            for shorter in node.shorter_siblings():
+                node.add_last_hidden_states(shorter.last_hidden_states)
+                if shorter in table.locations and shorter not in table.protected and shorter not in self.offload:
+                    self.drop(shorter)
 
     def withdraw(self, node: Node) -> int:
         """Makes a node's page private again, and returns its number."""
@@ -116,7 +118,8 @@ class PagePool:
         """Evicts a tenant's pages until it is within its quota, or only protected ones are left."""
         victims = self.table.victims_of(tenant)
         while self.table.over_quota(tenant) and (node := next(victims, None)):
-            self._evict(node)
+            excess_bytes = self.table.bytes_by_tenant[tenant] - self.context.quotas[tenant]
+            self._evict(node, excess_bytes / self.page_bytes)
 
     def offload_checkpoints(self) -> None:
         """Writes the new checkpoints whose pages have been offloaded to the lower tiers. It takes the lock itself.
@@ -126,11 +129,17 @@ class PagePool:
         if self.state_pool:
             self.state_pool.save(self.offload)
 
-    def _evict(self, node: Node) -> None:
-        """Frees a page, after offloading it if it is still queued."""
-        while node in self.offload:
+    def _evict(self, leaf: Node, max_pages: float) -> None:
+        """Frees a victim, after offloading it if it is still queued, and up to `max_pages` in all of its run."""
+        while leaf in self.offload:
             self.offload.advance(wait=True, force=True)
-        self.drop(node)
+        pages = self.table.remove_run(self.table.extend_victim(leaf, max_pages))
+        self.table.charge(leaf.namespace.tenant, -len(pages) * self.page_bytes)
+        self._free(pages)
+
+    def _free(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            heapq.heappush(self.free, page)
 
     def _start_copy(self, nodes: Sequence[Node]) -> Callable[[], list[Rows]]:
         pages = [self.table.locations[node] for node in nodes]

@@ -63,9 +63,12 @@ class PendingLoad(PageHold):
         with self._context.lock:
             if self.is_purged:
                 return
-            for node in read.nodes:
-                self._publish(node.tokens).add_last_hidden_states(node.last_hidden_states)
-                self.loaded[read.tier.name] += min(node.num_tokens, self._length - node.token_start)
+            # The read's nodes may have left the index meanwhile, so the pages are published by their tokens.
+            published = self._publish(b"".join([node.tokens for node in read.nodes]))
+            for node, source in zip(published, read.nodes, strict=True):
+                if node is not source:
+                    node.add_last_hidden_states(source.last_hidden_states)
+        self.loaded[read.tier.name] += min(read.nodes[-1].token_end, self._length) - read.nodes[0].token_start
 
     def _hand_over(self, path: list[Node], *, used: bool) -> None:
         """Queues the pages for the tiers that lack them.

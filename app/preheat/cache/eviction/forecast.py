@@ -29,6 +29,8 @@ _BIN_STARTS = _BIN_ENDS - _BIN_WIDTHS
 _MAX_RECORDS = 8192
 _STALE_FRACTION = 1 / 32
 """A forecast is computed again once more than this fraction of its records is new."""
+_MIN_STALE_RECORDS = 8
+"""They must also be more than this many, or a new server would compute it for every request."""
 _MIN_RETURNS = 16
 """A forecast values all pages alike until it has seen pages reused this many times."""
 _PRIOR_RECORDS = 2
@@ -50,6 +52,7 @@ class Forecast:
     def __init__(self) -> None:
         self._records: deque[ReuseRecord] = deque(maxlen=_MAX_RECORDS)
         self._new_records = 0
+        self._was_consulted = False
         # These are by class. They are lists, which are faster to index than arrays.
         self._hit_densities: list[list[float]] = []
         self._mean_paces: list[float] = []
@@ -59,9 +62,16 @@ class Forecast:
         self._records.append(record)
         self._new_records += 1
 
+    def refresh(self, now: float) -> None:
+        """Brings a forecast that is in use up to date, so that the next request's eviction need not wait for that."""
+        if self._was_consulted and self._is_stale():
+            self._compute(now)
+            self._was_consulted = False
+
     def hit_density(self, record: ReuseRecord | None, age: float, now: float) -> float:
         """Returns the hits per second to expect from keeping a page with this record, unused for `age` seconds."""
-        if self._new_records > len(self._records) * _STALE_FRACTION:
+        self._was_consulted = True
+        if self._is_stale():
             self._compute(now)
         if not self._hit_densities:
             return 0.0
@@ -70,6 +80,9 @@ class Forecast:
         if record and record.pace is not None:
             slowness = exp(self._pace_slopes[reuse_class] * (record.pace - self._mean_paces[reuse_class]))
         return self._hit_densities[reuse_class][_age_bin(age / slowness)] / slowness
+
+    def _is_stale(self) -> bool:
+        return self._new_records > max(len(self._records) * _STALE_FRACTION, _MIN_STALE_RECORDS)
 
     def _compute(self, now: float) -> None:
         self._new_records = 0

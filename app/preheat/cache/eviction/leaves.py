@@ -33,6 +33,7 @@ class Leaves:
         self._pinned: set[Node] = set()
         self._deadlines: list[tuple[float, int, Node]] = []  # The number in the middle breaks ties.
         self._serial_numbers = count()
+        self._last_uncovered: Node | None = None
 
     def add(self, leaf: Node, *, to_front: bool) -> None:
         """Queues a leaf, unless it is known already."""
@@ -40,8 +41,15 @@ class Leaves:
             self._queue[leaf] = None
             self._queue.move_to_end(leaf, last=not to_front)
 
+    def add_uncovered(self, leaf: Node) -> None:
+        """Queues a page that has just lost its last child. It is likely to be worth as little, so it goes first."""
+        self.add(leaf, to_front=True)
+        self._last_uncovered = leaf
+
     def discard(self, node: Node) -> None:
         self._queue.pop(node, None)
+        if node is self._last_uncovered:
+            self._last_uncovered = None
         if node in self._pinned:
             self._pinned.remove(node)
             if len(self._deadlines) > 2 * len(self._pinned) + _SPARE_HEAP_ENTRIES:
@@ -62,7 +70,7 @@ class Leaves:
                 return
 
     def _lowest_of(self, sample: list[Node], rank: Rank, now: float) -> Iterator[Node]:
-        """Yields a sample's lowest leaves. The page before an evicted one takes its place, if it has become a leaf."""
+        """Yields a sample's lowest leaves. A page that becomes a leaf through an eviction takes the victim's place."""
         ranked = sorted((rank(leaf), place, leaf) for place, leaf in enumerate(sample))  # A sorted list is a heap.
         for _, _, leaf in ranked[_SHORTLISTED_LEAVES:]:
             self._queue.move_to_end(leaf)
@@ -70,10 +78,10 @@ class Leaves:
         while ranked and len(places_taken) < _LEAVES_PER_SAMPLE:
             _, place, leaf = heapq.heappop(ranked)
             places_taken.add(place)
+            self._last_uncovered = None
             yield leaf
-            parent = leaf.parent
-            if parent and parent.pinned_until <= now and self._is_evictable(parent):
-                heapq.heappush(ranked, (rank(parent), place, parent))
+            if (uncovered := self._last_uncovered) and uncovered.pinned_until <= now:
+                heapq.heappush(ranked, (rank(uncovered), place, uncovered))
 
     def _earliest_pinned(self) -> Node | None:
         """Returns the leaf whose pin ends first, of those that have come up in the queue."""

@@ -73,6 +73,7 @@ class EvictionPolicy:
             forecast.add(run.record)
             for node in run.nodes:
                 node.reuse = run.record
+        forecast.refresh(now)
 
     def hit_density(self, node: Node, now: float) -> float:
         """Returns the hits per second to expect from keeping this page. The lowest is evicted first."""

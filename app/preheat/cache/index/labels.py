@@ -17,7 +17,7 @@ from typing import NamedTuple, Self
 
 from blake3 import blake3
 
-from preheat.cache.index.tree import PACKED_PAGE_BYTES
+from preheat.cache.index.chain import PACKED_PAGE_BYTES
 from preheat.identity import STATE_MARK
 from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
 from preheat.utils.tokens import TOKEN_BYTES, unpack_tokens

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from preheat.cache.index.tree import PACKED_PAGE_BYTES, Match, Node, NodeFilter
+from preheat.cache.index.chain import PACKED_PAGE_BYTES
+from preheat.cache.index.tree import Match, Node, NodeFilter
 from preheat.identity import Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.fair_lru import FairLRU

@@ -10,16 +10,15 @@ packed into bytes here, as `pack_tokens` gives them, because bytes are fast to c
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from operator import attrgetter
 
 from preheat.cache.eviction.records import ReuseRecord
+from preheat.cache.index.chain import PACKED_PAGE_BYTES, Chain
 from preheat.cache.write_options import Retention
 from preheat.identity import STATE_MARK, Key, Namespace, page_key
 from preheat.kv_layout import PAGE_SIZE, pages_for
 from preheat.utils.tokens import TOKEN_BYTES
-
-PACKED_PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
-"""A whole page's tokens take this many bytes when they are packed."""
 
 _tokens_of = attrgetter("tokens")
 
@@ -33,7 +32,7 @@ class Node:
     """A node stands for one page of one prefix. It holds no KV: each tier's table says where that tier has the KV."""
 
     __slots__ = (
-        "children", "depth", "holders", "key", "last_hidden_states", "last_used", "namespace", "parent",
+        "chain", "children", "depth", "holders", "key", "last_hidden_states", "last_used", "namespace", "parent",
         "pinned_until", "retention", "reuse", "tokens",
     )  # fmt: skip
 
@@ -46,6 +45,8 @@ class Node:
         self.key: Key = page_key(parent.key, tokens) if parent else namespace.key
         self.children: list[Node] = []
         """They are sorted by tokens, so the child closest to any tokens is next to where those would be inserted."""
+        self.chain: Chain[Node] | None = None
+        """Only a whole page is in a chain, and only while it is in the index."""
         self.holders = 0
         """This counts the tiers that hold the page, and the callers of `PrefixIndex.retain`."""
         self.last_used = 0.0
@@ -69,6 +70,11 @@ class Node:
     def token_end(self) -> int:
         """Returns the length of the prefix that ends with this page."""
         return self.token_start + self.num_tokens
+
+    @property
+    def chain_start(self) -> "Node":
+        """Returns the first page of this node's chain, or the node itself if it is in none."""
+        return self.chain.pages[0] if self.chain else self
 
     @property
     def is_checkpoint(self) -> bool:
@@ -95,6 +101,17 @@ class Node:
         if position < len(children) and children[position].tokens == tokens:
             return children[position]
         return None
+
+    def descendants_along(self, tokens: memoryview) -> list["Node"]:
+        """Returns the whole pages after this one, for as long as they spell out the start of these tokens."""
+        nodes: list[Node] = []
+        parent = self
+        while (child := parent.child(tokens[:PACKED_PAGE_BYTES].tobytes())) and child.chain:
+            run = child.chain.matching(child.depth, tokens)
+            nodes += run
+            parent = run[-1]
+            tokens = tokens[len(run) * PACKED_PAGE_BYTES :]
+        return nodes
 
     def shorter_siblings(self) -> list["Node"]:
         """Returns the partial pages that this page extends, and so makes redundant."""
@@ -143,17 +160,11 @@ class PrefixIndex:
         parent = known[-1] if known else self._roots.get(namespace.key)
         if parent is None or not tokens:
             return Match([], 0)
-        nodes = list(known)
         last_page_start = (len(tokens) - 1) // PACKED_PAGE_BYTES * PACKED_PAGE_BYTES
-        for start in range(len(nodes) * PACKED_PAGE_BYTES, last_page_start, PACKED_PAGE_BYTES):
-            page = tokens[start : start + PACKED_PAGE_BYTES]
-            children = parent.children
-            # Most nodes have one child, so trying the first saves a call for nearly every page.
-            node = children[0] if children and children[0].tokens == page else parent.child(page)
-            if node is None or not is_usable(node):
-                break
-            nodes.append(node)
-            parent = node
+        indexed = parent.descendants_along(memoryview(tokens)[len(known) * PACKED_PAGE_BYTES : last_page_start])
+        nodes = [*known, *takewhile(is_usable, indexed)]
+        if nodes:
+            parent = nodes[-1]
 
         start = len(nodes) * PACKED_PAGE_BYTES
         page = tokens[start : start + PACKED_PAGE_BYTES]
@@ -178,12 +189,16 @@ class PrefixIndex:
 
     def add(self, parent: Node, tokens: bytes) -> Node:
         """Returns the child with these tokens, which may be new. The caller must have a tier hold it, or prune it."""
-        node = parent.child(tokens)
-        if node is None:
-            node = Node(parent.namespace, parent, tokens)
-            parent.children.insert(bisect_left(parent.children, tokens, key=_tokens_of), node)
-            self.size += 1
-        return node
+        return parent.child(tokens) or self._add_child(parent, tokens)
+
+    def add_pages(self, parent: Node, tokens: bytes) -> list[Node]:
+        """Does as `add` for each page of these tokens, each under the one before. Returns the pages in order."""
+        nodes = parent.descendants_along(memoryview(tokens))
+        node = nodes[-1] if nodes else parent
+        for page in split_into_pages(tokens[len(nodes) * PACKED_PAGE_BYTES :]):
+            node = self.add(node, page) if node.children else self._add_child(node, page)
+            nodes.append(node)
+        return nodes
 
     def retain(self, node: Node) -> None:
         """Keeps a node and its ancestors in the index until `release`, even if no tier holds them."""
@@ -203,6 +218,9 @@ class PrefixIndex:
                 return
             siblings = node.parent.children
             del siblings[bisect_left(siblings, node.tokens, key=_tokens_of)]
+            if node.chain:
+                node.chain.pop()
+                node.chain = None
             self.size -= 1
             self._on_removed(node, self.size)
             node = node.parent
@@ -216,6 +234,16 @@ class PrefixIndex:
 
     def __iter__(self) -> Iterator[Node]:
         return _walk(list(self._roots.values()))
+
+    def _add_child(self, parent: Node, tokens: bytes) -> Node:
+        node = Node(parent.namespace, parent, tokens)
+        parent.children.insert(bisect_left(parent.children, tokens, key=_tokens_of), node)
+        if len(tokens) == PACKED_PAGE_BYTES:
+            chain = parent.chain
+            node.chain = chain if chain and chain.pages[-1] is parent else Chain(node.depth)
+            node.chain.append(node, tokens)
+        self.size += 1
+        return node
 
 
 def _walk(stack: list[Node]) -> Iterator[Node]:

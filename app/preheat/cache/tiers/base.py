@@ -64,6 +64,8 @@ class Tier(ABC, Generic[Location]):
         locations = self.table.locations
         if node in locations or node.parent is None:
             return False
+        if node.chain:  # No page is longer than a whole one.
+            return True
         return not any(longer in locations for longer in node.parent.extensions(node.tokens))
 
     def wants(self, node: Node) -> bool:
@@ -96,7 +98,7 @@ class Tier(ABC, Generic[Location]):
         while table.over_quota(tenant) and (victim := next(victims, None)):
             self.drop(victim)
         if not table.over_quota(tenant):
-            victims = table.victims(tenant, must_fit=False, may_evict=may_evict)
+            victims = (victim.leaf for victim in table.victims(tenant, must_fit=False, may_evict=may_evict))
             while table.used_bytes > table.capacity and (victim := next(victims, None)):
                 self.drop(victim)
         fits = table.used_bytes <= table.capacity and not table.over_quota(tenant)

@@ -35,13 +35,13 @@ class CostModel:
 
 def reads_from_fastest_tiers(tiers: Sequence[AnyTier], nodes: Sequence[Node], layout: RowLayout) -> list[TierRead]:
     """Returns the reads that fetch each of these consecutive pages from the first tier that has it."""
-
-    def fastest_tier(node: Node) -> AnyTier:
-        return next(tier for tier in tiers if node in tier.table.locations)
-
+    if not nodes:
+        return []
+    fastest, *slower = tiers
     reads = []
-    for tier, run in groupby(nodes, fastest_tier):
-        reads += tier.reads(list(run), layout)
+    for is_held, group in groupby(nodes, fastest.table.locations.__contains__):
+        run = list(group)
+        reads += fastest.reads(run, layout) if is_held else reads_from_fastest_tiers(slower, run, layout)
     return reads
 
 

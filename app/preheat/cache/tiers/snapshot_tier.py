@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from preheat.cache.context import CacheContext
-from preheat.cache.index.tree import Node, split_into_pages
+from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder
 from preheat.cache.snapshot.header import PageRun
 from preheat.cache.tiers.base import Tier, TierRead, completed_read
@@ -115,16 +115,15 @@ class SnapshotTier(Tier[Stored]):
 
     def _index_pages(self, stored: Stored, parent: Node, last_used: float, retention: Retention) -> list[Node]:
         """Adds a snapshot's pages to the index under `parent`, and returns them. The table gets those that it lacks."""
-        nodes = []
-        node = parent
-        for page in split_into_pages(stored.run.tokens):
-            node = self.context.index.add(node, page)
+        nodes = self.context.index.add_pages(parent, stored.run.tokens)
+        for node in nodes:
             node.last_used = max(node.last_used, last_used)
             node.retention = retention.widened(node.retention)
-            nodes.append(node)
-            if node not in self.table.locations:
-                self.table.add(node, stored)
-                stored.nodes.append(node)
+        for is_held, group in groupby(nodes, self.table.locations.__contains__):
+            if not is_held:
+                run = list(group)
+                self.table.add_run(run, [stored] * len(run))
+                stored.nodes += run
         return nodes
 
     def _drop_pages_of(self, stored: Stored) -> None:

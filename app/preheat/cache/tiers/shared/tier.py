@@ -17,7 +17,8 @@ from math import ceil, inf
 from typing import TypeVar
 
 from preheat.cache.context import CacheContext
-from preheat.cache.index.tree import PACKED_PAGE_BYTES, Node, split_into_pages
+from preheat.cache.index.chain import PACKED_PAGE_BYTES
+from preheat.cache.index.tree import Node, split_into_pages
 from preheat.cache.purge_marks import EVERYONE, PurgeMarks, new_mark, unseen_marks
 from preheat.cache.snapshot.codec import Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
