@@ -149,7 +149,11 @@ class Scanner:
         If none comes, the sink gets all of the text, and the result is None. No marker may be the start of another.
         """
         any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        initials = {marker[:1] for marker in markers}
         while True:
+            while not self._is_complete and initials.isdisjoint(self._window):  # as for most tokens
+                sink(self._take(len(self._window)))
+                yield
             found = any_marker.search(self._window, self._index)
             certain_end = len(self._window)
             if not self._is_complete:  # hold back what may start a marker
