@@ -82,7 +82,9 @@ class Turns:
             inbox.wake_reader()
         self._is_pausing = bool(self.waiting)
         if self._is_pausing:
-            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._take_turn)
+            # The timer starts after the readers have run, so that a slow turn does not use the pause up.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(loop.call_later, _PAUSE_SECONDS, self._take_turn)
 
 
 class Inbox:
