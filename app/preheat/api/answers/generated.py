@@ -9,6 +9,7 @@ from dataclasses import replace
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
 from preheat.api.answers.base import BackendAnswer, RoutedRequest
+from preheat.api.answers.encoder import StreamEncoder
 from preheat.api.delivery import EventStream, encode_events, long_json
 from preheat.api.translator import GenerationTranslator, Json, PoolingTranslator, Translator
 from preheat.backends.base import Backend, GeneratingBackend, PoolingBackend
@@ -54,6 +55,7 @@ class TranslatedAnswer(BackendAnswer):
         with self._admit(self._routed.choices):
             translator, request = await self._translate_request()
             self._streaming_translator = translator
+            encoder = StreamEncoder(translator)
             async with aclosing(self._events(translator, request)) as generated:
                 async for event in generated:
                     weight += _weight(event)
@@ -62,7 +64,7 @@ class TranslatedAnswer(BackendAnswer):
                     if weight >= _BRIEF_ANSWER and self._is_ending:
                         content = await asyncio.to_thread(_encode_long_event, translator, event)
                     else:
-                        content = encode_events(translator.chunks(event))
+                        content = encoder.encode(event)
                     if isinstance(event, Finished):
                         translator.commit()
                     if content or isinstance(event, Started):  # an event that shows nothing must not end the silence
