@@ -1,93 +1,155 @@
-"""Draws the ratios that `benchmarks.peer --json` wrote, as an SVG on standard output. A file's name labels its bars."""
+"""Draws the runs that `benchmarks.peer --json` wrote, as an SVG on standard output.
+
+Each pair of a device and a peer gets a panel, with a bar for each row and model. Both figures of a bar come from one
+file. Where several files have the same bar, the last one's is drawn.
+"""
 
 import argparse
-import json
+from collections.abc import Sequence
 from html import escape
-from math import log2
+from math import ceil, floor, log2
 from pathlib import Path
+from typing import NamedTuple
 
-TITLES = {
-    "conversations": "16 conversations: first token",
-    "overflow": "32 conversations, over the pool",
-    "streams": "8 streams on one prefix",
-    "burst": "8 cold requests at once",
-    "turn": "one conversation: first token",
-    "decode": "decode, one stream",
-    "prefill": "cold prefill",
+from benchmarks.results import Run
+from benchmarks.rows import ROWS
+
+DEVICE_NAMES = {"cuda": "CUDA", "gpu": "wgpu", "cpu": "the CPU"}
+# The chart has a background of its own, so it is legible also where the page's theme is not the system's.
+STYLE = """<style>
+svg { --paper: #fff; --ink: #1f2937; --grid: #d1d5db; --loss: #b91c1c; --slower: #fef2f2;
+      --bar0: #0284c7; --bar1: #1e3a8a; --bar2: #047857 }
+@media (prefers-color-scheme: dark) {
+  svg { --paper: #0d1117; --ink: #e5e7eb; --grid: #374151; --loss: #fca5a5; --slower: #2a1417;
+        --bar0: #7dd3fc; --bar1: #3b82f6; --bar2: #34d399 }
 }
-BAR_COLOURS = ("#c2410c", "#1d4ed8", "#047857")
-TEXT_COLOUR = "#1f2937"
-GRID_COLOUR = "#d1d5db"
+</style>"""
+BAR_COLOURS = ("bar0", "bar1", "bar2")
 
-# All lengths are in pixels. The horizontal axis is logarithmic.
-WIDTH = 760
-LEFT_MARGIN = 16
-HEADING_Y = 26
-FIRST_BAR_Y = 64
-BAR_HEIGHT = 15
-ROW_GAP = 14
-PARITY_X = 470  # where a ratio of 1 lies
-DOUBLING_WIDTH = 68  # the distance from any ratio to twice that ratio
-
-
-def text(x: float, y: float, words: str, anchor: str = "start", colour: str = TEXT_COLOUR) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+# All lengths are in pixels. The horizontal axis is logarithmic, and the same in every panel.
+WIDTH = 800
+MARGIN = 16
+AXIS_LEFT = 310
+AXIS_RIGHT = 740
+LABEL_WIDTH = 50  # the room for a ratio beyond each end of the axis
+HEADING_HEIGHT = 58
+FOOT_HEIGHT = 30
+BAR_HEIGHT = 13
+ROW_GAP = 8
+LEGEND_STEP = 60
 
 
-def grid(bottom: int) -> list[str]:
-    """Returns a labelled vertical line for each power of two from 1/8 to 8. The line at parity is darker."""
-    elements = []
-    for power in range(-3, 4):
-        x = PARITY_X + power * DOUBLING_WIDTH
-        colour = TEXT_COLOUR if power == 0 else GRID_COLOUR
-        label = f"{2**power}x" if power >= 0 else f"1/{2**-power}"
-        elements.append(f'<path d="M{x} {FIRST_BAR_Y - ROW_GAP}V{bottom}" stroke="{colour}"/>')
-        elements.append(text(x, bottom + 18, label, "middle"))
+class Panel(NamedTuple):
+    device: str
+    peer: str
+    hardware: str
+
+
+Ratios = dict[tuple[str, str], float]
+"""Holds preheat's speed over the peer's, by row and model."""
+
+
+class Axis(NamedTuple):
+    """The axis runs between these two powers of two."""
+
+    lowest: int
+    highest: int
+
+    def x(self, ratio: float) -> float:
+        return AXIS_LEFT + (log2(ratio) - self.lowest) / (self.highest - self.lowest) * (AXIS_RIGHT - AXIS_LEFT)
+
+
+def text(x: float, y: float, words: str, anchor: str = "start", colour: str = "ink", *, bold: bool = False) -> str:
+    style = f"fill:var(--{colour})" + (";font-weight:bold" if bold else "")
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" style="{style}">{escape(words)}</text>'
+
+
+def box(left: float, top: float, width: float, height: float, colour: str) -> str:
+    size = f'width="{width:.1f}" height="{height:.0f}"'
+    return f'<rect x="{left:.1f}" y="{top:.0f}" {size} style="fill:var(--{colour})"/>'
+
+
+def grid(axis: Axis, top: int, bottom: int) -> list[str]:
+    """Returns a labelled line for each power of two, and a tint over the side on which preheat is slower."""
+    parity, left = axis.x(1), AXIS_LEFT - LABEL_WIDTH
+    elements = [
+        box(left, top, parity - left, bottom - top, "slower"),
+        text(parity - 8, top - 6, "← slower", "end", "loss"),
+        text(parity + 8, top - 6, "faster →"),
+    ]
+    for power in range(axis.lowest, axis.highest + 1):
+        x = axis.x(2**power)
+        elements.append(box(x - 0.5, top, 1, bottom - top, "grid" if power else "ink"))
+        elements.append(text(x, bottom + 16, f"{2**power}x" if power >= 0 else f"1/{2**-power}", "middle"))
     return elements
 
 
-def bar(ratio: float, y: int, colour: str) -> list[str]:
+def bar(axis: Axis, ratio: float, y: float, colour: str) -> list[str]:
     """Returns a bar and its label. The bar runs right from parity where preheat is faster, and otherwise left."""
-    length = log2(ratio) * DOUBLING_WIDTH
-    return [
-        f'<path d="M{PARITY_X} {y}h{length:.0f}v{BAR_HEIGHT - 2}H{PARITY_X}" fill="{colour}"/>',
-        text(PARITY_X + max(length, 0) + 6, y + BAR_HEIGHT - 4, f"{ratio:.2f}x"),
-    ]
+    left, right = sorted([axis.x(1), axis.x(ratio)])
+    baseline, words = y + BAR_HEIGHT - 2, f"{ratio:.2f}x"
+    label = text(right + 5, baseline, words) if ratio >= 1 else text(left - 5, baseline, words, "end", "loss")
+    return [box(left, y, right - left, BAR_HEIGHT - 1, colour), label]
 
 
-def chart(runs: dict[str, dict[str, float]]) -> str:
-    """Returns the SVG, with a row for each workload and in it a bar for each run. `runs` maps labels to ratios."""
-    row_height = len(runs) * BAR_HEIGHT + ROW_GAP
-    bottom = FIRST_BAR_Y + len(TITLES) * row_height
-    size = f'width="{WIDTH}" height="{bottom + 32}"'
-    elements = [
-        "<!-- Generated by benchmarks/chart.py. -->",
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
-        f'<rect {size} fill="#fff"/>',
-        text(LEFT_MARGIN, HEADING_Y, "preheat's speed over llama-server's"),
-        *grid(bottom),
-    ]
-    for row, title in enumerate(TITLES.values()):
-        elements.append(text(LEFT_MARGIN, FIRST_BAR_Y + (row + 0.5) * row_height - 2, title))
-    for run, (label, colour) in enumerate(zip(runs, BAR_COLOURS, strict=False)):
-        elements.append(text(PARITY_X + run * DOUBLING_WIDTH, HEADING_Y, f"■ {label}", colour=colour))
-        for row, workload in enumerate(TITLES):
-            y = FIRST_BAR_Y + row * row_height + run * BAR_HEIGHT
-            elements += bar(runs[label][workload], y, colour)
-    elements.append("</svg>")
-    return "\n".join(elements)
+def draw_panel(panel: Panel, ratios: Ratios, axis: Axis, colours: dict[str, str], top: int) -> tuple[list[str], int]:
+    """Returns a panel's elements, and where it ends. `colours` has each model's."""
+    models = [model for model in colours if any((row, model) in ratios for row in ROWS)]
+    rows = [row for row in ROWS if any((row, model) in ratios for model in models)]
+    row_height = len(models) * BAR_HEIGHT + ROW_GAP
+    rows_top = top + HEADING_HEIGHT
+    bottom = rows_top + len(rows) * row_height
+
+    heading = f"preheat on {DEVICE_NAMES[panel.device]}: its speed over {panel.peer}'s ({panel.hardware})"
+    elements = [text(MARGIN, top + 28, heading, bold=True), *grid(axis, rows_top, bottom)]
+    for index, model in enumerate(models):
+        x = MARGIN + index * LEGEND_STEP
+        elements += [box(x, rows_top - 16, 10, 10, colours[model]), text(x + 14, rows_top - 6, model.upper())]
+    for row_index, row in enumerate(rows):
+        y = rows_top + row_index * row_height
+        elements.append(text(MARGIN, y + row_height / 2 + 4, ROWS[row].title))
+        for index, model in enumerate(models):
+            if (row, model) in ratios:
+                elements += bar(axis, ratios[row, model], y + ROW_GAP / 2 + index * BAR_HEIGHT, colours[model])
+    return elements, bottom + FOOT_HEIGHT
 
 
-def read_ratios(path: Path) -> dict[str, float]:
-    """Returns preheat's speed over llama-server's for each workload in a file of results."""
-    return {workload: result["ratio"] for workload, result in json.loads(path.read_text()).items()}
+def gather_panels(runs: Sequence[Run], rows: Sequence[str]) -> dict[Panel, Ratios]:
+    panels: dict[Panel, Ratios] = {}
+    for run in runs:
+        for comparison in run.comparisons():
+            if comparison.row in rows:
+                ratios = panels.setdefault(Panel(comparison.device, comparison.peer, run.hardware), {})
+                ratios[comparison.row, comparison.model] = comparison.ratio
+    return panels
+
+
+def chart(panels: dict[Panel, Ratios]) -> str:
+    """Returns the SVG, with the panels one below the other."""
+    models = sorted({model for ratios in panels.values() for _, model in ratios})
+    if not 1 <= len(models) <= len(BAR_COLOURS):
+        raise SystemExit(f"The files compare {len(models)} models with a peer. The chart takes one to three.")
+    colours = dict(zip(models, BAR_COLOURS, strict=False))
+    powers = [log2(ratio) for ratios in panels.values() for ratio in ratios.values()]
+    axis = Axis(floor(min(-1, *powers)), ceil(max(1, *powers)))
+
+    elements, height = [], 0
+    for panel, ratios in panels.items():
+        panel_elements, height = draw_panel(panel, ratios, axis, colours, height)
+        elements += panel_elements
+    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12.5">'
+    background = box(0, 0, WIDTH, height, "paper")
+    return "\n".join(["<!-- Generated by benchmarks/chart.py. -->", opening, STYLE, background, *elements, "</svg>"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", type=Path, nargs="+", help="up to three")
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="draw only these")
     arguments = parser.parse_args()
-    print(chart({path.stem.upper(): read_ratios(path) for path in arguments.files}))
+    runs = [Run.model_validate_json(path.read_text()) for path in arguments.files]
+    print(chart(gather_panels(runs, arguments.rows)))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 
 import numpy as np
 
+from benchmarks.devices import DEVICES
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.weights import ModelWeights
@@ -19,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("reference")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     arguments = parser.parse_args()
 
     reference = np.load(arguments.reference)

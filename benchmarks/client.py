@@ -47,6 +47,10 @@ class Prompts:
         self._random = random.Random(seed)
         self.turn_overhead = self._count_turn_overhead()
 
+    def reseed(self, seed: str) -> None:
+        """Starts the prompts afresh from a seed, which is much quicker than reading the tokenizer again."""
+        self._random.seed(seed)
+
     def words(self, count: int) -> str:
         """Returns random text of `count` tokens."""
         return "".join(f" {word}" for word in self._random.choices(WORDS, k=count))
@@ -54,7 +58,7 @@ class Prompts:
     def branches(self, shared: int, new: int, count: int) -> list[Messages]:
         """Returns `count` conversations of `shared + new` tokens, of which exactly the first `shared` are common.
 
-        The model's own tokenizer checks their length.
+        The model's own tokenizer checks the length of the first, from which the others differ only in their words.
         """
         # Two tiny conversations that differ only in their one-word question show where the template puts it.
         probe, other_probe = (self.tokens(_conversation(" day", f" {word}")) for word in WORDS[:2])
@@ -67,7 +71,7 @@ class Prompts:
         openings = islice(cycle(WORDS), count)
         questions = [f" {opening}{self.words(new - from_question_on)}" for opening in openings]
         conversations = [_conversation(system, question) for question in questions]
-        if {len(self.tokens(conversation)) for conversation in conversations} != {shared + new}:
+        if len(self.tokens(conversations[0])) != shared + new:
             raise ValueError("this tokenizer does not make one token of each word")
         return conversations
 

@@ -10,6 +10,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.client import Prompts, Timing, timed
+from benchmarks.devices import DEVICES
 from preheat.backends.embedded.models import describe_model
 from preheat.frontend.text_model import TEXT_FILES
 from preheat.utils.hub import find_model, read_json
@@ -65,7 +66,7 @@ def print_first_tokens(name: str, timings: list[Timing], cold_seconds: float) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     parser.add_argument("--cached", type=int, default=2048, help="tokens that a warm request finds cached")
     parser.add_argument("--new", type=int, default=32, help="tokens that it adds")
     parser.add_argument("--context", type=int, default=1024, help="the prompt's length for prefill and decode")

@@ -3,7 +3,8 @@
 import argparse
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ SHAPES = {"tiny": Shape(2, 256, 512), "1b": Shape(16, 2048, 8192), "8b": Shape(3
 HEADS = 32
 KV_HEADS = 8
 VOCABULARY = 49152
+_PIECE_VALUES = 1 << 16  # this many are drawn at a time, so that they stay in the processor's cache
 
 
 def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -57,10 +59,13 @@ def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
 
 def random_tensor(seed: int, shape: tuple[int, ...]) -> Weights:
     """Returns small random weights. Those of a vector, which is a norm's gain, lie around 1."""
-    values = np.random.default_rng(seed).standard_normal(shape, np.float32) * 0.02
-    if len(shape) == 1:
-        values += 1
-    return values.astype(ml_dtypes.bfloat16)
+    generator = np.random.default_rng(seed)
+    tensor = np.empty(shape, ml_dtypes.bfloat16)
+    flat = tensor.reshape(-1)
+    for start in range(0, flat.size, _PIECE_VALUES):
+        values = generator.standard_normal(min(_PIECE_VALUES, flat.size - start), np.float32) * 0.02
+        flat[start : start + values.size] = values + 1 if len(shape) == 1 else values
+    return tensor
 
 
 def unwanted_tokens(folder: Path) -> list[int]:
@@ -77,6 +82,23 @@ def unwanted_tokens(folder: Path) -> list[int]:
     return [*unprintable, *vocabulary.special_token_ids]
 
 
+def shard_of(name: str) -> str:
+    """Names the file that holds a tensor. Each layer has its own, so that all cores can write at once."""
+    part = name.removeprefix("model.").removeprefix("layers.").split(".")[0]
+    return f"model-{part}.safetensors"
+
+
+def write_shard(folder: Path, shape: Shape, shard: str) -> None:
+    tensors = {
+        name: random_tensor(seed, tensor_shape)
+        for seed, (name, tensor_shape) in enumerate(tensor_shapes(shape).items())
+        if shard_of(name) == shard
+    }
+    if "lm_head.weight" in tensors:
+        tensors["lm_head.weight"][unwanted_tokens(folder)] = 0
+    save_file(tensors, folder / shard, metadata={"format": "pt"})
+
+
 def write_model(folder: Path, shape: Shape, tokenizer: str) -> None:
     """Writes the checkpoint's files, with those of the tokenizer copied from a hub id or a folder."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -84,12 +106,12 @@ def write_model(folder: Path, shape: Shape, tokenizer: str) -> None:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_model(tokenizer, TEXT_FILES) / name, folder / name)
 
-    shapes = tensor_shapes(shape)
-    with ThreadPoolExecutor() as threads:
-        values = threads.map(random_tensor, range(len(shapes)), shapes.values())
-        tensors = dict(zip(shapes, values, strict=True))
-    tensors["lm_head.weight"][unwanted_tokens(folder)] = 0
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    for old_weights in folder.glob("model*.safetensors"):
+        old_weights.unlink()
+    shards = {name: shard_of(name) for name in tensor_shapes(shape)}
+    with ProcessPoolExecutor() as processes:
+        list(processes.map(partial(write_shard, folder, shape), dict.fromkeys(shards.values())))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}, indent=2))
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

@@ -8,6 +8,7 @@ from statistics import median
 import psutil
 
 from benchmarks.client import Prompts, timed
+from benchmarks.devices import DEVICES
 from preheat.utils.units import MIB
 from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
@@ -27,7 +28,7 @@ def look_up_milliseconds(store: Valkey) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     parser.add_argument("--valkey", default=shutil.which("valkey-server") or "redis-server")
     parser.add_argument("--cached", type=int, default=2048)
     parser.add_argument("--new", type=int, default=32)

@@ -19,6 +19,7 @@ from typing import Any
 import httpx
 import psutil
 
+from benchmarks.devices import DEVICES
 from benchmarks.harmful_tenant import SPEECH_MODEL, HarmfulTenant
 from preheat.cache import TIER_NAMES
 from preheat.utils.units import MIB
@@ -199,7 +200,7 @@ def problems(report: dict[str, Any]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=tiny("qwen3"), help="the budgets suit the tests' tiny models")
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
     parser.add_argument("--valkey", default=shutil.which("valkey-server") or "redis-server")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)

@@ -10,9 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.client import Prompts, timed
-from preheat.backends.embedded.models import describe_model
-from preheat.frontend.text_model import TEXT_FILES
-from preheat.utils.hub import find_model, read_json
+from benchmarks.devices import DEVICES, kv_bytes_per_token
 from tests.support.server import Server
 
 _QUIET_SECONDS = 0.5
@@ -44,11 +42,6 @@ def forget_files(folder: str) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def kv_bytes_per_token(model: str) -> int:
-    config = read_json(find_model(model, TEXT_FILES) / "config.json")
-    return describe_model(config).cache_spec.row_layout.token_bytes
-
-
 def store_conversations(server: Server, prompts: Prompts, system_tokens: int) -> int:
     """Empties the cache, and sends conversations that share a system prompt. Returns their distinct tokens' number."""
     server.http.delete("/cache").raise_for_status()
@@ -66,7 +59,7 @@ def store_conversations(server: Server, prompts: Prompts, system_tokens: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     parser.add_argument("--cached", type=int, default=2048)
     parser.add_argument("--new", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
@@ -75,9 +68,8 @@ def main() -> None:
     prompts = Prompts(arguments.model)
     token_bytes = kv_bytes_per_token(arguments.model)
     # The device has room for one prompt, so that each evicts the one before.
-    device_bytes = (arguments.cached + arguments.new + _SPARE_DEVICE_TOKENS) * token_bytes
-    if arguments.device == "cpu":
-        device_bytes *= 2  # The CPU keeps KV as f32, and the tiers as f16.
+    device_tokens = arguments.cached + arguments.new + _SPARE_DEVICE_TOKENS
+    device_bytes = device_tokens * kv_bytes_per_token(arguments.model, arguments.device)
     # Each round has one prefix, with a branch off it for each of the four cases.
     rounds = [prompts.branches(arguments.cached, arguments.new, 4) for _ in range(arguments.rounds)]
     for_cold, for_ram, for_warm_disk, for_cold_disk = zip(*rounds, strict=True)
