@@ -79,7 +79,7 @@ class Contender:
     command: Sequence[object]
     rows: Collection[str]
     environment: Mapping[str, str] = field(default_factory=dict)
-    stop_seconds: float = 0
+    stop_seconds: float = 2
     """The server gets this long to clean up after SIGTERM."""
 
     @property

@@ -18,7 +18,8 @@ from benchmarks.contenders import Contender
 from tests.support.server import clean_environment
 
 _POLL_SECONDS = 0.2
-_LOG_END_LINES = 60
+_LOG_END_LINES = 20
+_CLEAN_UP_SECONDS = 0.5  # after a server exits, Python's resource tracker removes what it has left in /dev/shm
 # vLLM binds its port long after it is started. These lie below the ports that the system hands out meanwhile.
 _PORTS = iter(random.sample(range(20_000, 30_000), 1000))
 
@@ -59,9 +60,9 @@ class Launch:
     @property
     def log_end(self) -> str:
         """Returns the log's last lines. vLLM ends in a long traceback, so earlier lines that name an error lead."""
-        lines = self.log.splitlines()
+        lines = [line for line in self.log.splitlines() if " INFO request " not in line]
         causes = dict.fromkeys(line for line in lines[:-_LOG_END_LINES] if "Error: " in line)
-        return "\n".join(line[:300] for line in [*list(causes)[:5], *lines[-_LOG_END_LINES:]])
+        return "\n".join(line[:240] for line in [*list(causes)[:5], *lines[-_LOG_END_LINES:]])
 
     def is_healthy(self) -> bool:
         with suppress(httpx.TransportError):
@@ -89,6 +90,7 @@ class Launch:
         self.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(self.contender.stop_seconds)
+            time.sleep(_CLEAN_UP_SECONDS)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

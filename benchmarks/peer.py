@@ -180,10 +180,16 @@ def print_comparisons(run: Run) -> None:
         print(f"{result.model} {PREHEAT} {result.device}, {result.peer}: {result.row:18}{figures}{result.ratio:6.2f}x")
 
 
+def exit_on_signal(number: int, _frame: object) -> None:
+    """Exits by an exception, so that the servers are stopped. A second signal must not interrupt that."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit("The run was cut off.")
+
+
 def main() -> None:
     arguments = parse_arguments()
     sys.stdout.reconfigure(line_buffering=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped, as after Ctrl-C
+    signal.signal(signal.SIGTERM, exit_on_signal)
     if arguments.logs:
         arguments.logs.mkdir(parents=True, exist_ok=True)
     chosen = choose_contenders(arguments)
