@@ -37,15 +37,15 @@ LLAMA_FLAGS: FlagSets = {
     "--cache-ram 0 -sps 0 -ub 2048": _LLAMA_SHARED_ROWS | {"prefill", "prefill-ids"},
 }
 
-_VLLM_BLOCK_TOKENS = 64  # vLLM's default, and exactly one turn
-_VLLM_SHORT_ROWS = {"turn", "turn-ids", "conversations", "burst", "decode", "prefill", "prefill-ids"}
+_VLLM_EMPTY_TOKENS = 64  # vLLM keeps one block empty, and this is the largest block below
+_VLLM_FIRST_TOKEN_ROWS = {name for name, row in ROWS.items() if row.unit == "ms"} | {"prefill", "prefill-ids"}
 # These were chosen from vLLM 0.35's source. Async scheduling and CUDA graphs are its defaults, and it has no cascade
 # attention. `{ram}` stands for the GiB of RAM that preheat gets too.
 VLLM_FLAGS: FlagSets = {
-    # Its Python front end bounds concurrent requests, so it gets four, which send up to 8 tokens in a chunk.
+    # For concurrent requests it gets four front-end processes, which send up to 8 tokens in a chunk.
     "--api-server-count 4 --stream-interval 8 --max-num-batched-tokens 16384": ROWS.keys() - {"overflow", "stall"},
-    # The threshold cuts a prompt into short steps, but only while other requests are running.
-    "--kv-offloading-size {ram} --long-prefill-token-threshold 1024": _VLLM_SHORT_ROWS | {"overflow", "stall"},
+    # Larger blocks need fewer hashes and copies. The threshold shortens a prompt's steps only while others are running.
+    "--kv-offloading-size {ram} --block-size 64 --long-prefill-token-threshold 1024": _VLLM_FIRST_TOKEN_ROWS,
 }
 
 
@@ -127,12 +127,12 @@ def vllm_servers(setup: Setup, program: str, flag_sets: FlagSets, all_ram_bytes:
 def _vllm_common_flags(setup: Setup) -> list[object]:
     model_context = read_json(find_model(setup.model, TEXT_FILES) / "config.json")["max_position_embeddings"]
     context = min(model_context, LONG_PROMPT_FACTOR * setup.length + LONGEST_REPLY)
-    # vLLM keeps one block empty. Given the KV's size, it does not profile memory, which other servers would upset.
+    # Given the KV's size, it does not profile memory, which other servers would upset.
     # The utilization is then only the share of the GPU that must be free when it starts.
-    kv_bytes = (setup.kv_tokens + _VLLM_BLOCK_TOKENS) * kv_bytes_per_token(setup.model)
+    kv_bytes = (setup.kv_tokens + _VLLM_EMPTY_TOKENS) * kv_bytes_per_token(setup.model)
     return [
         *("--host", "127.0.0.1", "--dtype", "bfloat16", "--max-model-len", context, "--max-num-seqs", 64),
-        *("--block-size", _VLLM_BLOCK_TOKENS, "--kv-cache-memory-bytes", kv_bytes, "--gpu-memory-utilization", 0.05),
+        *("--block-size", 16, "--kv-cache-memory-bytes", kv_bytes, "--gpu-memory-utilization", 0.05),
         *("--disable-log-stats", "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
         *("--shutdown-timeout", 5),
     ]
