@@ -10,6 +10,7 @@ from preheat.cache.tiers import disk
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.tokens import common_prefix
 from tests.support.pages import LAYOUT, PAGE_BYTES, Bench, namespace_of, pages
+from tests.support.server import wait_until
 
 for_each_tier = pytest.mark.parametrize("tier", ["ram", "disk"])
 
@@ -228,12 +229,27 @@ def test_a_prefix_is_loaded_only_where_that_beats_computing_it(start_bench, toke
     assert bench.serve("a", pages(40, 1)) == hit_tokens
 
 
+def test_a_prefix_that_is_faster_to_compute_is_reported_as_cached_and_a_slow_spell_does_not_last(start_bench):
+    start_bench(disk=500).serve("a", pages(40, 1))
+    bench = start_bench(disk=500)
+    bench.disk.read_rate.record(1e9, 1e7)
+    bench.pool.cost_model.compute.record(10, 1)
+    lease = bench.lease(namespace_of("a"), pages(40, 1))
+    # The miss report calls the difference between these two "recomputed".
+    assert (lease.cached, lease.lookup.tokens_by_tier) == (0, {"disk": 640})
+    lease.release()
+
+    wait_until(lambda: bench.disk.read_rate.seconds_for(1e9) < 1e6)
+    assert bench.serve("a", pages(40, 1)) == 640
+    assert bench.disk_faults() == {}
+
+
 def test_a_load_that_gains_nothing_is_not_even_begun(start_bench):
     bench = start_bench(ram=500)
     bench.serve("a", pages(64, 1))
     bench.serve("a", pages(64, 2))
-    # Each of the prompt's two runs takes 8 ms to upload, so either alone is within the cost model's noise.
-    bench.pool.cost_model.upload.record(1e9, 30)
+    # Each of the prompt's two runs takes 0.08 ms longer to upload than to compute, which is within the noise of 0.13.
+    bench.pool.cost_model.upload.record(1e9, 2.3)
     bench.pool.cost_model.compute.record(1e6, 1)
     assert bench.serve("a", pages(64, 1)) == 0
 

@@ -17,7 +17,7 @@ from preheat.cache.index.checkpoints import (
 from preheat.cache.index.labels import PartLabel
 from preheat.cache.index.lookup import LookupResult
 from preheat.cache.index.tree import Match, Node
-from preheat.cache.tiers.cost_model import reads_from_fastest_tiers
+from preheat.cache.tiers.cost_model import decline_reads, reads_from_fastest_tiers
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, Chunks
@@ -58,6 +58,7 @@ class CheckpointConnector(PagedConnector):
                     retention = checkpoint.parts[0].retention or Retention()
                     renew_checkpoint(self._context, self._cache.tiers, checkpoint.parts, retention)
                     return load
+                decline_reads(load.reads)
         return None
 
     def store_with_checkpoints(

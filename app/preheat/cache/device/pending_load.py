@@ -1,5 +1,6 @@
 """A `PendingLoad` brings a prefix up from the lower tiers to the device, before its sequence can be computed."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,6 +13,9 @@ from preheat.cache.tiers.base import TierRead
 from preheat.cache.tiers.read_ahead import ReadAhead
 from preheat.identity import Namespace
 from preheat.kv_layout import Rows
+
+_TURN_SECONDS = 0.002
+"""A load gives the engine's thread back once it has had it for this long."""
 
 
 class PendingLoad(PageHold):
@@ -37,19 +41,22 @@ class PendingLoad(PageHold):
         return self._reads.status == "pages lost"
 
     def advance(self) -> bool:
-        """Puts the next pages on the device, if they have arrived. Returns whether it did."""
-        arrived = self._reads.take()
-        if arrived is None:
-            return False
-        read, rows = arrived
-        if self._pool.state_pool and read.nodes[0].is_checkpoint:
-            checkpoint = read.nodes[0]
-            with self._context.lock:
-                if checkpoint.holders and not self.is_purged:  # Without a holder, it has left the index meanwhile.
-                    self._pool.state_pool.put(checkpoint, rows[0])
-        else:
-            self._upload_pages(read, rows)
-        return True
+        """Puts the pages that have arrived on the device, for one turn. Returns whether there were any."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        progressed = False
+        while arrived := self._reads.take():
+            progressed = True
+            read, rows = arrived
+            if self._pool.state_pool and read.nodes[0].is_checkpoint:
+                checkpoint = read.nodes[0]
+                with self._context.lock:
+                    if checkpoint.holders and not self.is_purged:  # Without a holder, it has left the index meanwhile.
+                        self._pool.state_pool.put(checkpoint, rows[0])
+            else:
+                self._upload_pages(read, rows)
+            if time.monotonic() > deadline:
+                break
+        return progressed
 
     def release(self, *, used: bool = True, exchange: Exchange | None = None) -> None:
         self._reads.cancel()

@@ -28,6 +28,8 @@ class TierRead:
     seconds: float
     """The read is expected to take this long."""
     start: Callable[[], ReadFuture]
+    stored_bytes: int = 0
+    """It fetches this many bytes from outside the process."""
 
 
 class Tier(ABC, Generic[Location]):
@@ -123,6 +125,9 @@ class Tier(ABC, Generic[Location]):
 
     def touch(self, nodes: Sequence[Node]) -> None:
         """Notes that a request has used these pages, whichever tier they came from."""
+
+    def note_declined(self, reads: Sequence[TierRead]) -> None:
+        """Notes that a prompt is computed because these reads were expected to take longer."""
 
     def purge(self, tenant: str | None) -> Future[Any] | None:
         """Deletes what is left of a tenant, or of all, once their pages are dropped. The cache waits for the future."""

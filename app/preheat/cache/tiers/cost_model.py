@@ -3,24 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from math import inf
+from operator import attrgetter
 
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier, TierRead
 from preheat.kv_layout import PAGE_SIZE, RowLayout
-from preheat.utils.throughput import Throughput
+from preheat.utils.throughput import PrefillThroughput, Throughput
 from preheat.utils.units import MIB
+
+_NOISE_TOKENS = 128
+_MAX_NOISE_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class CostModel:
     """A cost model holds the measured speeds of one model on its engine. Until prefill is measured, loading wins."""
 
-    compute: Throughput = field(default_factory=Throughput)
+    compute: Throughput = field(default_factory=PrefillThroughput)
     """This measures prefill, in prompt tokens per second."""
-    upload: Throughput = field(default_factory=lambda: Throughput(16 * MIB, 0.004))
-    """This measures the bytes per second from the host's memory into the engine, from a guess of about 4 GB/s."""
-    noise: float = 0.01
-    """Estimates within this many seconds count as equal. Loading then wins, since it spares the device."""
+    upload: Throughput = field(default_factory=lambda: Throughput(16 * MIB, 0.0005, half_life_seconds=5))
+    """This measures the bytes per second from the host's memory into the engine.
+
+    Only a load measures it, so an estimate that forbids loading must not last. It starts from a guess of about
+    32 GB/s, at which loading beats any engine's prefill, and soon returns to that.
+    """
+    fixed_noise: float | None = None
+    """An engine that knows its own `noise` gives it here."""
+
+    @property
+    def noise(self) -> float:
+        """Estimates within this many seconds count as equal. Loading then wins, since it spares the device.
+
+        It is the time of a short prefill, so that a fast GPU does not wait for what it would have computed long since.
+        """
+        return self.fixed_noise or min(self.compute.seconds_for(_NOISE_TOKENS) or inf, _MAX_NOISE_SECONDS)
 
     def upload_seconds(self, size: int) -> float:
         return self.upload.seconds_for(size) or 0.0
@@ -72,7 +89,15 @@ def plan_reads(
         computing_seconds = (min(tokens_read, num_tokens) - held_tokens) * seconds_per_token
         seconds_saved.append(computing_seconds - loading_seconds)
     most_saved = max(seconds_saved)
-    if most_saved <= 0 and loading_seconds > cost_model.noise:
-        return []
-    read_count = max(count for count, saved in enumerate(seconds_saved) if saved >= most_saved - cost_model.noise)
+    noise = cost_model.noise
+    read_count = 0
+    if most_saved > 0 or loading_seconds <= noise:
+        read_count = max(count for count, saved in enumerate(seconds_saved) if saved >= most_saved - noise)
+    decline_reads(reads[read_count:])
     return reads[:read_count]
+
+
+def decline_reads(reads: Sequence[TierRead]) -> None:
+    """Tells the tiers that these reads seemed too slow to make, so that they can check whether that is still so."""
+    for tier, declined in groupby(reads, attrgetter("tier")):
+        tier.note_declined(list(declined))

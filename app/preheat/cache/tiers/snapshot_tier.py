@@ -13,11 +13,10 @@ from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.codec import Snapshot, SnapshotEncoder
 from preheat.cache.snapshot.header import PageRun
 from preheat.cache.tiers.base import Tier, TierRead, completed_read
+from preheat.cache.tiers.read_rate import ReadRate
 from preheat.cache.write_options import Retention
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
 from preheat.utils.executor import DaemonExecutor
-from preheat.utils.throughput import Throughput
-from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +49,7 @@ class SnapshotTier(Tier[Stored]):
 
     def __init__(self, context: CacheContext, capacity: int, max_queued_bytes: int, reader_threads: int) -> None:
         super().__init__(context, capacity)
-        self.read_rate = Throughput(16 * MIB, 0.016)
-        """This measures bytes per second, starting from a hopeful guess of about 1 GB/s."""
+        self.read_rate = ReadRate(reader_threads)
         self._max_queued_bytes = max_queued_bytes
         self._queued_bytes = 0
         self._encoder = SnapshotEncoder()
@@ -89,8 +87,12 @@ class SnapshotTier(Tier[Stored]):
                 reads.append(TierRead(self, wanted, 0.0, partial(completed_read, stored.unwritten.rows[pages])))
             else:
                 start = partial(self._readers.submit, partial(self._read_pages, stored, pages, layout))
-                reads.append(TierRead(self, wanted, self.read_rate.seconds_for(stored.size) or 0.0, start))
+                seconds = self.read_rate.seconds_for(stored.size) or 0.0
+                reads.append(TierRead(self, wanted, seconds, start, stored.size))
         return reads
+
+    def note_declined(self, reads: Sequence[TierRead]) -> None:
+        self.read_rate.probe(reads)
 
     def drop(self, node: Node) -> None:
         stored = self.table.remove(node)
