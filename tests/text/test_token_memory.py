@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from preheat.text.formats.spelling import MARKER
 from preheat.text.template import ChatTemplate
 from preheat.text.token_memory import TokenMemory
 from preheat.text.tokenizer import ChatTokenizer
+from preheat.utils.tokens import common_prefix
 from tests.support.conversations import PIECES, SPELLINGS, conversation_of, growing_messages, random_text
 from tests.support.engine import IDENTITY
 from tests.support.models import FAMILIES, tiny
@@ -44,6 +46,22 @@ def check_model(folder, turns):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_turn_has_the_tokens_of_its_whole_prompt(family):
     check_model(tiny(family), turns=25)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3", "mistral"])
+def test_the_tokens_before_a_character_are_those_shared_with_the_text_before_it(family):
+    model, rng = read_text_model(tiny(family)), random.Random(0)
+    *_, messages = growing_messages(rng, 6, lambda: random_text(rng))
+    rendered = InputProcessor(model, IDENTITY, 10**6).renderer.render(conversation_of(messages))
+    tokens = model.tokenizer.encode(rendered)
+    in_aliases = {
+        offset
+        for alias in re.finditer(r"\x02\w{26,}\x03", rendered)
+        for offset in range(alias.start() + 1, alias.end())
+    }
+    for offset in set(range(len(rendered) + 1)) - in_aliases:
+        expected = common_prefix(model.tokenizer.encode(rendered[:offset]), tokens)
+        assert model.tokens_before(offset, rendered, tokens, NAMESPACE) == expected
 
 
 def test_each_turn_of_smollm2_has_the_tokens_of_its_whole_prompt(smollm2):

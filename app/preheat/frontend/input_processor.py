@@ -26,7 +26,6 @@ from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namesp
 from preheat.text.grammar import needs_constraint
 from preheat.text.source_map import PromptSpan, SourceMap
 from preheat.text.tool_format import ToolFormat
-from preheat.utils.tokens import common_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -77,11 +76,6 @@ class InputProcessor:
         source_map = SourceMap(conversation)
         marked = self.renderer.render(source_map.conversation)
         return source_map.spans(self.codec.spelled(marked), spelled)
-
-    def tokens_before(self, engine_request: EngineRequest, offset: int) -> int:
-        """Counts the prompt's tokens that end at or before this character of the rendered prompt."""
-        prefix_tokens = self.codec.encode(engine_request.rendered[:offset], engine_request.namespace)
-        return common_prefix(prefix_tokens, engine_request.tokens)
 
     def _process_prompt(self, request: GenerationRequest, prompt: Prompt, scope: CacheScope) -> EngineRequest:
         check_tokens(request.sampling.logit_bias, self.codec.vocabulary, "logit_bias")
@@ -152,9 +146,10 @@ class InputProcessor:
         breakpoints = breakpoint_offsets(conversation, engine_request.rendered, self.renderer.render)
         has_implied_breakpoint = engine_request.request.caching.caches_whole_prompt
         limit = MAX_BREAKPOINTS - 1 if has_implied_breakpoint else MAX_BREAKPOINTS
+        rendered, tokens, namespace = engine_request.rendered, engine_request.tokens, engine_request.namespace
         pins = []
         for offset, ttl in breakpoints[-limit:]:
-            if length := self.tokens_before(engine_request, offset):
+            if length := self.codec.tokens_before(offset, rendered, tokens, namespace):
                 pins.append(Pin(length, ttl))
         return pins
 

@@ -10,6 +10,7 @@ import numpy as np
 from preheat.chat import Conversation, check_tokens
 from preheat.frontend.blocking import Arguments, Result, run_blocking
 from preheat.identity import Namespace
+from preheat.utils.tokens import common_prefix
 
 
 class PromptCodec(ABC):
@@ -53,6 +54,10 @@ class PromptCodec(ABC):
     def encode_uncached(self, rendered: str, namespace: Namespace) -> Sequence[int]:
         """Tokenizes a rendered prompt that is not to be cached whole, so that a codec need not remember it."""
         return self.encode(rendered, namespace)
+
+    def tokens_before(self, offset: int, rendered: str, tokens: Sequence[int], namespace: Namespace) -> int:
+        """Counts those of a rendered prompt's `tokens` that end at or before this character."""
+        return common_prefix(self.encode(rendered[:offset], namespace), tokens)
 
     @abstractmethod
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:

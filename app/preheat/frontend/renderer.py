@@ -10,6 +10,7 @@ from preheat.errors import InvalidRequest
 from preheat.frontend.prompt_codec import PromptCodec
 from preheat.frontend.reply_reading import ReplyReading
 from preheat.text.message_order import Accepts, ShapeProbes, fit_roles, join_unanswered_calls, unrendered_texts
+from preheat.text.messages import with_messages
 
 _EFFORT = "reasoning_effort"
 _END_MARK = f"{secrets.token_hex(12)}end"  # letters and digits, which no template escapes
@@ -27,13 +28,12 @@ class Renderer:
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Returns the conversation with its tools and its order of roles in a shape that the template accepts."""
-        conversation = replace(conversation, messages=join_unanswered_calls(conversation.messages))
+        conversation = with_messages(conversation, join_unanswered_calls(conversation.messages))
         conversation = self._reply_reading.tool_format.adapt(conversation)
-        variables = conversation.variables
         if self._refuses_effort(conversation):
-            variables = {name: value for name, value in variables.items() if name != _EFFORT}
-        messages = fit_roles(conversation.messages, self._accepts(conversation))
-        return replace(conversation, messages=messages, variables=variables)
+            variables = {name: value for name, value in conversation.variables.items() if name != _EFFORT}
+            conversation = replace(conversation, variables=variables)
+        return with_messages(conversation, fit_roles(conversation.messages, self._accepts(conversation)))
 
     def render(self, conversation: Conversation) -> str:
         """Returns the prompt. It ends with the opening of a new turn, or inside a message that is to be continued."""

@@ -19,6 +19,7 @@ from preheat.text.token_memory import TokenMemory
 from preheat.text.tokenizer import ChatTokenizer
 from preheat.text.vocabulary import Vocabulary
 from preheat.utils.hub import read_json
+from preheat.utils.tokens import common_prefix
 
 TEXT_FILES = (
     "config.json",
@@ -86,6 +87,14 @@ class TextModel(PromptCodec):
 
     def encode_uncached(self, rendered: str, namespace: Namespace) -> Sequence[int]:
         return self._checked(self.token_memory.encode(rendered, namespace, remember=False))
+
+    def tokens_before(self, offset: int, rendered: str, tokens: Sequence[int], namespace: Namespace) -> int:
+        """Counts back from the prompt's end where that is nearer, as it is for most of an agent's breakpoints."""
+        start = self.tokenizer.segment_start(rendered, offset)
+        if 2 * start < len(rendered):
+            return super().tokens_before(offset, rendered, tokens, namespace)
+        earlier = len(tokens) - len(self.encode_uncached(rendered[start:], namespace))
+        return earlier + common_prefix(self.encode_uncached(rendered[start:offset], namespace), tokens[earlier:])
 
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         return self._checked(self.tokenizer.encode_raw(text))

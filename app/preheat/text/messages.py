@@ -1,10 +1,11 @@
 """Joins messages without losing track of which field of the request each piece of their text came from."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from preheat.chat import Message, TextPart
+from preheat.chat import Conversation, Message, TextPart
 
 PARAGRAPH_BREAK = "\n\n"
 
@@ -12,6 +13,11 @@ PARAGRAPH_BREAK = "\n\n"
 def count_leading_instructions(messages: Sequence[Message]) -> int:
     """Counts the system and developer messages with which a conversation starts. They make up its system text."""
     return sum(1 for _ in takewhile(lambda message: message.is_instruction, messages))
+
+
+def with_messages(conversation: Conversation, messages: tuple[Message, ...]) -> Conversation:
+    """Returns the conversation with these messages. Most often they are its own, and it need not be copied."""
+    return conversation if messages == conversation.messages else replace(conversation, messages=messages)
 
 
 def join_messages(messages: Sequence[Message], separator: str = PARAGRAPH_BREAK) -> Message:

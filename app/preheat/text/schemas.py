@@ -48,6 +48,8 @@ def fit_schemas(output: OutputConstraint) -> tuple[OutputConstraint, list[str]]:
     enforced nor be checked on the finished reply.
     A tool that is not strict is left alone while the model is free, since its schema is then only a description.
     """
+    if not (output.is_forced or any(tool.strict for tool in output.tools)):
+        return output, []
     fitter = _Fitter()
     tool_fits = {
         tool.name: fitter.add(arguments_schema(tool), tool.source.json_path, "parameters", is_promised=tool.strict)

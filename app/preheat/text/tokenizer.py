@@ -87,6 +87,10 @@ class ChatTokenizer:
         """Cuts a text from `render` before its special tokens, into segments whose tokens depend on no other."""
         return self._stand_ins.split(text)
 
+    def segment_start(self, text: str, offset: int) -> int:
+        """Returns where a segment of a text from `render` starts, at this offset or as little as possible before it."""
+        return self._stand_ins.segment_start(text, offset)
+
     def encode_segments(self, segments: Sequence[str]) -> list[bytes]:
         """Tokenizes any of one text's segments, given in their order, and returns each one's tokens as packed bytes."""
         aliased_ids = self._aliased_ids("".join(segments))
@@ -156,7 +160,7 @@ class _StandIns:
             for token_id, token in special_tokens.items()
         }
         self._any_alias = re.compile(rf"\x02{secret}[as]\d+x\x03")
-        self._segment_opening = re.compile(rf"\x02{secret}s\d+x\x03")
+        self._segment_opening = f"\x02{secret}s"
         self._spellings = {placeholder: spelling for spelling, placeholder in self._placeholders.items()}
         self._spellings |= {alias: spelling for spelling, alias in self.aliases.items()}
         longest_first = sorted(ids_by_spelling, key=len, reverse=True)  # one spelling may start another
@@ -169,8 +173,14 @@ class _StandIns:
 
     def split(self, text: str) -> list[str]:
         """Cuts a text before each alias that opens a segment."""
-        starts = [opening.start() for opening in self._segment_opening.finditer(text, 1)]
-        return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
+        first, *later = text.split(self._segment_opening)
+        segments = [first, *[self._segment_opening + rest for rest in later]]
+        if later and "\x03" not in later[-1]:  # the text stops inside an alias, which is then none
+            segments[-2:] = ["".join(segments[-2:])]
+        return segments if segments[0] else segments[1:]
+
+    def segment_start(self, text: str, offset: int) -> int:
+        return max(text.rfind(self._segment_opening, 0, offset), 0)
 
     def may_have_spelling(self, value: Any) -> bool:
         """Returns False only if none of a JSON value's strings and keys spells a special token."""
