@@ -13,15 +13,17 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
+from benchmarks.agent_turns import AgentWorkloads
 from benchmarks.client import Prompts
 from benchmarks.workloads import Stream, Workloads
 from preheat.backends.embedded.runner import ModelOutput, PendingOutput, Runner
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import TokenBackend
 from preheat.cli import main as run_preheat
+from preheat.config.settings import DeviceChoice
 from preheat.devices.batch import Batch
 from tests.support.server import Server
 
@@ -70,7 +72,8 @@ def stage_milliseconds(turn: Stream, marks: list[float]) -> dict[str, float]:
     """Returns how long each stage of a turn took, from the marks between its request and its first token."""
     first_chunk = turn.arrivals[0]
     marks_of_turn = [mark for mark in marks if turn.sent < mark < first_chunk]
-    boundaries = [turn.sent, *marks_of_turn, first_chunk]
+    accepted, submitted, first_step, *_, last_result = marks_of_turn  # a long turn may take several steps
+    boundaries = [turn.sent, accepted, submitted, first_step, last_result, first_chunk]
     durations = [1000 * (end - start) for start, end in pairwise(boundaries)]
     return dict(zip(STAGES, durations, strict=True))
 
@@ -78,16 +81,20 @@ def stage_milliseconds(turn: Stream, marks: list[float]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=get_args(DeviceChoice), required=True)
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--turns", type=int, default=15)
+    parser.add_argument("--workload", choices=["chat", "agent", "agent-with-breakpoints"], default="chat")
     arguments = parser.parse_args()
 
     with TemporaryDirectory() as folder:
         marks_file = Path(folder, "marks")
         instrumented = {"program": ("-m", "benchmarks.timeline"), "env": {"MARKS_FILE": str(marks_file)}}
         with Server(arguments.model, "--device", arguments.device, **instrumented) as server:
-            workloads = Workloads(urlsplit(server.url).port or 0, Prompts(arguments.model), arguments.length, rounds=1)
+            kind = Workloads if arguments.workload == "chat" else AgentWorkloads
+            workloads = kind(urlsplit(server.url).port or 0, Prompts(arguments.model), arguments.length, rounds=1)
+            if isinstance(workloads, AgentWorkloads):
+                workloads.has_breakpoints = arguments.workload == "agent-with-breakpoints"
             turns = asyncio.run(workloads.turns(arguments.turns))
         marks = json.loads(marks_file.read_text())
 
