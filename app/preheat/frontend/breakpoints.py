@@ -7,6 +7,7 @@ from preheat.text.overlap import common_prefix_length
 from preheat.text.source_map import SourceMap
 
 _MIN_SEARCHED_CHARACTERS = 32  # the template itself might write a shorter text
+_MAX_SEARCHES = 8  # each reads the whole prompt, and a client may mark every part
 
 
 def breakpoint_offsets(
@@ -19,18 +20,21 @@ def breakpoint_offsets(
     count = sum(source.ttl is not None for source in conversation.sources)
     if not count:
         return []
-    found = [
+    if count <= _MAX_SEARCHES and len(found := _after_unique_texts(conversation, rendered)) == count:
+        return found
+    source_map = SourceMap(conversation)
+    spans = source_map.spans(render(source_map.conversation), rendered, only_breakpoints=True)
+    return [(span.end, span.source.ttl) for span in spans if span.source.ttl is not None]
+
+
+def _after_unique_texts(conversation: Conversation, rendered: str) -> list[tuple[int, float]]:
+    return sorted(
         (end, part.source.ttl)
         for message in conversation.messages
         for part in message.text_parts
         if part.source.ttl is not None
         if (end := _end_of_unique_text(message.content[part.start : part.end], conversation, rendered))
-    ]
-    if len(found) == count:
-        return sorted(found)
-    source_map = SourceMap(conversation)
-    spans = source_map.spans(render(source_map.conversation), rendered, only_breakpoints=True)
-    return [(span.end, span.source.ttl) for span in spans if span.source.ttl is not None]
+    )
 
 
 def _end_of_unique_text(text: str, conversation: Conversation, rendered: str) -> int | None:

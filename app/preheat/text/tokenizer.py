@@ -8,6 +8,9 @@ secret stand-ins, which no client can guess:
     its alias         replaces the spelling where the template wrote it, and is what the tokenizer matches
 
     messages ── to placeholders ── template ── spellings to aliases, placeholders back ── tokenizer ── aliases to ids
+
+The tokenizer first of all cuts a text at its aliases. A *segment* runs from one alias up to the next, and so has the
+same tokens alone as in the whole prompt. An alias that takes up white space before it, or is normalized, opens none.
 """
 
 import marshal
