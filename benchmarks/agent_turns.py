@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import preheat
-from benchmarks.workloads import Stream, Workloads
+from benchmarks.streaming import Stream
+from benchmarks.workloads import Workloads
 
 _CHARACTERS_PER_TOKEN = 4  # roughly, so a prompt's length is not exact
 _TOOLS = 24

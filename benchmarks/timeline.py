@@ -13,17 +13,18 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any, get_args
+from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.agent_turns import AgentWorkloads
 from benchmarks.client import Prompts
-from benchmarks.workloads import Stream, Workloads
+from benchmarks.devices import DEVICES
+from benchmarks.streaming import Stream
+from benchmarks.workloads import Workloads
 from preheat.backends.embedded.runner import ModelOutput, PendingOutput, Runner
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import TokenBackend
 from preheat.cli import main as run_preheat
-from preheat.config.settings import DeviceChoice
 from preheat.devices.batch import Batch
 from tests.support.server import Server
 
@@ -78,23 +79,29 @@ def stage_milliseconds(turn: Stream, marks: list[float]) -> dict[str, float]:
     return dict(zip(STAGES, durations, strict=True))
 
 
+def open_workloads(name: str, port: int, prompts: Prompts, length: int) -> Workloads:
+    if name in ("chat", "token-ids"):
+        return Workloads(port, prompts, length, rounds=1, as_token_ids=name == "token-ids")
+    workloads = AgentWorkloads(port, prompts, length, rounds=1)
+    workloads.has_breakpoints = name == "agent-with-breakpoints"
+    return workloads
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=get_args(DeviceChoice), required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     parser.add_argument("--length", type=int, default=8192)
     parser.add_argument("--turns", type=int, default=15)
-    parser.add_argument("--workload", choices=["chat", "agent", "agent-with-breakpoints"], default="chat")
+    parser.add_argument("--workload", choices=["chat", "token-ids", "agent", "agent-with-breakpoints"], default="chat")
     arguments = parser.parse_args()
 
     with TemporaryDirectory() as folder:
         marks_file = Path(folder, "marks")
         instrumented = {"program": ("-m", "benchmarks.timeline"), "env": {"MARKS_FILE": str(marks_file)}}
         with Server(arguments.model, "--device", arguments.device, **instrumented) as server:
-            kind = Workloads if arguments.workload == "chat" else AgentWorkloads
-            workloads = kind(urlsplit(server.url).port or 0, Prompts(arguments.model), arguments.length, rounds=1)
-            if isinstance(workloads, AgentWorkloads):
-                workloads.has_breakpoints = arguments.workload == "agent-with-breakpoints"
+            port = urlsplit(server.url).port or 0
+            workloads = open_workloads(arguments.workload, port, Prompts(arguments.model), arguments.length)
             turns = asyncio.run(workloads.turns(arguments.turns))
         marks = json.loads(marks_file.read_text())
 
