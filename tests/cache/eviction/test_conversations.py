@@ -6,6 +6,7 @@ import pytest
 
 from preheat.cache import Pin, WriteOptions
 from preheat.cache.eviction.exchanges import Ending
+from preheat.cache.eviction.forecast import Forecast
 from preheat.cache.eviction.records import ReuseClass
 from preheat.kv_layout import PAGE_SIZE
 from tests.support.pages import Bench, namespace_of, pages
@@ -152,3 +153,18 @@ def test_among_many_leaves_the_old_ones_go_first_and_the_pinned_ones_stay():
     assert len(evicted) == 100
     assert min(evicted) >= 100
     assert max(evicted) < 250
+
+
+def test_a_forecast_in_use_is_computed_as_requests_end_so_that_no_eviction_waits_for_it(monkeypatch):
+    bench = Bench(device=12)
+    computed_at = []
+    compute = Forecast._compute
+
+    def note_and_compute(forecast, now):
+        computed_at.append("release" if bench.cache.pages().in_use == 0 else "acquire")
+        compute(forecast, now)
+
+    monkeypatch.setattr(Forecast, "_compute", note_and_compute)
+    for number in range(60):
+        bench.serve("a", pages(5, number % 3))
+    assert set(computed_at) == {"release"}

@@ -52,6 +52,7 @@ class Forecast:
     def __init__(self) -> None:
         self._records: deque[ReuseRecord] = deque(maxlen=_MAX_RECORDS)
         self._new_records = 0
+        self._is_stale = False
         self._was_consulted = False
         # These are by class. They are lists, which are faster to index than arrays.
         self._hit_densities: list[list[float]] = []
@@ -61,17 +62,18 @@ class Forecast:
     def add(self, record: ReuseRecord) -> None:
         self._records.append(record)
         self._new_records += 1
+        self._is_stale = self._new_records > max(len(self._records) * _STALE_FRACTION, _MIN_STALE_RECORDS)
 
     def refresh(self, now: float) -> None:
         """Brings a forecast that is in use up to date, so that the next request's eviction need not wait for that."""
-        if self._was_consulted and self._is_stale():
+        if self._was_consulted and self._is_stale:
             self._compute(now)
             self._was_consulted = False
 
     def hit_density(self, record: ReuseRecord | None, age: float, now: float) -> float:
         """Returns the hits per second to expect from keeping a page with this record, unused for `age` seconds."""
         self._was_consulted = True
-        if self._is_stale():
+        if self._is_stale:
             self._compute(now)
         if not self._hit_densities:
             return 0.0
@@ -81,11 +83,9 @@ class Forecast:
             slowness = exp(self._pace_slopes[reuse_class] * (record.pace - self._mean_paces[reuse_class]))
         return self._hit_densities[reuse_class][_age_bin(age / slowness)] / slowness
 
-    def _is_stale(self) -> bool:
-        return self._new_records > max(len(self._records) * _STALE_FRACTION, _MIN_STALE_RECORDS)
-
     def _compute(self, now: float) -> None:
         self._new_records = 0
+        self._is_stale = False
         self._hit_densities = []
         if sum(len(record.returns) for record in self._records) < _MIN_RETURNS:
             return
