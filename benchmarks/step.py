@@ -4,7 +4,8 @@ import argparse
 import time
 import timeit
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from statistics import median
 
 from preheat.backends.embedded.models import describe_model
@@ -45,6 +46,26 @@ def seconds_on_gpu(context: Context, launches: list[Launch]) -> float:
     return time.perf_counter() - started
 
 
+def profile_cuda(run_step: Callable[[], None]) -> dict[str, float]:
+    """Returns each kernel's milliseconds in a step, from PyTorch's profiler.
+
+    A kernel may start before the one ahead of it ends, and then waits, so it counts only from that one's end.
+    """
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(KERNEL_REPEATS):
+            run_step()
+    on_card = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    milliseconds: Counter[str] = Counter()
+    last_end = 0.0
+    for event in sorted(on_card, key=lambda event: event.time_range.end):
+        microseconds = event.time_range.end - max(event.time_range.start, last_end)
+        milliseconds[event.name.split(" (")[0][:24]] += microseconds / 1000 / KERNEL_REPEATS
+        last_end = event.time_range.end
+    return dict(milliseconds.most_common())
+
+
 def steps_to_time(device: AnyDevice, vocabulary: int, context: int) -> dict[str, list[SequenceChunk]]:
     """Returns the chunks of each kind of step, by name. The heaviest come first, since they raise a GPU's clocks."""
     prefix = array("I", range(pages_for(context)))
@@ -60,7 +81,7 @@ def steps_to_time(device: AnyDevice, vocabulary: int, context: int) -> dict[str,
         chunk = SequenceChunk([TOKEN] * tokens, context - tokens, prefix, True, greedy)
         steps[f"the last {tokens} tokens of a prompt"] = [chunk]
     steps["1 stream, top-k and top-p"] = decodes(1, greedy._replace(temperature=1.0, top_k=20, top_p=0.9))
-    for count in (device.max_sequences, 8, 1):
+    for count in (64, 8, 1):
         steps[f"{count} streams"] = decodes(count, greedy)
     return steps
 
@@ -77,7 +98,10 @@ def report(name: str, chunks: list[SequenceChunk], runner: Runner, device: AnyDe
         run_step()
     seconds = median(timeit.repeat(run_step, number=1, repeat=rounds))
     print(f"{name:36}{seconds * 1000:9.2f} ms")
-    if isinstance(device, GpuDevice):
+    if device.name.startswith("cuda"):
+        kernels = profile_cuda(run_step)
+        print("    " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items() if ms >= 0.005))
+    elif isinstance(device, GpuDevice):
         launches = list(device.context.submitted)
         kernels = kernel_milliseconds(device.context, launches)
         print(f"    {len(launches)} launches: " + ", ".join(f"{kernel} {ms:.2f}" for kernel, ms in kernels.items()))
@@ -86,7 +110,7 @@ def report(name: str, chunks: list[SequenceChunk], runner: Runner, device: AnyDe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
+    parser.add_argument("--device", choices=["cpu", "gpu", "cuda"], required=True)
     parser.add_argument("--context", type=int, default=8192, help="a multiple of 16")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()

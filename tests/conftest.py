@@ -1,5 +1,6 @@
 """The fixtures that the whole suite shares: devices, models, outside programs and long-lived servers."""
 
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from preheat.errors import PreheatError
 from preheat.utils.hub import find_model
 from tests.support.gguf_files import write_tiny
 from tests.support.models import SMOLLM2, tiny
-from tests.support.needs import missing
+from tests.support.needs import CUDA, missing
 from tests.support.server import Server
 
 
@@ -23,11 +24,22 @@ def adapter():
         missing(f"{error}; on Debian, mesa-vulkan-drivers has a software one")
 
 
-@pytest.fixture(scope="session", params=["cpu", "gpu"])
+@pytest.fixture(scope="session")
+def triton():
+    """Makes `--device cuda` work, here and in servers: on a card if there is one, and else in Triton's interpreter."""
+    try:
+        import torch
+    except ImportError:
+        missing("PyTorch and Triton are not installed; `scripts/install cuda` has them")
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu", CUDA])
 def device(request):
-    """Runs a test once on the CPU device and once on the WebGPU device."""
-    if request.param == "gpu":
-        request.getfixturevalue("adapter")
+    """Runs a test once on each device."""
+    if request.param != "cpu":
+        request.getfixturevalue("adapter" if request.param == "gpu" else "triton")
     return open_device(request.param)
 
 

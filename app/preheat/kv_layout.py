@@ -85,3 +85,9 @@ class Chunks:
         for array in self.arrays:
             target[offset : offset + array.size] = array
             offset += array.size
+
+
+class PageMemory:
+    """Rows whose `base` is one of these are alone in their memory, which a device has chosen. Keep them as they are."""
+
+    __slots__ = ()

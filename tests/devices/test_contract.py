@@ -45,6 +45,11 @@ def assert_results(device, tensors, expected, tolerance=2e-4):
         np.testing.assert_allclose(actual, wanted, atol=tolerance, rtol=tolerance)
 
 
+def assert_products(device, tensors, expected, in_a_row=1):
+    """Compares what comes from matrix products, or goes into one. For tensor cores, that is rounded to float16."""
+    assert_results(device, tensors, expected, 4e-3 * in_a_row if device.name.startswith("cuda") else 2e-4)
+
+
 def begin_step(device, *chunks):
     """Begins a step on a new store, for operations that do not attend."""
     return device.store(CacheSpec((SMALL_ATTENTION,)), 1).begin_step(Batch(chunks))
@@ -63,7 +68,7 @@ def test_two_linear_results_of_one_width_are_both_kept(device, rows):
     tensor = device.upload(x)
     norm = Norm(device.vector(gain), EPSILON)
     results = [device.linear(tensor, device.matrix(layer), norm) for layer in layers]
-    assert_results(device, results, [rms_norm(x, gain) @ layer.T for layer in layers])
+    assert_products(device, results, [rms_norm(x, gain) @ layer.T for layer in layers])
 
 
 @pytest.mark.parametrize("rows", ROW_COUNTS)
@@ -77,7 +82,7 @@ def test_one_matrix_follows_the_norm_of_each_call(device, rows):
     for vector, factor, epsilon in [(single, 1, EPSILON), (double, 2, EPSILON), (double, 2, 1.0)]:
         # Each result is dropped before the next call, which can therefore get the same buffers.
         expected = rms_norm(x, gain * factor, epsilon) @ weights(2, 48).T
-        assert_results(device, [device.linear(tensor, matrix, Norm(vector, epsilon))], [expected])
+        assert_products(device, [device.linear(tensor, matrix, Norm(vector, epsilon))], [expected])
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -99,7 +104,8 @@ def test_linear_takes_every_combination_of_its_options(device, rows, gated):
             expected, up = np.split(expected, 2, axis=1)
         expected = {None: expected, "silu": silu(expected)}[activation] * up + (residual if has_residual else 0)
         result = device.linear(x_tensor, matrix, norm, activation, residual_tensor if has_residual else None)
-        assert_results(device, [result, x_tensor, residual_tensor], [expected, x, residual])
+        assert_products(device, [result], [expected])
+        assert_results(device, [x_tensor, residual_tensor], [x, residual], tolerance=0)
         del result  # The next call can then get the same buffers, with other options.
 
 
@@ -110,7 +116,7 @@ def test_one_matrix_follows_the_input_and_the_residual_of_each_call(device, rows
     matrix = device.matrix(weights(2, WIDTH))
     for x, residual in product(range(2), repeat=2):
         expected = arrays[residual] + arrays[x] @ weights(2, WIDTH).T
-        assert_results(device, [device.linear(tensors[x], matrix, residual=tensors[residual])], [expected])
+        assert_products(device, [device.linear(tensors[x], matrix, residual=tensors[residual])], [expected])
 
 
 @pytest.mark.parametrize("rows", ROW_COUNTS)
@@ -147,7 +153,7 @@ def test_layers_with_a_separate_gate_and_a_post_norm_can_be_composed(device, row
 
         normed = rms_norm(expected, gain)
         expected = expected + rms_norm((silu(normed @ gate.T) * (normed @ up.T)) @ down.T, gain)
-    assert_results(device, [x], [expected])
+    assert_products(device, [x], [expected], in_a_row=6)
 
 
 def test_an_uploaded_tensor_does_not_follow_its_array(device):
@@ -280,7 +286,7 @@ def test_short_conv_carries_each_layers_state_from_step_to_step(device):
             tensor = device.upload(values[start:end])
             results += [step.short_conv(tensor, layer, device.vector(taps)), tensor]
             expected += [short_conv(values, taps)[start:end], values[start:end]]
-    assert_results(device, results, expected)
+    assert_products(device, results, expected)
 
 
 @pytest.mark.parametrize(

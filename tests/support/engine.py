@@ -34,6 +34,7 @@ class ScriptedReply:
     """Stands in for a `SequenceDecoder`. It gives the tokens of its script in turn, whatever the logits are."""
 
     sampling_step = None
+    following_sampling_step = None
 
     def __init__(self, script):
         self.script = list(script)

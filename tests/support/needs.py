@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+CUDA = pytest.param("cuda", marks=pytest.mark.slow)
+"""This is the parameter for the CUDA device, whose tests are slow where Triton's interpreter stands in for a card."""
+
 
 def missing(reason):
     """Skips the test for lack of a program, an adapter or a model. In CI, which must have them all, it fails."""

@@ -28,7 +28,7 @@ UNNAMED_POOL = "upstream"
 """The URLs among the MODEL arguments form one pool of upstreams, which has this name."""
 RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
-DeviceChoice = Literal["auto", "gpu", "cpu"]
+DeviceChoice = Literal["auto", "cuda", "gpu", "cpu"]
 LogFormat = Literal["plain", "json"]
 UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -165,7 +165,7 @@ class Settings(_SettingsTable):
     host: Annotated[Text, ValueHelp("HOST")] = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     device: Annotated[DeviceChoice, one_of(DeviceChoice)] = Field(
-        "auto", description="Where to compute: auto takes a hardware GPU if there is one."
+        "auto", description="Where to compute. gpu is any GPU, through wgpu. auto takes the first that works."
     )
     device_cache: Size = Field(
         4 * GIB, gt=0, description="The device's pool of KV pages. It shrinks if it does not fit."

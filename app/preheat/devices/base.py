@@ -1,20 +1,22 @@
 """The operations from which a model is written once, to run on any device.
 
 A `Device` holds weights, and has the operations that treat every row alike. Its `KVStore` holds one model's pages and
-recurrent state. A `Step` is one batch's pass over that store, and has the operations that depend on the batch.
+recurrent state. A `Step` is one batch's pass over that store, and has the operations that depend on the batch. A
+`Launcher` takes whole batches through a model, in the way that is fastest on its device.
 
-Every result is a value: no operation but `sample` changes its inputs, and a tensor keeps its contents for as long as
-anything refers to it. A tensor may have no rows. tests/devices/test_contract.py holds each device to this.
+Every result is a value: no operation changes its inputs, and a tensor keeps its contents for as long as anything
+refers to it. A tensor may have no rows. tests/devices/test_contract.py holds each device to this.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.batch import Batch
+from preheat.devices.batch import Batch, PendingOutput
+from preheat.devices.batch import Floats as Floats
 from preheat.kv_spec import CacheSpec
 
 MAX_BIASES = 1024
@@ -22,7 +24,6 @@ MAX_BIASES = 1024
 NO_TOKEN = 0xFFFFFFFF
 """Sampling gives this in place of a token when the logits are not finite."""
 
-Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Weights = NDArray[Any]
 """Weights come as their file stores them: in bfloat16, float16 or float32."""
@@ -42,22 +43,6 @@ class Norm(NamedTuple, Generic[Vector]):
 
     gain: Vector
     epsilon: float
-
-
-class Recording(ABC):
-    """The kernel launches of one step, with which later steps can run without a pass through the model's code."""
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Does the slow part of preparing a replay, during which other threads can run. Call it once before each."""
-
-    @abstractmethod
-    def fits(self, step: "AnyStep") -> bool:
-        """Returns whether the launches would compute this step, of the same store and model."""
-
-    @abstractmethod
-    def replay(self) -> PendingRead:
-        """Launches the kernels for the step that has just begun, and starts to download the same results."""
 
 
 class Step(ABC, Generic[Tensor, Matrix, Vector]):
@@ -89,17 +74,6 @@ class Step(ABC, Generic[Tensor, Matrix, Vector]):
     @abstractmethod
     def select_rows(self, x: Tensor) -> Tensor:
         """Returns the batch's `logit_rows` of a tensor that has a row for each token."""
-
-    def sample(self, logits: Tensor) -> Tensor:
-        """Samples a token from each row with the batch's `sampling_steps`, on a device that `can_sample`.
-
-        The result has one column, whose bits are uint32 tokens. Alone among the operations, it overwrites its input.
-        """
-        raise NotImplementedError
-
-    def record(self, results: Sequence[Tensor]) -> Recording | None:
-        """Starts to record what this step has launched to compute `results`, if the device gains by that."""
-        return None
 
 
 class KVStore(ABC, Generic[Tensor, Matrix, Vector]):
@@ -136,6 +110,30 @@ class KVStore(ABC, Generic[Tensor, Matrix, Vector]):
         """Sets a sequence's recurrent state to bytes that `read_state` gave, on this device or on any other."""
 
 
+class Stages(Protocol):
+    """These are the parts of a model that a launcher runs. backends/embedded/models/base.py describes them."""
+
+    def embed(self, step: "AnyStep") -> Any: ...
+
+    def forward(self, x: Any, step: "AnyStep") -> Any: ...
+
+    def logits(self, last_hidden_state: Any) -> Any: ...
+
+
+class Launcher(ABC):
+    """Runs one model on its store. It may replay the kernels of an earlier step in place of calling the model."""
+
+    runs_ahead = False
+    """If true, a step may be submitted before the last one's result is read, and may have a `pending_token` of it."""
+
+    @abstractmethod
+    def submit(self, batch: Batch) -> PendingOutput:
+        """Starts a step, which samples the tokens too if the device can take all of the batch's `sampling_steps`.
+
+        After `OutOfDeviceMemory` the step can be tried again, unless it may have advanced recurrent state.
+        """
+
+
 class Device(ABC, Generic[Tensor, Matrix, Vector]):
     """A processor and its memory. One thread owns it. Any operation raises `DeviceError` once the device is lost."""
 
@@ -143,11 +141,10 @@ class Device(ABC, Generic[Tensor, Matrix, Vector]):
     max_batch_tokens: int
     max_sequences: int
     """A batch has at most this many chunks, and a store has recurrent state for this many sequences."""
+    weight_bytes: int
+    """One weight takes this many bytes on the device."""
     kv_element_bytes: int
     """One element of a key or value takes this many bytes in a store."""
-    is_asynchronous: bool
-    """This is true if operations only queue work, so that the host is free while the device computes."""
-    can_sample: bool
     warm_up_batches: Sequence[tuple[int, int]] = ((1, 2),)
     """Once batches of these sizes have run, no batch is slow to start. Each is (sequences, tokens in each)."""
 
@@ -171,6 +168,12 @@ class Device(ABC, Generic[Tensor, Matrix, Vector]):
 
         It raises `OutOfDeviceMemory` if they do not fit, and `UnsupportedSpec` if the device cannot run such layers.
         """
+
+    @abstractmethod
+    def launcher(self, model: Stages, store: KVStore[Tensor, Matrix, Vector]) -> Launcher: ...
+
+    def release_unused_memory(self) -> None:
+        """Gives back the memory of whatever has been dropped, on a device that would otherwise keep it for later."""
 
     @abstractmethod
     def linear(

@@ -1,12 +1,19 @@
-"""The input of one step: the new tokens of several sequences, and where their KV goes."""
+"""The input of one step, which is the new tokens of several sequences and where their KV goes, and its output."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
-from preheat.kv_layout import PAGE_SIZE
+import numpy as np
+from numpy.typing import NDArray
+
+from preheat.kv_layout import PAGE_SIZE, pages_for
+
+Floats = NDArray[np.float32]
+TokenSet = NDArray[np.bool_]
+"""A set has an entry for each token of the vocabulary, and perhaps more."""
 
 
 class SamplingStep(NamedTuple):
@@ -24,6 +31,39 @@ class SamplingStep(NamedTuple):
     """These amounts are added to the logits of their tokens."""
     uniform: float = 0.0
     """This random number, from 0 to below 1, says how far through the tokens' summed weights the chosen one lies."""
+    repetition_penalty: float = 1.0
+    seen: TokenSet | None = None
+    """The repetition penalty applies to these tokens."""
+    allowed: Callable[[], TokenSet] | None = None
+    """It returns the only tokens that may come next. That is slow, so a device calls it once it has work queued."""
+    top_logprobs: int | None = None
+    """If set, the token comes with its logprob, and with those of so many of the likeliest tokens."""
+
+    @property
+    def is_plain(self) -> bool:
+        """This is true if the step has no set of tokens and wants no logprobs."""
+        return self.seen is None and self.allowed is None and self.top_logprobs is None
+
+
+class ScoredToken(NamedTuple):
+    """A token with the model's own logprobs, from before any bias, penalty, constraint or temperature."""
+
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]]
+    """These are the likeliest tokens with their logprobs, in descending order."""
+
+
+ChunkResult = Floats | int | ScoredToken
+"""A step gives a chunk its logits, or its next token if the device has sampled that."""
+
+
+def pending_token(logit_row: int) -> int:
+    """Returns the placeholder for the token that the step before, which is still under way, samples in this logit row.
+
+    Only a launcher that `runs_ahead` takes such tokens.
+    """
+    return -1 - logit_row
 
 
 class SequenceChunk(NamedTuple):
@@ -53,21 +93,34 @@ class Batch:
 
     @cached_property
     def tokens(self) -> list[int]:
-        return [token for chunk in self.chunks for token in chunk.tokens]
+        return list(chain.from_iterable(chunk.tokens for chunk in self.chunks))
 
     @cached_property
     def positions(self) -> list[int]:
         """For each row, this is its token's position in its sequence."""
-        return [position for chunk in self.chunks for position in range(chunk.start, chunk.end)]
+        return list(chain.from_iterable(range(chunk.start, chunk.end) for chunk in self.chunks))
 
     @cached_property
     def slot_mapping(self) -> list[int]:
         """For each row, this is the slot that takes its KV: page * PAGE_SIZE + the offset in that page."""
-        return [
-            chunk.page_table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-            for chunk in self.chunks
-            for position in range(chunk.start, chunk.end)
-        ]
+        slots: list[int] = []
+        for chunk in self.chunks:
+            chunk_slots: list[int] = []
+            for page in chunk.page_table[chunk.start // PAGE_SIZE : pages_for(chunk.end)]:
+                chunk_slots += range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+            offset = chunk.start % PAGE_SIZE
+            slots += chunk_slots[offset : offset + len(chunk.tokens)]
+        return slots
+
+    @cached_property
+    def convolution_records(self) -> list[int]:
+        """Each row has three numbers here: its sequence's state index, and its chunk's rows before and after it."""
+        records: list[int] = []
+        for chunk in self.chunks:
+            last = len(chunk.tokens) - 1
+            for rows_before in range(last + 1):
+                records += (chunk.state_index, rows_before, last - rows_before)
+        return records
 
     @cached_property
     def chunk_rows(self) -> list[range]:
@@ -90,3 +143,17 @@ class Batch:
     def is_decode(self) -> bool:
         """This is true when every chunk is a single token that wants logits."""
         return len(self.logit_rows) == len(self.tokens)
+
+
+class ModelOutput(NamedTuple):
+    """The output of a step. Each field has an entry for every chunk that wanted logits, in the batch's order."""
+
+    last_hidden_states: Sequence[Floats]
+    results: Sequence[ChunkResult]
+
+
+class PendingOutput(NamedTuple):
+    """A step that has been submitted."""
+
+    result: Callable[[], ModelOutput]
+    """Calling it waits until the step's KV is in its pages, and returns the output. Call it once."""

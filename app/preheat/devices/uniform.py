@@ -38,18 +38,19 @@ class UniformSpec:
         self.kv_heads = first.kv_heads
         self.head_size = first.head_size
         self.group_size = first.group_size
-        self._frequencies = np.zeros(first.head_size // 2, np.float32)
+        self.frequencies = np.zeros(first.head_size // 2, np.float32)
+        """RoPE turns each pair of a head's dimensions by this angle for each position."""
         if first.rope:
-            self._frequencies = first.rope.frequencies(first.head_size)
+            self.frequencies = first.rope.frequencies(first.head_size)
         self.rolling_buffer = _rolling_buffer_shape(spec)
         """Each convolution keeps its latest inputs in a buffer of this shape: (taps - 1, width)."""
 
     def rotations(self, positions: Sequence[int]) -> Floats:
         """Returns RoPE's cosines and sines, in the shape [rows, 2, head_size / 2].
 
-        The host computes them for every device, since a GPU's own are too coarse at large angles.
+        The host computes them for wgpu too, since those of WGSL are too coarse at large angles.
         """
-        angles = np.array(positions, np.float32)[:, None, None] * self._frequencies
+        angles = np.array(positions, np.float32)[:, None, None] * self.frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 

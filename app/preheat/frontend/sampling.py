@@ -1,14 +1,13 @@
-"""Chooses a sequence's next token from its logits, on the host. shaders/sample.wgsl does the same on the GPU."""
+"""Chooses a sequence's next token from its logits, on the host. Each GPU device has a kernel that does the same."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from preheat.chat import Sampling
 from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats
-from preheat.devices.batch import SamplingStep
+from preheat.devices.batch import SamplingStep, ScoredToken, TokenSet
 from preheat.errors import Unavailable
 
 _MIN_TEMPERATURE = 1e-5  # Sampling is greedy below this.
@@ -36,31 +35,36 @@ class Sampler:
         )
         self._generated: Counter[int] = Counter()
 
-        self._repetition_penalty = _first_given(asked.repetition_penalty, defaults.repetition_penalty, 1.0)
-        self._is_seen: NDArray[np.bool_] | None = None  # for each token, and only with a repetition penalty
-        if self._repetition_penalty != 1:
-            self._is_seen = np.zeros(vocabulary, bool)
-            self._is_seen[np.asarray(prompt)] = True
+        repetition_penalty = _first_given(asked.repetition_penalty, defaults.repetition_penalty, 1.0)
+        if repetition_penalty != 1:
+            seen = np.zeros(vocabulary, bool)
+            seen[np.asarray(prompt)] = True
+            self._next_step = self._next_step._replace(repetition_penalty=repetition_penalty, seen=seen)
+        self._has_penalty = bool(repetition_penalty != 1 or asked.presence_penalty or asked.frequency_penalty)
 
         self._random: np.random.Generator | None = None
         if self._next_step.temperature:
             self._random = np.random.default_rng(None if asked.seed is None else asked.seed % 2**64)
-            self._next_step = self._next_step._replace(uniform=self._random.random())
+        self._next_step = self._with_new_uniform(self._next_step)
+        self._following_step = self._with_new_uniform(self._next_step)
 
     @property
     def sampling_step(self) -> SamplingStep | None:
         """With this a device can sample the next token. It is None if only `choose` can."""
-        if self._is_seen is not None or len(self._next_step.bias) > MAX_BIASES:
-            return None
-        return self._next_step
+        return self._next_step if len(self._next_step.bias) <= MAX_BIASES else None
 
-    def choose(self, logits: Floats, allowed: NDArray[np.bool_] | None = None) -> int:
+    @property
+    def following_sampling_step(self) -> SamplingStep | None:
+        """This is what `sampling_step` will be after the next token, or None if that depends on the token."""
+        return None if self._has_penalty or self.sampling_step is None else self._following_step
+
+    def choose(self, logits: Floats, allowed: TokenSet | None = None) -> int:
         """Returns the next token, from among the `allowed` ones, or `NO_TOKEN` if the logits are not finite."""
         step = self._next_step
         scores = logits[: step.vocabulary].copy()
-        if self._is_seen is not None:
-            seen = scores[self._is_seen]
-            scores[self._is_seen] = np.where(seen > 0, seen / self._repetition_penalty, seen * self._repetition_penalty)
+        if step.seen is not None:
+            seen = scores[step.seen]
+            scores[step.seen] = np.where(seen > 0, seen / step.repetition_penalty, seen * step.repetition_penalty)
         if step.bias:
             scores[np.fromiter(step.bias, np.intp)] += np.fromiter(step.bias.values(), np.float32)
         if allowed is not None:
@@ -82,16 +86,29 @@ class Sampler:
         if token == NO_TOKEN:
             raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
         asked = self._asked
-        if self._is_seen is not None:
-            self._is_seen[token] = True
+        step = self._following_step
+        if step.seen is not None:
+            step.seen[token] = True
         if asked.presence_penalty or asked.frequency_penalty:
             # These two penalties are applied as a bias, which a device can add.
             self._generated[token] += 1
             penalty = asked.presence_penalty + asked.frequency_penalty * self._generated[token]
-            bias = {**self._next_step.bias, token: asked.logit_bias.get(token, 0) - penalty}
-            self._next_step = self._next_step._replace(bias=bias)
-        if self._random:
-            self._next_step = self._next_step._replace(uniform=self._random.random())
+            step = step._replace(bias={**step.bias, token: asked.logit_bias.get(token, 0) - penalty})
+        self._next_step = step
+        self._following_step = self._with_new_uniform(step)
+
+    def _with_new_uniform(self, step: SamplingStep) -> SamplingStep:
+        return step._replace(uniform=self._random.random()) if self._random else step
+
+
+def score_token(logits: Floats, token: int, top_count: int) -> ScoredToken:
+    """Returns a token with its logprob, and with those of the `top_count` likeliest tokens."""
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
+    top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
+    top = list(zip(top_tokens.tolist(), logprobs[top_tokens].tolist(), strict=True))
+    return ScoredToken(token, float(logprobs[token]), top)
 
 
 def _least_kept_weight(weights: Floats, step: SamplingStep) -> float:

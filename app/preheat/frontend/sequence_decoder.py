@@ -7,15 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from preheat.devices.base import Floats
-from preheat.devices.batch import SamplingStep
+from preheat.devices.batch import ChunkResult, SamplingStep, ScoredToken, TokenSet
 from preheat.errors import RequestError, Unavailable
 from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, SequenceFinished, TextChunk
 from preheat.frontend.reply_reading import spelled_end
-from preheat.frontend.sampling import Sampler
+from preheat.frontend.sampling import Sampler, score_token
 from preheat.frontend.text_model import TextModel
 from preheat.text.detokenizer import Detokenizer
 from preheat.text.grammar import Constraint, needs_constraint
@@ -87,15 +85,32 @@ class SequenceDecoder:
         self._min_tokens = request.min_tokens
         self._ignores_end_tokens = request.ignore_eos
         self._length = 0
+        self._mask_failure: BaseException | None = None
 
     @property
     def sampling_step(self) -> SamplingStep | None:
-        """Says how the device can sample the next token. It is None if a mask or logprobs need the logits here."""
-        if self._constraint or self._top_logprobs is not None or self._length < self._min_tokens:
-            return None
-        return self._sampler.sampling_step
+        """Says how a device can sample the next token. It is None if only the host can."""
+        return self._completed(self._sampler.sampling_step, self._length)
 
-    def advance(self, result: Floats | int, prefilled: PrefillDone) -> int:
+    @property
+    def following_sampling_step(self) -> SamplingStep | None:
+        """Says how a device can sample the token after the next, before the next is known.
+
+        It is None if that depends on the next token, or if the next is the last, or the first, which must not wait.
+        """
+        if self._constraint or not 0 < self._length < self._max_tokens - 1:
+            return None
+        return self._completed(self._sampler.following_sampling_step, self._length + 1)
+
+    def _completed(self, step: SamplingStep | None, length: int) -> SamplingStep | None:
+        """Adds the mask and the logprobs to the sampler's step for the token that follows so many."""
+        if step and (self._constraint or length < self._min_tokens):
+            step = step._replace(allowed=self._allowed_tokens_for_device)
+        if step and self._top_logprobs is not None:
+            step = step._replace(top_logprobs=self._top_logprobs)
+        return step
+
+    def advance(self, result: ChunkResult, prefilled: PrefillDone) -> int:
         """Takes the next token, or its logits to sample it from. Emits the text that it completes, and returns it.
 
         `prefilled` is emitted ahead of the first token. Any failure is raised as a `RequestError`, so that it ends
@@ -109,8 +124,8 @@ class SequenceDecoder:
             logger.exception("A reply could not be sampled or decoded")
             raise Unavailable("This reply could not be sampled or decoded. The server's log has the cause.") from error
 
-    def _advance(self, result: Floats | int, prefilled: PrefillDone) -> int:
-        token = self._take_token(result)
+    def _advance(self, result: ChunkResult, prefilled: PrefillDone) -> int:
+        token, scored = self._take_token(result)
         if self._length == 0:
             self.emit(prefilled)
         self._length += 1
@@ -125,42 +140,49 @@ class SequenceDecoder:
                 "stop" if has_stopped else "length", self._length, self._detokenizer.stop_string, end_marker
             )
 
-        logprobs = []
-        if self._top_logprobs is not None and not is_end_token and not isinstance(result, int):
-            logprobs.append(self._logprob(result, token, self._top_logprobs))
+        logprobs = [self._spell_logprobs(scored)] if scored and not is_end_token else []
         if text or logprobs:
             self.emit(TextChunk(text, self._length, logprobs))
         return token
 
-    def _take_token(self, result: Floats | int) -> int:
+    def _take_token(self, result: ChunkResult) -> tuple[int, ScoredToken | None]:
         """Samples the token unless the device has done so, and moves the sampler and the grammar past it."""
-        token = result if isinstance(result, int) else self._sampler.choose(result, self._allowed_tokens())
+        if self._mask_failure:
+            raise self._mask_failure
+        scored = None
+        if isinstance(result, int):
+            token = result
+        elif isinstance(result, ScoredToken):
+            token, scored = result.token, result
+        else:
+            is_masked = self._constraint or self._length < self._min_tokens
+            token = self._sampler.choose(result, self._allowed_tokens() if is_masked else None)
         self._sampler.accept(token)
         if self._constraint:
             self._constraint.advance(token)
-        return token
+        if self._top_logprobs is not None and isinstance(result, np.ndarray):
+            scored = score_token(result[: self._text_model.vocabulary], token, self._top_logprobs)
+        return token, scored
 
-    def _allowed_tokens(self) -> NDArray[np.bool_] | None:
-        """Returns the mask of the tokens that may come next, or None if all may."""
-        allowed = self._constraint.allowed() if self._constraint else None
-        if allowed is not None and self._end_tokens != self._text_model.end_tokens:
+    def _allowed_tokens(self) -> TokenSet:
+        """Returns the tokens that the grammar and `min_tokens` allow next."""
+        allowed = self._constraint.allowed() if self._constraint else np.ones(self._text_model.vocabulary, bool)
+        if self._length < self._min_tokens:
+            allowed[[token for token in self._end_tokens if token < len(allowed)]] = False
+        elif self._end_tokens != self._text_model.end_tokens:
             # A grammar knows only the checkpoint's own end tokens. The others may come wherever those may.
             allowed[list(self._end_tokens)] = allowed[list(self._text_model.end_tokens)].any()
-        if self._length >= self._min_tokens:
-            return allowed
-        is_no_end = np.isin(np.arange(self._text_model.vocabulary), list(self._end_tokens), invert=True)
-        return is_no_end if allowed is None else is_no_end & allowed[: len(is_no_end)]
+        return allowed
 
-    def _logprob(self, logits: Floats, token: int, top_count: int) -> Logprob:
-        """Returns the log probabilities of a token and of the `top_count` likeliest ones.
+    def _allowed_tokens_for_device(self) -> TokenSet:
+        """Keeps any failure for `advance`, since the device's step is under way for other sequences too."""
+        try:
+            return self._allowed_tokens()
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            self._mask_failure = error
+            return np.ones(self._text_model.vocabulary, bool)
 
-        They are the model's own, from before any bias, penalty, constraint or temperature.
-        """
-        logits = logits[: self._text_model.vocabulary]
-        shifted = logits - logits.max()
-        logprobs = (shifted - np.log(np.exp(shifted).sum())).clip(min=MIN_LOGPROB)
-        top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
-        top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
+    def _spell_logprobs(self, scored: ScoredToken) -> Logprob:
         token_bytes = self._text_model.byte_vocabulary.tokens
-        top = [Logprob(token_bytes[top_token], float(logprobs[top_token])) for top_token in top_tokens.tolist()]
-        return Logprob(token_bytes[token], float(logprobs[token]), top)
+        top = [Logprob(token_bytes[token], max(logprob, MIN_LOGPROB)) for token, logprob in scored.top]
+        return Logprob(token_bytes[scored.token], max(scored.logprob, MIN_LOGPROB), top)

@@ -1,7 +1,10 @@
 """Runs one model's sequences, a step at a time, with continuous batching."""
 
+import logging
 import time
+from collections import Counter
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +15,12 @@ from preheat.backends.embedded.scheduler import Schedule, Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.cache import Lease
 from preheat.devices.base import Floats
-from preheat.devices.batch import Batch, SequenceChunk
-from preheat.errors import RequestError
+from preheat.devices.batch import Batch, ChunkResult, PendingOutput, SequenceChunk
+from preheat.errors import OutOfDeviceMemory, RequestError, Unavailable
 from preheat.frontend.engine_request import SequenceFinished
 from preheat.kv_layout import PAGE_SIZE
+
+logger = logging.getLogger(__name__)
 
 _Ending = SequenceFinished | RequestError
 _HIDDEN_STATE_DTYPE = "<f4"  # This is how the cache stores a last hidden state.
@@ -32,14 +37,31 @@ class Progress(IntEnum):
     WORKED = 3
 
 
+class _Flight(NamedTuple):
+    """A step that has been submitted, and whose result has not been read."""
+
+    chunks: dict[EngineSequence, SequenceChunk]
+    leases: dict[EngineSequence, Lease]
+    """If a sequence's lease has been released since, the sequence has ended or been preempted, and ignores the step."""
+    pending: PendingOutput
+    submitted_at: float
+
+
 class Engine:
-    """Joins one model's scheduler and runner. Only the worker's thread calls it."""
+    """Joins one model's scheduler and runner. Only the worker's thread calls it.
+
+    Where the runner can, the engine submits each step before it reads the last one's result, so that the device never
+    waits for the host. A reply that ends by itself has then had one step too many, whose token is dropped. That step
+    writes only past the reply's last cached token, and before any later use of the page, since a device works in order.
+    """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
         self.scheduler = scheduler
         self.outbox = outbox
         self._runner = runner
         self._offload_pacer = OffloadPacer(scheduler.pool)
+        self._flight: _Flight | None = None
+        self._last_result_at = 0.0
 
     def step(self) -> Progress:
         """Admits sequences, loads their pages from lower tiers, computes one batch, and offloads some pages."""
@@ -55,6 +77,8 @@ class Engine:
         schedule = scheduler.schedule(time.monotonic() - started)
         if schedule:
             self._compute(schedule)
+        else:
+            self._finish_flight()
         pacer.note_step(computed=bool(schedule))
         if not schedule or pacer.is_busy:
             # No next step is about to flush the outbox.
@@ -69,6 +93,7 @@ class Engine:
 
     def fail_all(self, error: RequestError, *, trust_device: bool) -> None:
         """Ends every sequence with an error. Without `trust_device`, it reads nothing more from the device."""
+        self._flight = None
         for sequence in self.scheduler:
             self._end(sequence, error, trust_device=trust_device)
         self.outbox.flush()
@@ -86,21 +111,68 @@ class Engine:
             self._end_all(self._append_tokens(dict(zip(hidden_states, logits, strict=True))))
 
     def _compute(self, schedule: Schedule) -> None:
-        """Runs the scheduled tokens through the model, samples the next ones, and publishes the new KV."""
+        """Submits the scheduled tokens, and finishes the step before. It finishes this one too, unless it can wait."""
         leases = self.scheduler.leases
         chunks = {sequence: sequence.next_chunk(tokens, leases[sequence]) for sequence, tokens in schedule.items()}
-        started = time.monotonic()
-        pending = self._runner.submit(Batch(list(chunks.values())))
+        submitted_at = time.monotonic()
+        try:
+            pending = self._runner.submit(Batch(list(chunks.values())))
+        except OutOfDeviceMemory as error:
+            self._finish_flight()
+            self._recover_memory(schedule, error)
+            return
+        self._finish_flight()
         self.outbox.flush()  # The event loop sends the last step's text while the device computes this step.
-        output = pending.result()
-        self.scheduler.record_step(schedule, time.monotonic() - started)
 
-        sampled = [sequence for sequence, chunk in chunks.items() if chunk.wants_logits]
+        self._flight = _Flight(chunks, leases, pending, submitted_at)
+        if self._runner.runs_ahead and _can_be_followed(self._flight):
+            _mark_in_flight(self._flight)
+        else:
+            self._finish_flight()
+
+    def _finish_flight(self) -> None:
+        """Waits for the step in flight, if there is one. It appends the sampled tokens, and publishes the new KV."""
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return
+        output = flight.pending.result()
+        started = max(flight.submitted_at, self._last_result_at)
+        self._last_result_at = time.monotonic()
+        schedule = {sequence: len(chunk.tokens) for sequence, chunk in flight.chunks.items()}
+        self.scheduler.record_step(schedule, self._last_result_at - started)
+
+        sampled = [sequence for sequence, chunk in flight.chunks.items() if chunk.wants_logits]
         hidden_states = dict(zip(sampled, output.last_hidden_states, strict=True))
-        endings = self._append_tokens(dict(zip(sampled, output.results, strict=True)))
-        for sequence, chunk in chunks.items():
-            self._commit(sequence, chunk, leases[sequence], hidden_states.get(sequence))
+        results = dict(zip(sampled, output.results, strict=True))
+        running = [sequence for sequence in flight.chunks if not flight.leases[sequence].released]
+        endings = self._append_tokens({sequence: results[sequence] for sequence in running if sequence in results})
+        for sequence in running:
+            sequence.land()
+            self._commit(sequence, flight.chunks[sequence], flight.leases[sequence], hidden_states.get(sequence))
         self._end_all(endings)
+
+    def _recover_memory(self, schedule: Schedule, error: OutOfDeviceMemory) -> None:
+        """Makes the next step smaller than this one, for which the device had no memory: with less prefill if it can.
+
+        Otherwise a sequence of the tenant that has the most in the step fails. On a hybrid model they all do, since the
+        step may have advanced some of their state.
+        """
+        scheduler = self.scheduler
+        has_shrunk = scheduler.shrink_steps(schedule)
+        failed = [sequence for sequence in schedule if sequence in scheduler.running]
+        if not scheduler.pool.state_pool:
+            sequences_by_tenant = Counter(sequence.tenant for sequence in failed)
+            failed.sort(key=lambda sequence: sequences_by_tenant[sequence.tenant])
+            failed = [] if has_shrunk else failed[-1:]
+        logger.warning(
+            "The device has no memory for a step of %d tokens, so steps shrink and %d requests fail: %s",
+            sum(schedule.values()),
+            len(failed),
+            error,
+        )
+        for sequence in failed:
+            self._end(sequence, out_of_memory(), trust_device=False)
+        self.outbox.flush()
 
     def _commit(
         self, sequence: EngineSequence, chunk: SequenceChunk, lease: Lease, last_hidden_state: Floats | None
@@ -114,7 +186,7 @@ class Engine:
         if end in sequence.checkpoint_positions:
             self.scheduler.take_checkpoint(sequence, lease)
 
-    def _append_tokens(self, results: dict[EngineSequence, Floats | int]) -> dict[EngineSequence, _Ending]:
+    def _append_tokens(self, results: dict[EngineSequence, ChunkResult]) -> dict[EngineSequence, _Ending]:
         """Gives each sequence its next token, and returns the endings of those that have finished or failed.
 
         A reply's first token is sent at once. Later ones wait until the next step is under way, or a sequence ends.
@@ -144,3 +216,29 @@ class Engine:
             self.scheduler.remove(sequence, used=trust_device, checkpoint=trust_device)
         finally:
             sequence.decoder.emit(ending)
+
+
+def out_of_memory() -> Unavailable:
+    """Returns the error for a request that fails since the device's memory is full."""
+    return Unavailable("The device ran out of memory. Try again, or lower --device-cache.", code="out_of_memory")
+
+
+def _can_be_followed(flight: _Flight) -> bool:
+    """Says whether the next step can be made without this one's result, which is so if no token of it is needed."""
+    for sequence, chunk in flight.chunks.items():
+        if chunk.wants_logits:
+            if chunk.sampling is None:
+                return False  # The device then samples for no sequence.
+            if not flight.leases[sequence].released and sequence.decoder.following_sampling_step is None:
+                return False
+    return True
+
+
+def _mark_in_flight(flight: _Flight) -> None:
+    """Tells each sequence what the step does for it, so that its next chunk follows on."""
+    logit_row = 0
+    for sequence, chunk in flight.chunks.items():
+        if not flight.leases[sequence].released:
+            sequence.in_flight = len(chunk.tokens)
+            sequence.logit_row = logit_row if chunk.wants_logits else None
+        logit_row += chunk.wants_logits

@@ -5,6 +5,7 @@ comes up from a lower tier, or a `Lease`, with which it can compute. Each step h
 and a chunk of prefill (chunked prefill). When pages run out, a sequence is preempted, and goes back to its queue.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +24,8 @@ Schedule = dict[EngineSequence, int]
 _MAX_STALL_SECONDS = 0.03
 _MIN_CHUNK_TOKENS = 64  # A smaller chunk is inefficient, and tells little about the speed of prefill.
 _HEAVY_CONTEXT_TOKENS = 8192  # At this context, a token's attention costs about as much as the rest of its work.
+_MIN_SHRUNK_TOKENS = 16
+_SHRUNK_SECONDS = 60.0
 
 
 class Scheduler:
@@ -43,6 +46,8 @@ class Scheduler:
         self._exchanges: dict[EngineSequence, Exchange] = {}
         self._turns = TenantTurns()
         self._prefill_speed = Throughput()  # in tokens, each weighted by `_token_cost`
+        self._shrunk_prefill = 0
+        self._shrunk_until = 0.0
 
     def __iter__(self) -> Iterator[EngineSequence]:
         """Iterates over a copy of the running and waiting sequences, so that the caller may remove some."""
@@ -67,6 +72,7 @@ class Scheduler:
         recurrent state half advanced.
         """
         exchange = self._exchanges.pop(sequence)
+        sequence.land()
         hold = self.running.get(sequence)
         if hold is None:
             self._stop_waiting(sequence)
@@ -149,6 +155,8 @@ class Scheduler:
             return decodes
 
         budget = self._max_batch_tokens - len(decodes)
+        if time.monotonic() < self._shrunk_until:
+            budget = min(budget, self._shrunk_prefill)
         if decodes:
             budget = min(budget, self._prefill_tokens_within(_MAX_STALL_SECONDS - stalled_seconds, prefills))
         return decodes | _share_between_tenants(list(prefills.values()), budget)
@@ -160,11 +168,20 @@ class Scheduler:
             work = sum(tokens * _token_cost(sequence) for sequence, tokens in schedule.items())
             self._prefill_speed.record(work, seconds)
 
+    def shrink_steps(self, schedule: Schedule) -> bool:
+        """Halves prefill for a while, since the device had no memory for this step. Returns whether it could."""
+        prefill = sum(tokens for tokens in schedule.values() if tokens > 1)
+        if prefill <= _MIN_SHRUNK_TOKENS:
+            return False
+        self._shrunk_prefill = max(prefill // 2, _MIN_SHRUNK_TOKENS)
+        self._shrunk_until = time.monotonic() + _SHRUNK_SECONDS
+        return True
+
     def _grow_leases(self) -> None:
         """Gives every running sequence pages for all its tokens, preempting the tenant that holds the most."""
         for sequence in list(self.running):
             # The sequence may itself be preempted, here or for an earlier one.
-            while sequence in self.running and not self.running[sequence].grow(len(sequence.tokens)):
+            while sequence in self.running and not self.running[sequence].grow(sequence.length):
                 [(largest_tenant, _)] = self.pool.in_use.most_common(1)
                 self._preempt(self._newest_of(largest_tenant))
 

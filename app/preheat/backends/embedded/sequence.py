@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from preheat.cache import Lease, LookupResult, WriteOptions
-from preheat.devices.batch import SequenceChunk
+from preheat.devices.batch import SequenceChunk, pending_token
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import PrefillDone, PrefillStarted
 from preheat.frontend.sequence_decoder import SequenceDecoder
@@ -31,6 +31,10 @@ class EngineSequence:
         self.cancelled = False
         self.computed = 0
         """This many of the tokens have their KV in the sequence's pages. The newest sampled token never has."""
+        self.in_flight = 0
+        """This many more are in a step that has been submitted, and whose result has not been read."""
+        self.logit_row: int | None = None
+        """If that step samples the sequence's next token, it does so in this one of its logit rows."""
 
         self.prefilled = PrefillDone(PromptUsage(self.prompt_length, {}, 0), LookupResult())
         """This report of the prompt's cache hits is sent before the first token."""
@@ -51,16 +55,29 @@ class EngineSequence:
         """These sequences have since been started ahead of this one."""
 
     @property
+    def length(self) -> int:
+        """The sequence has this many tokens, counting one that a step in flight samples."""
+        return len(self.tokens) + (self.logit_row is not None)
+
+    @property
     def remaining(self) -> int:
-        """This many tokens must be computed before the next one can be sampled."""
-        return len(self.tokens) - self.computed
+        """This many tokens must yet be submitted before another can be sampled."""
+        return self.length - self.computed - self.in_flight
+
+    def land(self) -> None:
+        """Notes that no step in flight has any of the sequence's tokens any more."""
+        self.in_flight = 0
+        self.logit_row = None
 
     def next_chunk(self, tokens: int, lease: Lease) -> SequenceChunk:
-        """Returns the next so many uncomputed tokens, as a part of a batch."""
-        start = self.computed
+        """Returns the next so many tokens that are neither computed nor in flight, as a part of a batch."""
+        start = self.computed + self.in_flight
+        if self.logit_row is not None:
+            sampling = self.decoder.following_sampling_step
+            return SequenceChunk([pending_token(self.logit_row)], start, lease.pages, True, sampling, self.state_index)
         end = start + tokens
         wants_logits = end == len(self.tokens)
-        sampling = self.decoder.sampling_step
+        sampling = self.decoder.sampling_step if wants_logits else None
         return SequenceChunk(self.tokens[start:end], start, lease.pages, wants_logits, sampling, self.state_index)
 
     def limit_to_next_checkpoint(self, tokens: int) -> int:

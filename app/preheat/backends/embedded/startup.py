@@ -16,7 +16,7 @@ from preheat.backends.embedded.weights import ModelWeights
 from preheat.backends.embedded.worker import Worker
 from preheat.cache import PagePool, PrefixCache, StatePoolSize
 from preheat.config import ModelSettings, Settings
-from preheat.devices import open_device
+from preheat.devices import open_device, open_without_cuda
 from preheat.devices.base import AnyDevice, AnyStore
 from preheat.devices.uniform import UnsupportedSpec
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
@@ -39,9 +39,8 @@ _CHECKPOINT_SHARE = 8  # A hybrid model's checkpoints get one part in this many 
 
 @dataclass(frozen=True)
 class _FetchedModel:
-    """A model whose files are on this machine, and whose weights may not be on the device yet."""
+    """A model whose files are on this machine, and whose weights are not on a device."""
 
-    model: Model
     text: TextModel
     weights: ModelWeights
 
@@ -52,20 +51,49 @@ def open_embedded(models: Mapping[str, ModelSettings], settings: Settings) -> di
     for name, model_settings in models.items():
         with _startup_errors(name):
             fetched_models[name] = _fetch(model_settings.source[0])
-    device = open_device(settings.device)
-    budget = _cache_budget(fetched_models, device, settings.device_cache)
-
-    # All weights come first, so that only the stores have to shrink if memory is short.
-    for name, fetched in fetched_models.items():
-        with _startup_errors(name):
-            fetched.model.load(fetched.weights, device)
-    outbox = Outbox()
-    loaded_models = {}
-    for name, fetched in fetched_models.items():
-        with _startup_errors(name):
-            loaded_models[name] = _allocate(fetched, device, budget // len(models), outbox)
+    device, loaded_models = _load_on_chosen_device(fetched_models, settings)
     worker = Worker()
     return {name: EmbeddedBackend(loaded, worker, device.name) for name, loaded in loaded_models.items()}
+
+
+def _load_on_chosen_device(
+    models: Mapping[str, _FetchedModel], settings: Settings
+) -> tuple[AnyDevice, dict[str, LoadedModel]]:
+    """Loads the models on the device that --device names. For `auto`, that is another if CUDA cannot run them.
+
+    Triton compiles a model's kernels in its warm-up, so only then is it known whether CUDA works.
+    """
+    device = open_device(settings.device)
+    try:
+        return device, _load(models, device, settings.device_cache)
+    except StartupError as error:
+        cause = error.__cause__
+        is_fault_of_cuda = device.name.startswith("cuda") and isinstance(cause, DeviceError)
+        # wgpu would find no more memory on the same card.
+        if settings.device != "auto" or not is_fault_of_cuda or isinstance(cause, OutOfDeviceMemory):
+            raise
+        logger.warning("Not using CUDA: %s", cause)
+        del cause  # Its traceback holds on to the weights.
+    device.release_unused_memory()
+    device = open_without_cuda()
+    return device, _load(models, device, settings.device_cache)
+
+
+def _load(models: Mapping[str, _FetchedModel], device: AnyDevice, cache_bytes: int) -> dict[str, LoadedModel]:
+    """Puts the models' weights on the device, and then their stores, so that only those shrink if memory is short."""
+    budget = _cache_budget(models, device, cache_bytes)
+    on_device = {}
+    for name, fetched in models.items():
+        with _startup_errors(name):
+            on_device[name] = describe_model(fetched.weights.config)
+            on_device[name].load(fetched.weights, device)
+    device.release_unused_memory()
+    outbox = Outbox()
+    loaded_models = {}
+    for name, fetched in models.items():
+        with _startup_errors(name):
+            loaded_models[name] = _allocate(on_device[name], fetched, device, budget // len(models), outbox)
+    return loaded_models
 
 
 @contextmanager
@@ -88,7 +116,7 @@ def _fetch(source: str) -> _FetchedModel:
     folder = find_model(source, TEXT_FILES)
     model = describe_model(read_json(folder / "config.json"))
     text = read_text_model(folder, model.vocabulary)
-    return _FetchedModel(model, text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
+    return _FetchedModel(text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
 
 
 def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted_bytes: int) -> int:
@@ -99,17 +127,16 @@ def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted
         return wanted_bytes
     if room <= 0:
         raise StartupError(
-            f"{', '.join(models)} does not fit in this machine's free memory: the CPU holds weights as "
-            f"float32, {format_size(parameters * 4)}. Use a GPU, or a smaller model."
+            f"{', '.join(models)} does not fit in the free memory of the {device.name}, where its weights take "
+            f"{format_size(parameters * device.weight_bytes)}. Use a smaller model, or name a quantized GGUF of it."
         )
     if room < wanted_bytes:
         logger.warning("Memory is short: the device cache is %s, not %s", format_size(room), format_size(wanted_bytes))
     return min(room, wanted_bytes)
 
 
-def _allocate(fetched: _FetchedModel, device: AnyDevice, budget: int, outbox: Outbox) -> LoadedModel:
+def _allocate(model: Model, fetched: _FetchedModel, device: AnyDevice, budget: int, outbox: Outbox) -> LoadedModel:
     """Allocates a loaded model's store within `budget` bytes, and warms the model up."""
-    model = fetched.model
     spec = model.cache_spec
     page_bytes = spec.page_bytes(device.kv_element_bytes)
     if budget < _MIN_PAGES * page_bytes:
@@ -125,6 +152,9 @@ def _allocate(fetched: _FetchedModel, device: AnyDevice, budget: int, outbox: Ou
 
     def make_engine(cache: PrefixCache) -> Engine:
         pool = add_pool(cache, store, spec, page_bytes, checkpoint_bytes)
+        if runner.measured_prefill:
+            # Without this, the first prompts would be loaded even from a tier that is slower than computing.
+            pool.cost_model.compute.record(*runner.measured_prefill)
         scheduler = Scheduler(cache, pool, store, device.max_batch_tokens, device.max_sequences)
         return Engine(runner, scheduler, outbox)
 
@@ -139,6 +169,7 @@ def start_runner(model: Model, device: AnyDevice, pages: int) -> Runner:
         except OutOfDeviceMemory:
             if pages <= _MIN_PAGES:
                 raise
+        device.release_unused_memory()
         pages = max(pages * 2 // 3, _MIN_PAGES)
         logger.warning("The device is short of memory; trying a pool of %d pages", pages)
 

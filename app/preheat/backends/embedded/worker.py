@@ -4,10 +4,10 @@ import logging
 import threading
 import time
 
-from preheat.backends.embedded.engine import Engine, Progress
+from preheat.backends.embedded.engine import Engine, Progress, out_of_memory
 from preheat.backends.embedded.offload_pacer import PAUSE_SECONDS
 from preheat.backends.embedded.sequence import EngineSequence
-from preheat.errors import DeviceError, Unavailable
+from preheat.errors import DeviceError, OutOfDeviceMemory, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,9 @@ class Worker:
         """Takes one engine's step. If that fails, so do all the engine's sequences."""
         try:
             return engine.step()
+        except OutOfDeviceMemory as error:  # The engine recovers from this by itself, unless it was moving pages.
+            logger.error("The device is out of memory: %s", error)
+            engine.fail_all(out_of_memory(), trust_device=False)
         except DeviceError as error:
             logger.error("The device is lost: %s", error)
             self._device_is_lost = True

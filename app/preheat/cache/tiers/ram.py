@@ -5,7 +5,7 @@ from functools import partial
 
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import Tier, TierRead, completed_read
-from preheat.kv_layout import RowLayout, Rows
+from preheat.kv_layout import PageMemory, RowLayout, Rows
 
 
 class RamTier(Tier[Rows]):
@@ -30,4 +30,5 @@ class RamTier(Tier[Rows]):
         for node, page in zip(nodes, rows, strict=True):
             self.table.charge(node.namespace.tenant, page.nbytes)
             # A view would keep a whole run's memory alive, outside the budget.
-            self.table.add(node, page if page.base is None else page.copy())
+            is_view = page.base is not None and not isinstance(page.base, PageMemory)
+            self.table.add(node, page.copy() if is_view else page)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from preheat.devices.base import Activation, Device, Floats, Norm, PendingRead, Weights
+from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
 from preheat.devices.cpu.cores import Cores
+from preheat.devices.cpu.launcher import CpuLauncher
 from preheat.devices.cpu.linear import CpuMatrix, rms_norm
 from preheat.devices.cpu.store import CpuStore
 from preheat.errors import OutOfDeviceMemory
@@ -19,16 +20,15 @@ class CpuDevice(Device[Floats, CpuMatrix, Floats]):
     name = "cpu"
     max_batch_tokens = 512
     max_sequences = 64
+    weight_bytes = _FLOAT32_BYTES
     kv_element_bytes = _FLOAT32_BYTES  # Widening float16 at every step would cost more than the whole model.
-    is_asynchronous = False
-    can_sample = False
 
     def __init__(self) -> None:
         self._cores = Cores()
 
     def room_for_pages(self, parameters: int) -> int:
         """Offers half of the memory that is free beside the weights."""
-        return (available_memory() - parameters * _FLOAT32_BYTES) // 2
+        return (available_memory() - parameters * self.weight_bytes) // 2
 
     def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> CpuMatrix:
         return CpuMatrix(self.vector(weights), None if bias is None else self.vector(bias), gated)
@@ -41,6 +41,9 @@ class CpuDevice(Device[Floats, CpuMatrix, Floats]):
             return CpuStore(spec, pages, self.max_sequences, self._cores)
         except MemoryError as error:
             raise OutOfDeviceMemory(str(error)) from error
+
+    def launcher(self, model: Stages, store: AnyStore) -> CpuLauncher:
+        return CpuLauncher(model, store)
 
     def linear(
         self,

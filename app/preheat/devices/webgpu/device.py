@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from preheat.devices.base import Activation, Device, Floats, Norm, PendingRead, Weights
+from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
 from preheat.devices.webgpu.context import Buffer, Context, KernelCache
+from preheat.devices.webgpu.launcher import GpuLauncher
 from preheat.devices.webgpu.linear import GpuMatrix, Projector, load_matrix, require_gain
 from preheat.devices.webgpu.store import GpuStore
 from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_div, row_stride
@@ -17,9 +18,8 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
     """A device whose operations queue WGSL kernels. Each writes to a scratch buffer that none of its inputs is in."""
 
     max_sequences = 64
+    weight_bytes = 2
     kv_element_bytes = 2
-    is_asynchronous = True
-    can_sample = True
 
     def __init__(self, context: Context) -> None:
         self.name = f"gpu ({context.name})"
@@ -46,6 +46,10 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
 
     def store(self, spec: CacheSpec, pages: int) -> GpuStore:
         return GpuStore(self.context, self.scratch, spec, pages, self.max_batch_tokens, self.max_sequences)
+
+    def launcher(self, model: Stages, store: AnyStore) -> GpuLauncher:
+        assert isinstance(store, GpuStore)
+        return GpuLauncher(model, store)
 
     def linear(
         self,

@@ -7,25 +7,21 @@ row with several partial results, its KV splits, which attention_merge.wgsl join
 
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from preheat.devices.base import MAX_BIASES
-from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
+from preheat.devices.batch import Batch, SamplingStep
+from preheat.devices.cascade import Cascade
 from preheat.devices.uniform import UniformSpec
 from preheat.devices.webgpu.context import WORD_BYTES
 from preheat.devices.webgpu.tensors import ceil_div
-from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.kv_layout import pages_for
 
 Words: TypeAlias = "array[int]"
 
-_KEY_ALIGNMENT = 128  # A shared prefix ends at a multiple of this, which either kernel's block of keys divides.
-_MIN_SHARED_KEYS = 256
-_MAX_CASCADE_LEVELS = 3  # These are nested prefixes, such as a system prompt, then a document, then a question.
 _MAX_KV_SPLITS = 64  # of one segment
 
 # These are the sizes of the plan's records, in words.
@@ -62,6 +58,8 @@ class Plan(NamedTuple):
 
     words: Words
     rows: int
+    samples: bool
+    """The GPU samples if every sampling step is plain, since sample.wgsl has no sets of tokens and no logprobs."""
     prefill: Grid
     decode: Grid
 
@@ -86,7 +84,7 @@ class Planner:
         self._shape = shape
         self._prefill_tiling = prefill_tiling
         # Every row is in one segment, and a decoding row in one more for each level of the cascade.
-        max_segment_rows = max_batch_tokens + max_sequences * _MAX_CASCADE_LEVELS
+        max_segment_rows = max_batch_tokens + max_sequences * Cascade.MAX_LEVELS
         queries_in_full_grids = sum(tiling.full_grid * tiling.queries for tiling in (prefill_tiling, _DECODE_TILING))
         self.max_splits = max_segment_rows + ceil_div(queries_in_full_grids, shape.heads)
         """The rows of one step have at most this many KV splits together."""
@@ -111,7 +109,8 @@ class Planner:
         writer = _PlanWriter(batch, self._shape.group_size)
         prefill_tiles = writer.pack_tiles(prefill, self._prefill_tiling)
         decode_tiles = writer.pack_tiles(decode, _DECODE_TILING)
-        sampling_steps = [writer.pack_sampling_step(step) for step in batch.sampling_steps]
+        samples = bool(batch.sampling_steps) and all(step.is_plain for step in batch.sampling_steps)
+        sampling_steps = [writer.pack_sampling_step(step) for step in batch.sampling_steps if samples]
         # The sections come in the order of the header's fields.
         writer.add_section(self._shape.rotations(batch.positions).tobytes())
         # Late queries see the most keys. Started first, they do not hold up the end.
@@ -119,11 +118,11 @@ class Planner:
         writer.add_section(b"".join(decode_tiles))
         writer.add_section(array("I", batch.logit_rows).tobytes())
         writer.add_section(b"".join(sampling_steps))
-        writer.add_section(_pack_conv_rows(batch) if self._shape.convolution_index else b"")
-        return Plan(writer.finish(), rows, _grid(prefill_tiles, prefill), _grid(decode_tiles, decode))
+        writer.add_section(array("I", batch.convolution_records).tobytes() if self._shape.convolution_index else b"")
+        return Plan(writer.finish(), rows, samples, _grid(prefill_tiles, prefill), _grid(decode_tiles, decode))
 
     def _segments(self, batch: Batch) -> list[_Segment]:
-        """Returns segments that together cover every key that each row can see."""
+        """Returns segments that together cover every key that each row can see. Only decoding chunks share any."""
         decodes = []
         prefills = []
         for index, rows in enumerate(batch.chunk_rows):
@@ -131,37 +130,13 @@ class Planner:
                 decodes.append(index)
             else:
                 prefills.append(_Segment(rows, index, 0, batch.chunks[index].end))
-        return [*self._cascade(batch, decodes, 0, _MAX_CASCADE_LEVELS), *prefills]
-
-    def _cascade(self, batch: Batch, decodes: list[int], first_key: int, levels: int) -> Iterator[_Segment]:
-        """Yields segments for the keys of these decoding chunks from `first_key` on, with shared keys read once.
-
-        This is cascade attention. Chunks that have the same pages get one segment for those, and are then grouped
-        again by what follows, up to `levels` times. Each chunk's remaining keys are a segment of its own.
-        """
-        chunks = batch.chunks
-        chunk_rows = batch.chunk_rows
-        # Chunks can share enough keys only if they have the same page where that many would end.
-        least_end = first_key + _MIN_SHARED_KEYS
-        sharers_by_page: dict[int, list[int]] = {}
-        for index in decodes:
-            chunk = chunks[index]
-            if levels and chunk.start >= least_end:
-                sharers_by_page.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
-            else:
-                yield _Segment(chunk_rows[index], index, first_key, chunk.end)
-
-        for sharers in sharers_by_page.values():
-            # A shared segment runs on the prefill kernel, which computes a whole tile however few queries it holds.
-            queries = len(sharers) * self._shape.group_size
-            if len(sharers) > 1 and queries > self._prefill_tiling.queries // 2:
-                shared_end = _shared_keys([chunks[index] for index in sharers])
-                if shared_end >= least_end:
-                    yield _Segment([chunk_rows[index].start for index in sharers], sharers[0], first_key, shared_end)
-                    yield from self._cascade(batch, sharers, shared_end, levels - 1)
-                    continue
-            for index in sharers:
-                yield _Segment(chunk_rows[index], index, first_key, chunks[index].end)
+        # A shared segment runs on the prefill kernel, which computes a whole tile however few queries it holds.
+        least_rows = self._prefill_tiling.queries // 2 // self._shape.group_size + 1
+        cascade = [
+            _Segment([batch.chunk_rows[index].start for index in chunks], chunks[0], first_key, end_key)
+            for chunks, first_key, end_key in Cascade(batch, least_rows).segments(decodes)
+        ]
+        return [*cascade, *prefills]
 
     def _choose_kv_splits(self, segments: list[_Segment], tiling: Tiling) -> None:
         """Splits each segment's keys so that the kernel's grid is about full, and its workgroups equally loaded."""
@@ -240,25 +215,6 @@ class _PlanWriter:
         rows = zip(batch.tokens, batch.slot_mapping, batch.positions, first_splits, self._kv_splits, strict=False)
         self._words[: len(batch.tokens) * _ROW_WORDS] = array("I", chain.from_iterable(rows))
         return self._header + self._words
-
-
-def _shared_keys(chunks: list[SequenceChunk]) -> int:
-    """Returns how many leading keys all these chunks have in the same pages, rounded down to the alignment."""
-    full_pages = min(chunk.start for chunk in chunks) // PAGE_SIZE
-    page_tables = np.array([chunk.page_table[:full_pages] for chunk in chunks])
-    differing = np.flatnonzero((page_tables != page_tables[0]).any(axis=0))
-    shared_pages = int(differing[0]) if len(differing) else full_pages
-    return shared_pages * PAGE_SIZE // _KEY_ALIGNMENT * _KEY_ALIGNMENT
-
-
-def _pack_conv_rows(batch: Batch) -> bytes:
-    """Returns each row's `ConvRow` record, as include/convolution.wgsl reads it."""
-    words = array("I")
-    for chunk in batch.chunks:
-        last = len(chunk.tokens) - 1
-        for rows_before in range(last + 1):
-            words.extend((chunk.state_index, rows_before, last - rows_before))
-    return words.tobytes()
 
 
 def _grid(tiles: list[bytes], segments: list[_Segment]) -> Grid:

@@ -1,0 +1,72 @@
+"""Finds the prefixes that a batch's sequences share, so that attention reads each only once (cascade attention)."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from preheat.devices.batch import Batch
+from preheat.kv_layout import PAGE_SIZE
+from preheat.utils.tokens import common_prefix
+
+_KEY_ALIGNMENT = 128  # A shared prefix ends at a multiple of this, which every kernel's block of keys divides.
+_MIN_SHARED_KEYS = 256
+
+
+class Segment(NamedTuple):
+    """The attention of some chunks' rows over a range of keys, for which the chunks have the same pages."""
+
+    chunks: Sequence[int]
+    """These are indices into the batch. If there are several, all of their rows come after the last key."""
+    first_key: int
+    end_key: int
+
+    @property
+    def keys(self) -> int:
+        return self.end_key - self.first_key
+
+    def count_rows(self, batch: Batch) -> int:
+        return sum([len(batch.chunk_rows[index]) for index in self.chunks])
+
+
+class Cascade:
+    """Chunks that have the same pages get one segment for those, and are then grouped again by what follows.
+
+    Each chunk's remaining keys are a segment of its own.
+    """
+
+    MAX_LEVELS = 3
+    """Prefixes nest this deep, as do a system prompt, then a document, then a question."""
+
+    def __init__(self, batch: Batch, least_rows: int) -> None:
+        """A prefix is shared only by chunks that have `least_rows` together."""
+        self._batch = batch
+        self._least_rows = least_rows
+
+    def segments(self, indices: Sequence[int], first_key: int = 0, levels: int = MAX_LEVELS) -> Iterator[Segment]:
+        """Yields segments that cover these chunks' keys from `first_key` on."""
+        chunks = self._batch.chunks
+        # Chunks can share enough keys only if they have the same page where that many would end.
+        least_end = first_key + _MIN_SHARED_KEYS
+        sharers_by_page: dict[int, list[int]] = {}
+        for index in indices:
+            chunk = chunks[index]
+            if levels and chunk.start >= least_end:
+                sharers_by_page.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
+            else:
+                yield Segment([index], first_key, chunk.end)
+
+        for sharers in sharers_by_page.values():
+            shared = Segment(sharers, first_key, self._shared_keys(sharers) if len(sharers) > 1 else 0)
+            if shared.end_key >= least_end and shared.count_rows(self._batch) >= self._least_rows:
+                yield shared
+                yield from self.segments(sharers, shared.end_key, levels - 1)
+            else:
+                for index in sharers:
+                    yield Segment([index], first_key, chunks[index].end)
+
+    def _shared_keys(self, indices: list[int]) -> int:
+        """Returns how many leading keys all these chunks have in the same pages, rounded down to the alignment."""
+        first, *others = (self._batch.chunks[index] for index in indices)
+        shared_pages = first.page_table[: min(chunk.start for chunk in (first, *others)) // PAGE_SIZE]
+        for chunk in others:
+            shared_pages = shared_pages[: common_prefix(shared_pages, chunk.page_table)]
+        return len(shared_pages) * PAGE_SIZE // _KEY_ALIGNMENT * _KEY_ALIGNMENT

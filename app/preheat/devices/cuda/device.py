@@ -1,0 +1,123 @@
+"""The card's weights, and its operations that treat every row alike."""
+
+import numpy as np
+import torch
+from triton import next_power_of_2
+
+from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
+from preheat.devices.cuda.context import Context, Tensor, cuda_errors
+from preheat.devices.cuda.kernels.rows import rms_norm
+from preheat.devices.cuda.launcher import CudaLauncher
+from preheat.devices.cuda.linear import CudaMatrix, Projector, load_matrix, load_weights, require_shape
+from preheat.devices.cuda.store import CudaStore
+from preheat.kv_spec import CacheSpec
+from preheat.utils.units import MIB
+
+GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
+_INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
+_RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
+_NORM_COLUMNS_PER_WARP = 512
+_FLOAT16_MAX = 65504.0
+
+
+class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
+    """A device whose tensors are PyTorch's, and whose operations queue Triton kernels.
+
+    What goes into a matrix product or attention is rounded to float16, for the tensor cores. All sums, the residual
+    stream and the logits are in float32.
+    """
+
+    weight_bytes = 2
+    kv_element_bytes = 2
+
+    @cuda_errors
+    def __init__(self, context: Context) -> None:
+        self.name = f"cuda ({context.card.name})"
+        self.context = context
+        self._projector = Projector(context)
+        if context.is_interpreted:
+            # The interpreter is slow, and has nothing to compile, so it keeps the default warm-up.
+            self._graph_rows: tuple[int, ...] = _INTERPRETED_GRAPH_ROWS
+            self.max_sequences = 32
+        else:
+            self._graph_rows = GRAPH_ROWS
+            self.max_sequences = 128
+            # The largest graph comes first, so that the others fit into its memory.
+            self.warm_up_batches = [
+                (rows, 1) if rows <= self.max_sequences else (1, rows) for rows in reversed(GRAPH_ROWS)
+            ]
+        self.max_batch_tokens = self._graph_rows[-1]
+
+    @cuda_errors
+    def room_for_pages(self, parameters: int) -> int:
+        return self.context.free_bytes() - parameters * self.weight_bytes - _RESERVED_BYTES
+
+    @cuda_errors
+    def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:
+        return load_matrix(self.context, weights, bias, gated=gated)
+
+    @cuda_errors
+    def vector(self, weights: Weights) -> Tensor:
+        return load_weights(self.context, weights.astype(np.float32))
+
+    @cuda_errors
+    def store(self, spec: CacheSpec, pages: int) -> CudaStore:
+        return CudaStore(self.context, spec, pages, self.max_batch_tokens, self.max_sequences)
+
+    def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
+        assert isinstance(store, CudaStore)
+        return CudaLauncher(model, store, self._graph_rows, self.max_sequences)
+
+    def release_unused_memory(self) -> None:
+        self.context.release_unused_memory()
+
+    @cuda_errors
+    def linear(
+        self,
+        x: Tensor,
+        matrix: CudaMatrix,
+        norm: Norm[Tensor] | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        require_shape(x, len(x), matrix.weights.shape[1])
+        if residual is not None:
+            require_shape(residual, len(x), matrix.result_width)
+        if norm:
+            x = self._normalize(x, norm, torch.float16)
+        elif x.dtype != torch.float16:
+            x = x.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()
+        return self._projector.launch(x, matrix, activation, residual)
+
+    @cuda_errors
+    def rms_norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:
+        return self._normalize(x, norm, torch.float32)
+
+    @cuda_errors
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        require_shape(right, *left.shape)
+        return left.float() + right
+
+    @cuda_errors
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        require_shape(right, *left.shape)
+        return left.float() * right
+
+    @cuda_errors
+    def upload(self, rows: Floats) -> Tensor:
+        return load_weights(self.context, rows)
+
+    @cuda_errors
+    def start_download(self, *tensors: Tensor) -> PendingRead:
+        return self.context.start_download(*(tensor.float() for tensor in tensors))
+
+    def _normalize(self, x: Tensor, norm: Norm[Tensor], dtype: torch.dtype) -> Tensor:
+        rows, width = x.shape
+        require_shape(norm.gain, width)
+        result = self.context.empty(rows, width, dtype=dtype)
+        if rows:
+            padded_width = next_power_of_2(width)
+            warps = min(max(padded_width // _NORM_COLUMNS_PER_WARP, 1), 16)
+            arguments = (x, norm.gain, result, norm.epsilon)
+            self.context.launch(rms_norm, (rows,), *arguments, WIDTH=width, PADDED_WIDTH=padded_width, num_warps=warps)
+        return result

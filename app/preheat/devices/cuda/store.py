@@ -1,0 +1,81 @@
+"""The card's pool of KV pages and rolling buffers, and the memory that its steps share."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from triton import next_power_of_2
+
+from preheat.devices.base import Bytes, KVStore
+from preheat.devices.batch import Batch
+from preheat.devices.cuda.context import Context, Tensor, cuda_errors
+from preheat.devices.cuda.linear import CudaMatrix, load_weights
+from preheat.devices.cuda.mover import PageMover
+from preheat.devices.cuda.plan import Layout, Planner
+from preheat.devices.cuda.step import CudaStep
+from preheat.devices.uniform import UniformSpec, UnsupportedSpec
+from preheat.kv_layout import PAGE_SIZE
+from preheat.kv_spec import CacheSpec
+
+_MAX_HEAD_SIZE = 256
+_HEAD_ALIGNMENT = 8
+_MIN_PADDED_HEAD_SIZE = 16  # Tensor cores take no less.
+_MAX_LAYER_ELEMENTS = 2**31 - 1  # Kernels address a layer's keys with 32-bit offsets.
+
+
+class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
+    """Holds all KV in one tensor of the shape [layers, 2, pages, kv_heads, PAGE_SIZE, head_size]."""
+
+    def __init__(self, context: Context, spec: CacheSpec, pages: int, max_rows: int, max_sequences: int) -> None:
+        self.context = context
+        self.shape = shape = UniformSpec(spec)
+        if shape.head_size > _MAX_HEAD_SIZE or shape.head_size % _HEAD_ALIGNMENT:
+            raise UnsupportedSpec(
+                f"head_dim is {shape.head_size}, and the kernels need a multiple of {_HEAD_ALIGNMENT} "
+                f"up to {_MAX_HEAD_SIZE}"
+            )
+        self.padded_head_size = max(next_power_of_2(shape.head_size), _MIN_PADDED_HEAD_SIZE)
+        page_shape = (shape.kv_heads, PAGE_SIZE, shape.head_size)
+        self.pages = min(pages, _MAX_LAYER_ELEMENTS // int(np.prod(page_shape)))
+        self.kv = context.zeros(len(spec.attention_layers), 2, self.pages, *page_shape, dtype=torch.float16)
+        self.rolling_buffers = context.zeros(max_sequences, len(spec.state_layers), *shape.rolling_buffer)
+        self.frequencies = load_weights(context, shape.frequencies)
+
+        self.planner = Planner(context.card, shape, max_rows, max_sequences, self.pages)
+        self.plan = context.zeros(self.planner.max_words, dtype=torch.int32)
+        """This holds the present step's plan."""
+        self.splits = context.empty(self.planner.max_splits, shape.heads, shape.head_size)
+        self.split_weights = context.empty(self.planner.max_splits, shape.heads)
+        self.sampled_tokens = context.zeros(max_sequences, dtype=torch.int32)
+        """The latest step that sampled has left its tokens here, where the next can take them from."""
+        self._mover = PageMover(context, self.kv, spec.row_layout, self.padded_head_size)
+
+    def begin_step(self, batch: Batch) -> CudaStep:
+        layout = self.planner.layout(len(batch.tokens), len(batch.logit_rows))
+        self.upload_plan(batch, layout)
+        return CudaStep(self, layout)
+
+    def upload_plan(self, batch: Batch, layout: Layout) -> None:
+        """Makes this the batch that any step of this layout computes from now on."""
+        self.context.upload_words(self.planner.plan(batch, layout), self.plan)
+
+    @cuda_errors
+    def copy_page(self, source: int, target: int) -> None:
+        self.kv[:, :, target] = self.kv[:, :, source]
+
+    @cuda_errors
+    def read_pages(self, pages: Sequence[int], widths: Sequence[int]) -> Callable[[], list[Bytes]]:
+        return self._mover.read(pages, widths)
+
+    @cuda_errors
+    def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
+        self._mover.write(pages, rows)
+
+    @cuda_errors
+    def read_state(self, state_index: int) -> bytes:
+        [state] = self.context.start_download(self.rolling_buffers[state_index])()
+        return bytes(state.tobytes())
+
+    @cuda_errors
+    def write_state(self, state_index: int, state: bytes) -> None:
+        self.context.upload_words(state, self.rolling_buffers[state_index].flatten().view(torch.int32))

@@ -1,0 +1,242 @@
+"""Times the ways to cut the CUDA device's matrix products and attention into tiles, for devices/cuda/tiling.py.
+
+For each case it prints the time of the present choice, of cuBLAS where that can do the same, and of the fastest tiles.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.random_model import HEADS, KV_HEADS, SHAPES
+from preheat.devices.batch import Batch, SequenceChunk
+from preheat.devices.cuda.context import open_context
+from preheat.devices.cuda.device import CudaDevice
+from preheat.devices.cuda.linear import CudaMatrix
+from preheat.devices.cuda.tiling import AttentionTiles, MatmulTiles, attention_tiles, matmul_tiles
+from preheat.errors import DeviceError
+from preheat.kv_layout import pages_for
+from preheat.kv_spec import AttentionSpec, CacheSpec, Rope
+
+CONTEXT = 8192
+ROTATED_BYTES = 200 << 20  # Launches take turns with so much data, which the L2 cache cannot hold.
+ATTENTION_LAYERS = 12
+
+Launches = list[Callable[[], object]]
+
+
+@cache
+def device() -> CudaDevice:
+    return CudaDevice(open_context())
+
+
+def random_halves(*shape: int) -> torch.Tensor:
+    """Returns random values, since a card multiplies zeros faster."""
+    return torch.randn(shape, device="cuda", dtype=torch.float16) * 0.05
+
+
+@cache
+def weight_copies(outputs: int, inputs: int) -> list[torch.Tensor]:
+    return [random_halves(outputs, inputs) for _ in range(max(ROTATED_BYTES // (2 * outputs * inputs), 2))]
+
+
+class Product(NamedTuple):
+    """One linear layer, on so many rows."""
+
+    layer: str
+    rows: int
+    outputs: int
+    inputs: int
+
+    def chosen(self) -> MatmulTiles:
+        return matmul_tiles(device().context.card, self.rows, self.outputs, self.inputs)
+
+    def candidates(self) -> Iterator[MatmulTiles]:
+        card = device().context.card
+        if self.rows <= 16:
+            shapes = [
+                (16, 32, 256, 2, 5),
+                (16, 32, 256, 4, 4),
+                (16, 64, 128, 4, 6),
+                (16, 64, 256, 4, 3),
+                (16, 64, 256, 4, 5),
+                (16, 128, 128, 4, 4),
+            ]
+        elif self.rows <= 128:
+            shapes = [
+                (64, 32, 128, 4, 6),
+                (64, 64, 64, 4, 6),
+                (64, 64, 128, 4, 5),
+                (64, 128, 64, 4, 4),
+                (64, 128, 128, 4, 4),
+            ]
+        else:
+            shapes = [(64, 128, 64, 4, 5)] if self.rows <= 512 else [(128, 256, 64, 8, 3)]
+        if 128 <= self.rows <= 512:
+            shapes += [(128, 64, 64, 4, 6), (128, 128, 64, 8, 5)]
+        for shape, splits in product(shapes, [1, 2, 4, 8]):
+            tiles = MatmulTiles(*shape, splits=splits)
+            programs = tiles.count(self.rows, self.outputs) * splits
+            if programs > card.multiprocessors * 0.6 and (splits == 1 or programs < card.multiprocessors * 3):
+                yield tiles
+        if card.is_hopper and self.rows >= 64:
+            shapes = (
+                [(64, 32, 128, 4, 8), (64, 64, 128, 4, 6), (64, 128, 64, 4, 6), (64, 256, 64, 4, 5)]
+                if self.rows <= 256
+                else []
+            )
+            if self.rows >= 128:
+                shapes += [
+                    (128, 64, 64, 4, 6),
+                    (128, 128, 64, 4, 3),
+                    (128, 128, 64, 8, 5),
+                    (128, 256, 64, 8, 3),
+                    (128, 256, 64, 8, 4),
+                ]
+            for shape, flatten in product(shapes, [False, True] if self.rows >= 512 else [False]):
+                yield MatmulTiles(*shape, uses_tma=True, flatten=flatten)
+
+    def launches(self, tiles: MatmulTiles | None) -> Launches:
+        """Returns launches with these tiles, or else of cuBLAS's bare product, with no activation or residual."""
+        x = random_halves(self.rows, self.inputs)
+        gated = self.layer == "gate and up"
+        residual = random_halves(self.rows, self.outputs).float() if self.layer in ("output", "down") else None
+
+        def launch(weights: torch.Tensor) -> object:
+            if tiles is None:
+                return x @ weights.T
+            with patch("preheat.devices.cuda.linear.matmul_tiles", lambda *_: tiles):
+                return device().linear(x, CudaMatrix(weights, None, gated), None, "silu" if gated else None, residual)
+
+        return [lambda weights=weights: launch(weights) for weights in weight_copies(self.outputs, self.inputs)]
+
+
+class Attention(NamedTuple):
+    """One attention layer, with RoPE and the merge, for sequences that each have so many new tokens."""
+
+    head_size: int
+    sequences: int
+    tokens: int
+    shared: bool
+    """The sequences share their context, or else each has a quarter of its length."""
+
+    def chosen(self) -> AttentionTiles:
+        return attention_tiles(device().context.card, self._queries, self.head_size)
+
+    @property
+    def _queries(self) -> int:
+        return self.sequences * self.tokens * HEADS // KV_HEADS
+
+    def candidates(self) -> Iterator[AttentionTiles]:
+        small = self.head_size == 64
+        if self._queries <= 16:
+            shapes = [(16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 2)]
+        else:
+            shapes = [(64, 64, 4, 2), (64, 128, 4, 2 if small else 1), (128, 64, 8, 1), (128, 128, 8, 1)]
+            shapes += [(64, 64, 4, 3), (128, 64, 8, 2), (128, 64, 4, 2), (256, 64, 8, 1)] if small else [(64, 32, 4, 3)]
+        for (queries, keys, warps, programs), (stages, mode) in product(shapes, [(3, 0), (5, 0), (3, 1)]):
+            yield AttentionTiles(queries, keys, warps, stages, programs, mode)
+
+    def launches(self, tiles: AttentionTiles) -> Launches:
+        spec = AttentionSpec(HEADS, KV_HEADS, self.head_size, rope=Rope())
+        start = CONTEXT if self.shared else CONTEXT // 4
+        if self.tokens > 64:
+            start = (CONTEXT - self.tokens) // 2  # as in the average chunk of a prompt
+        pages = iter(torch.randperm(pages_for(9 * CONTEXT)).tolist())
+        prefix = [next(pages) for _ in range(pages_for(start))] if self.shared else []
+        own_pages = pages_for(start + self.tokens) - len(prefix)
+        tables = [prefix + [next(pages) for _ in range(own_pages)] for _ in range(self.sequences)]
+        batch = Batch([SequenceChunk([0] * self.tokens, start, table, False) for table in tables])
+        with patch("preheat.devices.cuda.plan.attention_tiles", lambda *_: tiles):
+            store = device().store(CacheSpec((spec,) * ATTENTION_LAYERS), pages_for(9 * CONTEXT))
+            step = store.begin_step(batch)
+        store.kv.normal_()
+        qkv = torch.randn(len(batch.tokens), spec.query_width + 2 * spec.kv_width, device="cuda")
+        return [lambda layer=layer: step.attention(qkv, layer) for layer in range(ATTENTION_LAYERS)]
+
+
+def cases(arguments: argparse.Namespace) -> Iterator[Product | Attention]:
+    for name in arguments.shapes:
+        _, width, mlp_width = SHAPES[name]
+        layers = {
+            "qkv": (width + 2 * width // HEADS * KV_HEADS, width),
+            "output": (width, width),
+            "gate and up": (2 * mlp_width, width),
+            "down": (width, mlp_width),
+        }
+        for rows, (layer, sizes) in product(arguments.rows, layers.items()):
+            yield Product(layer, rows, *sizes)
+        if not arguments.no_attention:
+            for batch in [(1, 1, True), (8, 1, True), (64, 1, True), (32, 1, False), (1, 64, True), (1, 2048, True)]:
+                yield Attention(width // HEADS, *batch)
+
+
+def compile_ahead(case: Product | Attention, tiles: MatmulTiles | AttentionTiles) -> None:
+    """Fills Triton's cache on disk, in one of many processes."""
+    with suppress(DeviceError):
+        case.launches(tiles)[0]()
+    torch.cuda.empty_cache()
+
+
+def microseconds(launches: Launches) -> float:
+    """Returns the time of one launch among others in a graph, or infinity if its tiles do not fit the card."""
+    try:
+        launches[0]()
+    except DeviceError:
+        return float("inf")
+    context = device().context
+    replay = context.capture(lambda: [launch() for launch in launches * 2].clear(), context.new_graph_memory())
+    times = []
+    for _ in range(5):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        replay()
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end) / (2 * len(launches)))
+    return sorted(times)[2]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"])
+    parser.add_argument("--rows", nargs="*", type=int, default=[8, 64, 128, 256, 512, 2048])
+    parser.add_argument("--no-attention", action="store_true")
+    parser.add_argument("--json", type=Path, help="a file for every time")
+    arguments = parser.parse_args()
+
+    trials = {case: list(dict.fromkeys([case.chosen(), *case.candidates()])) for case in cases(arguments)}
+    kernels = {}
+    for case, candidates in trials.items():
+        compiled_in = case._replace(rows=0) if isinstance(case, Product) else case.head_size
+        kernels |= {(compiled_in, tiles): (case, tiles) for tiles in candidates}
+    print(f"Compiling {len(kernels)} kernels", flush=True)
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 14)) as pool:
+        pool.starmap(compile_ahead, reversed(kernels.values()), chunksize=1)
+
+    results = {}
+    for case, candidates in trials.items():
+        times = {tiles: microseconds(case.launches(tiles)) for tiles in candidates}
+        line = f"{tuple(case)}: {times[case.chosen()]:.1f} us"
+        if isinstance(case, Product):
+            line += f", cuBLAS {microseconds(case.launches(None)):.1f}"
+        fastest = sorted(times, key=times.__getitem__)[:3]
+        print(line + "".join(f"; {tuple(map(int, tiles))} {times[tiles]:.1f}" for tiles in fastest), flush=True)
+        results[str(tuple(case))] = [(*tiles, time) for tiles, time in times.items()]
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results))
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

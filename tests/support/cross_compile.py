@@ -1,0 +1,112 @@
+"""Compiles every kernel that the CUDA device would launch on a card, on a machine that has none.
+
+`python -m tests.support.cross_compile 86` prints each kernel's name and shared memory as a line of JSON. It is a
+program of its own, since Triton decides when it is imported whether it compiles or interprets.
+"""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from preheat.devices.base import Norm
+from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
+from preheat.devices.cuda.context import Card, Context, InterpretedContext
+from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
+from preheat.devices.cuda.sampling import launch_sampling
+from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
+from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
+
+CARDS = {
+    80: Card("A100", (8, 0), multiprocessors=108, shared_memory=163 << 10),
+    86: Card("RTX 3060", (8, 6), multiprocessors=28, shared_memory=99 << 10),
+    89: Card("RTX 4090", (8, 9), multiprocessors=128, shared_memory=99 << 10),
+    90: Card("H100", (9, 0), multiprocessors=132, shared_memory=227 << 10),
+}
+# These are the outputs and inputs of SmolLM2-135M's and Llama 3 8B's layers.
+MATRICES = [(960, 576), (3072, 576), (576, 1536), (6144, 4096), (28672, 4096), (4096, 14336)]
+ATTENTION = [
+    AttentionSpec(9, 3, 64, rope=Rope()),
+    AttentionSpec(32, 8, 128, rope=Rope()),
+    AttentionSpec(8, 2, 256, window=1024, rope=Rope()),
+]
+
+
+class AbsentDriver:
+    """Tells Triton which card to compile for."""
+
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class CompilingContext(InterpretedContext):
+    """Has its tensors on the host, and compiles each kernel in place of launching it."""
+
+    def __init__(self, card):
+        Context.__init__(self, card)
+        self.compiled = {}
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        binary = kernel.warmup(*arguments, grid=grid, **constants, PDL=self.uses_pdl, launch_pdl=self.uses_pdl)
+        if binary.hash not in self.compiled:
+            self.compiled[binary.hash] = binary
+            line = {"kernel": kernel.__name__, "shared_memory": binary.metadata.shared, "constants": constants}
+            print(json.dumps(line), flush=True)
+
+
+def launch_products(device):
+    """Launches a product for each choice of tiles, with each of the two largest epilogues."""
+    from preheat.devices.cuda.linear import CudaMatrix
+
+    context = device.context
+    cases = {
+        matmul_tiles(context.card, rows, outputs, inputs): (rows, outputs, inputs)
+        for outputs, inputs in MATRICES
+        for rows in GRAPH_ROWS
+    }
+    for rows, outputs, inputs in cases.values():
+        x = context.empty(rows, inputs, dtype=torch.float16)
+        weights = context.empty(outputs, inputs, dtype=torch.float16)
+        device.linear(x, CudaMatrix(weights, None, gated=True), activation="silu")
+        device.linear(x, CudaMatrix(weights, context.empty(outputs), False), residual=context.empty(rows, outputs))
+
+
+def launch_attention(device):
+    context = device.context
+    for spec in ATTENTION:
+        store = device.store(CacheSpec((spec,)), 2)
+        head_norm = Norm(context.empty(2, spec.head_size), 1e-6)
+        cases = {attention_tiles(context.card, rows * spec.group_size, spec.head_size): rows for rows in GRAPH_ROWS}
+        for rows in cases.values():
+            qkv = context.empty(rows, spec.query_width + 2 * spec.kv_width)
+            store.begin_step(Batch([SequenceChunk([0] * rows, 0, [0] * rows, True)])).attention(qkv, 0, head_norm)
+        store.write_pages([0], store.read_pages([0], [16])())
+
+
+def launch_the_rest(device):
+    context = device.context
+    store = device.store(CacheSpec((ATTENTION[0], StateSpec(((2, 2048),)))), 2)
+    step = store.begin_step(Batch([SequenceChunk([0], 0, [0], True)]))
+    x = step.embed(device.matrix(np.zeros((2, 4096), np.float16)))
+    device.rms_norm(step.select_rows(x), Norm(context.empty(4096), 1e-6))
+    step.short_conv(context.empty(1, 3 * 2048), 1, context.empty(4, 2048))
+    launch_sampling(context, context.empty(1, 151936), [SamplingStep(151669)], store.sampled_tokens)
+
+
+def compiling_device(architecture):
+    triton.runtime.driver.set_active(AbsentDriver(architecture))
+    device = CudaDevice(CompilingContext(CARDS[architecture]))
+    device.max_batch_tokens = GRAPH_ROWS[-1]
+    return device
+
+
+if __name__ == "__main__":
+    device = compiling_device(int(sys.argv[1]))
+    launch_products(device)
+    launch_attention(device)
+    launch_the_rest(device)

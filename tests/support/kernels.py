@@ -1,0 +1,102 @@
+"""Cases that each GPU device computes, for a comparison with the CPU device."""
+
+import numpy as np
+
+from preheat.devices.base import Norm
+from preheat.devices.batch import Batch, SequenceChunk
+from preheat.devices.cpu.device import CpuDevice
+from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
+
+CPU = CpuDevice()
+ONE_HEAD = AttentionSpec(heads=1, kv_heads=1, head_size=16)
+ATTENTION_TOLERANCE = 5e-3  # A key can round to neighbouring float16 values on the two devices.
+
+
+def normal(seed, *shape, scale=1.0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def assert_alike(actual_arrays, expected_arrays, tolerance=2e-4):
+    for actual, expected in zip(actual_arrays, expected_arrays, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def store_of(device, *layers, pages=1):
+    return device.store(CacheSpec(layers), pages)
+
+
+def attend(device, store, batch, qkv, layer=0, head_norm=None):
+    """Runs one attention layer as a step of its own, and returns its result."""
+    [result] = device.download(store.begin_step(batch).attention(device.upload(qkv), layer, head_norm))
+    return result
+
+
+def qkv_width(spec):
+    return spec.query_width + 2 * spec.kv_width
+
+
+def run_linear_layers(device, rows, inputs, outputs, dtype):
+    """Returns the results of a normed layer with a second one added to it, and of a gated layer."""
+    weights = normal(0, outputs, inputs, scale=0.1).astype(dtype)
+    bias = normal(1, outputs)
+    norm = Norm(device.vector(normal(2, inputs)), 1e-5)
+    x = device.upload(normal(3, rows, inputs))
+    plain = device.linear(x, device.matrix(weights, bias), norm)
+    summed = device.linear(x, device.matrix(weights), residual=plain)
+    gated = device.linear(x, device.matrix(weights, bias, gated=True), norm, "silu")
+    return device.download(summed, gated)
+
+
+def rotating(heads, kv_heads, head_size, window=None):
+    """Describes an attention layer in which each pair of dimensions turns 0.9 times as fast as the one before."""
+    return AttentionSpec(heads, kv_heads, head_size, window=window, rope=Rope(rope_theta=0.9 ** (-head_size / 2)))
+
+
+def run_branching_attention(device, spec, pages=40):
+    """Returns the attention of a long sequence in scattered pages, and of a branch of it from a copied page."""
+    store = store_of(device, spec, pages=pages)
+    trunk = (np.random.default_rng(0).permutation(40) + pages - 40).tolist()
+    branch = [*trunk[:17], *trunk[30:]]
+    head_norm = Norm(device.vector(normal(1, 2, spec.head_size)), 1e-6)
+    # Each chunk is (start, tokens, page table).
+    steps = [[(0, 200, trunk)], [(200, 75, trunk)], [(275, 1, trunk), (275, 3, branch)], [(278, 1, branch)]]
+    results = []
+    for number, chunks in enumerate(steps):
+        if number == 2:
+            store.copy_page(trunk[17], branch[17])
+        batch = Batch([SequenceChunk([0] * tokens, start, page_table, False) for start, tokens, page_table in chunks])
+        qkv = normal(number, len(batch.tokens), qkv_width(spec))
+        results.append(attend(device, store, batch, qkv, head_norm=head_norm))
+    return results
+
+
+def cascading_batch():
+    """Returns decodes that share nested prefixes, out of order, beside one that shares nothing and a prefill."""
+    system_prompt = list(range(20))
+    document = list(range(20, 45))
+    page_tables = [[*system_prompt, *(document if number % 3 else []), 50 + number] for number in range(14)]
+    page_tables.append(list(range(70, 100)))
+    chunks = [
+        SequenceChunk([0], len(pages) * 16 - 1 - number, pages, False) for number, pages in enumerate(page_tables)
+    ]
+    chunks.insert(5, SequenceChunk([0] * 3, 320, [*system_prompt, 110], False))
+    return Batch(chunks)
+
+
+def run_convolutions(device, taps, last_index=63):
+    """Returns the results and final states of chunks shorter and longer than the buffer, from written states."""
+    state = StateSpec(((taps - 1, 260),))
+    store = store_of(device, ONE_HEAD, state, state)
+    weights = device.vector(normal(0, taps + 1, 260))
+    state_indices = (last_index, 0, 5)
+    for index in state_indices:
+        store.write_state(index, normal(index, 2, taps - 1, 260).tobytes())
+    results = []
+    for seed, lengths in enumerate([(1, 2, 9), (5, 1, 1)]):
+        chunks = [
+            SequenceChunk([0] * length, 0, [0], False, state_index=index)
+            for length, index in zip(lengths, state_indices, strict=True)
+        ]
+        step = store.begin_step(Batch(chunks))
+        results += device.download(step.short_conv(device.upload(normal(seed, sum(lengths), 780)), 2, weights))
+    return results + [np.frombuffer(store.read_state(index), np.float32) for index in state_indices]
