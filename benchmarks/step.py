@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from benchmarks.devices import DEVICES
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.weights import ModelWeights
@@ -110,7 +111,7 @@ def report(name: str, chunks: list[SequenceChunk], runner: Runner, device: AnyDe
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--device", choices=["cpu", "gpu", "cuda"], required=True)
+    parser.add_argument("--device", choices=DEVICES, required=True)
     parser.add_argument("--context", type=int, default=8192, help="a multiple of 16")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()

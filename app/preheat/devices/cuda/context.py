@@ -20,6 +20,7 @@ Replay = Callable[[], Tensor]
 
 _LEAST_CAPABILITY = (8, 0)
 _HOPPER = (9, 0)
+_COLUMNS_PER_WARP = 512
 
 
 class Card(NamedTuple):
@@ -79,6 +80,8 @@ class Context:
     runtime: Any = torch.cuda
     """This module has the streams and events."""
     is_interpreted = False
+    elements_per_program = 1024
+    """A kernel that works on rows gives each program about this many elements, if the rows are narrower."""
 
     def __init__(self, card: Card) -> None:
         self.card = card
@@ -133,6 +136,17 @@ class Context:
         except Exception as error:  # Triton's compiler, its C compiler and the driver have no error class in common.
             raise DeviceError(f"Triton cannot run {kernel.__name__}: {error}") from error
 
+    def launch_on_rows(self, kernel: Any, result: Tensor, *arguments: object) -> None:
+        """Launches a kernel of kernels/rows.py over the rows of its result, if there are any."""
+        rows, width = result.shape
+        if rows:
+            padded_width = 1 << (width - 1).bit_length()
+            rows_per_program = max(self.elements_per_program // padded_width, 1)
+            warps = min(max(padded_width // _COLUMNS_PER_WARP, 2), 16)
+            grid = (-(-rows // rows_per_program),)
+            sizes = {"WIDTH": width, "PADDED_WIDTH": padded_width, "ROWS": rows_per_program}
+            self.launch(kernel, grid, *arguments, rows, **sizes, num_warps=warps)
+
     def new_graph_memory(self) -> Any:
         """Returns a pool from which graphs that never run at the same time can all take their tensors."""
         return torch.cuda.graph_pool_handle()
@@ -168,6 +182,7 @@ class InterpretedContext(Context):
     location = "cpu"
     runtime = torch.cpu
     is_interpreted = True
+    elements_per_program = 1 << 16  # Each program costs the interpreter milliseconds, whatever its size.
 
     def __init__(self) -> None:
         super().__init__(Card("Triton's interpreter", _LEAST_CAPABILITY, multiprocessors=4, shared_memory=99 << 10))

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from triton import next_power_of_2
 
 from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
@@ -16,7 +15,6 @@ from preheat.utils.units import MIB
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
 _INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
 _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
-_NORM_COLUMNS_PER_WARP = 512
 _FLOAT16_MAX = 65504.0
 
 
@@ -115,9 +113,5 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
         rows, width = x.shape
         require_shape(norm.gain, width)
         result = self.context.empty(rows, width, dtype=dtype)
-        if rows:
-            padded_width = next_power_of_2(width)
-            warps = min(max(padded_width // _NORM_COLUMNS_PER_WARP, 1), 16)
-            arguments = (x, norm.gain, result, norm.epsilon)
-            self.context.launch(rms_norm, (rows,), *arguments, WIDTH=width, PADDED_WIDTH=padded_width, num_warps=warps)
+        self.context.launch_on_rows(rms_norm, result, x, norm.gain, result, norm.epsilon)
         return result

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from preheat.devices.base import Activation, Weights
 from preheat.devices.cuda.context import Context, Tensor
 from preheat.devices.cuda.kernels.matmul import matmul, matmul_with_tma
-from preheat.devices.cuda.tiling import MatmulTiles, matmul_tiles
+from preheat.devices.cuda.tiling import matmul_tiles
 from preheat.errors import DeviceError
 
 _TMA_ALIGNMENT = 8  # TMA needs rows that start every 16 bytes.
@@ -65,7 +65,7 @@ class Projector:
     def __init__(self, context: Context) -> None:
         self._context = context
         # Only a product with fewer tiles than this is split.
-        self._arrivals = context.zeros(8 * context.card.multiprocessors, dtype=torch.int32)
+        self._arrivals = context.zeros(4 * context.card.multiprocessors, dtype=torch.int32)
 
     def launch(
         self,
@@ -73,7 +73,6 @@ class Projector:
         matrix: CudaMatrix,
         activation: Activation | None,
         residual: Tensor | None,
-        tiles: MatmulTiles | None = None,
     ) -> Tensor:
         """Returns the layer's result for float16 rows: in float16 if only another product can follow, else float32."""
         context = self._context
@@ -83,7 +82,7 @@ class Projector:
         result = context.empty(rows, matrix.result_width, dtype=torch.float16 if is_inner else torch.float32)
         if not rows:
             return result
-        tiles = tiles or matmul_tiles(context.card, rows, outputs, inputs)
+        tiles = matmul_tiles(context.card, rows, outputs, inputs)
         count = tiles.count(rows, outputs)
         constants = {
             "GATED": matrix.gated,

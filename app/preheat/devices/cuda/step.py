@@ -18,10 +18,7 @@ from preheat.devices.cuda.plan import Layout
 if TYPE_CHECKING:
     from preheat.devices.cuda.store import CudaStore
 
-_GATHER_COLUMNS = 1024
-_ROTATED_HEADS = 16
 _MERGED_SPLITS = 16
-_MAX_MERGE_PROGRAMS = 64  # for each head
 _CONVOLVED_CHANNELS = 512
 
 
@@ -52,14 +49,15 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         sizes = {"HEADS": spec.heads, "HEAD_SIZE": spec.head_size, "PADDED_HEAD_SIZE": store.padded_head_size}
 
         head_gains, epsilon = head_norm or (None, 0.0)
+        heads_per_program = context.elements_per_program // store.padded_head_size
         context.launch(
             rotate_and_cache,
-            (layout.rows, cdiv(spec.heads + 2 * spec.kv_heads, _ROTATED_HEADS)),
+            (cdiv(layout.rows * (spec.heads + 2 * spec.kv_heads), heads_per_program),),
             *(qkv, positions, store.plan[layout.slots_at :], store.frequencies, head_gains),
-            *(queries, keys, values, epsilon),
+            *(queries, keys, values, epsilon, layout.rows),
             **sizes,
             KV_HEADS=spec.kv_heads,
-            HEADS_PER_PROGRAM=_ROTATED_HEADS,
+            HEADS_PER_PROGRAM=heads_per_program,
         )
         context.launch(
             attend,
@@ -78,7 +76,7 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         )
         context.launch(
             merge_splits,
-            (spec.heads, min(layout.rows, _MAX_MERGE_PROGRAMS)),
+            (spec.heads, min(layout.rows, context.card.multiprocessors // 2)),
             *(store.plan, store.splits, store.split_weights, result),
             **sizes,
             SPLITS=_MERGED_SPLITS,
@@ -102,10 +100,8 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
 
     def _gather(self, source: Tensor, indices_at: int, rows: int, dtype: Any) -> Tensor:
         """Returns the rows of `source` that a section of the plan names."""
-        source_rows, width = source.shape
-        result = self._context.empty(rows, width, dtype=dtype)
-        if rows:
-            arguments = (source, self._store.plan[indices_at:], self._store.sampled_tokens, result, source_rows)
-            grid = (rows, cdiv(width, _GATHER_COLUMNS))
-            self._context.launch(gather_rows, grid, *arguments, WIDTH=width, COLUMNS=_GATHER_COLUMNS)
+        store = self._store
+        result = self._context.empty(rows, source.shape[1], dtype=dtype)
+        arguments = (source, store.plan[indices_at:], store.sampled_tokens, result, len(source))
+        self._context.launch_on_rows(gather_rows, result, *arguments)
         return result

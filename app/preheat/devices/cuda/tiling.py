@@ -4,13 +4,15 @@
 memory, which is the least that any supported card has.
 """
 
+from functools import lru_cache
+from itertools import product
+from math import inf
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from preheat.devices.cuda.context import Card
 
-MAX_SPLITS = 8
 _REGISTERS = 1 << 16  # of one multiprocessor
 
 
@@ -50,31 +52,58 @@ class AttentionTiles(NamedTuple):
         return min(_REGISTERS // (self.programs_per_multiprocessor * self.warps * 32) // 8 * 8, 255)
 
 
+class _Candidate(NamedTuple):
+    """A shape of tile, with the microseconds that one program took on an H200. Only their ratios matter."""
+
+    tiles: MatmulTiles
+    for_1024_inputs: float
+    to_start_and_store: float
+    to_add_splits: float
+
+
+_FEW_ROWS = MatmulTiles(16, 64, 128, warps=4, stages=6)
+_CANDIDATES = (
+    _Candidate(MatmulTiles(128, 256, 64, warps=8, stages=3), 11.3, 3.0, inf),
+    _Candidate(MatmulTiles(128, 128, 64, warps=8, stages=5), 6.2, 2.0, 7.0),
+    _Candidate(MatmulTiles(64, 128, 128, warps=4, stages=4), 4.2, 2.0, 6.0),
+    _Candidate(MatmulTiles(64, 64, 128, warps=4, stages=5), 2.7, 1.7, 4.5),
+    _Candidate(MatmulTiles(64, 32, 128, warps=4, stages=6), 2.1, 1.7, 2.5),
+)
+_SPLITS = (1, 2, 4)
+
+
+@lru_cache(maxsize=4096)
 def matmul_tiles(card: Card, rows: int, outputs: int, inputs: int) -> MatmulTiles:
-    """Returns the tiles for a product. With few rows, it is bound by reading the weights, and else by arithmetic."""
-    if rows > 256:
-        if card.is_hopper:
-            return MatmulTiles(128, 256, 64, warps=8, stages=3, uses_tma=True)
-        return MatmulTiles(128, 128, 32, warps=4, stages=4)
-    if rows <= 16:
-        tiles = MatmulTiles(16, 64, 128, warps=4, stages=4)
+    """Returns the tiles for a product. They depend on the rows only as rounded up to 16, or to a multiple of 64."""
+    if rows <= _FEW_ROWS.rows:
+        # Reading the weights is all that takes time, and that is at full speed once most multiprocessors take part.
+        count = _FEW_ROWS.count(rows, outputs)
+        splits = next((splits for splits in _SPLITS if count * splits > card.multiprocessors * 0.7), _SPLITS[-1])
+        tiles = _FEW_ROWS._replace(splits=splits)
     else:
-        tiles = MatmulTiles(64, 64, 64, warps=4, stages=4)
-    splits = 1
-    while splits < MAX_SPLITS and tiles.count(rows, outputs) * splits < card.multiprocessors * 3 // 4:
-        if inputs < 4 * splits * tiles.inputs:
-            break
-        splits *= 2
-    return tiles._replace(splits=splits)
+        estimates = {}
+        for candidate, splits in product(_CANDIDATES, _SPLITS):
+            waves = cdiv(candidate.tiles.count(rows, outputs) * splits, card.multiprocessors)
+            program = candidate.for_1024_inputs * inputs / splits / 1024 + candidate.to_start_and_store
+            if splits == 1 or waves == 1:
+                adding = candidate.to_add_splits if splits > 1 else 0
+                estimates[candidate.tiles._replace(splits=splits)] = waves * program + adding
+        tiles = min(estimates, key=estimates.__getitem__)
+    if card.is_hopper:
+        return tiles._replace(uses_tma=rows > 16 and tiles.splits == 1)
+    return tiles._replace(inputs=tiles.inputs // 2)
 
 
 def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:
     """Returns the tiles for a step that has at most so many queries for each KV head."""
-    head_size = next_power_of_2(head_size)
+    height = 16 if queries <= 16 else 64
     if head_size > 128:
-        return AttentionTiles(16 if queries <= 16 else 64, 32, warps=4, stages=2, programs_per_multiprocessor=1)
-    if queries <= 16:
-        return AttentionTiles(16, 64, warps=4, stages=3, programs_per_multiprocessor=2)
-    if queries <= 512 or not card.is_hopper:
-        return AttentionTiles(64, 64, warps=4, stages=3, programs_per_multiprocessor=2)
-    return AttentionTiles(128, 64, warps=8, stages=3, programs_per_multiprocessor=1)
+        return AttentionTiles(height, 32, warps=4, stages=2, programs_per_multiprocessor=1)
+    if not card.is_hopper:
+        return AttentionTiles(height, 64 if head_size <= 64 else 32, warps=4, stages=5, programs_per_multiprocessor=2)
+    if queries > 512:
+        if head_size <= 64:
+            return AttentionTiles(128, 64, warps=8, stages=5, programs_per_multiprocessor=2)
+        return AttentionTiles(128, 128, warps=8, stages=3, programs_per_multiprocessor=1)
+    programs = 3 if head_size <= 64 and height == 64 else 2
+    return AttentionTiles(height, 64, warps=4, stages=5, programs_per_multiprocessor=programs)

@@ -9,7 +9,7 @@ import triton.language as tl
 from preheat.devices.cuda.kernels.common import PAGE_SIZE, store_rounded, wait_for_inputs
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def rotate_and_cache(
     qkv: tl.tensor,  # [rows, HEADS + 2 * KV_HEADS, HEAD_SIZE]
     positions: tl.tensor,  # [rows], negative for padding
@@ -20,6 +20,7 @@ def rotate_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     epsilon: tl.tensor,
+    rows: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -27,19 +28,19 @@ def rotate_and_cache(
     HEADS_PER_PROGRAM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Applies the head norms and RoPE, and stores keys and values in their pages. The grid is (rows, head blocks)."""
+    """Applies the head norms and RoPE, and stores keys and values in their pages."""
     wait_for_inputs(PDL)
     HALF: tl.constexpr = HEAD_SIZE // 2
-    row = tl.program_id(0)
-    position = tl.load(positions + row)
-    slot = tl.load(slots + row)
-    head = (tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM))[:, None]
+    row_head = (tl.program_id(0) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM))[:, None]
+    row, head = row_head // (HEADS + 2 * KV_HEADS), row_head % (HEADS + 2 * KV_HEADS)
+    position = tl.load(positions + row, row < rows, 0)
+    slot = tl.load(slots + row, row < rows, 0)
     pair = tl.arange(0, PADDED_HEAD_SIZE // 2)[None, :]
-    exists = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    exists = (row < rows) & (pair < HALF)
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
 
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE + pair
+    source = qkv + row_head * HEAD_SIZE + pair
     first = tl.load(source, exists, 0.0).to(tl.float32)
     second = tl.load(source + HALF, exists, 0.0).to(tl.float32)
     if head_gains is not None:
