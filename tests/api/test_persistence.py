@@ -80,8 +80,10 @@ def test_a_prompt_pushed_out_of_a_small_pool_hits_with_the_same_text(tmp_path, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("writer", "reader"), [("gpu", "cpu"), ("cpu", "gpu")])
-def test_a_snapshot_written_on_one_device_loads_on_the_other(adapter, tmp_path, writer, reader):
+@pytest.mark.parametrize(("writer", "reader"), [("gpu", "cpu"), ("cpu", "gpu"), ("cuda", "gpu"), ("cpu", "cuda")])
+def test_a_snapshot_written_on_one_device_loads_on_the_other(request, adapter, tmp_path, writer, reader):
+    if "cuda" in (writer, reader):
+        request.getfixturevalue("triton")
     longer = [*STORY, *user("And then?")]
     with serve(tmp_path, "--device", writer, "--device-cache", "4MiB") as server:
         first = ask(server, messages=STORY, max_tokens=8)

@@ -121,7 +121,7 @@ class Scheduler:
                 blocked.append(sequence)
 
     def advance_loads(self) -> bool:
-        """Brings one more run of pages up for each sequence that is loading. Returns whether any made progress."""
+        """Brings some more pages up for each sequence that is loading. Returns whether any made progress."""
         progressed = False
         for sequence, pending in list(self.running.items()):
             if not isinstance(pending, PendingLoad):
