@@ -62,48 +62,18 @@ class Product(NamedTuple):
 
     def candidates(self) -> Iterator[MatmulTiles]:
         card = device().context.card
-        if self.rows <= 16:
-            shapes = [
-                (16, 32, 256, 2, 5),
-                (16, 32, 256, 4, 4),
-                (16, 64, 128, 4, 6),
-                (16, 64, 256, 4, 3),
-                (16, 64, 256, 4, 5),
-                (16, 128, 128, 4, 4),
-            ]
-        elif self.rows <= 128:
-            shapes = [
-                (64, 32, 128, 4, 6),
-                (64, 64, 64, 4, 6),
-                (64, 64, 128, 4, 5),
-                (64, 128, 64, 4, 4),
-                (64, 128, 128, 4, 4),
-            ]
-        else:
-            shapes = [(64, 128, 64, 4, 5)] if self.rows <= 512 else [(128, 256, 64, 8, 3)]
-        if 128 <= self.rows <= 512:
-            shapes += [(128, 64, 64, 4, 6), (128, 128, 64, 8, 5)]
-        for shape, splits in product(shapes, [1, 2, 4, 8]):
+        shapes = [(16, 32, 256, 4, 4), (16, 64, 128, 4, 6), (16, 128, 128, 4, 4)]
+        if self.rows > 16:
+            shapes = [(64, 32, 128, 4, 6), (64, 64, 128, 4, 5), (64, 128, 128, 4, 4)] if self.rows <= 512 else []
+            shapes += [(128, 128, 64, 8, 5), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4)] if self.rows > 64 else []
+        for shape, splits in product(shapes, [1, 2, 4]):
             tiles = MatmulTiles(*shape, splits=splits)
-            programs = tiles.count(self.rows, self.outputs) * splits
-            if programs > card.multiprocessors * 0.6 and (splits == 1 or programs < card.multiprocessors * 3):
+            if not card.is_hopper:
+                tiles = tiles._replace(inputs=tiles.inputs // 2)
+            if splits == 1 or tiles.count_for(self.rows, self.outputs) * splits <= 2 * card.multiprocessors:
                 yield tiles
-        if card.is_hopper and self.rows >= 64:
-            shapes = (
-                [(64, 32, 128, 4, 8), (64, 64, 128, 4, 6), (64, 128, 64, 4, 6), (64, 256, 64, 4, 5)]
-                if self.rows <= 256
-                else []
-            )
-            if self.rows >= 128:
-                shapes += [
-                    (128, 64, 64, 4, 6),
-                    (128, 128, 64, 4, 3),
-                    (128, 128, 64, 8, 5),
-                    (128, 256, 64, 8, 3),
-                    (128, 256, 64, 8, 4),
-                ]
-            for shape, flatten in product(shapes, [False, True] if self.rows >= 512 else [False]):
-                yield MatmulTiles(*shape, uses_tma=True, flatten=flatten)
+            if card.is_hopper and splits == 1 and tiles.rows == 128:
+                yield tiles._replace(uses_tma=True)
 
     def launches(self, tiles: MatmulTiles | None) -> Launches:
         """Returns launches with these tiles, or else of cuBLAS's bare product, with no activation or residual."""
@@ -137,14 +107,10 @@ class Attention(NamedTuple):
         return self.sequences * self.tokens * HEADS // KV_HEADS
 
     def candidates(self) -> Iterator[AttentionTiles]:
-        small = self.head_size == 64
-        if self._queries <= 16:
-            shapes = [(16, 64, 4, 2), (16, 64, 4, 4), (16, 128, 4, 2)]
-        else:
-            shapes = [(64, 64, 4, 2), (64, 128, 4, 2 if small else 1), (128, 64, 8, 1), (128, 128, 8, 1)]
-            shapes += [(64, 64, 4, 3), (128, 64, 8, 2), (128, 64, 4, 2), (256, 64, 8, 1)] if small else [(64, 32, 4, 3)]
-        for (queries, keys, warps, programs), (stages, mode) in product(shapes, [(3, 0), (5, 0), (3, 1)]):
-            yield AttentionTiles(queries, keys, warps, stages, programs, mode)
+        heights = [(16, 4)] if self._queries <= 16 else [(64, 4), (128, 4), (128, 8)]
+        for (queries, warps), keys, programs in product(heights, [32, 64, 128], [1, 2, 3]):
+            if programs * warps <= 16 and programs * keys * self.head_size <= 16384:
+                yield AttentionTiles(queries, keys, warps, 3, programs)
 
     def launches(self, tiles: AttentionTiles) -> Launches:
         spec = AttentionSpec(HEADS, KV_HEADS, self.head_size, rope=Rope())
@@ -194,7 +160,7 @@ def microseconds(launches: Launches) -> float:
     except DeviceError:
         return float("inf")
     context = device().context
-    replay = context.capture(lambda: [launch() for launch in launches * 2].clear(), context.new_graph_memory())
+    replay = context.capture(lambda: [launch() for launch in launches * 2], context.new_graph_memory())
     times = []
     for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -25,6 +25,12 @@ def main() -> None:
     positions = [2, 9, 40, count // 2, count - 69, *range(count - 5, count)]
     with torch.no_grad():
         logits = model(torch.tensor(tokens[None], device=device)).logits[0, positions]
+        for dtype in (torch.float16, torch.bfloat16):
+            # The model is loaded again, since casting it would round RoPE's frequencies too.
+            model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
+            rounded = model(torch.tensor(tokens[None], device=device)).logits[0, positions].float()
+            error = ((rounded - logits).norm(dim=1) / logits.norm(dim=1)).max()
+            print(f"In {dtype}, transformers' own relative error is up to {error:.1e}.")
     np.savez(arguments.output, tokens=tokens, positions=positions, logits=logits.cpu().numpy())
 
 

@@ -75,7 +75,10 @@ def steps_to_time(device: AnyDevice, vocabulary: int, context: int) -> dict[str,
     def decodes(count: int, sampling: SamplingStep) -> list[SequenceChunk]:
         """Returns sequences that share the prefix, and have one page each after it."""
         page_tables = [prefix + array("I", [len(prefix) + number]) for number in range(count)]
-        return [SequenceChunk([TOKEN], context, page_table, True, sampling) for page_table in page_tables]
+        return [
+            SequenceChunk([TOKEN], context, page_table, True, sampling, wants_hidden_state=False)
+            for page_table in page_tables
+        ]
 
     steps = {}
     for tokens in (min(device.max_batch_tokens, context), 64):

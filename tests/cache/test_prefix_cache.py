@@ -3,7 +3,7 @@
 import pytest
 
 from preheat.kv_layout import PAGE_SIZE
-from tests.support.pages import Bench, namespace_of, pages
+from tests.support.pages import LAYOUT, PAGE_BYTES, Bench, FakePageStore, namespace_of, pages
 
 
 def test_the_least_recently_used_prompt_is_evicted_first_and_from_its_end():
@@ -78,3 +78,12 @@ def test_a_lease_cannot_be_released_twice():
     lease.release()
     with pytest.raises(RuntimeError, match="twice"):
         lease.release()
+
+
+def test_pages_that_only_another_pool_has_end_a_load():
+    with Bench(device=8, ram=8) as bench:
+        bench.serve("a", list(range(32)))
+        bench.serve("a", list(range(64)), offload=False)
+        bench.page_store = FakePageStore(8)
+        bench.pool = bench.cache.add_pool(bench.page_store, PAGE_BYTES, LAYOUT)
+        assert bench.serve("a", list(range(70))) == 32

@@ -102,7 +102,7 @@ def test_the_model_variable_takes_a_list_with_commas(load):
         ({"toml": "[models.a]\nsource = 'a'\n[models.a.defaults]\ntemprature = 1"}, "did you mean 'temperature'"),
         ({"toml": "[models.a]\nsource = 'a'\ndefaults.top_p = 2"}, "models.a.defaults.top_p: .* 1"),
         ({"toml": "[models.a]\nsource = 'a'\ndefaults.chat_template_kwargs.tools = 1"}, "tools, which is preheat's"),
-        ({"flags": {"device": "gpuu"}}, "--device: 'gpuu' is not one of auto, gpu, cpu; did you mean gpu"),
+        ({"flags": {"device": "gpuu"}}, "--device: 'gpuu' is not one of auto, cuda, gpu, cpu; did you mean gpu"),
         ({"flags": {"device_cache": "lots"}}, "--device-cache: 'lots' is not a size"),
         ({"flags": {"shared_cache": "localhost:6379"}}, "--shared-cache: write it like valkey://"),
         ({"flags": {"shared_cache": "valkey://host:port"}}, "--shared-cache: write it like valkey://"),

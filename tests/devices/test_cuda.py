@@ -140,12 +140,13 @@ def test_convolutions_agree_with_the_cpu(device, taps):
 
 
 def sample(device, logits, steps):
-    from preheat.devices.cuda.sampling import launch_sampling, read_samples
+    from preheat.devices.cuda.sampling import CudaSampler, read_samples
 
-    tokens = store_of(device, ONE_HEAD).sampled_tokens
-    return read_samples(
-        steps, device.context.start_download(*launch_sampling(device.context, device.upload(logits), steps, tokens))()
-    )
+    sampler = CudaSampler(device.context, store_of(device, ONE_HEAD).sampled_tokens)
+    tensor = device.upload(np.pad(logits, ((0, 1), (0, 0)), constant_values=np.nan))
+    sampler.upload(steps, len(tensor))
+    sampler.launch(tensor)
+    return read_samples(steps, device.context.start_download(*sampler.score(tensor, steps))())
 
 
 @pytest.mark.parametrize("vocabulary", [5, 9001])

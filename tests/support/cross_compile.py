@@ -16,7 +16,8 @@ from preheat.devices.base import Norm
 from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.cuda.context import Card, Context, InterpretedContext
 from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
-from preheat.devices.cuda.sampling import launch_sampling
+from preheat.devices.cuda.linear import CudaMatrix
+from preheat.devices.cuda.sampling import CudaSampler
 from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
 from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
 
@@ -61,8 +62,6 @@ class CompilingContext(InterpretedContext):
 
 def launch_products(device):
     """Launches a product for each choice of tiles, with each of the two largest epilogues."""
-    from preheat.devices.cuda.linear import CudaMatrix
-
     context = device.context
     cases = {
         matmul_tiles(context.card, rows, outputs, inputs): (rows, outputs, inputs)
@@ -95,7 +94,9 @@ def launch_the_rest(device):
     x = step.embed(device.matrix(np.zeros((2, 4096), np.float16)))
     device.rms_norm(step.select_rows(x), Norm(context.empty(4096), 1e-6))
     step.short_conv(context.empty(1, 3 * 2048), 1, context.empty(4, 2048))
-    launch_sampling(context, context.empty(1, 151936), [SamplingStep(151669)], store.sampled_tokens)
+    sampler = CudaSampler(context, store.sampled_tokens)
+    sampler.upload([SamplingStep(151669)], 1)
+    sampler.launch(context.empty(1, 151936))
 
 
 def compiling_device(architecture):

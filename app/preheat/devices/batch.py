@@ -79,6 +79,8 @@ class SequenceChunk(NamedTuple):
     """If set, the device may sample the next token itself, and give that in place of the logits."""
     state_index: int = 0
     """The store keeps the sequence's recurrent state, as it is at `start`, under this index."""
+    wants_hidden_state: bool = True
+    """Unless this is set for some chunk, a device may leave the last hidden states out of the output."""
 
     @property
     def end(self) -> int:
@@ -146,7 +148,7 @@ class Batch:
 
 
 class ModelOutput(NamedTuple):
-    """The output of a step. Each field has an entry for every chunk that wanted logits, in the batch's order."""
+    """The output of a step, with an entry for every chunk that wanted logits, in the batch's order."""
 
     last_hidden_states: Sequence[Floats]
     results: Sequence[ChunkResult]

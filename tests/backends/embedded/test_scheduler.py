@@ -86,7 +86,7 @@ def test_decoding_advances_in_every_step_of_a_long_prefill():
     assert 0 < long.computed < 600
 
 
-@pytest.mark.parametrize(("stalled_seconds", "chunk"), [(0, 256), (0.01, 192), (1, 64)])
+@pytest.mark.parametrize(("stalled_seconds", "chunk"), [(0, 255), (0.01, 191), (1, 64)])
 def test_prefill_gets_less_time_when_decoding_has_stalled_already(stalled_seconds, chunk):
     rig = EngineRig("llama3", CPU, max_batch_tokens=2048)
     decoding = rig.submit(tokens(5), script=range(100))
@@ -174,3 +174,33 @@ def test_pages_are_offloaded_in_a_pause_or_after_a_while_without_one(monkeypatch
     rig.run()
     assert len(ram.table.locations) == 34
     assert starts_offloading(17, 0.03)
+
+
+def test_decoding_goes_on_while_pages_are_offloaded_to_make_room_for_a_long_prompt(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    context = CacheContext()
+    ram = RamTier(context, 1 << 30)
+    rig = EngineRig("qwen3", CPU, pages=270, cache=PrefixCache(context, [ram]))
+    for seed in range(4):
+        earlier = rig.submit([250 + seed, *tokens(1023, seed)])
+        while not earlier.decoder.ending:
+            rig.engine.step()
+    decoding = rig.submit(tokens(5), script=range(100))
+    rig.engine.step()
+    assert len(rig.scheduler.pool.offload.queued) == 256
+
+    read_pages = rig.store.read_pages
+    tokens_at_each_read = []
+
+    def slow_read(*arguments):
+        now[0] += 0.03
+        tokens_at_each_read.append(len(decoding.tokens))
+        return read_pages(*arguments)
+
+    monkeypatch.setattr(rig.store, "read_pages", slow_read)
+    long = rig.submit(tokens(2000, seed=9))
+    while not long.computed:
+        rig.engine.step()
+    assert len(tokens_at_each_read) >= 4
+    assert len(set(tokens_at_each_read)) == len(tokens_at_each_read), "two slow reads came between two tokens"

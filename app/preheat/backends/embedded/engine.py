@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 _Ending = SequenceFinished | RequestError
 _HIDDEN_STATE_DTYPE = "<f4"  # This is how the cache stores a last hidden state.
+# Where steps are shorter than this, a write to each stream in each step would take the host longer than the step.
+_MIN_FLUSH_SECONDS = 0.004
 
 
 class Progress(IntEnum):
@@ -59,9 +61,10 @@ class Engine:
         self.scheduler = scheduler
         self.outbox = outbox
         self._runner = runner
-        self._offload_pacer = OffloadPacer(scheduler.pool)
+        self._offload_pacer = OffloadPacer(scheduler.pool, runs_ahead=runner.runs_ahead)
         self._flight: _Flight | None = None
         self._last_result_at = 0.0
+        self._last_flushed_at = 0.0
 
     def step(self) -> Progress:
         """Admits sequences, loads their pages from lower tiers, computes one batch, and offloads some pages."""
@@ -79,11 +82,13 @@ class Engine:
             self._compute(schedule)
         else:
             self._finish_flight()
-        pacer.note_step(computed=bool(schedule))
+        pacer.note_step(computed=bool(schedule), is_needed=scheduler.needs_offload)
         if not schedule or pacer.is_busy:
             # No next step is about to flush the outbox.
             self.outbox.flush()
-        offloaded = pacer.offload(time.monotonic() - started)
+        offloaded = False
+        if not scheduler.has_followers_to_start:
+            offloaded = pacer.offload(time.monotonic() - started, device_has_work=self._flight is not None)
 
         if loaded or schedule or offloaded:
             return Progress.WORKED
@@ -122,7 +127,10 @@ class Engine:
             self._recover_memory(schedule, error)
             return
         self._finish_flight()
-        self.outbox.flush()  # The event loop sends the last step's text while the device computes this step.
+        # The event loop sends the last step's text while the device computes this step.
+        if not self._runner.runs_ahead or submitted_at - self._last_flushed_at > _MIN_FLUSH_SECONDS:
+            self._last_flushed_at = submitted_at
+            self.outbox.flush()
 
         self._flight = _Flight(chunks, leases, pending, submitted_at)
         if self._runner.runs_ahead and _can_be_followed(self._flight):
@@ -142,7 +150,7 @@ class Engine:
         self.scheduler.record_step(schedule, self._last_result_at - started)
 
         sampled = [sequence for sequence, chunk in flight.chunks.items() if chunk.wants_logits]
-        hidden_states = dict(zip(sampled, output.last_hidden_states, strict=True))
+        hidden_states = dict(zip(sampled, output.last_hidden_states, strict=False))
         results = dict(zip(sampled, output.results, strict=True))
         running = [sequence for sequence in flight.chunks if not flight.leases[sequence].released]
         endings = self._append_tokens({sequence: results[sequence] for sequence in running if sequence in results})

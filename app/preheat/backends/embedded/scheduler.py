@@ -14,7 +14,7 @@ from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
 from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
-from preheat.kv_layout import PAGE_SIZE
+from preheat.kv_layout import PAGE_SIZE, pages_for
 from preheat.utils.throughput import Throughput
 
 Schedule = dict[EngineSequence, int]
@@ -24,6 +24,7 @@ Schedule = dict[EngineSequence, int]
 _MAX_STALL_SECONDS = 0.03
 _MIN_CHUNK_TOKENS = 64  # A smaller chunk is inefficient, and tells little about the speed of prefill.
 _HEAVY_CONTEXT_TOKENS = 8192  # At this context, a token's attention costs about as much as the rest of its work.
+_MAX_OFFLOAD_WAIT_SECONDS = 5.0
 _MIN_SHRUNK_TOKENS = 16
 _SHRUNK_SECONDS = 60.0
 
@@ -38,6 +39,8 @@ class Scheduler:
         self.running: dict[EngineSequence, Lease | PendingLoad] = {}
         """These sequences hold pages. The oldest comes first."""
         self.preemptions = 0
+        self.needs_offload = False
+        """This is true if the latest `admit` left a sequence waiting until more pages have been offloaded."""
         self._cache = cache
         self._store = store
         self._max_batch_tokens = max_batch_tokens
@@ -60,6 +63,12 @@ class Scheduler:
     def leases(self) -> dict[EngineSequence, Lease]:
         """These are the running sequences that can compute, since they wait for no lower tier."""
         return {sequence: hold for sequence, hold in self.running.items() if isinstance(hold, Lease)}
+
+    @property
+    def has_followers_to_start(self) -> bool:
+        """Says whether a waiting sequence's leader has computed their prefix, so that the next `admit` starts it."""
+        leaders = [sequence.leader for queue in self._waiting.values() for sequence in queue if sequence.leader]
+        return any(leader.computed >= shared for leader, shared in leaders)
 
     def add(self, sequence: EngineSequence) -> None:
         self._exchanges[sequence] = self._cache.open_exchange(sequence.namespace, sequence.tokens)
@@ -97,6 +106,7 @@ class Scheduler:
         A sequence may overtake one that does not fit if it is at most half as long. It gives its room back when that
         one's wait is over.
         """
+        self.needs_offload = False
         if not self._waiting:
             return
         running_by_tenant = Counter(sequence.tenant for sequence in self.running)
@@ -108,7 +118,7 @@ class Scheduler:
             if not untried[tenant]:
                 del untried[tenant]
             too_long_to_overtake = bool(blocked) and 2 * len(sequence.tokens) > len(blocked[-1].tokens)
-            if too_long_to_overtake or self._waits_for_leader(sequence):
+            if too_long_to_overtake or self._waits_for_leader(sequence) or self._waits_for_offload(sequence):
                 continue
             if self._start_by_making_room(sequence, running_by_tenant):
                 running_by_tenant[tenant] += 1
@@ -158,7 +168,8 @@ class Scheduler:
         if time.monotonic() < self._shrunk_until:
             budget = min(budget, self._shrunk_prefill)
         if decodes:
-            budget = min(budget, self._prefill_tokens_within(_MAX_STALL_SECONDS - stalled_seconds, prefills))
+            rows = self._rows_within(_MAX_STALL_SECONDS - stalled_seconds, prefills)
+            budget = min(budget, max(rows - len(decodes), min(_MIN_CHUNK_TOKENS, self._max_batch_tokens // 4)))
         return decodes | _share_between_tenants(list(prefills.values()), budget)
 
     def record_step(self, schedule: Schedule, seconds: float) -> None:
@@ -185,14 +196,16 @@ class Scheduler:
                 [(largest_tenant, _)] = self.pool.in_use.most_common(1)
                 self._preempt(self._newest_of(largest_tenant))
 
-    def _prefill_tokens_within(self, seconds: float, prefills: dict[str, list[EngineSequence]]) -> int:
-        """Returns how much prefill takes about so long: in whole chunks, at least one, and up to a quarter batch."""
+    def _rows_within(self, seconds: float, prefills: dict[str, list[EngineSequence]]) -> int:
+        """Returns how many rows a step with these prefills computes in about so long, in whole tiles of a GPU.
+
+        An estimate can be far too low, so beyond a quarter of a batch only half of the time is planned for.
+        """
         highest_cost = max(_token_cost(sequence) for sequences in prefills.values() for sequence in sequences)
         seconds_per_token = self._prefill_speed.seconds_for(highest_cost)
-        chunks = 1
-        if seconds_per_token:
-            chunks = max(int(seconds / seconds_per_token) // _MIN_CHUNK_TOKENS, 1)
-        return min(chunks * _MIN_CHUNK_TOKENS, self._max_batch_tokens // 4)
+        rows = int(seconds / seconds_per_token) if seconds_per_token else 0
+        rows = min(rows, max(self._max_batch_tokens // 4, rows // 2))
+        return rows - rows % (_MIN_CHUNK_TOKENS if rows < 4 * _MIN_CHUNK_TOKENS else 2 * _MIN_CHUNK_TOKENS)
 
     def _waits_for_leader(self, sequence: EngineSequence) -> bool:
         """Returns whether a sequence should wait, since a running one is computing a prefix that they share."""
@@ -213,6 +226,26 @@ class Scheduler:
         if self.pool.state_pool:
             leader.checkpoint_positions.add(shared)
         return True
+
+    def _waits_for_offload(self, sequence: EngineSequence) -> bool:
+        """Returns whether a prompt should wait, since its room is in pages that have yet to be offloaded.
+
+        Evicting those would offload them all at once, which for a long prompt stalls decoding for up to seconds.
+        """
+        pool = self.pool
+        unused = pool.store.pages - pool.in_use.total()
+        ready = unused - len(pool.offload.queued) - len(self.running)  # Each running sequence may need another page.
+        needed = pages_for(len(sequence.tokens))
+        is_decoding = any(len(other.tokens) > other.prompt_length for other in self.running)
+        if needed <= ready or not pool.offload.queued or not is_decoding:
+            return False
+        needed -= self._cache.resumable(pool, sequence.namespace, sequence.tokens) // PAGE_SIZE
+        if needed <= max(ready, pool.layout.run_pages) or needed > unused:
+            return False
+        sequence.wanted_room_at = sequence.wanted_room_at or time.monotonic()
+        waits = time.monotonic() - sequence.wanted_room_at < _MAX_OFFLOAD_WAIT_SECONDS
+        self.needs_offload |= waits
+        return waits
 
     def _possible_leaders(self, sequence: EngineSequence) -> dict[EngineSequence, int]:
         """Finds the namespace's sequences that are still prefilling a shared prefix, each with that prefix's length."""

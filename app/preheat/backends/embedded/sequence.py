@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from preheat.cache import Lease, LookupResult, WriteOptions
 from preheat.devices.batch import SequenceChunk, pending_token
@@ -49,6 +49,8 @@ class EngineSequence:
 
         self.leader: tuple[EngineSequence, int] | None = None
         """If this sequence waits for another to compute its prefix, this is that sequence and the prefix's length."""
+        self.wanted_room_at: float | None = None
+        """Since this time, the sequence has waited for pages to be offloaded, so that they can be evicted."""
         self.waiting_for: set[EngineSequence] = set()
         """These sequences were running when this one found no room."""
         self.overtakers: set[EngineSequence] = set()
@@ -72,13 +74,16 @@ class EngineSequence:
     def next_chunk(self, tokens: int, lease: Lease) -> SequenceChunk:
         """Returns the next so many tokens that are neither computed nor in flight, as a part of a batch."""
         start = self.computed + self.in_flight
-        if self.logit_row is not None:
-            sampling = self.decoder.following_sampling_step
-            return SequenceChunk([pending_token(self.logit_row)], start, lease.pages, True, sampling, self.state_index)
         end = start + tokens
-        wants_logits = end == len(self.tokens)
-        sampling = self.decoder.sampling_step if wants_logits else None
-        return SequenceChunk(self.tokens[start:end], start, lease.pages, wants_logits, sampling, self.state_index)
+        wants_logits = end == self.length
+        if self.logit_row is not None:
+            new_tokens: Sequence[int] = [pending_token(self.logit_row)]
+            sampling = self.decoder.following_sampling_step
+        else:
+            new_tokens = self.tokens[start:end]
+            sampling = self.decoder.sampling_step if wants_logits else None
+        ends_prompt = end == self.prompt_length
+        return SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, self.state_index, ends_prompt)
 
     def limit_to_next_checkpoint(self, tokens: int) -> int:
         """Shortens a chunk so that it passes no cut, since a checkpoint can be taken only at the end of a step."""

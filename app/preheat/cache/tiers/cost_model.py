@@ -51,14 +51,20 @@ class CostModel:
 
 
 def reads_from_fastest_tiers(tiers: Sequence[AnyTier], nodes: Sequence[Node], layout: RowLayout) -> list[TierRead]:
-    """Returns the reads that fetch each of these consecutive pages from the first tier that has it."""
-    if not nodes:
+    """Returns the reads that fetch each of these consecutive pages from the first tier that has it.
+
+    They end before a page that no tier has, such as one that is only in the pool of another model with these weights.
+    """
+    if not tiers:
         return []
     fastest, *slower = tiers
     reads = []
     for is_held, group in groupby(nodes, fastest.table.locations.__contains__):
         run = list(group)
-        reads += fastest.reads(run, layout) if is_held else reads_from_fastest_tiers(slower, run, layout)
+        run_reads = fastest.reads(run, layout) if is_held else reads_from_fastest_tiers(slower, run, layout)
+        reads += run_reads
+        if not run_reads or run_reads[-1].nodes[-1] is not run[-1]:
+            break
     return reads
 
 

@@ -16,7 +16,8 @@ from preheat.utils.memory import available_memory
 
 Tensor: TypeAlias = Any
 """This is a `torch.Tensor`, on the card unless its name says otherwise."""
-Replay = Callable[[], Tensor]
+Launches = Callable[[], object]
+"""Calling it queues some kernels."""
 
 _LEAST_CAPABILITY = (8, 0)
 _HOPPER = (9, 0)
@@ -151,23 +152,19 @@ class Context:
         """Returns a pool from which graphs that never run at the same time can all take their tensors."""
         return torch.cuda.graph_pool_handle()
 
-    def capture(self, compute: Replay, graph_memory: Any) -> Replay:
-        """Records the launches of `compute` as a CUDA graph, without running them. Its kernels must have run before.
+    def capture(self, launch: Launches, graph_memory: Any) -> Launches:
+        """Records launches as a CUDA graph, without running them, and returns a function that replays the graph.
 
-        Calling the result runs them again, on the same memory, and returns the same tensor.
+        The kernels must have run before. Every replay has the same grids and arguments, and so the same memory.
         """
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
             graph.capture_begin(graph_memory, capture_error_mode="thread_local")
             try:
-                result = compute()
+                launch()
             finally:
                 graph.capture_end()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
+        replay: Launches = graph.replay
         return replay
 
     @cached_property
@@ -197,5 +194,5 @@ class InterpretedContext(Context):
     def new_graph_memory(self) -> None:
         pass
 
-    def capture(self, compute: Replay, graph_memory: Any) -> Replay:
-        return compute
+    def capture(self, launch: Launches, graph_memory: Any) -> Launches:
+        return launch

@@ -1,28 +1,24 @@
-"""Runs a model's layers from CUDA graphs, and samples on the card."""
+"""Runs a model from CUDA graphs, and samples on the card."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 from preheat.devices.base import Launcher, Stages
-from preheat.devices.batch import Batch, ModelOutput, PendingOutput
-from preheat.devices.cuda.context import Replay, Tensor, cuda_errors
+from preheat.devices.batch import Batch, ModelOutput, PendingOutput, SamplingStep
+from preheat.devices.cuda.context import Launches, Tensor, cuda_errors
 from preheat.devices.cuda.plan import Layout
-from preheat.devices.cuda.sampling import launch_sampling, read_samples
+from preheat.devices.cuda.sampling import CudaSampler, read_samples
 from preheat.devices.cuda.step import CudaStep
 from preheat.devices.cuda.store import CudaStore
 
 
-class _Graph(NamedTuple):
-    layout: Layout
-    replay: Replay
-
-
 class CudaLauncher(Launcher):
-    """Pads each batch to one of a few sizes, and has a graph for each, which the first batch of that size captures.
+    """Pads each batch to one of a few sizes, and has graphs for each, which the first batch of that size captures.
 
-    Launching a step's kernels one by one takes the host longer than the card needs for a short step. A graph's tensors
-    are allocated when it is captured, so after the warm-up the layers need no further memory.
+    Launching a step's kernels one by one takes the host longer than the card needs for a short step. One graph runs the
+    layers, and a second the head and the sampling, so that a grammar's mask can be computed while the first runs. A
+    graph's tensors are allocated when it is captured, so after the warm-up a usual step needs no further memory.
     """
 
     runs_ahead = True
@@ -32,41 +28,62 @@ class CudaLauncher(Launcher):
         self._store = store
         self._context = store.context
         self._graph_rows = graph_rows
-        self._max_sequences = max_sequences
-        self._graphs: dict[int, _Graph] = {}
+        self._layouts = {rows: store.planner.layout(rows, min(rows, max_sequences)) for rows in graph_rows}
+        self._sampler = CudaSampler(store.context, store.sampled_tokens)
         self._graph_memory = store.context.new_graph_memory()
+        self._layer_graphs: dict[int, Launches] = {}
+        self._sampling_graphs: dict[int, Launches] = {}
+        self._max_sequences = max_sequences
+        self._last_hidden_states: Tensor = None  # The layers leave them here, followed by padding.
 
     @cuda_errors
     def submit(self, batch: Batch) -> PendingOutput:
-        context = self._context
-        logit_rows = len(batch.logit_rows)
-        last_hidden_states = self._run_layers(batch)[:logit_rows]
-        logits = self._model.logits(last_hidden_states)
+        layout = self._layouts[self._padded(len(batch.tokens))]
+        self._store.upload_plan(batch, layout)
+        self._replay(self._layer_graphs, layout.rows, partial(self._launch_layers, layout))
+
+        last_hidden_states = self._last_hidden_states[: len(batch.logit_rows)]
         steps = batch.sampling_steps
-        results = launch_sampling(context, logits, steps, self._store.sampled_tokens) if steps else [logits]
-        pending_read = context.start_download(last_hidden_states, *results)
+        results = self._sample(steps) if steps else [self._model.logits(last_hidden_states)]
+        hidden_states = [last_hidden_states] if any(chunk.wants_hidden_state for chunk in batch.chunks) else []
+        pending_read = self._context.start_download(*hidden_states, *results)
 
         def collect() -> ModelOutput:
-            hidden_rows, *arrays = pending_read()
-            return ModelOutput(list(hidden_rows), read_samples(steps, arrays) if steps else list(arrays[0]))
+            arrays = pending_read()
+            hidden_rows = list(arrays.pop(0)) if hidden_states else []
+            return ModelOutput(hidden_rows, read_samples(steps, arrays) if steps else list(arrays[0]))
 
         return PendingOutput(collect)
 
-    def _run_layers(self, batch: Batch) -> Tensor:
-        """Returns the last hidden states of the logit rows, followed by padding. The next step may overwrite them."""
-        store = self._store
-        rows = self._graph_rows[bisect_left(self._graph_rows, len(batch.tokens))]
-        if graph := self._graphs.get(rows):
-            store.upload_plan(batch, graph.layout)
-            return graph.replay()
+    def _sample(self, steps: Sequence[SamplingStep]) -> list[Tensor]:
+        """Runs the head and samples. Returns the tensors that `read_samples` needs."""
+        rows = self._padded(len(steps))
+        self._sampler.upload(steps, rows)
+        if all(step.top_logprobs is None for step in steps):
+            self._replay(self._sampling_graphs, rows, partial(self._launch_head, rows))
+            return [self._store.sampled_tokens[: len(steps)]]
+        # A graph keeps no logits, since each size would need memory of its own for them.
+        return self._sampler.score(self._launch_head(rows), steps)
 
-        layout = store.planner.layout(rows, min(rows, self._max_sequences))
-        store.upload_plan(batch, layout)
-        model, step = self._model, CudaStep(store, layout)
+    def _launch_layers(self, layout: Layout) -> None:
+        step = CudaStep(self._store, layout)
+        result = self._model.forward(self._model.embed(step), step)
+        if self._last_hidden_states is None:
+            self._last_hidden_states = self._context.zeros(self._max_sequences, result.shape[1])
+        self._last_hidden_states[: len(result)] = result
 
-        def run_layers() -> Tensor:
-            return model.forward(model.embed(step), step)
+    def _launch_head(self, rows: int) -> Tensor:
+        logits = self._model.logits(self._last_hidden_states[:rows])
+        self._sampler.launch(logits)
+        return logits
 
-        last_hidden_states = run_layers()  # This compiles the kernels, which cannot be done during a capture.
-        self._graphs[rows] = _Graph(layout, self._context.capture(run_layers, self._graph_memory))
-        return last_hidden_states
+    def _replay(self, graphs: dict[int, Launches], rows: int, launch: Launches) -> None:
+        """Runs the launches: from their graph if there is one, and else one by one, after which it captures them."""
+        if rows in graphs:
+            graphs[rows]()
+        else:
+            launch()  # This compiles the kernels, which cannot be done during a capture.
+            graphs[rows] = self._context.capture(launch, self._graph_memory)
+
+    def _padded(self, rows: int) -> int:
+        return self._graph_rows[bisect_left(self._graph_rows, rows)]

@@ -83,7 +83,7 @@ class Projector:
         if not rows:
             return result
         tiles = matmul_tiles(context.card, rows, outputs, inputs)
-        count = tiles.count(rows, outputs)
+        count = tiles.count_for(rows, outputs)
         constants = {
             "GATED": matrix.gated,
             "ACTIVATION": activation,
@@ -97,19 +97,9 @@ class Projector:
         if tiles.uses_tma:
             x_blocks = TensorDescriptor.from_tensor(x, [tiles.rows, tiles.inputs])
             weight_blocks = TensorDescriptor.from_tensor(matrix.weights, [tiles.outputs, tiles.inputs])
-            grid = (min(count, context.card.multiprocessors) if tiles.flatten else count,)
-            context.launch(
-                matmul_with_tma,
-                grid,
-                x_blocks,
-                weight_blocks,
-                *epilogue,
-                rows,
-                outputs,
-                inputs,
-                FLATTEN=tiles.flatten,
-                **constants,
-            )
+            grid = (min(count, context.card.multiprocessors),)
+            arguments: tuple[object, ...] = (x_blocks, weight_blocks, *epilogue, rows, outputs, inputs)
+            context.launch(matmul_with_tma, grid, *arguments, **constants)
         else:
             partial_sums = context.empty(count, tiles.splits, tiles.rows, tiles.outputs) if tiles.splits > 1 else None
             arguments = (x, matrix.weights, *epilogue, partial_sums, self._arrivals, rows, outputs, inputs)

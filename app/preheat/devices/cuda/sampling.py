@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
+from preheat.devices.base import MAX_BIASES
 from preheat.devices.batch import SamplingStep, ScoredToken, TokenSet
 from preheat.devices.cuda.context import Context, Tensor
 from preheat.devices.cuda.kernels.sampling import RECORD, sample
@@ -17,29 +18,43 @@ _MAX_BLOCK_TOKENS = 8192
 _TOKENS_PER_WARP = 512
 
 
-def launch_sampling(context: Context, logits: Tensor, steps: Sequence[SamplingStep], tokens: Tensor) -> list[Tensor]:
-    """Samples from the first rows of the logits into `tokens`. Returns the tensors that `read_samples` needs."""
-    rows = len(steps)
-    width = logits.shape[1]
-    block = min(next_power_of_2(width), _MAX_BLOCK_TOKENS)
-    scratch = context.empty(rows, cdiv(width, block) * block)
-    words = context.upload_words(_pack(steps))
-    warps = max(block // _TOKENS_PER_WARP, 1)
-    context.launch(sample, (rows,), logits, words, scratch, tokens, WIDTH=width, BLOCK=block, num_warps=warps)
-    del scratch
+class CudaSampler:
+    """Samples for one model. The steps go to the card apart from the launch, which a graph can therefore replay."""
 
-    tokens = tokens[:rows]
-    top_counts = [step.top_logprobs for step in steps if step.top_logprobs is not None]
-    if not top_counts:
-        return [tokens]
-    vocabulary = steps[0].vocabulary  # The steps of one model agree on it.
-    logprobs = torch.log_softmax(logits[:rows, :vocabulary], dim=1)
-    chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
-    return [tokens, chosen, *logprobs.topk(min(max(top_counts), vocabulary))]
+    def __init__(self, context: Context, tokens: Tensor) -> None:
+        """Each launch writes its rows' tokens to the start of `tokens`."""
+        self._context = context
+        self._tokens = tokens
+        self._words: Tensor = None
+
+    def upload(self, steps: Sequence[SamplingStep], rows: int) -> None:
+        """Sets the steps of the next launch, whose logits have so many rows, padding included."""
+        if self._words is None:
+            set_words = cdiv(steps[0].vocabulary, _WORD_BYTES * 8)  # The steps of one model agree on the vocabulary.
+            words_per_row = RECORD.size // _WORD_BYTES + 2 * MAX_BIASES + 2 * set_words
+            self._words = self._context.zeros(len(self._tokens) * words_per_row, dtype=torch.int32)
+        self._context.upload_words(_pack(steps, rows), self._words)
+
+    def launch(self, logits: Tensor) -> None:
+        rows, width = logits.shape
+        block = min(next_power_of_2(width), _MAX_BLOCK_TOKENS)
+        scratch = self._context.empty(rows, cdiv(width, block) * block)
+        arguments = (logits, self._words, scratch, self._tokens)
+        warps = max(block // _TOKENS_PER_WARP, 1)
+        self._context.launch(sample, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=warps)
+
+    def score(self, logits: Tensor, steps: Sequence[SamplingStep]) -> list[Tensor]:
+        """Returns the tokens that were sampled from these logits, their logprobs, and the top logprobs and tokens."""
+        tokens = self._tokens[: len(steps)]
+        vocabulary = steps[0].vocabulary
+        logprobs = torch.log_softmax(logits[: len(steps), :vocabulary], dim=1)
+        chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
+        top_count = max(step.top_logprobs or 0 for step in steps)
+        return [tokens, chosen, *logprobs.topk(min(top_count, vocabulary))]
 
 
 def read_samples(steps: Sequence[SamplingStep], arrays: list[Any]) -> list[int | ScoredToken]:
-    """Returns each row's token, with its logprobs if its step asks for them, from the downloaded tensors."""
+    """Returns each row's token, with its logprobs if its step asks for them, from the downloaded tokens or `score`."""
     samples: list[int | ScoredToken] = arrays[0].view(np.uint32).tolist()
     if len(arrays) > 1:
         chosen, top_logprobs, top_tokens = (values.tolist() for values in arrays[1:])
@@ -50,9 +65,9 @@ def read_samples(steps: Sequence[SamplingStep], arrays: list[Any]) -> list[int |
     return samples
 
 
-def _pack(steps: Sequence[SamplingStep]) -> bytearray:
-    """Returns the kernel's words. A grammar's mask is computed here, while the card runs the layers."""
-    words = bytearray(len(steps) * RECORD.size)
+def _pack(steps: Sequence[SamplingStep], rows: int) -> bytearray:
+    """Returns the kernel's words. A row of padding has a record of zeros, and so no token to choose from."""
+    words = bytearray(rows * RECORD.size)
 
     def append(data: bytes) -> int:
         start = len(words) // _WORD_BYTES
@@ -61,7 +76,7 @@ def _pack(steps: Sequence[SamplingStep]) -> bytearray:
 
     for row, step in enumerate(steps):
         biases_at = append(array("i", step.bias).tobytes() + array("f", step.bias.values()).tobytes())
-        allowed_at = 0 if step.allowed is None else append(_as_bits(step.allowed()))
+        allowed_at = 0 if step.allowed is None else append(_as_bits(step.allowed()[: step.vocabulary]))
         seen_at = 0 if step.seen is None else append(_as_bits(step.seen))
         integers = (step.vocabulary, step.top_k, len(step.bias), biases_at, allowed_at, seen_at)
         floats = (step.temperature, step.top_p, step.min_p, step.uniform, step.repetition_penalty)

@@ -72,7 +72,6 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
             num_warps=layout.tiles.warps,
             num_stages=layout.tiles.stages,
             maxnreg=layout.tiles.registers,
-            MODE=layout.tiles.mode,
         )
         context.launch(
             merge_splits,

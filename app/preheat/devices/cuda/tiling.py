@@ -27,9 +27,8 @@ class MatmulTiles(NamedTuple):
     """Loads run this many blocks ahead of the arithmetic, each in shared memory of its own."""
     splits: int = 1
     uses_tma: bool = False
-    flatten: bool = False
 
-    def count(self, rows: int, outputs: int) -> int:
+    def count_for(self, rows: int, outputs: int) -> int:
         """Returns how many tiles a result of this shape has."""
         return int(cdiv(rows, self.rows) * cdiv(outputs, self.outputs))
 
@@ -44,7 +43,6 @@ class AttentionTiles(NamedTuple):
     stages: int
     programs_per_multiprocessor: int
     """Keys are split until there are about this many."""
-    mode: int = 0
 
     @property
     def registers(self) -> int:
@@ -77,21 +75,23 @@ def matmul_tiles(card: Card, rows: int, outputs: int, inputs: int) -> MatmulTile
     """Returns the tiles for a product. They depend on the rows only as rounded up to 16, or to a multiple of 64."""
     if rows <= _FEW_ROWS.rows:
         # Reading the weights is all that takes time, and that is at full speed once most multiprocessors take part.
-        count = _FEW_ROWS.count(rows, outputs)
+        count = _FEW_ROWS.count_for(rows, outputs)
         splits = next((splits for splits in _SPLITS if count * splits > card.multiprocessors * 0.7), _SPLITS[-1])
         tiles = _FEW_ROWS._replace(splits=splits)
     else:
         estimates = {}
         for candidate, splits in product(_CANDIDATES, _SPLITS):
-            waves = cdiv(candidate.tiles.count(rows, outputs) * splits, card.multiprocessors)
+            waves = cdiv(candidate.tiles.count_for(rows, outputs) * splits, card.multiprocessors)
             program = candidate.for_1024_inputs * inputs / splits / 1024 + candidate.to_start_and_store
             if splits == 1 or waves == 1:
                 adding = candidate.to_add_splits if splits > 1 else 0
                 estimates[candidate.tiles._replace(splits=splits)] = waves * program + adding
         tiles = min(estimates, key=estimates.__getitem__)
-    if card.is_hopper:
-        return tiles._replace(uses_tma=rows > 16 and tiles.splits == 1)
-    return tiles._replace(inputs=tiles.inputs // 2)
+    if not card.is_hopper:
+        return tiles._replace(inputs=tiles.inputs // 2)
+    if tiles.rows == 128 and tiles.splits == 1:
+        return tiles._replace(uses_tma=True, stages=max(tiles.stages, 4))
+    return tiles
 
 
 def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:
@@ -99,11 +99,15 @@ def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:
     height = 16 if queries <= 16 else 64
     if head_size > 128:
         return AttentionTiles(height, 32, warps=4, stages=2, programs_per_multiprocessor=1)
+    keys = 64 if head_size <= 64 else 32
     if not card.is_hopper:
-        return AttentionTiles(height, 64 if head_size <= 64 else 32, warps=4, stages=5, programs_per_multiprocessor=2)
-    if queries > 512:
-        if head_size <= 64:
-            return AttentionTiles(128, 64, warps=8, stages=5, programs_per_multiprocessor=2)
-        return AttentionTiles(128, 128, warps=8, stages=3, programs_per_multiprocessor=1)
-    programs = 3 if head_size <= 64 and height == 64 else 2
-    return AttentionTiles(height, 64, warps=4, stages=5, programs_per_multiprocessor=programs)
+        return AttentionTiles(height, keys, warps=4, stages=3, programs_per_multiprocessor=2)
+    if queries <= 16:
+        return AttentionTiles(16, 64, warps=4, stages=3, programs_per_multiprocessor=2)
+    if queries <= 32:
+        return AttentionTiles(64, keys, warps=4, stages=3, programs_per_multiprocessor=3)
+    if queries <= 512:
+        return AttentionTiles(64, 2 * keys, warps=4, stages=3, programs_per_multiprocessor=2)
+    if head_size <= 64:
+        return AttentionTiles(128, 64, warps=4, stages=3, programs_per_multiprocessor=2)
+    return AttentionTiles(128, 128, warps=8, stages=3, programs_per_multiprocessor=1)

@@ -51,7 +51,8 @@ def prompt_body(engine_request: EngineRequest) -> dict[str, Any]:
     """
     conversation = engine_request.conversation
     if not (engine_request.is_parsed_by_engine and conversation):
-        return {"prompt": engine_request.tokens, "return_tokens": True, "preserved_tokens": engine_request.markers}
+        tokens = list(engine_request.tokens)
+        return {"prompt": tokens, "return_tokens": True, "preserved_tokens": engine_request.markers}
     constraint = engine_request.request.constraint
     body = messages_body(engine_request.adapt(conversation))
     body["timings_per_token"] = True  # only then does each chunk say how many tokens have been generated

@@ -30,7 +30,6 @@ def _attend_to_keys(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a range of keys, which starts with a page, to an online softmax in base 2.
 
@@ -39,20 +38,17 @@ def _attend_to_keys(
     """
     in_block = tl.arange(0, KEYS)
     dimension = tl.arange(0, queries.shape[1])[None, :]
-    next_page = tl.load(page_table + first_key // PAGE_SIZE + in_block // PAGE_SIZE, first_key + in_block < end_key, 0)
+    pages = page_table + in_block // PAGE_SIZE
+    next_page = tl.load(pages + first_key // PAGE_SIZE, first_key + in_block < end_key, 0)
     for block_start in range(first_key, end_key, KEYS):
         key = block_start + in_block
-        pages = page_table + block_start // PAGE_SIZE + in_block // PAGE_SIZE
+        # With the page numbers read a block ahead, Triton can start the loads of the keys early too.
+        page = next_page
+        next_page = tl.load(pages + (block_start + KEYS) // PAGE_SIZE, key + KEYS < end_key, 0)
         exists = dimension < HEAD_SIZE
         if MASKED:
             # A page's unused slots hold whatever its last owner left, which may not even be numbers.
-            page = tl.load(pages, key < end_key, 0)
             exists = exists & (key < end_key)[:, None]
-        else:
-            page = tl.load(pages)
-        if MODE:
-            page = next_page
-            next_page = tl.load(pages + KEYS // PAGE_SIZE, key + KEYS < end_key, 0)
         offsets = ((page * (KV_HEADS * PAGE_SIZE) + in_block % PAGE_SIZE) * HEAD_SIZE)[:, None] + dimension
 
         scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, exists, 0.0)))
@@ -89,7 +85,6 @@ def _attend_in_tile(
     PADDED_HEAD_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    MODE: tl.constexpr,
 ) -> None:
     """Computes one tile for this program's KV head. `tile` points to the fields of plan.py's `_Tile`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -122,13 +117,13 @@ def _attend_in_tile(
         masked_from = first_key + seen_by_all // KEYS * KEYS
         weighted, total, peak = _attend_to_keys(
             weighted, total, peak, queries, positions, keys, values, page_table, first_key, masked_from, scale,
-            False, WINDOW, KV_HEADS, HEAD_SIZE, KEYS, MODE,
+            False, WINDOW, KV_HEADS, HEAD_SIZE, KEYS,
         )  # fmt: skip
     else:
         masked_from = tl.maximum(first_key, least_position + 1 - WINDOW) // PAGE_SIZE * PAGE_SIZE
     weighted, total, peak = _attend_to_keys(
         weighted, total, peak, queries, positions, keys, values, page_table, masked_from, end_key, scale,
-        True, WINDOW, KV_HEADS, HEAD_SIZE, KEYS, MODE,
+        True, WINDOW, KV_HEADS, HEAD_SIZE, KEYS,
     )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)  # A query may see none of a split's keys.
@@ -160,7 +155,6 @@ def attend(
     PADDED_HEAD_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    MODE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Computes all of the plan's tiles, of at most QUERIES each, on a grid of (KV_HEADS, any number).
@@ -173,12 +167,12 @@ def attend(
         if QUERIES == _FEW_QUERIES or tl.load(tile) > _FEW_QUERIES:
             _attend_in_tile(
                 tile, plan, positions, queries, keys, values, result, splits, split_weights, scale,
-                WINDOW, HEADS, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE, QUERIES, KEYS, MODE,
+                WINDOW, HEADS, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE, QUERIES, KEYS,
             )  # fmt: skip
         else:
             _attend_in_tile(
                 tile, plan, positions, queries, keys, values, result, splits, split_weights, scale,
-                WINDOW, HEADS, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE, _FEW_QUERIES, KEYS, MODE,
+                WINDOW, HEADS, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE, _FEW_QUERIES, KEYS,
             )  # fmt: skip
 
 

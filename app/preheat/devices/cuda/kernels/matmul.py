@@ -21,7 +21,8 @@ def _tile_position(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tenso
 @triton.jit
 def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns a tile's left and right columns."""
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+    left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+    return left, right
 
 
 @triton.jit
@@ -136,7 +137,6 @@ def matmul_with_tma(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    FLATTEN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Computes what `matmul` does, for many rows, on a card with a tensor memory accelerator (TMA).
@@ -146,7 +146,7 @@ def matmul_with_tma(
     wait_for_inputs(PDL)
     row_tiles = tl.cdiv(rows, ROWS)
     column_tiles = tl.cdiv(outputs, OUTPUTS)
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = _tile_position(tile, row_tiles, column_tiles)
         sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for block in range(tl.cdiv(inputs, INPUTS)):
