@@ -7,10 +7,13 @@ import pytest
 
 from preheat.api.openai.chat import ChatTranslator
 from preheat.api.translator import TranslatorInput
+from preheat.chat import Conversation
 from preheat.errors import InvalidRequest, StartupError
 from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
 from preheat.frontend.text_model import read_text_model
+from preheat.text.formats.history import HistoryShape
+from preheat.text.message_order import Shape, fit_roles
 from preheat.text.template import ChatTemplate
 from tests.support.chat import ask, cached, fresh_key, prompt_tokens
 from tests.support.gguf_files import write_tiny
@@ -107,6 +110,19 @@ def test_a_later_system_message_leaves_the_earlier_turns_as_they_were(renderer_w
 def test_messages_stay_as_they_are_for_a_template_that_takes_them(renderer_with, order):
     conversation = conversation_for(order)
     assert renderer_with(makers_template("qwen3")).adapt(conversation) == conversation
+
+
+@pytest.mark.parametrize("order", ["uaau", "uact"])
+def test_joined_replies_keep_the_shape_in_which_the_template_takes_reasoning_and_calls(order):
+    shape = HistoryShape(reasoning_field="thinking", has_text_arguments=True)
+    messages = fields_for(order)["messages"]
+    messages[1]["reasoning_content"] = "Hmm"
+    shaped = shape.adapt(conversation_for(order, messages=messages).messages)
+    joined = fit_roles(shaped, lambda tried: tried is not Shape.ASSISTANT_AFTER_ASSISTANT)
+    reply = ChatTemplate("", {}).variables(Conversation(joined))["messages"][1]
+    assert (reply["content"], reply["thinking"]) == ("Text1x\n\nText2x", "Hmm")
+    arguments = [call["function"]["arguments"] for call in reply.get("tool_calls", ())]
+    assert arguments == order.count("c") * ['{"city": "City0x"}']
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama3_1"])

@@ -36,12 +36,9 @@ def join_messages(messages: Sequence[Message], separator: str = PARAGRAPH_BREAK)
             joined_length = start + len(message.content)
         text_parts += (TextPart(start + part.start, start + part.end, part.source) for part in message.text_parts)
     has_media = any(message.parts for message in messages)
-    first = messages[0]
-    return Message(
-        first.role,
-        separator.join(texts),
-        name=first.name,
-        tool_call_id=first.tool_call_id,
+    return replace(  # this keeps the first's class too, which may say how a template wants the fields
+        messages[0],
+        content=separator.join(texts),
         text_parts=tuple(text_parts),
         parts=tuple(part for message in messages for part in _as_parts(message)) if has_media else (),
         reasoning=separator.join(message.reasoning for message in messages if message.reasoning) or None,
