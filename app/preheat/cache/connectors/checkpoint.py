@@ -52,6 +52,8 @@ class CheckpointConnector(PagedConnector):
                     return None
                 pages = match.nodes[: checkpoint.position // PAGE_SIZE]
                 load = self._load_of(pages, checkpoint)
+                if len(load.nodes) < len(pages) + len(checkpoint.parts):  # It is indexed before it is written.
+                    continue
                 reading_seconds = sum(read.seconds for read in load.reads)
                 if held is None or self._cost_model.favour_loading(load.size, load.length - held, reading_seconds):
                     self._touch(pages)
