@@ -14,6 +14,7 @@ from preheat.backends.llamacpp.slots.save_policy import MIN_IDLE_SECONDS
 from tests.support.chat import (
     ask,
     cached,
+    explain,
     fresh_key,
     open_stream,
     payloads,
@@ -28,7 +29,7 @@ from tests.support.gguf_files import convert, write_tiny
 from tests.support.llama import PlainLlama
 from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
 from tests.support.models import FIXTURES
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, bearer, wait_until
 
 pytestmark = pytest.mark.usefixtures("llama_server")
 ENDLESS = {"max_tokens": None}
@@ -110,6 +111,19 @@ def test_no_slot_passes_state_to_another_tenant_or_salt(server):
     assert cached(ask(server, key, messages=messages, cache_salt="salt")) == 0
     answer = ask(server, key, messages=messages)
     assert cached(answer) == prompt_tokens(answer) - 1
+
+
+def test_a_prompt_of_token_ids_that_leaves_a_cached_one_is_answered_and_explained(server):
+    key, tokens = fresh_key(), list(words(400, 1).encode())
+    edited = [*tokens[:300], ord("?"), *tokens[301:]]
+
+    def complete(prompt):
+        body = {"model": "any", "prompt": prompt, "max_tokens": 1}
+        return server.http.post("/v1/completions", json=body, headers=bearer(key)).raise_for_status().json()
+
+    complete(tokens)
+    assert explain(server, key, prompt=edited)["divergence"]["place"] == "prompt"
+    assert cached(complete(edited)) == 300
 
 
 def test_a_burst_on_one_system_prompt_prefills_it_once(server):
