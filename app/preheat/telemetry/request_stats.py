@@ -9,7 +9,6 @@ from preheat.cache import TIER_NAMES
 from preheat.events import (
     Accepted,
     ChatEvent,
-    Delta,
     Finished,
     Pooled,
     RelayedEvent,
@@ -44,7 +43,7 @@ class RequestStats:
     hits: Mapping[str, int] | None = None
     """Maps each tier to the prompt tokens that it had. It stays None unless the backend reports them."""
     completion_tokens: int = 0
-    """This counts the answer's deltas, until the backend reports the true number of tokens."""
+    """This is set when the answer ends or is cut off. A relayed stream's events count until it reports its usage."""
     first_token: float | None = None
     """The time to the first token, in seconds."""
     per_token: float | None = None
@@ -90,9 +89,7 @@ class RequestStats:
 
     def observe_generated(self, event: ChatEvent) -> None:
         """Takes the counts and times from one event of a generating backend."""
-        if isinstance(event, Delta):
-            self.completion_tokens += 1
-        elif isinstance(event, Started):
+        if isinstance(event, Started):
             self.prompt_tokens = event.usage.tokens
             self.hits = event.usage.hits
             self.first_token = time.monotonic() - self.began
