@@ -98,9 +98,8 @@ def keys_read(store):
     from preheat.devices.cuda.plan import TILE_WORDS
 
     plan = store.plan.cpu().numpy()
-    tiles_at = store.planner.layout(len(cascading_batch().tokens), 0).tiles_at
-    tiles = plan[tiles_at:][: plan[0] * TILE_WORDS].reshape(-1, TILE_WORDS)
-    return (tiles[:, 5] - tiles[:, 4]).sum()
+    tiles, tiles_at = plan[:2]
+    return plan[tiles_at : tiles_at + tiles * TILE_WORDS : TILE_WORDS].sum()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "window"), [(4, 2, None), (3, 1, 300)])

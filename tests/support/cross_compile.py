@@ -1,6 +1,6 @@
 """Compiles every kernel that the CUDA device would launch on a card, on a machine that has none.
 
-`python -m tests.support.cross_compile 86` prints each kernel's name and shared memory as a line of JSON. It is a
+`python -m tests.support.cross_compile 86` prints each kernel's name and spare shared memory as a line of JSON. It is a
 program of its own, since Triton decides when it is imported whether it compiles or interprets.
 """
 
@@ -32,7 +32,8 @@ MATRICES = [(960, 576), (3072, 576), (576, 1536), (6144, 4096), (28672, 4096), (
 ATTENTION = [
     AttentionSpec(9, 3, 64, rope=Rope()),
     AttentionSpec(32, 8, 128, rope=Rope()),
-    AttentionSpec(8, 2, 256, window=1024, rope=Rope()),
+    AttentionSpec(28, 4, 128, window=4096, rope=Rope()),
+    AttentionSpec(8, 2, 256, rope=Rope()),
 ]
 
 
@@ -50,13 +51,14 @@ class CompilingContext(InterpretedContext):
 
     def __init__(self, card):
         Context.__init__(self, card)
-        self.compiled = {}
+        self.compiled = set()
 
     def launch(self, kernel, grid, *arguments, **constants):
         binary = kernel.warmup(*arguments, grid=grid, **constants, PDL=self.uses_pdl, launch_pdl=self.uses_pdl)
         if binary.hash not in self.compiled:
-            self.compiled[binary.hash] = binary
-            line = {"kernel": kernel.__name__, "shared_memory": binary.metadata.shared, "constants": constants}
+            self.compiled.add(binary.hash)
+            spare_bytes = self.card.shared_memory - binary.metadata.shared
+            line = {"kernel": kernel.__name__, "spare_shared_memory": spare_bytes, "constants": constants}
             print(json.dumps(line), flush=True)
 
 
@@ -99,15 +101,11 @@ def launch_the_rest(device):
     sampler.launch(context.empty(1, 151936))
 
 
-def compiling_device(architecture):
+if __name__ == "__main__":
+    architecture = int(sys.argv[1])
     triton.runtime.driver.set_active(AbsentDriver(architecture))
     device = CudaDevice(CompilingContext(CARDS[architecture]))
     device.max_batch_tokens = GRAPH_ROWS[-1]
-    return device
-
-
-if __name__ == "__main__":
-    device = compiling_device(int(sys.argv[1]))
     launch_products(device)
     launch_attention(device)
     launch_the_rest(device)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from preheat.devices.batch import Batch
+from preheat.devices.batch import Batch, SequenceChunk
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.tokens import common_prefix
 
@@ -16,15 +16,15 @@ class Segment(NamedTuple):
 
     chunks: Sequence[int]
     """These are indices into the batch. If there are several, all of their rows come after the last key."""
+    rows: int
+    """The chunks have this many rows together."""
     first_key: int
     end_key: int
 
-    @property
-    def keys(self) -> int:
-        return self.end_key - self.first_key
 
-    def count_rows(self, batch: Batch) -> int:
-        return sum([len(batch.chunk_rows[index]) for index in self.chunks])
+def whole_chunk(index: int, chunk: SequenceChunk, first_key: int = 0) -> Segment:
+    """Returns the segment of one chunk's own keys, from `first_key` to its end."""
+    return Segment((index,), len(chunk.tokens), first_key, chunk.end)
 
 
 class Cascade:
@@ -52,16 +52,17 @@ class Cascade:
             if levels and chunk.start >= least_end:
                 sharers_by_page.setdefault(chunk.page_table[least_end // PAGE_SIZE - 1], []).append(index)
             else:
-                yield Segment([index], first_key, chunk.end)
+                yield whole_chunk(index, chunk, first_key)
 
         for sharers in sharers_by_page.values():
-            shared = Segment(sharers, first_key, self._shared_keys(sharers) if len(sharers) > 1 else 0)
-            if shared.end_key >= least_end and shared.count_rows(self._batch) >= self._least_rows:
-                yield shared
-                yield from self.segments(sharers, shared.end_key, levels - 1)
+            rows = sum(len(chunks[index].tokens) for index in sharers)
+            shared_end = self._shared_keys(sharers) if len(sharers) > 1 and rows >= self._least_rows else 0
+            if shared_end >= least_end:
+                yield Segment(sharers, rows, first_key, shared_end)
+                yield from self.segments(sharers, shared_end, levels - 1)
             else:
                 for index in sharers:
-                    yield Segment([index], first_key, chunks[index].end)
+                    yield whole_chunk(index, chunks[index], first_key)
 
     def _shared_keys(self, indices: list[int]) -> int:
         """Returns how many leading keys all these chunks have in the same pages, rounded down to the alignment."""

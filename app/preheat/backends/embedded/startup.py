@@ -106,7 +106,7 @@ def _startup_errors(name: str) -> Iterator[None]:
     except UnsupportedSpec as error:
         raise StartupError(f"{name} cannot run on this device: {error}. Name a GGUF of it instead.") from error
     except DeviceError as error:
-        raise StartupError(f"{name} cannot run on this GPU: {error}. Try --device cpu.") from error
+        raise StartupError(f"{name} cannot run on this GPU: {error}. Try another --device.") from error
     except StartupError as error:
         raise StartupError(f"{name}: {error}") from error
 

@@ -1,5 +1,7 @@
 """The card's weights, and its operations that treat every row alike."""
 
+import logging
+
 import numpy as np
 import torch
 
@@ -12,7 +14,10 @@ from preheat.devices.cuda.store import CudaStore
 from preheat.kv_spec import CacheSpec
 from preheat.utils.units import MIB
 
+logger = logging.getLogger(__name__)
+
 GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
+"""A step is padded to one of these numbers of rows."""
 _INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
 _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
 _FLOAT16_MAX = 65504.0
@@ -64,6 +69,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
 
     def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
         assert isinstance(store, CudaStore)
+        logger.info("Preparing the CUDA kernels. The first time for a model, compiling them takes up to a minute.")
         return CudaLauncher(model, store, self._graph_rows, self.max_sequences)
 
     def release_unused_memory(self) -> None:

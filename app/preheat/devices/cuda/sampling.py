@@ -1,6 +1,6 @@
 """Samples a step's tokens on the card, and finds their logprobs, so that no logits need to reach the host."""
 
-from array import array
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,10 +75,11 @@ def _pack(steps: Sequence[SamplingStep], rows: int) -> bytearray:
         return start
 
     for row, step in enumerate(steps):
-        biases_at = append(array("i", step.bias).tobytes() + array("f", step.bias.values()).tobytes())
+        biases = len(step.bias)
+        biases_at = append(struct.pack(f"{biases}i{biases}f", *step.bias, *step.bias.values())) if biases else 0
         allowed_at = 0 if step.allowed is None else append(_as_bits(step.allowed()[: step.vocabulary]))
         seen_at = 0 if step.seen is None else append(_as_bits(step.seen))
-        integers = (step.vocabulary, step.top_k, len(step.bias), biases_at, allowed_at, seen_at)
+        integers = (step.vocabulary, step.top_k, biases, biases_at, allowed_at, seen_at)
         floats = (step.temperature, step.top_p, step.min_p, step.uniform, step.repetition_penalty)
         RECORD.pack_into(words, row * RECORD.size, *integers, *floats)
     return words

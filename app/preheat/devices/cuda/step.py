@@ -62,7 +62,7 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         context.launch(
             attend,
             (spec.kv_heads, layout.programs),
-            *(store.plan, store.plan[layout.tiles_at :], positions, queries, keys, values),
+            *(store.plan, positions, queries, keys, values),
             *(result, store.splits, store.split_weights, spec.score_scale * math.log2(math.e)),
             **sizes,
             KV_HEADS=spec.kv_heads,

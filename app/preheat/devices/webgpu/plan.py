@@ -134,7 +134,7 @@ class Planner:
         least_rows = self._prefill_tiling.queries // 2 // self._shape.group_size + 1
         cascade = [
             _Segment([batch.chunk_rows[index].start for index in chunks], chunks[0], first_key, end_key)
-            for chunks, first_key, end_key in Cascade(batch, least_rows).segments(decodes)
+            for chunks, _, first_key, end_key in Cascade(batch, least_rows).segments(decodes)
         ]
         return [*cascade, *prefills]
 

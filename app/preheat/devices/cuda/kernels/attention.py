@@ -86,15 +86,15 @@ def _attend_in_tile(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Computes one tile for this program's KV head. `tile` points to the fields of plan.py's `_Tile`."""
+    """Computes one tile for this program's KV head. `tile` points to its words, which plan.py describes."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    count = tl.load(tile)
-    query = tl.load(tile + 1) + tl.arange(0, QUERIES)
-    row_list = plan + tl.load(tile + 2)
-    page_table = plan + tl.load(tile + 3)
-    first_key = tl.load(tile + 4)
-    end_key = tl.load(tile + 5)
-    least_position = tl.load(tile + 6)
+    first_key = tl.load(tile + 1)
+    end_key = first_key + tl.load(tile)
+    count = tl.load(tile + 2)
+    query = tl.load(tile + 3) + tl.arange(0, QUERIES)
+    least_position = tl.load(tile + 4)
+    row_list = plan + tl.load(tile + 5)
+    page_table = plan + tl.load(tile + 6)
     split = tl.load(tile + 7)
 
     kv_head = tl.program_id(0)
@@ -138,8 +138,7 @@ def _attend_in_tile(
 
 @triton.jit
 def attend(
-    plan: tl.tensor,  # It starts with the number of tiles.
-    tiles: tl.tensor,  # [tiles, TILE_WORDS]
+    plan: tl.tensor,
     positions: tl.tensor,  # [rows]
     queries: tl.tensor,  # [rows, HEADS, HEAD_SIZE] float16
     keys: tl.tensor,  # [pages, KV_HEADS, PAGE_SIZE, HEAD_SIZE] float16
@@ -162,9 +161,10 @@ def attend(
     So one launch, captured in a graph, serves any batch.
     """
     wait_for_inputs(PDL)
+    tiles = plan + tl.load(plan + 1)
     for index in range(tl.program_id(1), tl.load(plan), tl.num_programs(1)):
         tile = tiles + index * _TILE_WORDS
-        if QUERIES == _FEW_QUERIES or tl.load(tile) > _FEW_QUERIES:
+        if QUERIES == _FEW_QUERIES or tl.load(tile + 2) > _FEW_QUERIES:
             _attend_in_tile(
                 tile, plan, positions, queries, keys, values, result, splits, split_weights, scale,
                 WINDOW, HEADS, KV_HEADS, HEAD_SIZE, PADDED_HEAD_SIZE, QUERIES, KEYS,
@@ -178,7 +178,7 @@ def attend(
 
 @triton.jit
 def merge_splits(
-    plan: tl.tensor,  # Its second word is the number of rows to merge, and its third says where they are listed.
+    plan: tl.tensor,
     splits: tl.tensor,
     split_weights: tl.tensor,
     result: tl.tensor,
@@ -192,8 +192,8 @@ def merge_splits(
     wait_for_inputs(PDL)
     head = tl.program_id(0)
     dimension = tl.arange(0, PADDED_HEAD_SIZE)
-    merges = plan + tl.load(plan + 2)
-    for index in range(tl.program_id(1), tl.load(plan + 1), tl.num_programs(1)):
+    merges = plan + tl.load(plan + 3)
+    for index in range(tl.program_id(1), tl.load(plan + 2), tl.num_programs(1)):
         merge = merges + index * _MERGE_WORDS
         row, first_split, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
         weighted = tl.zeros((PADDED_HEAD_SIZE,), tl.float32)
