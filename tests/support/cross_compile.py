@@ -22,11 +22,12 @@ from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
 from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
 
 CARDS = {
-    80: Card("A100", (8, 0), multiprocessors=108, shared_memory=163 << 10),
-    86: Card("RTX 3060", (8, 6), multiprocessors=28, shared_memory=99 << 10),
-    89: Card("RTX 4090", (8, 9), multiprocessors=128, shared_memory=99 << 10),
-    90: Card("H100", (9, 0), multiprocessors=132, shared_memory=227 << 10),
+    80: Card("A100", (8, 0), multiprocessors=108),
+    86: Card("RTX 3060", (8, 6), multiprocessors=28),
+    89: Card("RTX 4090", (8, 9), multiprocessors=128),
+    90: Card("H100", (9, 0), multiprocessors=132),
 }
+SHARED_MEMORY = {(8, 0): 163 << 10, (8, 6): 99 << 10, (8, 9): 99 << 10, (9, 0): 227 << 10}  # for one program
 # These are the outputs and inputs of SmolLM2-135M's and Llama 3 8B's layers.
 MATRICES = [(960, 576), (3072, 576), (576, 1536), (6144, 4096), (28672, 4096), (4096, 14336)]
 ATTENTION = [
@@ -49,6 +50,8 @@ class AbsentDriver:
 class CompilingContext(InterpretedContext):
     """Has its tensors on the host, and compiles each kernel in place of launching it."""
 
+    elements_per_program = Context.elements_per_program
+
     def __init__(self, card):
         Context.__init__(self, card)
         self.compiled = set()
@@ -57,7 +60,7 @@ class CompilingContext(InterpretedContext):
         binary = kernel.warmup(*arguments, grid=grid, **constants, PDL=self.uses_pdl, launch_pdl=self.uses_pdl)
         if binary.hash not in self.compiled:
             self.compiled.add(binary.hash)
-            spare_bytes = self.card.shared_memory - binary.metadata.shared
+            spare_bytes = SHARED_MEMORY[self.card.capability] - binary.metadata.shared
             line = {"kernel": kernel.__name__, "spare_shared_memory": spare_bytes, "constants": constants}
             print(json.dumps(line), flush=True)
 

@@ -1,6 +1,7 @@
 """The engine submits a step before it reads the last one's tokens, and recovers when a step finds no memory."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -206,3 +207,28 @@ def test_a_hybrid_models_step_that_finds_no_memory_fails_and_leaves_no_checkpoin
     rig.run()
     assert again.prefilled.usage.cached == 20
     assert_as_if_alone(again, HYBRID)
+
+
+@pytest.mark.parametrize("device", [CUDA], indirect=True)
+def test_a_card_that_is_really_full_fails_a_request_and_then_works_again(device):
+    if device.context.is_interpreted:
+        pytest.skip("this needs an NVIDIA card")
+    import torch
+
+    rig = EngineRig("qwen3", device)
+    ballast = []
+    try:
+        device.release_unused_memory()
+        torch.cuda.set_per_process_memory_fraction(1e-9)
+        for size in (1 << 20, 512):
+            with suppress(torch.OutOfMemoryError):
+                while True:
+                    ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        failed = submit(rig, tokens(100), 5)
+        rig.run()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert failed.decoder.last_event.code == "out_of_memory"
+    later = submit(rig, tokens(100), 5)
+    rig.run()
+    assert_as_if_alone(later)

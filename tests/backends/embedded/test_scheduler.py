@@ -204,3 +204,35 @@ def test_decoding_goes_on_while_pages_are_offloaded_to_make_room_for_a_long_prom
         rig.engine.step()
     assert len(tokens_at_each_read) >= 4
     assert len(set(tokens_at_each_read)) == len(tokens_at_each_read), "two slow reads came between two tokens"
+
+
+def test_offloading_goes_on_while_a_bursts_followers_wait_for_a_place(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    context = CacheContext()
+    ram = RamTier(context, 1 << 30)
+    rig = EngineRig("qwen3", CPU, max_sequences=2, cache=PrefixCache(context, [ram]))
+    rig.submit([251, *tokens(40, seed=1)], tenant="other")
+    rig.engine.step()
+    burst = [rig.submit([*tokens(64), number], script=range(100)) for number in range(5)]
+    for _ in range(20):
+        now[0] += 0.1
+        rig.engine.step()
+    assert ram.table.locations
+    assert not burst[-1].computed
+
+
+def test_a_prompt_that_waits_for_offloading_keeps_its_room(monkeypatch):
+    context = CacheContext()
+    rig = EngineRig("qwen3", CPU, pages=140, cache=PrefixCache(context, [RamTier(context, 1 << 30)]))
+    monkeypatch.setattr(time, "monotonic", lambda: 1000.0)
+    earlier = rig.submit(tokens(1200))
+    while not earlier.decoder.ending:
+        rig.engine.step()
+    rig.submit(tokens(5, seed=1), script=range(100))
+    rig.engine.step()
+    first = rig.submit(tokens(1600, seed=2), tenant="b")
+    second = rig.submit(tokens(850, seed=3), script=range(50), tenant="c")
+    while not first.computed:
+        rig.engine.step()
+    assert not second.computed

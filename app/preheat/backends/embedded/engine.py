@@ -87,7 +87,7 @@ class Engine:
             # No next step is about to flush the outbox.
             self.outbox.flush()
         offloaded = False
-        if not scheduler.has_followers_to_start:
+        if not scheduler.followers_to_start():  # Otherwise their first tokens would wait for the turn.
             offloaded = pacer.offload(time.monotonic() - started, device_has_work=self._flight is not None)
 
         if loaded or schedule or offloaded:

@@ -64,11 +64,10 @@ class Scheduler:
         """These are the running sequences that can compute, since they wait for no lower tier."""
         return {sequence: hold for sequence, hold in self.running.items() if isinstance(hold, Lease)}
 
-    @property
-    def has_followers_to_start(self) -> bool:
-        """Says whether a waiting sequence's leader has computed their prefix, so that the next `admit` starts it."""
-        leaders = [sequence.leader for queue in self._waiting.values() for sequence in queue if sequence.leader]
-        return any(leader.computed >= shared for leader, shared in leaders)
+    def followers_to_start(self) -> list[EngineSequence]:
+        """Returns the waiting sequences whose leader has computed their prefix since the latest `admit`."""
+        waiting = [sequence for queue in self._waiting.values() for sequence in queue]
+        return [each for each in waiting if each.leader and each.leader[0].computed >= each.leader[1]]
 
     def add(self, sequence: EngineSequence) -> None:
         self._exchanges[sequence] = self._cache.open_exchange(sequence.namespace, sequence.tokens)
@@ -109,6 +108,9 @@ class Scheduler:
         self.needs_offload = False
         if not self._waiting:
             return
+        for follower in self.followers_to_start():
+            follower.leader = None
+        reserved = 0  # pages, for the sequences that wait for offloading
         running_by_tenant = Counter(sequence.tenant for sequence in self.running)
         untried = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
         blocked: list[EngineSequence] = []  # These did not fit, and each is at most half as long as the one before.
@@ -118,7 +120,13 @@ class Scheduler:
             if not untried[tenant]:
                 del untried[tenant]
             too_long_to_overtake = bool(blocked) and 2 * len(sequence.tokens) > len(blocked[-1].tokens)
-            if too_long_to_overtake or self._waits_for_leader(sequence) or self._waits_for_offload(sequence):
+            if too_long_to_overtake or self._waits_for_leader(sequence):
+                continue
+            pages = pages_for(len(sequence.tokens))
+            if reserved and pages + reserved > self.pool.store.pages - self.pool.in_use.total():
+                continue
+            if self._waits_for_offload(sequence):
+                reserved += pages
                 continue
             if self._start_by_making_room(sequence, running_by_tenant):
                 running_by_tenant[tenant] += 1
@@ -183,6 +191,7 @@ class Scheduler:
         """Halves prefill for a while, since the device had no memory for this step. Returns whether it could."""
         prefill = sum(tokens for tokens in schedule.values() if tokens > 1)
         if prefill <= _MIN_SHRUNK_TOKENS:
+            self._shrunk_until = 0.0  # It was not the prefill that took the memory.
             return False
         self._shrunk_prefill = max(prefill // 2, _MIN_SHRUNK_TOKENS)
         self._shrunk_until = time.monotonic() + _SHRUNK_SECONDS
@@ -269,6 +278,7 @@ class Scheduler:
                 return False
             self._preempt(victim)
             running_by_tenant[victim.tenant] -= 1
+        sequence.wanted_room_at = None
         sequence.waiting_for.clear()
         sequence.overtakers.clear()
         return True

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
@@ -74,20 +74,22 @@ def _load_on_chosen_device(
             raise
         logger.warning("Not using CUDA: %s", cause)
         del cause  # Its traceback holds on to the weights.
-    device.release_unused_memory()
+    with suppress(DeviceError):  # After a kernel's fault, every call to CUDA fails.
+        device.release_unused_memory()
     device = open_without_cuda()
     return device, _load(models, device, settings.device_cache)
 
 
 def _load(models: Mapping[str, _FetchedModel], device: AnyDevice, cache_bytes: int) -> dict[str, LoadedModel]:
     """Puts the models' weights on the device, and then their stores, so that only those shrink if memory is short."""
-    budget = _cache_budget(models, device, cache_bytes)
+    with _startup_errors(", ".join(models)):
+        budget = _cache_budget(models, device, cache_bytes)
     on_device = {}
     for name, fetched in models.items():
         with _startup_errors(name):
             on_device[name] = describe_model(fetched.weights.config)
             on_device[name].load(fetched.weights, device)
-    device.release_unused_memory()
+            device.release_unused_memory()
     outbox = Outbox()
     loaded_models = {}
     for name, fetched in models.items():
@@ -127,7 +129,7 @@ def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted
         return wanted_bytes
     if room <= 0:
         raise StartupError(
-            f"{', '.join(models)} does not fit in the free memory of the {device.name}, where its weights take "
+            f"It does not fit in the free memory of the device, {device.name}, where the weights take "
             f"{format_size(parameters * device.weight_bytes)}. Use a smaller model, or name a quantized GGUF of it."
         )
     if room < wanted_bytes:

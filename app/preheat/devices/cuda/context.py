@@ -30,13 +30,15 @@ class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    shared_memory: int
-    """One program may use this many bytes of shared memory."""
 
     @property
     def is_hopper(self) -> bool:
         """The larger tiles are tuned for these cards. All others, the newer ones too, take those that fit anywhere."""
         return self.capability == _HOPPER
+
+
+def _device_error(message: str) -> DeviceError:
+    return OutOfDeviceMemory(message) if "out of memory" in message else DeviceError(message)
 
 
 class _CudaErrors(ContextDecorator):
@@ -51,7 +53,7 @@ class _CudaErrors(ContextDecorator):
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
             # PyTorch goes on with advice about its own settings.
             summary = ". ".join(str(error).splitlines()[0].split(". ")[:2])
-            raise (OutOfDeviceMemory if "out of memory" in summary else DeviceError)(summary) from error
+            raise _device_error(summary) from error
 
 
 cuda_errors = _CudaErrors()
@@ -70,7 +72,7 @@ def open_context() -> "Context":
     capability = (properties.major, properties.minor)
     if capability < _LEAST_CAPABILITY:
         raise DeviceError(f"the {properties.name} is older than the kernels, which need an RTX 30, an A100 or newer")
-    card = Card(properties.name, capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    card = Card(properties.name, capability, properties.multi_processor_count)
     return Context(card)
 
 
@@ -135,7 +137,7 @@ class Context:
         try:
             kernel[grid](*arguments, **constants, PDL=self.uses_pdl, launch_pdl=self.uses_pdl)
         except Exception as error:  # Triton's compiler, its C compiler and the driver have no error class in common.
-            raise DeviceError(f"Triton cannot run {kernel.__name__}: {error}") from error
+            raise _device_error(f"Triton cannot run {kernel.__name__}: {error}") from error
 
     def launch_on_rows(self, kernel: Any, result: Tensor, *arguments: object) -> None:
         """Launches a kernel of kernels/rows.py over the rows of its result, if there are any."""
@@ -157,6 +159,7 @@ class Context:
 
         The kernels must have run before. Every replay has the same grids and arguments, and so the same memory.
         """
+        torch.cuda.empty_cache()  # A graph cannot use the memory that earlier launches have left.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
             graph.capture_begin(graph_memory, capture_error_mode="thread_local")
@@ -182,7 +185,7 @@ class InterpretedContext(Context):
     elements_per_program = 1 << 16  # Each program costs the interpreter milliseconds, whatever its size.
 
     def __init__(self) -> None:
-        super().__init__(Card("Triton's interpreter", _LEAST_CAPABILITY, multiprocessors=4, shared_memory=99 << 10))
+        super().__init__(Card("Triton's interpreter", _LEAST_CAPABILITY, multiprocessors=4))
 
     def free_bytes(self) -> int:
         return available_memory()

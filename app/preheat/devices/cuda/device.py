@@ -72,6 +72,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
         logger.info("Preparing the CUDA kernels. The first time for a model, compiling them takes up to a minute.")
         return CudaLauncher(model, store, self._graph_rows, self.max_sequences)
 
+    @cuda_errors
     def release_unused_memory(self) -> None:
         self.context.release_unused_memory()
 

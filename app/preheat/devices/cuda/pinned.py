@@ -8,6 +8,7 @@ import logging
 import mmap
 import weakref
 from collections import deque
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -29,7 +30,8 @@ class Slab:
 
     def __init__(self, context: Context, pages: int, page_bytes: int) -> None:
         mapping = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):  # Huge pages are only faster, and a kernel may be built without them.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(mapping, np.uint8)
         # The driver would touch every page too, but while it holds up the launches of other threads.
         memory[:: mmap.PAGESIZE] = 0
