@@ -38,14 +38,14 @@ LLAMA_FLAGS: FlagSets = {
 }
 
 _VLLM_EMPTY_TOKENS = 64  # vLLM keeps one block empty, and this is the largest block below
-_VLLM_FIRST_TOKEN_ROWS = {name for name, row in ROWS.items() if row.unit == "ms"} | {"prefill", "prefill-ids"}
 # These were chosen from vLLM 0.35's source. Async scheduling and CUDA graphs are its defaults, and it has no cascade
 # attention. `{ram}` stands for the GiB of RAM that preheat gets too.
 VLLM_FLAGS: FlagSets = {
     # For concurrent requests it gets four front-end processes, which send up to 8 tokens in a chunk.
     "--api-server-count 4 --stream-interval 8 --max-num-batched-tokens 16384": ROWS.keys() - {"overflow", "stall"},
-    # Larger blocks need fewer hashes and copies. The threshold shortens a prompt's steps only while others are running.
-    "--kv-offloading-size {ram} --block-size 64 --long-prefill-token-threshold 1024": _VLLM_FIRST_TOKEN_ROWS,
+    # Its front end in Rust is optional, and several times as fast. Larger blocks need fewer hashes and copies.
+    # The threshold shortens a prompt's steps only while others are running.
+    "VLLM_USE_RUST_FRONTEND=1 --kv-offloading-size {ram} --block-size 64 --long-prefill-token-threshold 1024": ROWS,
 }
 
 
