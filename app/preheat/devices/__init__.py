@@ -38,7 +38,7 @@ def open_device(choice: DeviceChoice) -> AnyDevice:
     if _has_nvidia_driver():
         if not _has_cuda_extra():
             logger.info(
-                "With CUDA, this NVIDIA card would compute cold prompts up to 15 times as fast. %s", _INSTALL_CUDA
+                "With CUDA, this NVIDIA card would compute cold prompts about ten times as fast. %s", _INSTALL_CUDA
             )
         else:
             try:
