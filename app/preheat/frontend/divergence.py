@@ -52,7 +52,7 @@ class _Difference:
         known = lookup.known_tokens
         is_from_start = 3 * known < len(tokens) or known <= _CONTEXT_TOKENS
         start = 0 if is_from_start else known - _CONTEXT_TOKENS
-        sent = codec.decode(list(tokens[: known + LookupResult.OTHER_TOKENS] if is_from_start else tokens[start:]))
+        sent = codec.decode(tokens[: known + LookupResult.OTHER_TOKENS] if is_from_start else tokens[start:])
         cached = codec.decode([*tokens[start:known], *lookup.other_continuation])
         return cls(sent, cached, common_prefix_length(sent, cached), is_from_start)
 

@@ -75,7 +75,7 @@ class LlamaPromptCodec(PromptCodec):
         return self.encode(text, namespace)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._call("/detokenize", {"tokens": tokens})["content"])
+        return str(self._call("/detokenize", {"tokens": list(tokens)})["content"])
 
     def token_of(self, spelling: str) -> int | None:
         if spelling not in self._tokens_by_spelling:
