@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from preheat.backends.embedded.chunking import Schedule
 from preheat.backends.embedded.offload_pacer import OffloadPacer
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.runner import Runner
-from preheat.backends.embedded.scheduler import Schedule, Scheduler
+from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.cache import Lease
 from preheat.devices.base import Floats
@@ -166,14 +167,14 @@ class Engine:
         step may have advanced some of their state.
         """
         scheduler = self.scheduler
-        has_shrunk = scheduler.shrink_steps(schedule)
+        has_shrunk = scheduler.chunker.shrink_steps(schedule)
         failed = [sequence for sequence in schedule if sequence in scheduler.running]
         if not scheduler.pool.state_pool:
             sequences_by_tenant = Counter(sequence.tenant for sequence in failed)
             failed.sort(key=lambda sequence: sequences_by_tenant[sequence.tenant])
             failed = [] if has_shrunk else failed[-1:]
         logger.warning(
-            "The device has no memory for a step of %d tokens, so steps shrink and %d requests fail: %s",
+            "The device has no memory for a step of %d tokens, so it is made smaller, and %d requests fail: %s",
             sum(schedule.values()),
             len(failed),
             error,

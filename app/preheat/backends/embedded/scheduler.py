@@ -1,8 +1,8 @@
-"""Decides which sequences hold pages, and how many tokens each computes in a step.
+"""Decides which sequences hold pages, and so can compute in a step.
 
 A sequence waits in its tenant's queue until it is admitted. It then holds either a `PendingLoad`, while its prefix
-comes up from a lower tier, or a `Lease`, with which it can compute. Each step has one token of every decoding sequence,
-and a chunk of prefill (chunked prefill). When pages run out, a sequence is preempted, and goes back to its queue.
+comes up from a lower tier, or a `Lease`, with which it can compute. When pages run out, a sequence is preempted, and goes
+back to its queue.
 """
 
 import time
@@ -10,23 +10,14 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 
+from preheat.backends.embedded.chunking import MIN_CHUNK_TOKENS, Chunker, Schedule
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
 from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache
 from preheat.devices.base import AnyStore
 from preheat.kv_layout import PAGE_SIZE, pages_for
-from preheat.utils.throughput import Throughput
 
-Schedule = dict[EngineSequence, int]
-"""Each of these sequences computes so many tokens in one step."""
-
-# Prefill aims to stall decoding sequences for at most this long in a step. A GPU at idle clocks takes far longer.
-_MAX_STALL_SECONDS = 0.03
-_MIN_CHUNK_TOKENS = 64  # A smaller chunk is inefficient, and tells little about the speed of prefill.
-_HEAVY_CONTEXT_TOKENS = 8192  # At this context, a token's attention costs about as much as the rest of its work.
 _MAX_OFFLOAD_WAIT_SECONDS = 5.0
-_MIN_SHRUNK_TOKENS = 16
-_SHRUNK_SECONDS = 60.0
 
 
 class Scheduler:
@@ -38,19 +29,16 @@ class Scheduler:
         self.pool = pool
         self.running: dict[EngineSequence, Lease | PendingLoad] = {}
         """These sequences hold pages. The oldest comes first."""
+        self.chunker = Chunker(max_batch_tokens)
         self.preemptions = 0
         self.needs_offload = False
         """This is true if the latest `admit` left a sequence waiting until more pages have been offloaded."""
         self._cache = cache
         self._store = store
-        self._max_batch_tokens = max_batch_tokens
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
         self._exchanges: dict[EngineSequence, Exchange] = {}
         self._turns = TenantTurns()
-        self._prefill_speed = Throughput()  # in tokens, each weighted by `_token_cost`
-        self._shrunk_prefill = 0
-        self._shrunk_until = 0.0
 
     def __iter__(self) -> Iterator[EngineSequence]:
         """Iterates over a copy of the running and waiting sequences, so that the caller may remove some."""
@@ -161,41 +149,13 @@ class Scheduler:
         Decoding has been stalled for `stalled_seconds` already, for example while room was made for a long prompt.
         """
         self._grow_leases()
-        decodes: Schedule = {}
-        prefills: dict[str, list[EngineSequence]] = {}  # by tenant
-        for sequence in self.leases:
-            remaining = sequence.remaining
-            if remaining == 1:
-                decodes[sequence] = 1
-            elif remaining > 1:
-                prefills.setdefault(sequence.tenant, []).append(sequence)
-        if not prefills:
-            return decodes
-
-        budget = self._max_batch_tokens - len(decodes)
-        if time.monotonic() < self._shrunk_until:
-            budget = min(budget, self._shrunk_prefill)
-        if decodes:
-            rows = self._rows_within(_MAX_STALL_SECONDS - stalled_seconds, prefills)
-            budget = min(budget, max(rows - len(decodes), min(_MIN_CHUNK_TOKENS, self._max_batch_tokens // 4)))
-        return decodes | _share_between_tenants(list(prefills.values()), budget)
+        return self.chunker.schedule(self.leases, stalled_seconds)
 
     def record_step(self, schedule: Schedule, seconds: float) -> None:
         """Learns the speed of prefill from a step's duration. Call it before the sequences' `computed` moves on."""
-        if max(schedule.values()) >= _MIN_CHUNK_TOKENS:
+        if max(schedule.values()) >= MIN_CHUNK_TOKENS:
             self.pool.cost_model.compute.record(sum(schedule.values()), seconds)
-            work = sum(tokens * _token_cost(sequence) for sequence, tokens in schedule.items())
-            self._prefill_speed.record(work, seconds)
-
-    def shrink_steps(self, schedule: Schedule) -> bool:
-        """Halves prefill for a while, since the device had no memory for this step. Returns whether it could."""
-        prefill = sum(tokens for tokens in schedule.values() if tokens > 1)
-        if prefill <= _MIN_SHRUNK_TOKENS:
-            self._shrunk_until = 0.0  # It was not the prefill that took the memory.
-            return False
-        self._shrunk_prefill = max(prefill // 2, _MIN_SHRUNK_TOKENS)
-        self._shrunk_until = time.monotonic() + _SHRUNK_SECONDS
-        return True
+            self.chunker.record_step(schedule, seconds)
 
     def _grow_leases(self) -> None:
         """Gives every running sequence pages for all its tokens, preempting the tenant that holds the most."""
@@ -204,17 +164,6 @@ class Scheduler:
             while sequence in self.running and not self.running[sequence].grow(sequence.length):
                 [(largest_tenant, _)] = self.pool.in_use.most_common(1)
                 self._preempt(self._newest_of(largest_tenant))
-
-    def _rows_within(self, seconds: float, prefills: dict[str, list[EngineSequence]]) -> int:
-        """Returns how many rows a step with these prefills computes in about so long, in whole tiles of a GPU.
-
-        An estimate can be far too low, so beyond a quarter of a batch only half of the time is planned for.
-        """
-        highest_cost = max(_token_cost(sequence) for sequences in prefills.values() for sequence in sequences)
-        seconds_per_token = self._prefill_speed.seconds_for(highest_cost)
-        rows = int(seconds / seconds_per_token) if seconds_per_token else 0
-        rows = min(rows, max(self._max_batch_tokens // 4, rows // 2))
-        return rows - rows % (_MIN_CHUNK_TOKENS if rows < 4 * _MIN_CHUNK_TOKENS else 2 * _MIN_CHUNK_TOKENS)
 
     def _waits_for_leader(self, sequence: EngineSequence) -> bool:
         """Returns whether a sequence should wait, since a running one is computing a prefix that they share."""
@@ -341,34 +290,3 @@ class Scheduler:
         self._exchanges[victim] = exchange
         self._queue_of(victim).appendleft(victim)
         self.preemptions += 1
-
-
-def _token_cost(sequence: EngineSequence) -> float:
-    """Estimates the work of a sequence's next token, where a token with no context costs 1."""
-    return 1 + sequence.computed / _HEAVY_CONTEXT_TOKENS
-
-
-def _share_between_tenants(prefills: list[list[EngineSequence]], budget: int) -> Schedule:
-    """Shares a budget of tokens evenly between the tenants' lists of sequences.
-
-    Tenants that need less go first, so that what they leave over goes to the others.
-    """
-    schedule: Schedule = {}
-    by_need = sorted(prefills, key=lambda sequences: sum(sequence.remaining for sequence in sequences))
-    for tenants_served, sequences in enumerate(by_need):
-        share = budget // (len(by_need) - tenants_served)
-        for sequence, tokens in _share_within_tenant(sequences, share).items():
-            schedule[sequence] = sequence.limit_to_next_checkpoint(tokens)
-            budget -= schedule[sequence]
-    return schedule
-
-
-def _share_within_tenant(sequences: list[EngineSequence], budget: int) -> Schedule:
-    """Shares out one tenant's tokens. Short prompts go first, but the oldest always gets half, and so ends in time."""
-    oldest = sequences[0]
-    chunks = Counter({oldest: min(oldest.remaining, (budget + 1) // 2)})
-    short = [sequence for sequence in sequences if sequence.remaining <= budget]
-    short.sort(key=lambda sequence: sequence.remaining)
-    for sequence in [*short, *sequences]:
-        chunks[sequence] += min(sequence.remaining - chunks[sequence], budget - chunks.total())
-    return {sequence: tokens for sequence, tokens in chunks.items() if tokens > 0}
