@@ -1,8 +1,8 @@
 """Decides which sequences hold pages, and so can compute in a step.
 
 A sequence waits in its tenant's queue until it is admitted. It then holds either a `PendingLoad`, while its prefix
-comes up from a lower tier, or a `Lease`, with which it can compute. When pages run out, a sequence is preempted, and goes
-back to its queue.
+comes up from a lower tier, or a `Lease`, with which it can compute. When pages run out, a sequence is preempted, and
+goes back to its queue.
 """
 
 import time
