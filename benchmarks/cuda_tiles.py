@@ -25,7 +25,8 @@ from preheat.devices.cuda.linear import CudaMatrix
 from preheat.devices.cuda.tiling import AttentionTiles, MatmulTiles, attention_tiles, matmul_tiles
 from preheat.errors import DeviceError
 from preheat.kv_layout import pages_for
-from preheat.kv_spec import AttentionSpec, CacheSpec, Rope
+from preheat.kv_spec import AttentionSpec, CacheSpec
+from preheat.rope import Rope
 
 CONTEXT = 8192
 ROTATED_BYTES = 200 << 20  # Launches take turns with so much data, which the L2 cache cannot hold.

@@ -5,81 +5,21 @@ their row layout and part of their identity from it.
 """
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self
-
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from typing import ClassVar
 
 from preheat.kv_layout import PAGE_SIZE, RowLayout
+from preheat.rope import Rope
 
 _FLOAT16_BYTES = 2
 _FLOAT32_BYTES = 4
 
 
-class Rope(BaseModel, frozen=True):
-    """The parameters of rotary position embeddings (RoPE), under the names that config.json gives them."""
-
-    rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
-
-    @model_validator(mode="after")
-    def _bands_are_ordered(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be above low_freq_factor")
-        return self
-
-    @property
-    def identity(self) -> str:
-        """Spells the parameters as every namespace hashes them. Changing a byte orphans all stored snapshots.
-
-        A new field may therefore be appended only when it is not at its default.
-        """
-        return (
-            f'{{"rope_type":"{self.rope_type}",'
-            f'"rope_theta":{_spell_float(self.rope_theta)},'
-            f'"partial_rotary_factor":{_spell_float(self.partial_rotary_factor)},'
-            f'"factor":{_spell_float(self.factor)},'
-            f'"low_freq_factor":{_spell_float(self.low_freq_factor)},'
-            f'"high_freq_factor":{_spell_float(self.high_freq_factor)},'
-            f'"original_max_position_embeddings":{self.original_max_position_embeddings}}}'
-        )
-
-    def frequencies(self, head_size: int) -> NDArray[np.float32]:
-        """Returns the angle by which each pair of a head's dimensions turns from one position to the next."""
-        unscaled = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
-        if self.rope_type == "llama3":
-            # Llama 3 slows the long waves, keeps the short ones, and blends those between.
-            turns = unscaled * self.original_max_position_embeddings / (2 * np.pi)
-            kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clip(0, 1)
-        elif self.rope_type == "linear":
-            kept = np.zeros_like(unscaled)
-        else:
-            kept = np.ones_like(unscaled)
-        return np.asarray(unscaled * (kept + (1 - kept) / self.factor), np.float32)
-
-
-def _spell_float(value: float) -> str:
-    """Spells a positive number as the first release did. That differs from `repr` only for extreme values."""
-    if math.isinf(value):
-        return "null"
-    if 1e-5 <= value < 1e16:
-        return np.format_float_positional(value, trim="0")
-    return np.format_float_scientific(value, trim="-", exp_digits=1)
-
-
 @dataclass(frozen=True)
 class AttentionSpec:
-    """An attention layer, whose keys and values are kept in pages and can be cut at any token."""
+    """An attention layer, whose keys and values are kept in pages."""
 
     heads: int
     kv_heads: int
@@ -90,6 +30,8 @@ class AttentionSpec:
     """With a sliding window, a query sees only this many keys, its own included."""
     rope: Rope | None = None
     """Without RoPE, queries and keys are not rotated."""
+    keeps_only_window: bool = False
+    """If set, the KV before the window is dropped. The layer can then be resumed only from a checkpoint."""
 
     @property
     def group_size(self) -> int:
@@ -110,16 +52,66 @@ class AttentionSpec:
         return self.head_size**-0.5 if self.scale is None else self.scale
 
 
-@dataclass(frozen=True)
-class StateSpec:
+class StateSpec(ABC):
     """A recurrent layer, whose state has a fixed size and can be resumed only from a checkpoint."""
 
-    tensors: tuple[tuple[int, ...], ...]
-    """These are the shapes of the float32 tensors that the layer keeps for one sequence."""
+    @property
+    @abstractmethod
+    def tensors(self) -> tuple[tuple[int, ...], ...]:
+        """These are the shapes of the float32 tensors that the layer keeps for one sequence, in their stored order."""
 
     @property
     def state_bytes(self) -> int:
         return sum(math.prod(shape) for shape in self.tensors) * _FLOAT32_BYTES
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec(StateSpec):
+    """A short convolution, which keeps its latest inputs in a rolling buffer, the oldest first."""
+
+    taps: int
+    width: int
+
+    @property
+    def tensors(self) -> tuple[tuple[int, ...], ...]:
+        return ((self.taps - 1, self.width),)
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec(StateSpec):
+    """A Gated DeltaNet layer, which keeps a convolution's rolling buffer, and a memory for each value head."""
+
+    taps: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def group_size(self) -> int:
+        """This many consecutive value heads share one query head and one key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def convolved_width(self) -> int:
+        """The convolution takes a token's queries, keys and values, which have this many elements together."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def tensors(self) -> tuple[tuple[int, ...], ...]:
+        return (self.taps - 1, self.convolved_width), (self.value_heads, self.key_size, self.value_size)
+
+
+LayerSpec = AttentionSpec | StateSpec | None
+"""None stands for a layer that keeps nothing, such as one that reads an earlier layer's KV."""
 
 
 @dataclass(frozen=True)
@@ -129,12 +121,30 @@ class CacheSpec:
     dtype: ClassVar[str] = "f16"
     """KV is rounded to this type on every device, so that snapshots are portable."""
 
-    layers: tuple[AttentionSpec | StateSpec, ...]
+    layers: tuple[LayerSpec, ...]
+    window: int | None = None
+    """This is set only in another spec's `windows`. No layer sees more keys than this, and older pages are dropped."""
 
     @cached_property
     def attention_layers(self) -> dict[int, AttentionSpec]:
-        """These are the attention layers, by their index in the model."""
-        return {index: layer for index, layer in enumerate(self.layers) if isinstance(layer, AttentionSpec)}
+        """These are the attention layers that keep all their KV, by their index in the model."""
+        return {
+            index: layer
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer, AttentionSpec) and not layer.keeps_only_window
+        }
+
+    @cached_property
+    def windows(self) -> "CacheSpec | None":
+        """This describes any layers that keep only their window, as a store of their own sees them."""
+        layers: list[AttentionSpec | None] = []
+        for layer in self.layers:
+            if isinstance(layer, AttentionSpec) and layer.keeps_only_window:
+                layers.append(replace(layer, keeps_only_window=False))
+            else:
+                layers.append(None)
+        sizes = [layer.window for layer in layers if layer and layer.window]
+        return CacheSpec(tuple(layers), max(sizes)) if sizes else None
 
     @cached_property
     def state_layers(self) -> dict[int, StateSpec]:
@@ -163,7 +173,8 @@ class CacheSpec:
 
         Shapes, scales and windows are left out, since the fingerprint of config.json covers them.
         """
-        ropes = [layer.rope.identity if layer.rope else "null" for layer in self.attention_layers.values()]
+        attention = [layer for layer in self.layers if isinstance(layer, AttentionSpec)]
+        ropes = [layer.rope.identity if layer.rope else "null" for layer in attention]
         if len(set(ropes)) == 1:
             return ropes[0]
         return f"[{','.join(ropes)}]"

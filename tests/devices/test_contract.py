@@ -12,52 +12,24 @@ import pytest
 from preheat.devices.base import Activation, Norm
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.uniform import UnsupportedSpec
-from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
-
-# On the GPU, 3 rows take the matvec kernel, 40 take matmul, and 70 take matmul and the large scratch buffers.
-ROW_COUNTS = [3, 40, 70]
-WIDTH = 64
-EPSILON = 1e-5
-SMALL_ATTENTION = AttentionSpec(heads=1, kv_heads=1, head_size=16)
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def weights(seed, outputs, inputs=WIDTH):
-    """Returns a linear layer's weights in float16, which every device holds exactly."""
-    return (normal(seed, outputs, inputs) * 0.1).astype(np.float16)
-
-
-def rms_norm(x, gain, epsilon=EPSILON):
-    return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + epsilon) * gain
-
-
-def silu(x):
-    return x / (1 + np.exp(-x))
-
-
-def assert_results(device, tensors, expected, tolerance=2e-4):
-    """Downloads all the tensors together, and compares each with its expected values."""
-    for actual, wanted in zip(device.download(*tensors), expected, strict=True):
-        assert actual.shape == wanted.shape
-        np.testing.assert_allclose(actual, wanted, atol=tolerance, rtol=tolerance)
-
-
-def assert_products(device, tensors, expected, in_a_row=1):
-    """Compares what comes from matrix products, or goes into one. For tensor cores, that is rounded to float16."""
-    assert_results(device, tensors, expected, 4e-3 * in_a_row if device.name.startswith("cuda") else 2e-4)
-
-
-def begin_step(device, *chunks):
-    """Begins a step on a new store, for operations that do not attend."""
-    return device.store(CacheSpec((SMALL_ATTENTION,)), 1).begin_step(Batch(chunks))
-
-
-def chunk_of(tokens, wants_logits=False, state_index=0):
-    """Returns a chunk whose KV, if it had any, would all go to page 0."""
-    return SequenceChunk(tokens, 0, [0] * len(tokens), wants_logits, state_index=state_index)
+from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
+from preheat.rope import Rope
+from tests.support.contract import (
+    ACTIVATIONS,
+    EPSILON,
+    ROW_COUNTS,
+    SMALL_ATTENTION,
+    WIDTH,
+    assert_products,
+    assert_results,
+    attention,
+    begin_step,
+    chunk_of,
+    normal,
+    rms_norm,
+    silu,
+    weights,
+)
 
 
 @pytest.mark.parametrize("rows", ROW_COUNTS)
@@ -102,7 +74,7 @@ def test_linear_takes_every_combination_of_its_options(device, rows, gated):
         up = 1
         if gated:
             expected, up = np.split(expected, 2, axis=1)
-        expected = {None: expected, "silu": silu(expected)}[activation] * up + (residual if has_residual else 0)
+        expected = ACTIVATIONS[activation](expected) * up + (residual if has_residual else 0)
         result = device.linear(x_tensor, matrix, norm, activation, residual_tensor if has_residual else None)
         assert_products(device, [result], [expected])
         assert_results(device, [x_tensor, residual_tensor], [x, residual], tolerance=0)
@@ -136,6 +108,24 @@ def test_add_and_multiply_work_element_by_element(device, rows):
     right = device.upload(b)
     results = [device.add(left, right), device.multiply(left, right), device.multiply(left, left), left, right]
     assert_results(device, results, [a + b, a * b, a * a, a, b])
+
+
+@pytest.mark.parametrize("rows", ROW_COUNTS)
+def test_rows_are_scaled_capped_and_reordered(device, rows):
+    x = normal(0, rows, 301) * 20
+    x[0, :2] = [-1e6, 1e6]
+    column = normal(1, rows, 1)
+    order = np.random.default_rng(0).permutation(301)
+    tensor = device.upload(x)
+    results = [
+        device.multiply(tensor, device.upload(column)),
+        device.scale(tensor, 0.3),
+        device.scale(tensor, -7),
+        device.soft_cap(tensor, 30),
+        device.reorder_columns(tensor, device.vector(order)),
+        tensor,
+    ]
+    assert_results(device, results, [x * column, x * 0.3, x * -7, 30 * np.tanh(x / 30), x[:, order], x])
 
 
 @pytest.mark.parametrize("rows", ROW_COUNTS)
@@ -207,38 +197,14 @@ def test_a_tensor_with_no_rows_goes_through_every_operation(device):
     norm = Norm(device.vector(normal(1, WIDTH)), EPSILON)
     x = device.linear(x, device.matrix(weights(2, 2 * WIDTH), gated=True), norm, "silu", residual=x)
     x = device.add(x, device.multiply(x, device.rms_norm(x, norm)))
+    x = device.reorder_columns(device.soft_cap(device.scale(x, 2), 30), device.vector(np.arange(WIDTH)))
     assert_results(device, [x], [np.zeros((0, WIDTH))])
-
-
-def attention(qkv, spec, gains=None):
-    """Returns the causal attention of one whole sequence, whose keys and values are rounded to float16."""
-    heads = qkv.reshape(len(qkv), -1, spec.head_size).astype(np.float64)
-    queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
-    if gains is not None:
-        queries = rms_norm(queries, gains[0])
-        keys = rms_norm(keys, gains[1])
-    positions = np.arange(len(qkv))
-
-    def rotate(x):
-        frequencies = spec.rope.rope_theta ** -(np.arange(0, spec.head_size, 2) / spec.head_size)
-        real, imaginary = np.split(x, 2, axis=2)
-        turned = (real + 1j * imaginary) * np.exp(1j * positions[:, None, None] * frequencies)
-        return np.concatenate([turned.real, turned.imag], axis=2)
-
-    keys = rotate(keys).astype(np.float16).repeat(spec.heads // spec.kv_heads, axis=1)
-    values = values.astype(np.float16).repeat(spec.heads // spec.kv_heads, axis=1)
-    scores = np.einsum("qhd,khd->hqk", rotate(queries), keys) * (spec.scale or spec.head_size**-0.5)
-    distance = positions[:, None] - positions
-    is_visible = (distance >= 0) & (distance < (spec.window or len(qkv)))
-    exponentials = np.exp(scores) * is_visible
-    probabilities = exponentials / exponentials.sum(axis=2, keepdims=True)
-    return np.einsum("hqk,khd->qhd", probabilities, values).reshape(len(qkv), -1)
 
 
 def test_attention_follows_each_layers_spec_through_prefill_and_decode(device):
     rope = Rope(rope_theta=100)
     specs = {0: AttentionSpec(4, 2, 16, rope=rope), 2: AttentionSpec(4, 2, 16, scale=0.1, window=20, rope=rope)}
-    store = device.store(CacheSpec((specs[0], StateSpec(((2, 8),)), specs[2])), 8)
+    store = device.store(CacheSpec((specs[0], ConvolutionSpec(3, 8), specs[2])), 8, states=1)
     page_table = [5, 2, 7, 0, 1, 3]
     qkv = {layer: normal(layer, 75, 8 * 16) for layer in specs}
     results = []
@@ -258,7 +224,7 @@ def test_one_attention_layer_follows_the_input_and_the_head_norm_of_each_call(de
     step = device.store(CacheSpec((spec,)), 1).begin_step(Batch([SequenceChunk([0] * 9, 0, [0], False)]))
     arrays = [normal(seed, 9, 8 * 16) for seed in range(2)]
     tensors = [device.upload(array) for array in arrays]
-    for index, gains in product(range(2), [None, normal(2, 2, 16), normal(3, 2, 16)]):
+    for index, gains in product(range(2), [None, normal(2, 2, 16), normal(3, 2, 16), normal(4, 3, 16)]):
         head_norm = None if gains is None else Norm(device.vector(gains), EPSILON)
         expected = attention(arrays[index], spec, gains)
         assert_results(device, [step.attention(tensors[index], 0, head_norm)], [expected], tolerance=5e-3)
@@ -274,13 +240,13 @@ def short_conv(inputs, taps):
 
 
 def test_short_conv_carries_each_layers_state_from_step_to_step(device):
-    state = StateSpec(((2, 8),))
-    store = device.store(CacheSpec((state, SMALL_ATTENTION, state)), 1)
+    state = ConvolutionSpec(3, 8)
+    store = device.store(CacheSpec((state, SMALL_ATTENTION, state)), 1, states=70)
     inputs = {layer: normal(layer, 75, 3 * 8) for layer in (0, 2)}
     results = []
     expected = []
     for start, end in [(0, 1), (1, 71), (71, 74), (74, 75)]:
-        step = store.begin_step(Batch([chunk_of([0] * (end - start), state_index=device.max_sequences - 1)]))
+        step = store.begin_step(Batch([chunk_of([0] * (end - start), state_index=69)]))
         for layer, values in inputs.items():
             taps = normal(100 * layer + start, 4, 8)  # The state holds inputs, so the weights may change each time.
             tensor = device.upload(values[start:end])
@@ -295,11 +261,11 @@ def test_short_conv_carries_each_layers_state_from_step_to_step(device):
         ((SMALL_ATTENTION, AttentionSpec(1, 1, 32)), "differ in their heads"),
         ((AttentionSpec(2, 1, 16), AttentionSpec(2, 2, 16)), "differ in their heads"),
         ((SMALL_ATTENTION, AttentionSpec(1, 1, 16, rope=Rope())), "differ in their RoPE"),
-        ((StateSpec(((2, 8),)),), "no attention layer"),
-        ((SMALL_ATTENTION, StateSpec(((2, 8),)), StateSpec(((3, 8),))), "not all short convolutions"),
-        ((SMALL_ATTENTION, StateSpec(((2, 8), (4, 16, 16)))), "not all short convolutions"),
+        ((ConvolutionSpec(3, 8),), "no attention layer"),
+        ((SMALL_ATTENTION, ConvolutionSpec(3, 8), ConvolutionSpec(4, 8)), "not all of one kind and shape"),
+        ((SMALL_ATTENTION, ConvolutionSpec(3, 8), DeltaNetSpec(4, 1, 1, 16, 16)), "not all of one kind and shape"),
     ],
 )
 def test_a_spec_that_the_device_cannot_run_is_refused(device, layers, reason):
     with pytest.raises(UnsupportedSpec, match=reason):
-        device.store(CacheSpec(layers), 1)
+        device.store(CacheSpec(layers), 1, states=1)

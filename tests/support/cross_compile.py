@@ -19,7 +19,8 @@ from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
 from preheat.devices.cuda.linear import CudaMatrix
 from preheat.devices.cuda.sampling import CudaSampler
 from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
-from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
+from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
+from preheat.rope import Rope
 
 CARDS = {
     80: Card("A100", (8, 0), multiprocessors=108),
@@ -94,7 +95,7 @@ def launch_attention(device):
 
 def launch_the_rest(device):
     context = device.context
-    store = device.store(CacheSpec((ATTENTION[0], StateSpec(((2, 2048),)))), 2)
+    store = device.store(CacheSpec((ATTENTION[0], ConvolutionSpec(3, 2048))), 2)
     step = store.begin_step(Batch([SequenceChunk([0], 0, [0], True)]))
     x = step.embed(device.matrix(np.zeros((2, 4096), np.float16)))
     device.rms_norm(step.select_rows(x), Norm(context.empty(4096), 1e-6))

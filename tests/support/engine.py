@@ -4,13 +4,13 @@ from functools import cache
 
 import numpy as np
 
+from preheat.backends.embedded.allocation import add_pool
 from preheat.backends.embedded.engine import Engine, Progress
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
 from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
-from preheat.backends.embedded.startup import add_pool
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.cache import PrefixCache
 from preheat.cache.context import CacheContext
@@ -70,7 +70,7 @@ class EngineRig:
     ):
         model = load_model(family, device)
         spec = model.cache_spec
-        self.store = device.store(spec, pages)
+        self.store = device.store(spec, pages, max_sequences)
         self.cache = cache or PrefixCache(CacheContext())
         self.runner = CountingRunner(model, device, self.store)
         pool = add_pool(self.cache, self.store, spec, spec.page_bytes(), checkpoint_bytes)

@@ -5,7 +5,8 @@ import numpy as np
 from preheat.devices.base import Norm
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.cpu.device import CpuDevice
-from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
+from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
+from preheat.rope import Rope
 
 CPU = CpuDevice()
 ONE_HEAD = AttentionSpec(heads=1, kv_heads=1, head_size=16)
@@ -21,8 +22,8 @@ def assert_alike(actual_arrays, expected_arrays, tolerance=2e-4):
         np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance)
 
 
-def store_of(device, *layers, pages=1):
-    return device.store(CacheSpec(layers), pages)
+def store_of(device, *layers, states=64, pages=1):
+    return device.store(CacheSpec(layers), pages, states)
 
 
 def attend(device, store, batch, qkv, layer=0, head_norm=None):
@@ -85,12 +86,12 @@ def cascading_batch():
 
 def run_convolutions(device, taps, last_index=63):
     """Returns the results and final states of chunks shorter and longer than the buffer, from written states."""
-    state = StateSpec(((taps - 1, 260),))
+    state = ConvolutionSpec(taps, 260)
     store = store_of(device, ONE_HEAD, state, state)
     weights = device.vector(normal(0, taps + 1, 260))
     state_indices = (last_index, 0, 5)
     for index in state_indices:
-        store.write_state(index, normal(index, 2, taps - 1, 260).tobytes())
+        store.write_state(index, 0, normal(index, 2 * (taps - 1) * 260).view(np.uint8))
     results = []
     for seed, lengths in enumerate([(1, 2, 9), (5, 1, 1)]):
         chunks = [
@@ -99,4 +100,4 @@ def run_convolutions(device, taps, last_index=63):
         ]
         step = store.begin_step(Batch(chunks))
         results += device.download(step.short_conv(device.upload(normal(seed, sum(lengths), 780)), 2, weights))
-    return results + [np.frombuffer(store.read_state(index), np.float32) for index in state_indices]
+    return results + [store.read_state(index, 0, 2 * state.state_bytes)().view(np.float32) for index in state_indices]

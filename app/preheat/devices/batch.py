@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
+NULL_PAGE = 0
+"""No sequence owns this page of a store's `windows`. It has finite numbers, so a kernel may read it and mask them."""
+
 Floats = NDArray[np.float32]
 TokenSet = NDArray[np.bool_]
 """A set has an entry for each token of the vocabulary, and perhaps more."""
@@ -81,6 +84,8 @@ class SequenceChunk(NamedTuple):
     """The store keeps the sequence's recurrent state, as it is at `start`, under this index."""
     wants_hidden_state: bool = True
     """Unless this is set for some chunk, a device may leave the last hidden states out of the output."""
+    window_table: Sequence[int] = ()
+    """This is the page table in the store's `windows`. Pages that lie wholly before the window are `NULL_PAGE`."""
 
     @property
     def end(self) -> int:
@@ -140,6 +145,11 @@ class Batch:
         """There is one for each logit row, or none at all if any sequence needs its logits on the host."""
         steps = [chunk.sampling for chunk in self.chunks if chunk.wants_logits and chunk.sampling]
         return steps if len(steps) == len(self.logit_rows) else []
+
+    @cached_property
+    def in_windows(self) -> "Batch":
+        """This is the batch as the store's `windows` see it. They sample nothing."""
+        return Batch([chunk._replace(page_table=chunk.window_table, sampling=None) for chunk in self.chunks])
 
     @property
     def is_decode(self) -> bool:

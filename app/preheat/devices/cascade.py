@@ -27,6 +27,15 @@ def whole_chunk(index: int, chunk: SequenceChunk, first_key: int = 0) -> Segment
     return Segment((index,), len(chunk.tokens), first_key, chunk.end)
 
 
+def within_windows(batch: Batch, window: int) -> list[Segment]:
+    """Returns a segment for each chunk, without the keys that none of its rows sees. Such chunks share nothing."""
+    segments = []
+    for index, chunk in enumerate(batch.chunks):
+        first_visible_key = max(chunk.start + 1 - window, 0)
+        segments.append(whole_chunk(index, chunk, first_visible_key // _KEY_ALIGNMENT * _KEY_ALIGNMENT))
+    return segments
+
+
 class Cascade:
     """Chunks that have the same pages get one segment for those, and are then grouped again by what follows.
 

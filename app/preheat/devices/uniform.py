@@ -6,7 +6,7 @@ import numpy as np
 
 from preheat.devices.base import Floats
 from preheat.errors import DeviceError
-from preheat.kv_spec import CacheSpec
+from preheat.kv_spec import CacheSpec, StateSpec
 
 
 class UnsupportedSpec(DeviceError):
@@ -14,7 +14,7 @@ class UnsupportedSpec(DeviceError):
 
 
 class UniformSpec:
-    """A spec whose attention layers share their heads and RoPE, and whose recurrent layers are equal convolutions.
+    """A spec whose attention layers share their heads and RoPE, and whose recurrent layers are all alike.
 
     Windows and scales may differ between layers. Any other spec is refused, rather than computed wrongly.
     """
@@ -23,8 +23,8 @@ class UniformSpec:
         self.spec = spec
         self.attention_index = {layer: index for index, layer in enumerate(spec.attention_layers)}
         """This maps a layer's index in the model to its index among the attention layers."""
-        self.convolution_index = {layer: index for index, layer in enumerate(spec.state_layers)}
-        """This maps a layer's index in the model to its index among the convolutions."""
+        self.recurrent_index = {layer: index for index, layer in enumerate(spec.state_layers)}
+        """This maps a layer's index in the model to its index among the recurrent layers."""
 
         if not spec.attention_layers:
             raise UnsupportedSpec("it has no attention layer, and the store needs at least one")
@@ -42,8 +42,10 @@ class UniformSpec:
         """RoPE turns each pair of a head's dimensions by this angle for each position."""
         if first.rope:
             self.frequencies = first.rope.frequencies(first.head_size)
-        self.rolling_buffer = _rolling_buffer_shape(spec)
-        """Each convolution keeps its latest inputs in a buffer of this shape: (taps - 1, width)."""
+        if len(set(spec.state_layers.values())) > 1:
+            raise UnsupportedSpec("its recurrent layers are not all of one kind and shape")
+        self.recurrent: StateSpec | None = next(iter(spec.state_layers.values()), None)
+        """Every recurrent layer has this spec."""
 
     def rotations(self, positions: Sequence[int]) -> Floats:
         """Returns RoPE's cosines and sines, in the shape [rows, 2, head_size / 2].
@@ -52,15 +54,3 @@ class UniformSpec:
         """
         angles = np.array(positions, np.float32)[:, None, None] * self.frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-
-
-def _rolling_buffer_shape(spec: CacheSpec) -> tuple[int, int]:
-    """Returns the shape that all the recurrent layers keep, or (0, 0) if there are none."""
-    kinds = {layer.tensors for layer in spec.state_layers.values()}
-    match list(kinds):
-        case []:
-            return 0, 0
-        case [((past_tokens, width),)]:
-            return past_tokens, width
-        case _:
-            raise UnsupportedSpec("its recurrent layers are not all short convolutions of one shape")

@@ -101,7 +101,7 @@ def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_
     device = open_device("cpu")
     with rig_with_disk(device, tmp_path) as rig:
         cached_tokens(rig, 127, checkpoints=[41])
-        buffers = rig.store.read_state(0)
+        buffers = rig.store.read_state(0, 0, 1 << 20)().tobytes()
     states = [path for path in tmp_path.glob("*/*.snapshot") if load(path).layout.dtype != "f16"]
     last = max(states, key=lambda path: load(path).run.token_start)
     entry = snapshot_generated.KvCacheEntry.GetRootAs(last.read_bytes()[inspect(last)[0].size :])

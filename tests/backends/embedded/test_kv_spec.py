@@ -6,7 +6,8 @@ import pytest
 
 from preheat.backends.embedded.models import describe_model
 from preheat.kv_layout import RowLayout
-from preheat.kv_spec import AttentionSpec, CacheSpec, Rope, StateSpec
+from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
+from preheat.rope import Rope
 from tests.support.models import HYBRID, tiny
 
 
@@ -55,7 +56,8 @@ def test_numbers_are_spelled_as_in_the_first_release(theta, spelling):
 
 
 def test_every_parameter_of_rope_enters_the_identity():
-    assert json.loads(identity_of(Rope())) == Rope().model_dump()
+    rope = Rope(rope_type="yarn", beta_fast=16)
+    assert json.loads(identity_of(rope)) == rope.model_dump()
 
 
 def test_each_layers_rope_enters_the_identity():
@@ -65,15 +67,15 @@ def test_each_layers_rope_enters_the_identity():
 
 
 def test_sizes_add_up_over_layers_of_different_shapes():
-    spec = CacheSpec((AttentionSpec(4, 2, 16), StateSpec(((2, 64), (3,))), AttentionSpec(4, 1, 8)))
+    spec = CacheSpec((AttentionSpec(4, 2, 16), DeltaNetSpec(4, 1, 2, 8, 16), AttentionSpec(4, 1, 8)))
     assert spec.row_layout == RowLayout("f16", ((64, 64), (16, 16)))
     assert spec.page_bytes() == 16 * spec.row_layout.token_bytes
     assert spec.page_bytes(element_bytes=4) == 2 * spec.page_bytes()
-    assert spec.state_bytes == (2 * 64 + 3) * 4
+    assert spec.state_bytes == (3 * 48 + 2 * 8 * 16) * 4
 
 
 def test_a_hybrid_model_declares_each_layer_in_its_place():
     config = json.loads((tiny(HYBRID) / "config.json").read_text())
-    kinds = {"conv": StateSpec, "full_attention": AttentionSpec}
+    kinds = {"conv": ConvolutionSpec, "full_attention": AttentionSpec}
     declared = [type(layer) for layer in describe_model(config).cache_spec.layers]
     assert declared == [kinds[layer_type] for layer_type in config["layer_types"]]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from preheat.backends.embedded.allocation import start_runner
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.llama_config import LlamaConfig
-from preheat.backends.embedded.startup import start_runner
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.config import Settings
 from preheat.devices.webgpu.context import Context
@@ -18,7 +18,7 @@ from preheat.devices.webgpu.device import GpuDevice
 from preheat.errors import OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import read_text_model
 from preheat.gateway import Gateway
-from preheat.kv_spec import Rope
+from preheat.rope import Rope
 from tests.support.engine import load_model
 from tests.support.models import altered, tiny
 
@@ -120,10 +120,10 @@ def test_the_pool_shrinks_until_it_fits(adapter):
     model = load_model("qwen3", device)
     real_store = device.store
 
-    def store(spec, pages):
+    def store(spec, pages, *others):
         if pages > 100:
             raise OutOfDeviceMemory("Not enough memory left")
-        return real_store(spec, pages)
+        return real_store(spec, pages, *others)
 
     device.store = store
     assert 66 <= start_runner(model, device, 1000).store.pages <= 100

@@ -10,6 +10,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from preheat.backends.embedded.chunking import MIN_CHUNK_TOKENS, Chunker, Schedule
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
@@ -84,8 +86,8 @@ class Scheduler:
 
     def take_checkpoint(self, sequence: EngineSequence, lease: Lease) -> None:
         """Offers the cache a hybrid model's recurrent state, as it is after the sequence's computed tokens."""
-        read_state = partial(self._store.read_state, sequence.state_index)
-        lease.take_checkpoint(sequence.tokens, sequence.computed, read_state)
+        read_state = partial(self._store.read_state, sequence.state_index, 0, 1 << 40)
+        lease.take_checkpoint(sequence.tokens, sequence.computed, lambda: read_state()().tobytes())
 
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
@@ -266,7 +268,7 @@ class Scheduler:
         """Gives a hybrid model's sequence a state index, filled from its checkpoint or, on a miss, with zeros."""
         taken = {other.state_index for other in self.leases if other is not sequence}
         sequence.state_index = min(set(range(self._max_sequences)) - taken)
-        self._store.write_state(sequence.state_index, lease.state or bytes(state_bytes))
+        self._store.write_state(sequence.state_index, 0, np.frombuffer(lease.state or bytes(state_bytes), np.uint8))
         # Where this prompt branches off an earlier one, a later prompt may too, so that is worth a checkpoint.
         branch = min(lease.lookup.known_tokens, sequence.prompt_length)
         sequence.checkpoint_positions |= {branch, sequence.prompt_length}

@@ -1,5 +1,6 @@
 """Linear layers and norms on the CPU."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +24,7 @@ class CpuMatrix:
         """Computes only some columns of the layer's result, so that threads can share the work."""
         result = self._project(x, columns)
         if activation:
-            _ACTIVATIONS[activation](result)
+            result = _ACTIVATIONS[activation](result)
         if self.gated:
             result *= self._project(x, slice(columns.start + self.result_width, columns.stop + self.result_width))
         return result
@@ -35,15 +36,28 @@ class CpuMatrix:
         return result
 
 
-def _silu_in_place(x: Floats) -> None:
-    divisor = np.negative(x)
-    with np.errstate(over="ignore"):  # Dividing by infinity gives 0, which is SiLU's limit.
-        np.exp(divisor, out=divisor)
-    divisor += 1
-    x /= divisor
+def sigmoid(x: Floats) -> Floats:
+    result: Floats = np.negative(x)
+    with np.errstate(over="ignore"):  # The reciprocal of infinity is 0, which is the sigmoid's limit.
+        np.exp(result, out=result)
+    result += 1
+    np.reciprocal(result, out=result)
+    return result
 
 
-_ACTIVATIONS = {"silu": _silu_in_place}
+def silu(x: Floats) -> Floats:
+    result = sigmoid(x)
+    result *= x
+    return result
+
+
+def _gelu_tanh(x: Floats) -> Floats:
+    return x * sigmoid(_GELU_SLOPE * x * (1 + _GELU_CURVE * x * x))
+
+
+_GELU_SLOPE = np.float32(2 * math.sqrt(2 / math.pi))
+_GELU_CURVE = np.float32(0.044715)
+_ACTIVATIONS = {"silu": silu, "gelu_tanh": _gelu_tanh, "sigmoid": sigmoid}
 
 
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:

@@ -1,16 +1,20 @@
 """The CPU's operations that depend on the batch."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from preheat.devices.base import Floats, Norm, Step
+from preheat.devices.base import Bytes, DeltaNetWeights, Floats, Norm, Step
 from preheat.devices.batch import Batch
 from preheat.devices.cpu.attention import apply_rope, causal_attention, kv_runs, slot_runs
 from preheat.devices.cpu.cores import Cores
 from preheat.devices.cpu.linear import CpuMatrix, rms_norm
+from preheat.devices.cpu.recurrent import causal_convolution, delta_net
 from preheat.devices.uniform import UniformSpec
+from preheat.kv_spec import DeltaNetSpec
 
 _MAX_QUERY_BLOCK = 64  # Such a block's scores stay in the CPU's cache, and most of the masked triangle is skipped.
 _FLOAT16_MAX = 65504.0
@@ -27,11 +31,14 @@ class _QueryBlock(NamedTuple):
 class CpuStep(Step[Floats, CpuMatrix, Floats]):
     """Computes one batch on the arrays of a `CpuStore`."""
 
-    def __init__(self, batch: Batch, shape: UniformSpec, kv: Floats, rolling_buffers: Floats, cores: Cores) -> None:
+    def __init__(
+        self, batch: Batch, shape: UniformSpec, kv: Floats, states: Bytes, in_windows: "CpuStep | None", cores: Cores
+    ) -> None:
         self._batch = batch
         self._shape = shape
         self._kv = kv
-        self._rolling_buffers = rolling_buffers
+        self._states = states
+        self._in_windows = in_windows
         self._cores = cores
         self._slot_mapping = np.array(batch.slot_mapping)
         self._slot_runs = [slot_runs(chunk) for chunk in batch.chunks]
@@ -41,11 +48,16 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
     def embed(self, table: CpuMatrix) -> Floats:
         return table.weights[self._batch.tokens]
 
-    def attention(self, qkv: Floats, layer: int, head_norm: Norm[Floats] | None = None) -> Floats:
+    def attention(
+        self, qkv: Floats, layer: int, head_norm: Norm[Floats] | None = None, *, queries_only: bool = False
+    ) -> Floats:
         shape = self._shape
+        if self._in_windows and layer not in shape.attention_index:
+            return self._in_windows.attention(qkv, layer, head_norm, queries_only=queries_only)
         rows = len(qkv)
-        heads = qkv.reshape(rows, shape.heads + 2 * shape.kv_heads, shape.head_size)
-        rotated = np.empty((rows, shape.heads + shape.kv_heads, shape.head_size), np.float32)
+        new_kv_heads = 0 if queries_only else shape.kv_heads
+        heads = qkv.reshape(rows, shape.heads + 2 * new_kv_heads, shape.head_size)
+        rotated = np.empty((rows, shape.heads + new_kv_heads, shape.head_size), np.float32)
         self._cores.run(partial(self._rotate_and_cache, heads, rotated, layer, head_norm), self._cores.split(rows))
 
         queries = rotated[:, : shape.heads].reshape(rows, shape.kv_heads, shape.group_size, shape.head_size)
@@ -66,30 +78,47 @@ class CpuStep(Step[Floats, CpuMatrix, Floats]):
     ) -> None:
         """For some rows, fills `rotated` with the scaled queries and the keys, and stores the keys and values."""
         shape = self._shape
-        queries_and_keys = heads[rows, : -shape.kv_heads]
+        new_kv_heads = rotated.shape[1] - shape.heads
+        queries_and_keys, values = np.split(heads[rows], [shape.heads + new_kv_heads], axis=1)
         if head_norm:
-            gain = np.repeat(head_norm.gain, (shape.heads, shape.kv_heads), axis=0)
+            gain = np.repeat(head_norm.gain[:2], (shape.heads, new_kv_heads)[: len(head_norm.gain)], axis=0)
             queries_and_keys = rms_norm(queries_and_keys, gain, head_norm.epsilon)
+            if len(head_norm.gain) == 3:
+                values = rms_norm(values, head_norm.gain[2], head_norm.epsilon)
         apply_rope(queries_and_keys, self._rotations[rows], out=rotated[rows])
         rotated[rows, : shape.heads] *= shape.spec.attention_layers[layer].score_scale
+        if not new_kv_heads:
+            return
 
-        new_kv = np.concatenate([rotated[rows, shape.heads :], heads[rows, -shape.kv_heads :]], axis=1)
+        new_kv = np.concatenate([rotated[rows, shape.heads :], values], axis=1)
         rounded = new_kv.clip(-_FLOAT16_MAX, _FLOAT16_MAX, out=new_kv).astype(np.float16)
         by_head = rounded.reshape(len(rounded), 2, shape.kv_heads, shape.head_size).transpose(1, 2, 0, 3)
         self._kv[shape.attention_index[layer]][:, :, self._slot_mapping[rows]] = by_head
 
     def short_conv(self, inputs: Floats, layer: int, taps: Floats) -> Floats:
         before, after, signal = np.split(inputs, 3, axis=1)
-        *weights, bias = taps
         gated = before * signal
         convolved = np.empty_like(signal)
-        for chunk, rows in zip(self._batch.chunks, self._batch.chunk_rows, strict=True):
-            buffer = self._rolling_buffers[chunk.state_index, self._shape.convolution_index[layer]]
-            history = np.concatenate([buffer, gated[rows.start : rows.stop]])
-            products = (weight * history[tap : tap + len(rows)] for tap, weight in enumerate(weights))
-            convolved[rows.start : rows.stop] = sum(products, bias)
-            buffer[:] = history[len(rows) :]
+        for rows, [rolling_buffer] in self._states_by_rows(layer):
+            convolved[rows] = causal_convolution(gated[rows], taps[:-1], rolling_buffer) + taps[-1]
         return convolved * after
+
+    def delta_net(self, inputs: Floats, gates: Floats, layer: int, weights: DeltaNetWeights[Floats]) -> Floats:
+        spec = self._shape.recurrent
+        assert isinstance(spec, DeltaNetSpec)
+        result = np.empty((len(inputs), spec.value_width), np.float32)
+        for rows, [rolling_buffer, memory] in self._states_by_rows(layer):
+            result[rows] = delta_net(spec, inputs[rows], gates[rows], weights, rolling_buffer, memory)
+        return result
+
+    def _states_by_rows(self, layer: int) -> Iterator[tuple[slice, list[Floats]]]:
+        """Yields each chunk's rows, with views of the tensors that this recurrent layer keeps for its sequence."""
+        shapes = self._shape.spec.state_layers[layer].tensors
+        ends = np.cumsum([math.prod(shape) for shape in shapes])
+        for chunk, rows in zip(self._batch.chunks, self._batch.chunk_rows, strict=True):
+            state = self._states[chunk.state_index, self._shape.recurrent_index[layer]].view(np.float32)
+            tensors = [flat.reshape(shape) for flat, shape in zip(np.split(state, ends[:-1]), shapes, strict=True)]
+            yield slice(rows.start, rows.stop), tensors
 
     def select_rows(self, x: Floats) -> Floats:
         return x[self._batch.logit_rows]

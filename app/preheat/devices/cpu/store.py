@@ -1,4 +1,4 @@
-"""The CPU's pool of KV pages and rolling buffers."""
+"""The CPU's pool of KV pages and recurrent states."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,17 +20,23 @@ class CpuStore(KVStore[Floats, CpuMatrix, Floats]):
     Slots come second to last, so that consecutive pages make one matrix, which BLAS reads in place.
     """
 
-    def __init__(self, spec: CacheSpec, pages: int, max_sequences: int, cores: Cores) -> None:
+    windows: "CpuStore | None"
+
+    def __init__(self, spec: CacheSpec, pages: int, states: int, window_pages: int, cores: Cores) -> None:
         self.pages = pages
+        self.states = states
+        self.windows = CpuStore(spec.windows, window_pages, 0, 0, cores) if spec.windows else None
         self._cores = cores
         self._shape = shape = UniformSpec(spec)
         layers = len(spec.attention_layers)
         self._kv = np.zeros((layers, 2, shape.kv_heads, pages * PAGE_SIZE, shape.head_size), np.float32)
-        self._rolling_buffers = np.zeros((max_sequences, len(spec.state_layers), *shape.rolling_buffer), np.float32)
+        layer_bytes = shape.recurrent.state_bytes if shape.recurrent else 0
+        self._states = np.zeros((states, len(spec.state_layers), layer_bytes), np.uint8)
 
     def begin_step(self, batch: Batch) -> CpuStep:
         self._cores.prepare_for(len(batch.tokens))
-        return CpuStep(batch, self._shape, self._kv, self._rolling_buffers, self._cores)
+        in_windows = self.windows.begin_step(batch.in_windows) if self.windows else None
+        return CpuStep(batch, self._shape, self._kv, self._states, in_windows, self._cores)
 
     def copy_page(self, source: int, target: int) -> None:
         by_page = self._kv.reshape(-1, self.pages, PAGE_SIZE * self._shape.head_size)
@@ -45,11 +51,18 @@ class CpuStore(KVStore[Floats, CpuMatrix, Floats]):
             target = self._page_by_token(page, len(page_rows))
             target[:] = page_rows.view("<f2").reshape(target.shape)
 
-    def read_state(self, state_index: int) -> bytes:
-        return bytes(self._rolling_buffers[state_index].data)
+    def zero_state(self, state_index: int) -> None:
+        self._states[state_index] = 0
 
-    def write_state(self, state_index: int, state: bytes) -> None:
-        self._rolling_buffers[state_index].flat = np.frombuffer(state, np.float32)
+    def copy_state(self, source: int, target: int) -> None:
+        self._states[target] = self._states[source]
+
+    def read_state(self, state_index: int, start: int, stop: int) -> Callable[[], Bytes]:
+        copy = self._states[state_index].reshape(-1)[start:stop].copy()
+        return lambda: copy
+
+    def write_state(self, state_index: int, start: int, data: Bytes) -> None:
+        self._states[state_index].reshape(-1)[start : start + len(data)] = data
 
     def _page_by_token(self, page: int, tokens: int) -> Floats:
         """Returns a view of a page's first tokens, in the shape [tokens, layers, 2, kv_heads, head_size]."""

@@ -23,7 +23,7 @@ _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
 _FLOAT16_MAX = 65504.0
 
 
-class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
+class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
     """A device whose tensors are PyTorch's, and whose operations queue Triton kernels.
 
     What goes into a matrix product or attention is rounded to float16, for the tensor cores. All sums, the residual
@@ -31,6 +31,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
     """
 
     weight_bytes = 2
+    keeps_weights_packed = True
     kv_element_bytes = 2
 
     @cuda_errors
@@ -52,8 +53,8 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
         self.max_batch_tokens = self._graph_rows[-1]
 
     @cuda_errors
-    def room_for_pages(self, parameters: int) -> int:
-        return self.context.free_bytes() - parameters * self.weight_bytes - _RESERVED_BYTES
+    def room_for_pages(self, weight_bytes: int) -> int:
+        return self.context.free_bytes() - weight_bytes - _RESERVED_BYTES
 
     @cuda_errors
     def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:
@@ -64,8 +65,23 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor]):
         return load_weights(self.context, weights.astype(np.float32))
 
     @cuda_errors
-    def store(self, spec: CacheSpec, pages: int) -> CudaStore:
-        return CudaStore(self.context, spec, pages, self.max_batch_tokens, self.max_sequences)
+    def store(self, spec: CacheSpec, pages: int, states: int = 0, window_pages: int = 0) -> CudaStore:
+        return CudaStore(self.context, spec, pages, states, window_pages, self.max_batch_tokens, self.max_sequences)
+
+    def experts(self, *arguments):
+        raise NotImplementedError
+
+    def mix_experts(self, *arguments):
+        raise NotImplementedError
+
+    def scale(self, *arguments):
+        raise NotImplementedError
+
+    def soft_cap(self, *arguments):
+        raise NotImplementedError
+
+    def reorder_columns(self, *arguments):
+        raise NotImplementedError
 
     def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
         assert isinstance(store, CudaStore)

@@ -85,7 +85,7 @@ class Planner:
 
     def layout(self, rows: int, logit_rows: int) -> Layout:
         shape = self._shape
-        convolution_words = rows * _CONVOLUTION_WORDS if shape.convolution_index else 0
+        convolution_words = rows * _CONVOLUTION_WORDS if shape.recurrent_index else 0
         sizes = [_HEADER_WORDS, rows, rows, rows, logit_rows, convolution_words]
         starts = accumulate(_ceil_div(size, _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT for size in sizes)
         tokens_at, positions_at, slots_at, logit_rows_at, convolution_at, lists_at = starts
@@ -111,7 +111,7 @@ class Planner:
         _add_section(words, layout.slots_at, batch.positions, _PADDING)
         _add_section(words, layout.logit_rows_at, batch.slot_mapping, 0)
         _add_section(words, layout.convolution_at, batch.logit_rows, 0)
-        if self._shape.convolution_index:
+        if self._shape.recurrent_index:
             _add_section(words, layout.lists_at, batch.convolution_records, _PADDING)
 
         segments = self._segments(batch)

@@ -33,6 +33,9 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
     def embed(self, table: CudaMatrix) -> Tensor:
         return self._gather(table.weights, self._layout.tokens_at, self._layout.rows, torch.float32)
 
+    def delta_net(self, *arguments):
+        raise NotImplementedError
+
     def select_rows(self, x: Tensor) -> Tensor:
         require_shape(x, self._layout.rows, x.shape[1])
         return self._gather(x, self._layout.logit_rows_at, self._layout.logit_rows, x.dtype)
@@ -89,7 +92,7 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         require_shape(inputs, layout.rows, 3 * width)
         require_shape(taps, past_tokens + 2, width)
         result = self._context.empty(layout.rows, width, dtype=torch.float16)
-        buffers = store.rolling_buffers[0, store.shape.convolution_index[layer]]
+        buffers = store.rolling_buffers[0, store.shape.recurrent_index[layer]]
         arguments = (inputs, store.plan[layout.convolution_at :], buffers)
         constants = {"WIDTH": width, "TAPS": past_tokens + 1, "LAYERS": layers, "CHANNELS": _CONVOLVED_CHANNELS}
         grid = (layout.rows, cdiv(width, _CONVOLVED_CHANNELS))

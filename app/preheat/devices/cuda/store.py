@@ -26,7 +26,16 @@ _MAX_LAYER_ELEMENTS = 2**31 - 1  # Kernels address a layer's keys with 32-bit of
 class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
     """Holds all KV in one tensor of the shape [layers, 2, pages, kv_heads, PAGE_SIZE, head_size]."""
 
-    def __init__(self, context: Context, spec: CacheSpec, pages: int, max_rows: int, max_sequences: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        spec: CacheSpec,
+        pages: int,
+        states: int,
+        window_pages: int,
+        max_rows: int,
+        max_sequences: int,
+    ) -> None:
         self.context = context
         self.shape = shape = UniformSpec(spec)
         if shape.head_size > _MAX_HEAD_SIZE or shape.head_size % _HEAD_ALIGNMENT:
@@ -38,7 +47,9 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         page_shape = (shape.kv_heads, PAGE_SIZE, shape.head_size)
         self.pages = min(pages, _MAX_LAYER_ELEMENTS // int(np.prod(page_shape)))
         self.kv = context.zeros(len(spec.attention_layers), 2, self.pages, *page_shape, dtype=torch.float16)
-        self.rolling_buffers = context.zeros(max_sequences, len(spec.state_layers), *shape.rolling_buffer)
+        self.rolling_buffers = context.zeros(
+            max_sequences, len(spec.state_layers), *(shape.recurrent.tensors[0] if shape.recurrent else (0, 0))
+        )
         self.frequencies = load_weights(context, shape.frequencies)
 
         self.planner = Planner(context.card, shape, max_rows, max_sequences, self.pages)
@@ -49,6 +60,12 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         self.sampled_tokens = context.zeros(max_sequences, dtype=torch.int32)
         """The latest step that sampled has left its tokens here, where the next can take them from."""
         self._mover = PageMover(context, self.kv, spec.row_layout, self.padded_head_size)
+
+    def zero_state(self, *arguments):
+        raise NotImplementedError
+
+    def copy_state(self, *arguments):
+        raise NotImplementedError
 
     def begin_step(self, batch: Batch) -> CudaStep:
         layout = self.planner.layout(len(batch.tokens), len(batch.logit_rows))

@@ -16,7 +16,7 @@ class ShortConvolutions:
     def __init__(
         self, context: Context, scratch: Scratch, shape: UniformSpec, plan: Buffer, max_sequences: int
     ) -> None:
-        past_tokens, self._width = shape.rolling_buffer
+        past_tokens, self._width = shape.recurrent.tensors[0]
         if self._width % 4:
             raise DeviceError(f"a convolution is {self._width} wide, and the GPU kernels need a multiple of 4")
         self._context = context
@@ -25,7 +25,7 @@ class ShortConvolutions:
         self._taps = past_tokens + 1
         self._state_bytes = shape.spec.state_bytes
         self._rolling_buffers = context.allocate(max_sequences * self._state_bytes)
-        self._layer_indices = {layer: context.integer(index) for layer, index in shape.convolution_index.items()}
+        self._layer_indices = {layer: context.integer(index) for layer, index in shape.recurrent_index.items()}
         self._constants = {"WIDTH": self._width, "TAPS": self._taps, "LAYERS": len(self._layer_indices)}
         self._kernels = KernelCache(context)
 

@@ -14,11 +14,12 @@ from preheat.kv_spec import CacheSpec
 _ELEMENTWISE_COLUMNS = 256  # in a workgroup of elementwise.wgsl
 
 
-class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
+class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
     """A device whose operations queue WGSL kernels. Each writes to a scratch buffer that none of its inputs is in."""
 
     max_sequences = 64
     weight_bytes = 2
+    keeps_weights_packed = True
     kv_element_bytes = 2
 
     def __init__(self, context: Context) -> None:
@@ -35,7 +36,7 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
         self._projector = Projector(context, self.scratch)
         self._kernels = KernelCache(context)
 
-    def room_for_pages(self, parameters: int) -> None:
+    def room_for_pages(self, weight_bytes: int) -> None:
         """Returns None, since wgpu does not report free memory."""
 
     def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> GpuMatrix:
@@ -44,8 +45,25 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer]):
     def vector(self, weights: Weights) -> Buffer:
         return self.context.constant(weights.astype(np.float32))
 
-    def store(self, spec: CacheSpec, pages: int) -> GpuStore:
-        return GpuStore(self.context, self.scratch, spec, pages, self.max_batch_tokens, self.max_sequences)
+    def store(self, spec: CacheSpec, pages: int, states: int = 0, window_pages: int = 0) -> GpuStore:
+        return GpuStore(
+            self.context, self.scratch, spec, pages, states, window_pages, self.max_batch_tokens, self.max_sequences
+        )
+
+    def experts(self, *arguments):
+        raise NotImplementedError
+
+    def mix_experts(self, *arguments):
+        raise NotImplementedError
+
+    def scale(self, *arguments):
+        raise NotImplementedError
+
+    def soft_cap(self, *arguments):
+        raise NotImplementedError
+
+    def reorder_columns(self, *arguments):
+        raise NotImplementedError
 
     def launcher(self, model: Stages, store: AnyStore) -> GpuLauncher:
         assert isinstance(store, GpuStore)

@@ -118,7 +118,7 @@ class Planner:
         writer.add_section(b"".join(decode_tiles))
         writer.add_section(array("I", batch.logit_rows).tobytes())
         writer.add_section(b"".join(sampling_steps))
-        writer.add_section(array("I", batch.convolution_records).tobytes() if self._shape.convolution_index else b"")
+        writer.add_section(array("I", batch.convolution_records).tobytes() if self._shape.recurrent_index else b"")
         return Plan(writer.finish(), rows, samples, _grid(prefill_tiles, prefill), _grid(decode_tiles, decode))
 
     def _segments(self, batch: Batch) -> list[_Segment]:

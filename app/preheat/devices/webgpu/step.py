@@ -52,6 +52,9 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         assert self._store.convolutions
         return self._store.convolutions.launch(inputs, layer, taps, self._rows)
 
+    def delta_net(self, *arguments):
+        raise NotImplementedError
+
     def select_rows(self, x: GpuTensor) -> GpuTensor:
         x.require_shape(self._rows, x.width)
         if self._logit_rows == self._rows:

@@ -21,7 +21,15 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
     """Owns every kernel that is bound to its buffers, so that dropping the store frees them all."""
 
     def __init__(
-        self, context: Context, scratch: Scratch, spec: CacheSpec, pages: int, max_batch_tokens: int, max_sequences: int
+        self,
+        context: Context,
+        scratch: Scratch,
+        spec: CacheSpec,
+        pages: int,
+        states: int,
+        window_pages: int,
+        max_batch_tokens: int,
+        max_sequences: int,
     ) -> None:
         shape = UniformSpec(spec)
         require_head_size(shape.head_size)
@@ -38,6 +46,12 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
         if spec.state_layers:
             self.convolutions = ShortConvolutions(context, scratch, shape, self.plan_buffer, max_sequences)
         self._mover = PageMover(context, shape, self.kv)
+
+    def zero_state(self, *arguments):
+        raise NotImplementedError
+
+    def copy_state(self, *arguments):
+        raise NotImplementedError
 
     def begin_step(self, batch: Batch) -> GpuStep:
         return GpuStep(self, batch)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import BaseModel, PositiveInt, ValidationError, model_validator
 
 from preheat.errors import StartupError
-from preheat.kv_spec import AttentionSpec, Rope, StateSpec
+from preheat.kv_spec import AttentionSpec, LayerSpec
+from preheat.rope import Rope
 
 
 class Dimensions(NamedTuple):
@@ -79,7 +80,7 @@ class DecoderConfig(BaseModel, frozen=True):
         return AttentionSpec(shape.heads, shape.kv_heads, shape.head_size, window=window, rope=self.rope_parameters)
 
     @abstractmethod
-    def layer_spec(self, layer: int) -> AttentionSpec | StateSpec:
+    def layer_spec(self, layer: int) -> LayerSpec:
         """Describes what one layer keeps for a sequence."""
 
     @property

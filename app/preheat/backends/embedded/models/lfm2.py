@@ -8,7 +8,7 @@ from preheat.backends.embedded.layers import Attention, GatedMLP, Linear, Loader
 from preheat.backends.embedded.models.config import DecoderConfig
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.devices.base import AnyStep, AnyTensor
-from preheat.kv_spec import AttentionSpec, StateSpec
+from preheat.kv_spec import AttentionSpec, ConvolutionSpec
 
 
 class Lfm2Config(DecoderConfig, frozen=True):
@@ -55,11 +55,10 @@ class Lfm2Config(DecoderConfig, frozen=True):
         width = int(self.block_ffn_dim_multiplier * width)
         return width + -width % self.block_multiple_of
 
-    def layer_spec(self, layer: int) -> AttentionSpec | StateSpec:
+    def layer_spec(self, layer: int) -> AttentionSpec | ConvolutionSpec:
         if self.attends[layer]:
             return self.attention_spec()
-        rolling_buffer = (self.conv_L_cache - 1, self.hidden_size)
-        return StateSpec(tensors=(rolling_buffer,))
+        return ConvolutionSpec(self.conv_L_cache, self.hidden_size)
 
 
 class Lfm2Layer:
