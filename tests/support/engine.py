@@ -70,7 +70,7 @@ class EngineRig:
     ):
         model = load_model(family, device)
         spec = model.cache_spec
-        self.store = device.store(spec, pages, max_sequences)
+        self.store = device.store(spec, pages, max_sequences, pages + 1)
         self.cache = cache or PrefixCache(CacheContext())
         self.runner = CountingRunner(model, device, self.store)
         pool = add_pool(self.cache, self.store, spec, spec.page_bytes(), checkpoint_bytes)

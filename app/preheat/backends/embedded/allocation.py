@@ -32,6 +32,8 @@ def allocate(
     """Allocates a loaded model's store within `budget` bytes, and warms the model up."""
     spec = model.cache_spec
     page_bytes = spec.page_bytes(device.kv_element_bytes)
+    if spec.windows:
+        page_bytes += spec.windows.page_bytes(device.kv_element_bytes)
     if budget < _MIN_PAGES * page_bytes:
         raise StartupError(
             f"A device cache of {format_size(budget)} is too small: each {PAGE_SIZE} tokens take "
@@ -69,7 +71,7 @@ def start_runner(model: Model, device: AnyDevice, pages: int) -> Runner:
 
 def _warmed_up_runner(model: Model, device: AnyDevice, pages: int) -> Runner:
     """Makes one attempt, in a frame of its own, so that a store that failed is freed before the next is allocated."""
-    runner = Runner(model, device, device.store(model.cache_spec, pages, device.max_sequences))
+    runner = Runner(model, device, device.store(model.cache_spec, pages, device.max_sequences, pages + 1))
     runner.warm_up()
     return runner
 

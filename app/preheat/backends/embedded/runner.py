@@ -59,5 +59,6 @@ class Runner:
 
 def _batch_to_discard(sequences: int, tokens: int, sampling: SamplingStep) -> Batch:
     """Returns a batch whose results nothing reads, so that all its rows may share one page."""
-    chunk = SequenceChunk([0] * tokens, 0, [0] * pages_for(tokens), wants_logits=True, sampling=sampling)
+    table = [1] * pages_for(tokens)
+    chunk = SequenceChunk([0] * tokens, 0, table, wants_logits=True, sampling=sampling, window_table=table)
     return Batch([chunk] * sequences)

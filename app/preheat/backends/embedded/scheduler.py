@@ -15,7 +15,7 @@ import numpy as np
 from preheat.backends.embedded.chunking import MIN_CHUNK_TOKENS, Chunker, Schedule
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
-from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache
+from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache, WriteOptions
 from preheat.devices.base import AnyStore
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
@@ -60,6 +60,9 @@ class Scheduler:
         return [each for each in waiting if each.leader and each.leader[0].computed >= each.leader[1]]
 
     def add(self, sequence: EngineSequence) -> None:
+        if self._store.windows:
+            sequence.has_windows = True
+            sequence.write_options = WriteOptions(max_cached_tokens=0)
         self._exchanges[sequence] = self._cache.open_exchange(sequence.namespace, sequence.tokens)
         self._queue_of(sequence).append(sequence)
 

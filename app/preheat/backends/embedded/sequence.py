@@ -44,6 +44,7 @@ class EngineSequence:
 
         self.checkpoint_positions: set[int] = set()
         """A hybrid model takes checkpoints at these positions, and also where the sequence stops."""
+        self.has_windows = False
         self.state_index = 0
         """While the sequence runs on a hybrid model, the store keeps its recurrent state under this index."""
 
@@ -83,7 +84,10 @@ class EngineSequence:
             new_tokens = self.tokens[start:end]
             sampling = self.decoder.sampling_step if wants_logits else None
         ends_prompt = end == self.prompt_length
-        return SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, self.state_index, ends_prompt)
+        window_table = [page + 1 for page in lease.pages] if self.has_windows else ()
+        return SequenceChunk(
+            new_tokens, start, lease.pages, wants_logits, sampling, self.state_index, ends_prompt, window_table
+        )
 
     def limit_to_next_checkpoint(self, tokens: int) -> int:
         """Shortens a chunk so that it passes no cut, since a checkpoint can be taken only at the end of a step."""
