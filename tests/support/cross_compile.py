@@ -98,6 +98,7 @@ def launch_the_rest(device):
     store = device.store(CacheSpec((ATTENTION[0], ConvolutionSpec(3, 2048))), 2)
     step = store.begin_step(Batch([SequenceChunk([0], 0, [0], True)]))
     x = step.embed(device.matrix(np.zeros((2, 4096), np.float16)))
+    device.soft_cap(device.reorder_columns(x, context.empty(4096)), 30)
     device.rms_norm(step.select_rows(x), Norm(context.empty(4096), 1e-6))
     step.short_conv(context.empty(1, 3 * 2048), 1, context.empty(4, 2048))
     sampler = CudaSampler(context, store.sampled_tokens)

@@ -4,9 +4,11 @@ import logging
 
 import numpy as np
 import torch
+from triton import cdiv
 
 from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
+from preheat.devices.cuda.kernels.elementwise import map_elements
 from preheat.devices.cuda.kernels.rows import rms_norm
 from preheat.devices.cuda.launcher import CudaLauncher
 from preheat.devices.cuda.linear import CudaMatrix, Projector, load_matrix, load_weights, require_shape
@@ -20,7 +22,6 @@ GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
 """A step is padded to one of these numbers of rows."""
 _INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
 _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
-_FLOAT16_MAX = 65504.0
 
 
 class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
@@ -74,15 +75,6 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
     def mix_experts(self, *arguments):
         raise NotImplementedError
 
-    def scale(self, *arguments):
-        raise NotImplementedError
-
-    def soft_cap(self, *arguments):
-        raise NotImplementedError
-
-    def reorder_columns(self, *arguments):
-        raise NotImplementedError
-
     def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
         assert isinstance(store, CudaStore)
         logger.info("Preparing the CUDA kernels. The first time for a model, compiling them takes up to a minute.")
@@ -104,10 +96,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
         require_shape(x, len(x), matrix.weights.shape[1])
         if residual is not None:
             require_shape(residual, len(x), matrix.result_width)
-        if norm:
-            x = self._normalize(x, norm, torch.float16)
-        elif x.dtype != torch.float16:
-            x = x.clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half()
+        x = self._normalize(x, norm, torch.float16) if norm else self._to_float16(x)
         return self._projector.launch(x, matrix, activation, residual)
 
     @cuda_errors
@@ -117,12 +106,27 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
     @cuda_errors
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         require_shape(right, *left.shape)
-        return left.float() + right
+        return self._map_elements("add", left, right)
 
     @cuda_errors
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        if right.shape == (len(left), 1):
+            return self._map_elements("multiply_by_column", left, right)
         require_shape(right, *left.shape)
-        return left.float() * right
+        return self._map_elements("multiply", left, right)
+
+    @cuda_errors
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._map_elements("scale", x, float(factor))
+
+    @cuda_errors
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._map_elements("soft_cap", x, float(cap))
+
+    @cuda_errors
+    def reorder_columns(self, x: Tensor, order: Tensor) -> Tensor:
+        require_shape(order, x.shape[1])
+        return self._map_elements("reorder_columns", x, order, x.dtype)
 
     @cuda_errors
     def upload(self, rows: Floats) -> Tensor:
@@ -137,4 +141,19 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
         require_shape(norm.gain, width)
         result = self.context.empty(rows, width, dtype=dtype)
         self.context.launch_on_rows(rms_norm, result, x, norm.gain, result, norm.epsilon)
+        return result
+
+    def _to_float16(self, x: Tensor) -> Tensor:
+        return x if x.dtype == torch.float16 else self._map_elements("convert", x, None, torch.float16)
+
+    def _map_elements(
+        self, operation: str, x: Tensor, operand: Tensor | float | None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """Launches one of the operations in kernels/elementwise.py."""
+        rows, width = x.shape
+        result = self.context.empty(rows, width, dtype=dtype)
+        if rows:
+            elements = self.context.elements_per_program
+            constants = {"WIDTH": width, "OPERATION": operation, "ELEMENTS": elements}
+            self.context.launch(map_elements, (cdiv(rows * width, elements),), x, operand, result, rows, **constants)
         return result

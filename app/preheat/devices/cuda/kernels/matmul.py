@@ -1,11 +1,14 @@
 """The matrix product of a linear layer, on tensor cores, with its bias, activation, gate and residual fused in."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from preheat.devices.cuda.kernels.common import store_rounded, wait_for_inputs
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)
+_GELU_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
 
 
 @triton.jit
@@ -23,6 +26,17 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns a tile's left and right columns."""
     left, right = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
     return left, right
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid((x + 0.044715 * x * x * x) * _GELU_SCALE * 2)  # (1 + tanh(x)) / 2 = sigmoid(2 * x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    return x
 
 
 @triton.jit
@@ -52,8 +66,7 @@ def _finish(
         values = sums
         column = first_output + tl.arange(0, OUTPUTS)
         width = outputs
-    if ACTIVATION == "silu":
-        values *= tl.sigmoid(values)
+    values = _activate(values, ACTIVATION)
     if GATED:
         values *= up
 
