@@ -11,6 +11,8 @@ const OUTPUTS: u32 = 64u;  // of this slab; a multiple of 4
 const FIRST_OUTPUT: u32 = 0u;
 const BIASED: bool = false;
 const SILU: bool = false;
+const GELU_TANH: bool = false;
+const SIGMOID: bool = false;
 const GATED: bool = false;  // If set, outputs alternate between gate and up, and the result is half as wide.
 const RESIDUAL: bool = false;
 
@@ -18,11 +20,22 @@ const RESIDUAL: bool = false;
 @group(0) @binding(1) var<storage, read> bias: array<vec4<f32>>;
 @group(0) @binding(2) var<storage, read> residual: array<vec2<f32>>;
 
+// Returns factors * sigmoid(values). The cap keeps exp() finite.
+fn times_sigmoid(factors: vec2<f32>, values: vec2<f32>) -> vec2<f32> {
+    return factors / (1.0 + exp(min(-values, vec2(80.0))));
+}
+
 fn activate(values: vec2<f32>) -> vec2<f32> {
     var activated = values;
     if SILU {
-        // The cap keeps exp() finite.
-        activated = values / (1.0 + exp(min(-values, vec2(80.0))));
+        activated = times_sigmoid(values, values);
+    }
+    if GELU_TANH {
+        // (1 + tanh(z)) / 2 is sigmoid(2 * z), and tanh overflows on some drivers. The constant is 2 * sqrt(2 / pi).
+        activated = times_sigmoid(values, 1.5957691216 * (values + 0.044715 * values * values * values));
+    }
+    if SIGMOID {
+        activated = times_sigmoid(vec2(1.0), values);
     }
     return activated;
 }

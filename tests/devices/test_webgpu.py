@@ -216,6 +216,8 @@ def test_every_shader_runs(adapter):
     step = store.begin_step(Batch([SequenceChunk([1, 3], 0, [0], True)]))
     selected = step.select_rows(step.embed(gpu.matrix(table)))
     np.testing.assert_array_equal(gpu.download(selected, gpu.add(selected, selected)), [table[[3]], 2 * table[[3]]])
+    [reversed_row] = gpu.download(gpu.reorder_columns(selected, gpu.vector(np.arange(16)[::-1])))
+    np.testing.assert_array_equal(reversed_row, table[[3], ::-1])
 
     assert sample(gpu, normal(0, 1, 8), [SamplingStep(8, bias={3: 100})]) == [3]
     store.write_pages([0], store.read_pages([0], [16])())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
-from preheat.devices.webgpu.context import Buffer, Context, KernelCache
+from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
 from preheat.devices.webgpu.launcher import GpuLauncher
 from preheat.devices.webgpu.linear import GpuMatrix, Projector, load_matrix, require_gain
 from preheat.devices.webgpu.store import GpuStore
@@ -11,7 +11,7 @@ from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_di
 from preheat.errors import DeviceError
 from preheat.kv_spec import CacheSpec
 
-_ELEMENTWISE_COLUMNS = 256  # in a workgroup of elementwise.wgsl
+_WORKGROUP_COLUMNS = 256  # in elementwise.wgsl and reorder_columns.wgsl
 
 
 class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
@@ -35,6 +35,7 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         self.scratch = Scratch(context, self.max_batch_tokens)
         self._projector = Projector(context, self.scratch)
         self._kernels = KernelCache(context)
+        self._scalars: dict[float, Buffer] = {}
 
     def room_for_pages(self, weight_bytes: int) -> None:
         """Returns None, since wgpu does not report free memory."""
@@ -54,15 +55,6 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         raise NotImplementedError
 
     def mix_experts(self, *arguments):
-        raise NotImplementedError
-
-    def scale(self, *arguments):
-        raise NotImplementedError
-
-    def soft_cap(self, *arguments):
-        raise NotImplementedError
-
-    def reorder_columns(self, *arguments):
         raise NotImplementedError
 
     def launcher(self, model: Stages, store: AnyStore) -> GpuLauncher:
@@ -91,18 +83,47 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         return result
 
     def add(self, left: GpuTensor, right: GpuTensor) -> GpuTensor:
-        return self._elementwise(left, right, multiply=False)
+        right.require_shape(left.rows, left.width)
+        return self._elementwise("ADD", left, right.buffer, right.width)
 
     def multiply(self, left: GpuTensor, right: GpuTensor) -> GpuTensor:
-        return self._elementwise(left, right, multiply=True)
+        right.require_shape(left.rows, 1 if right.width == 1 else left.width)
+        return self._elementwise("MULTIPLY", left, right.buffer, right.width)
 
-    def _elementwise(self, left: GpuTensor, right: GpuTensor, *, multiply: bool) -> GpuTensor:
-        right.require_shape(left.rows, left.width)
+    def scale(self, x: GpuTensor, factor: float) -> GpuTensor:
+        return self._elementwise("MULTIPLY", x, self._scalar(factor), 0)
+
+    def soft_cap(self, x: GpuTensor, cap: float) -> GpuTensor:
+        return self._elementwise("SOFT_CAP", x, self._scalar(cap), 0)
+
+    def _scalar(self, value: float) -> Buffer:
+        """Returns a buffer that holds the value. As a shader's parameter, each layer's would cost a compilation."""
+        if value not in self._scalars:
+            self._scalars[value] = self.context.constant(np.full(4, value, np.float32))
+        return self._scalars[value]
+
+    def _elementwise(self, operation: str, left: GpuTensor, right: Buffer, right_width: int) -> GpuTensor:
+        """Launches an operation of elementwise.wgsl. A `right_width` of 0 stands for one value for all rows."""
         result = self.scratch.tensor(left.rows, left.width)
         if left.rows:
-            constants = {"WIDTH": row_stride(left.width), "MULTIPLY": multiply}
-            kernel = self._kernels.get("elementwise", constants, left.buffer, right.buffer, result.buffer)
-            self.context.enqueue(kernel.over(ceil_div(left.width, _ELEMENTWISE_COLUMNS), left.rows))
+            constants = {
+                operation: True,
+                "WIDTH": row_stride(left.width),
+                "RIGHT_WIDTH": row_stride(right_width),
+                "BROADCAST": right_width <= 1,
+            }
+            kernel = self._kernels.get("elementwise", constants, left.buffer, right, result.buffer)
+            self.context.enqueue(kernel.over(ceil_div(left.width, _WORKGROUP_COLUMNS), left.rows))
+        return result
+
+    def reorder_columns(self, x: GpuTensor, order: Buffer) -> GpuTensor:
+        if order.size != x.width * WORD_BYTES:
+            raise ValueError(f"an order has {order.size // WORD_BYTES} elements, where {x.width} are needed")
+        result = self.scratch.tensor(x.rows, x.width)
+        if x.rows:
+            constants = {"WIDTH": x.width, "STRIDE": row_stride(x.width)}
+            kernel = self._kernels.get("reorder_columns", constants, x.buffer, order, result.buffer)
+            self.context.enqueue(kernel.over(ceil_div(x.width, _WORKGROUP_COLUMNS), x.rows))
         return result
 
     def upload(self, rows: Floats) -> GpuTensor:

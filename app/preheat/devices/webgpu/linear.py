@@ -25,8 +25,6 @@ _TILE_BYTES = TILE_ROWS * _TILE_OUTPUTS * WORD_BYTES
 _FULL_GRID = 512  # So many workgroups of matmul keep a large GPU busy.
 _MAX_SPLITS = 16
 _MERGE_OUTPUTS = 256  # in a workgroup of matmul_merge.wgsl
-_ACTIVATION_CONSTANTS: dict[Activation | None, dict[str, bool]] = {None: {"SILU": False}, "silu": {"SILU": True}}
-"""These are the parameters of shaders/include/projection.wgsl that select each activation."""
 
 
 @dataclass(frozen=True)
@@ -224,7 +222,7 @@ def _epilogue_constants(projection: _Projection, slab: Slab) -> Constants:
         "OUTPUTS": slab.outputs,
         "FIRST_OUTPUT": slab.first_output,
         "BIASED": slab.bias is not None,
-        **_ACTIVATION_CONSTANTS[projection.activation],
+        **({projection.activation.upper(): True} if projection.activation else {}),
         "GATED": projection.matrix.gated,
         "RESIDUAL": projection.residual is not None,
     }
