@@ -7,6 +7,7 @@ from pathlib import Path
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FAMILIES = sorted(folder.name for folder in (FIXTURES / "models").iterdir())
 HYBRID = "lfm2"  # the family that has recurrent layers beside its attention layers
+CHECKPOINTED = {"lfm2", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-small"}  # These resume only at a checkpoint.
 EXPORTS = FIXTURES / "onnx"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_END = 291  # the id of <|im_end|>, which ends a reply of the tiny Qwen models

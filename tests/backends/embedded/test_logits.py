@@ -1,9 +1,9 @@
-"""Compares every family's logits with those of transformers, on both devices."""
+"""Compares every family's logits with those of transformers, on each device."""
 
 import pytest
 
 from tests.support.engine import EngineRig, Reference
-from tests.support.models import FAMILIES, HYBRID
+from tests.support.models import CHECKPOINTED, FAMILIES
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
 
@@ -24,7 +24,7 @@ def test_cached_prefixes_give_the_reference_logits(family, device):
     rig.answer([*reference.tokens[:41], 7, 7, 7])
     # The prompts are a branch inside a page, its exact repeat, an extension through the reply, and twice a prefix.
     # A hybrid model has no checkpoint at a branch until it has seen it.
-    hits = [0, 127, 135, 41, 64] if family == HYBRID else [41, 127, 135, 63, 64]
+    hits = [0, 127, 135, 41, 64] if family in CHECKPOINTED else [41, 127, 135, 63, 64]
     for prompt, reply, cached in zip([127, 127, 140, 64, 64], [5, 9, 3, 1, 1], hits, strict=True):
         sequence = reference.submit(rig, prompt, reply)
         rig.run()

@@ -33,7 +33,8 @@ def start(source, **settings):
     [
         ({"model_type": "gemma3", "architectures": ["Gemma3ForCausalLM"]}, "Gemma3ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.type = 'yarn'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "rope_scaling.type = 'longrope'"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling.factor = None"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_parameters.rope_type = 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),

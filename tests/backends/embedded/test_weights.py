@@ -32,7 +32,7 @@ def test_a_stored_head_that_equals_the_embedding_takes_no_memory_of_its_own(tmp_
     weights = ModelWeights(with_a_head(tmp_path, lambda embedding: embedding, is_tied=True))
     model = describe_model(weights.config)
     model.load(weights, open_device("cpu"))
-    assert model._head is model._embedding
+    assert model._head is model.embedding
     assert not caplog.text
 
 

@@ -15,7 +15,7 @@ class ShortConv:
         weights = loader.tensor("conv.weight", width, 1, taps)[:, 0].T.astype(np.float32)
         biases = loader.tensor("conv.bias", width) if bias else np.zeros(width)
         self._layer = layer
-        self._input = Linear(loader, width, {"in_proj": 3 * width}, bias=bias)
+        self._input = Linear.load(loader, width, {"in_proj": 3 * width}, bias=bias)
         self._taps = loader.device.vector(np.vstack([weights, biases.astype(np.float32)]))
 
     def __call__(self, x: AnyTensor, step: AnyStep, *, norm: RMSNorm | None = None) -> AnyTensor:

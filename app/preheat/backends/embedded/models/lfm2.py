@@ -5,13 +5,13 @@ from typing import ClassVar, Literal, Self
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt, model_validator
 
 from preheat.backends.embedded.layers import Attention, GatedMLP, Linear, Loader, RMSNorm, ShortConv
-from preheat.backends.embedded.models.config import DecoderConfig
+from preheat.backends.embedded.models.config import OneRopeConfig
 from preheat.backends.embedded.models.decoder import Decoder
 from preheat.devices.base import AnyStep, AnyTensor
 from preheat.kv_spec import AttentionSpec, ConvolutionSpec
 
 
-class Lfm2Config(DecoderConfig, frozen=True):
+class Lfm2Config(OneRopeConfig, frozen=True):
     defaults: ClassVar = {"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rope_theta": 1e6}
 
     intermediate_size: PositiveInt = Field(validation_alias=AliasChoices("block_ff_dim", "intermediate_size"))
@@ -74,14 +74,14 @@ class Lfm2Layer:
         if isinstance(spec, AttentionSpec):
             self_attn = loader.under("self_attn")
             head_norms = ("q_layernorm", "k_layernorm")
-            self.mixer = Attention(self_attn, index, width, spec, head_norms=head_norms, epsilon=epsilon)
-            self.output = Linear(self_attn, spec.query_width, {"out_proj": width})
+            self.mixer = Attention.load(self_attn, index, width, spec, head_norms=head_norms, epsilon=epsilon)
+            self.output = Linear.load(self_attn, spec.query_width, {"out_proj": width})
         else:
             conv = loader.under("conv")
             self.mixer = ShortConv(conv, index, width, config.conv_L_cache, bias=config.conv_bias)
-            self.output = Linear(conv, width, {"out_proj": width}, bias=config.conv_bias)
-        self.mixer_norm = RMSNorm(loader, "operator_norm", width, epsilon)
-        self.mlp_norm = RMSNorm(loader, "ffn_norm", width, epsilon)
+            self.output = Linear.load(conv, width, {"out_proj": width}, bias=config.conv_bias)
+        self.mixer_norm = RMSNorm.load(loader, "operator_norm", width, epsilon)
+        self.mlp_norm = RMSNorm.load(loader, "ffn_norm", width, epsilon)
         self.mlp = GatedMLP(loader.under("feed_forward"), width, config.mlp_width, names=("w1", "w3", "w2"))
 
     def forward(self, x: AnyTensor, step: AnyStep, *, is_last: bool) -> AnyTensor:
@@ -94,7 +94,7 @@ class Lfm2Layer:
 
 class Lfm2(Decoder[Lfm2Config]):
     config_class = Lfm2Config
-    final_norm_name = "model.embedding_norm"
+    final_norm_name = "embedding_norm"
 
     def load_layer(self, loader: Loader, index: int) -> Lfm2Layer:
         return Lfm2Layer(loader, self.config, index)

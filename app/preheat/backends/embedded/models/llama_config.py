@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from preheat.backends.embedded.models.config import DecoderConfig
+from preheat.backends.embedded.models.config import OneRopeConfig
 from preheat.kv_spec import AttentionSpec
 
 
@@ -16,7 +16,7 @@ class Biases(NamedTuple):
     mlp: bool = False
 
 
-class LlamaConfig(DecoderConfig, frozen=True):
+class LlamaConfig(OneRopeConfig, frozen=True):
     """A relative of Llama overrides `defaults`, `head_norms`, `biases` and `window` where it differs."""
 
     defaults: ClassVar = {"max_position_embeddings": 2048}
