@@ -95,7 +95,7 @@ def launch_attention(device):
 
 def launch_the_rest(device):
     context = device.context
-    store = device.store(CacheSpec((ATTENTION[0], ConvolutionSpec(3, 2048))), 2)
+    store = device.store(CacheSpec((ATTENTION[0], ConvolutionSpec(3, 2048))), 2, states=1)
     step = store.begin_step(Batch([SequenceChunk([0], 0, [0], True)]))
     x = step.embed(device.matrix(np.zeros((2, 4096), np.float16)))
     device.soft_cap(device.reorder_columns(x, context.empty(4096)), 30)

@@ -19,7 +19,7 @@ from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 from preheat.devices.batch import Batch
-from preheat.devices.cascade import Cascade, Segment, whole_chunk
+from preheat.devices.cascade import Cascade, Segment, whole_chunk, within_windows
 from preheat.devices.cuda.context import Card
 from preheat.devices.cuda.tiling import AttentionTiles, attention_tiles
 from preheat.devices.uniform import UniformSpec
@@ -29,6 +29,7 @@ _HEADER_WORDS = 4
 _CONVOLUTION_WORDS = 3
 _SECTION_ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
 _MIN_SPLIT_KEYS = 256
+_MIN_SPLIT_ELEMENTS = 256 * 128  # The keys of larger heads take longer to read, so fewer are worth a KV split.
 _MAX_CASCADE_ROWS = 256  # More rows than this fill their tiles, and gain nothing by sharing them.
 _PADDING = -1
 _WHOLE = -1  # A tile that sees all of its rows' keys writes their results, and no KV split.
@@ -66,21 +67,24 @@ class Planner:
     def __init__(self, card: Card, shape: UniformSpec, max_rows: int, max_sequences: int, pages: int) -> None:
         self._card = card
         self._shape = shape
+        self._min_split_keys = min(_MIN_SPLIT_KEYS, _MIN_SPLIT_ELEMENTS // shape.head_size)
+        window = shape.spec.window
         row_counts = [1 << power for power in range(max_rows.bit_length())]
         layouts = [self.layout(rows, max_sequences) for rows in row_counts]
         # Splitting stops at a full grid. Beside that, a row has one KV split for each segment that it is in.
         most_split_tiles = max(self._full_grid(layout.tiles) for layout in layouts)
         rows_in_a_tile = max(_ceil_div(layout.tiles.queries, shape.group_size) for layout in layouts)
-        cascade_rows = _MAX_CASCADE_ROWS * (Cascade.MAX_LEVELS + 1)
+        cascade_rows = 0 if window else _MAX_CASCADE_ROWS * (Cascade.MAX_LEVELS + 1)
         self.max_splits = most_split_tiles * rows_in_a_tile + cascade_rows
         """The rows of one step have at most this many KV splits together."""
         segment_rows = max_rows + cascade_rows
+        listed_pages = pages_for(window + 2 * max_rows) if window else max(pages, pages_for(max_rows))  # of a sequence
         self.max_words = (
             self.layout(max_rows, max_sequences).lists_at
             + (most_split_tiles + segment_rows * shape.group_size) * TILE_WORDS
             + segment_rows * 2
             + max_rows * MERGE_WORDS
-            + max_sequences * max(pages, pages_for(max_rows))
+            + max_sequences * listed_pages
         )
 
     def layout(self, rows: int, logit_rows: int) -> Layout:
@@ -135,6 +139,8 @@ class Planner:
 
     def _segments(self, batch: Batch) -> list[Segment]:
         """Returns segments that together cover every key that each row can see. The shortest chunks share theirs."""
+        if self._shape.spec.window:
+            return within_windows(batch, self._shape.spec.window)
         lengths = [len(chunk.tokens) for chunk in batch.chunks]
         by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
         sharers = bisect_right(list(accumulate(sorted(lengths))), _MAX_CASCADE_ROWS)
@@ -147,7 +153,7 @@ class Planner:
         total_keys = 0  # over all tiles
         for _, rows, first_key, end_key in segments:
             total_keys += _ceil_div(rows * group_size, tiles.queries) * (end_key - first_key)
-        split_keys = max(_ceil_div(total_keys, self._full_grid(tiles)), _MIN_SPLIT_KEYS)
+        split_keys = max(_ceil_div(total_keys, self._full_grid(tiles)), self._min_split_keys)
         return [(segment.end_key - segment.first_key) // split_keys or 1 for segment in segments]
 
 

@@ -14,6 +14,7 @@ from preheat.devices.cuda.kernels.pages import rotate_and_cache
 from preheat.devices.cuda.kernels.rows import gather_rows
 from preheat.devices.cuda.linear import CudaMatrix, require_shape
 from preheat.devices.cuda.plan import Layout
+from preheat.kv_spec import ConvolutionSpec
 
 if TYPE_CHECKING:
     from preheat.devices.cuda.store import CudaStore
@@ -29,6 +30,9 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         self._store = store
         self._context = store.context
         self._layout = layout
+        self._in_windows: CudaStep | None = None
+        if store.windows:
+            self._in_windows = CudaStep(store.windows, store.windows.planner.layout(layout.rows, layout.logit_rows))
 
     def embed(self, table: CudaMatrix) -> Tensor:
         return self._gather(table.weights, self._layout.tokens_at, self._layout.rows, torch.float32)
@@ -40,11 +44,17 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         require_shape(x, self._layout.rows, x.shape[1])
         return self._gather(x, self._layout.logit_rows_at, self._layout.logit_rows, x.dtype)
 
-    def attention(self, qkv: Tensor, layer: int, head_norm: Norm[Tensor] | None = None) -> Tensor:
+    def attention(
+        self, qkv: Tensor, layer: int, head_norm: Norm[Tensor] | None = None, *, queries_only: bool = False
+    ) -> Tensor:
         store, context, layout = self._store, self._context, self._layout
         shape = store.shape
+        if self._in_windows and layer not in shape.attention_index:
+            return self._in_windows.attention(qkv, layer, head_norm, queries_only=queries_only)
         spec = shape.spec.attention_layers[layer]
-        require_shape(qkv, layout.rows, spec.query_width + 2 * spec.kv_width)
+        new_kv_heads = 0 if queries_only else spec.kv_heads
+        heads_in_a_row = spec.heads + 2 * new_kv_heads
+        require_shape(qkv, layout.rows, heads_in_a_row * spec.head_size)
         keys, values = store.kv[shape.attention_index[layer]]
         positions = store.plan[layout.positions_at :]
         queries = context.empty(layout.rows, spec.query_width, dtype=torch.float16)
@@ -55,11 +65,12 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         heads_per_program = context.elements_per_program // store.padded_head_size
         context.launch(
             rotate_and_cache,
-            (cdiv(layout.rows * (spec.heads + 2 * spec.kv_heads), heads_per_program),),
+            (cdiv(layout.rows * heads_in_a_row, heads_per_program),),
             *(qkv, positions, store.plan[layout.slots_at :], store.frequencies, head_gains),
             *(queries, keys, values, epsilon, layout.rows),
             **sizes,
-            KV_HEADS=spec.kv_heads,
+            KV_HEADS=new_kv_heads,
+            NORMS_VALUES=head_gains is not None and len(head_gains) == 3,
             HEADS_PER_PROGRAM=heads_per_program,
         )
         context.launch(
@@ -88,13 +99,16 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
 
     def short_conv(self, inputs: Tensor, layer: int, taps: Tensor) -> Tensor:
         store, layout = self._store, self._layout
-        _, layers, past_tokens, width = store.rolling_buffers.shape
+        spec = store.shape.recurrent
+        assert isinstance(spec, ConvolutionSpec)
+        width = spec.width
         require_shape(inputs, layout.rows, 3 * width)
-        require_shape(taps, past_tokens + 2, width)
+        require_shape(taps, spec.taps + 1, width)
         result = self._context.empty(layout.rows, width, dtype=torch.float16)
-        buffers = store.rolling_buffers[0, store.shape.recurrent_index[layer]]
+        buffers = store.recurrent_states.of_layer(store.shape.recurrent_index[layer])
         arguments = (inputs, store.plan[layout.convolution_at :], buffers)
-        constants = {"WIDTH": width, "TAPS": past_tokens + 1, "LAYERS": layers, "CHANNELS": _CONVOLVED_CHANNELS}
+        stride = store.recurrent_states.stride
+        constants = {"WIDTH": width, "TAPS": spec.taps, "STATE_STRIDE": stride, "CHANNELS": _CONVOLVED_CHANNELS}
         grid = (layout.rows, cdiv(width, _CONVOLVED_CHANNELS))
         self._context.launch(convolve, grid, *arguments, taps, result, **constants)
         self._context.launch(roll_buffers, grid, *arguments, **constants)

@@ -1,4 +1,4 @@
-"""The card's pool of KV pages and rolling buffers, and the memory that its steps share."""
+"""The card's pool of KV pages and recurrent states, and the memory that its steps share."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,12 +12,13 @@ from preheat.devices.cuda.context import Context, Tensor, cuda_errors
 from preheat.devices.cuda.linear import CudaMatrix, load_weights
 from preheat.devices.cuda.mover import PageMover
 from preheat.devices.cuda.plan import Layout, Planner
+from preheat.devices.cuda.states import RecurrentStates
 from preheat.devices.cuda.step import CudaStep
 from preheat.devices.uniform import UniformSpec, UnsupportedSpec
 from preheat.kv_layout import PAGE_SIZE
 from preheat.kv_spec import CacheSpec
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
 _HEAD_ALIGNMENT = 8
 _MIN_PADDED_HEAD_SIZE = 16  # Tensor cores take no less.
 _MAX_LAYER_ELEMENTS = 2**31 - 1  # Kernels address a layer's keys with 32-bit offsets.
@@ -25,6 +26,8 @@ _MAX_LAYER_ELEMENTS = 2**31 - 1  # Kernels address a layer's keys with 32-bit of
 
 class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
     """Holds all KV in one tensor of the shape [layers, 2, pages, kv_heads, PAGE_SIZE, head_size]."""
+
+    windows: "CudaStore | None"
 
     def __init__(
         self,
@@ -47,9 +50,11 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         page_shape = (shape.kv_heads, PAGE_SIZE, shape.head_size)
         self.pages = min(pages, _MAX_LAYER_ELEMENTS // int(np.prod(page_shape)))
         self.kv = context.zeros(len(spec.attention_layers), 2, self.pages, *page_shape, dtype=torch.float16)
-        self.rolling_buffers = context.zeros(
-            max_sequences, len(spec.state_layers), *(shape.recurrent.tensors[0] if shape.recurrent else (0, 0))
-        )
+        self.states = states
+        self.recurrent_states = RecurrentStates(context, spec, states)
+        self.windows = None
+        if spec.windows:
+            self.windows = CudaStore(context, spec.windows, window_pages, 0, 0, max_rows, max_sequences)
         self.frequencies = load_weights(context, shape.frequencies)
 
         self.planner = Planner(context.card, shape, max_rows, max_sequences, self.pages)
@@ -61,12 +66,6 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         """The latest step that sampled has left its tokens here, where the next can take them from."""
         self._mover = PageMover(context, self.kv, spec.row_layout, self.padded_head_size)
 
-    def zero_state(self, *arguments):
-        raise NotImplementedError
-
-    def copy_state(self, *arguments):
-        raise NotImplementedError
-
     def begin_step(self, batch: Batch) -> CudaStep:
         layout = self.planner.layout(len(batch.tokens), len(batch.logit_rows))
         self.upload_plan(batch, layout)
@@ -75,6 +74,9 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
     def upload_plan(self, batch: Batch, layout: Layout) -> None:
         """Makes this the batch that any step of this layout computes from now on."""
         self.context.upload_words(self.planner.plan(batch, layout), self.plan)
+        self.recurrent_states.await_writes(chunk.state_index for chunk in batch.chunks)
+        if self.windows:
+            self.windows.upload_plan(batch.in_windows, self.windows.planner.layout(layout.rows, layout.logit_rows))
 
     @cuda_errors
     def copy_page(self, source: int, target: int) -> None:
@@ -89,10 +91,17 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         self._mover.write(pages, rows)
 
     @cuda_errors
-    def read_state(self, state_index: int) -> bytes:
-        [state] = self.context.start_download(self.rolling_buffers[state_index])()
-        return bytes(state.tobytes())
+    def zero_state(self, state_index: int) -> None:
+        self.recurrent_states.zero(state_index)
 
     @cuda_errors
-    def write_state(self, state_index: int, state: bytes) -> None:
-        self.context.upload_words(state, self.rolling_buffers[state_index].flatten().view(torch.int32))
+    def copy_state(self, source: int, target: int) -> None:
+        self.recurrent_states.copy(source, target)
+
+    @cuda_errors
+    def read_state(self, state_index: int, start: int, stop: int) -> Callable[[], Bytes]:
+        return self.recurrent_states.read(state_index, start, stop)
+
+    @cuda_errors
+    def write_state(self, state_index: int, start: int, data: Bytes) -> None:
+        self.recurrent_states.write(state_index, start, data)

@@ -4,7 +4,7 @@ Both kernels have the grid (rows, channel blocks), and these arguments:
 
     inputs   [rows, 3, WIDTH]: `before`, `after` and `signal`
     records  [rows, 3]: the sequence's state index (negative for padding), and its chunk's rows before and after this
-    buffers  [sequences, LAYERS, TAPS - 1, WIDTH] float32, from this layer on: the latest products, oldest first
+    buffers  [TAPS - 1, WIDTH] float32 in each state, STATE_STRIDE apart: the latest products, oldest first
 """
 
 import triton
@@ -41,7 +41,7 @@ def convolve(
     result: tl.tensor,  # [rows, WIDTH]
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
-    LAYERS: tl.constexpr,
+    STATE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -52,7 +52,7 @@ def convolve(
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     exists = (channel < WIDTH) & (state_index >= 0)
     row_inputs = inputs + row * 3 * WIDTH + channel
-    buffer = buffers + state_index * (LAYERS * (TAPS - 1) * WIDTH) + channel
+    buffer = buffers + state_index.to(tl.int64) * STATE_STRIDE + channel
 
     convolved = tl.load(taps + TAPS * WIDTH + channel, exists, 0.0)
     for tap in tl.static_range(TAPS):
@@ -68,7 +68,7 @@ def roll_buffers(
     buffers: tl.tensor,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
-    LAYERS: tl.constexpr,
+    STATE_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -81,7 +81,7 @@ def roll_buffers(
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     exists = channel < WIDTH
     row_inputs = inputs + row * 3 * WIDTH + channel
-    buffer = buffers + state_index * (LAYERS * (TAPS - 1) * WIDTH) + channel
+    buffer = buffers + state_index.to(tl.int64) * STATE_STRIDE + channel
     for place in tl.static_range(TAPS - 1):
         product = _past_product(row_inputs, buffer, rows_before, exists, TAPS - 2 - place, WIDTH, TAPS)
         tl.debug_barrier()  # Every thread has read this place's old value by now.

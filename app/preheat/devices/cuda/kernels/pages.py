@@ -15,14 +15,15 @@ def rotate_and_cache(
     positions: tl.tensor,  # [rows], negative for padding
     slots: tl.tensor,  # [rows]: page * PAGE_SIZE + the offset in that page
     frequencies: tl.tensor,  # [HEAD_SIZE / 2]
-    head_gains: tl.tensor,  # [2, HEAD_SIZE] for queries and keys, or None
+    head_gains: tl.tensor,  # [up to 3, HEAD_SIZE] for queries, keys and values, or None
     queries: tl.tensor,  # [rows, HEADS, HEAD_SIZE] float16
     keys: tl.tensor,
     values: tl.tensor,
     epsilon: tl.tensor,
     rows: tl.tensor,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,  # 0 if the rows have only queries
+    NORMS_VALUES: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_HEAD_SIZE: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
@@ -45,9 +46,10 @@ def rotate_and_cache(
     second = tl.load(source + HALF, exists, 0.0).to(tl.float32)
     if head_gains is not None:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_SIZE + epsilon)[:, None]
-        gains = head_gains + tl.where(is_query, 0, HEAD_SIZE) + pair
-        first = tl.where(is_value, first, first * scale * tl.load(gains, exists, 0.0))
-        second = tl.where(is_value, second, second * scale * tl.load(gains + HALF, exists, 0.0))
+        gains = head_gains + tl.where(is_query, 0, tl.where(is_value, 2, 1)) * HEAD_SIZE + pair
+        is_normed = exists if NORMS_VALUES else exists & ~is_value
+        first = tl.where(is_normed, first * scale * tl.load(gains, is_normed, 0.0), first)
+        second = tl.where(is_normed, second * scale * tl.load(gains + HALF, is_normed, 0.0), second)
 
     angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
     cosine = tl.where(is_value, 1.0, tl.cos(angle))
