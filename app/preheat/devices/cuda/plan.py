@@ -3,10 +3,13 @@
 A CUDA graph launches the same grids with the same arguments each time, so whatever differs between two steps with the
 same number of rows must be in their plans:
 
-    [ header ][ tokens ][ positions ][ slots ][ logit rows ][ convolution records ][ lists ][ tiles ][ merges ]
+    [ header ][ tokens ][ positions ][ slots ][ logit rows ][ recurrent layers ][ lists ][ tiles ][ merges ]
 
 The header has the number of tiles and where they start, and the same for the merges. Sections up to the lists start at
 places that depend only on the number of rows. The lists are each segment's pages and rows.
+
+Recurrent layers have the batch's convolution records. DeltaNet has three lists of spans too: all chunks, the long
+chunks, and those chunks' blocks.
 
 With split-KV, a long range of keys is shared out among several tiles. That, or a cascade, leaves a row with several
 partial results, its KV splits, which a second kernel merges.
@@ -16,14 +19,16 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, chain, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from preheat.devices.batch import Batch
 from preheat.devices.cascade import Cascade, Segment, whole_chunk, within_windows
 from preheat.devices.cuda.context import Card
-from preheat.devices.cuda.tiling import AttentionTiles, attention_tiles
+from preheat.devices.cuda.tiling import DELTA_NET_BLOCK, MAX_SHORT_CHUNK, AttentionTiles, attention_tiles
 from preheat.devices.uniform import UniformSpec
 from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.kv_spec import DeltaNetSpec
 
 _HEADER_WORDS = 4
 _CONVOLUTION_WORDS = 3
@@ -43,6 +48,8 @@ sequence's pages would start, though only the segment's are there; and which KV 
 """
 MERGE_WORDS = 3
 """A row to merge is listed with its first KV split and their number."""
+SPAN_WORDS = 3
+"""A span is its first row, its number of rows, and its sequence's state index. A list starts with its length."""
 
 
 class Layout(NamedTuple):
@@ -55,6 +62,9 @@ class Layout(NamedTuple):
     slots_at: int
     logit_rows_at: int
     convolution_at: int
+    chunks_at: int
+    long_chunks_at: int
+    blocks_at: int
     lists_at: int
     tiles: AttentionTiles
     programs: int
@@ -67,6 +77,8 @@ class Planner:
     def __init__(self, card: Card, shape: UniformSpec, max_rows: int, max_sequences: int, pages: int) -> None:
         self._card = card
         self._shape = shape
+        self._max_sequences = max_sequences
+        self._has_delta_net = isinstance(shape.recurrent, DeltaNetSpec)
         self._min_split_keys = min(_MIN_SPLIT_KEYS, _MIN_SPLIT_ELEMENTS // shape.head_size)
         window = shape.spec.window
         row_counts = [1 << power for power in range(max_rows.bit_length())]
@@ -90,9 +102,13 @@ class Planner:
     def layout(self, rows: int, logit_rows: int) -> Layout:
         shape = self._shape
         convolution_words = rows * _CONVOLUTION_WORDS if shape.recurrent_index else 0
-        sizes = [_HEADER_WORDS, rows, rows, rows, logit_rows, convolution_words]
+        chunks = min(rows, self._max_sequences)
+        most_spans = [chunks, chunks, chunks + rows // DELTA_NET_BLOCK]
+        span_words = [1 + spans * SPAN_WORDS if self._has_delta_net else 0 for spans in most_spans]
+        sizes = [_HEADER_WORDS, rows, rows, rows, logit_rows, convolution_words, *span_words]
         starts = accumulate(_ceil_div(size, _SECTION_ALIGNMENT) * _SECTION_ALIGNMENT for size in sizes)
-        tokens_at, positions_at, slots_at, logit_rows_at, convolution_at, lists_at = starts
+        tokens_at, positions_at, slots_at, logit_rows_at, convolution_at, *span_lists_at, lists_at = starts
+        chunks_at, long_chunks_at, blocks_at = span_lists_at
         tiles = attention_tiles(self._card, rows * shape.group_size, shape.head_size)
         # Enough for a full grid of splits, or for one long chunk, beside the tiles of as many sequences as may decode.
         programs = max(self._full_grid(tiles), _ceil_div(rows * shape.group_size, tiles.queries))
@@ -104,6 +120,9 @@ class Planner:
             slots_at,
             logit_rows_at,
             convolution_at,
+            chunks_at,
+            long_chunks_at,
+            blocks_at,
             lists_at,
             tiles,
             programs,
@@ -116,7 +135,9 @@ class Planner:
         _add_section(words, layout.logit_rows_at, batch.slot_mapping, 0)
         _add_section(words, layout.convolution_at, batch.logit_rows, 0)
         if self._shape.recurrent_index:
-            _add_section(words, layout.lists_at, batch.convolution_records, _PADDING)
+            _add_section(words, layout.chunks_at, batch.convolution_records, _PADDING)
+        if self._has_delta_net:
+            _add_spans(words, batch, layout)
 
         segments = self._segments(batch)
         kv_splits = self._choose_kv_splits(segments, layout.tiles)
@@ -228,6 +249,22 @@ class _AttentionWriter:
                 split += splits_per_row
         self._words.fromlist(row_list)
         return len(self._words) - len(row_list)
+
+
+def _add_spans(words: "array[int]", batch: Batch, layout: Layout) -> None:
+    """Appends DeltaNet's lists. The longest chunks come first, so that they do not hold up the end."""
+    chunks = [
+        (rows.start, len(rows), chunk.state_index) for rows, chunk in zip(batch.chunk_rows, batch.chunks, strict=True)
+    ]
+    chunks.sort(key=itemgetter(1), reverse=True)
+    long_chunks = [(first_row, rows, state_index) for first_row, rows, state_index in chunks if rows > MAX_SHORT_CHUNK]
+    blocks = [
+        (first_row + offset, min(rows - offset, DELTA_NET_BLOCK), state_index)
+        for first_row, rows, state_index in long_chunks
+        for offset in range(0, rows, DELTA_NET_BLOCK)
+    ]
+    for spans, end in [(chunks, layout.long_chunks_at), (long_chunks, layout.blocks_at), (blocks, layout.lists_at)]:
+        _add_section(words, end, [len(spans), *chain.from_iterable(spans)], 0)
 
 
 def _add_section(words: "array[int]", end: int, values: list[int], padding: int) -> None:

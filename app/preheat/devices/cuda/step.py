@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from triton import cdiv
 
-from preheat.devices.base import Norm, Step
+from preheat.devices.base import DeltaNetWeights, Norm, Step
 from preheat.devices.cuda.context import Tensor
 from preheat.devices.cuda.kernels.attention import attend, merge_splits
 from preheat.devices.cuda.kernels.convolution import convolve, roll_buffers
@@ -36,9 +36,6 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
 
     def embed(self, table: CudaMatrix) -> Tensor:
         return self._gather(table.weights, self._layout.tokens_at, self._layout.rows, torch.float32)
-
-    def delta_net(self, *arguments):
-        raise NotImplementedError
 
     def select_rows(self, x: Tensor) -> Tensor:
         require_shape(x, self._layout.rows, x.shape[1])
@@ -113,6 +110,12 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
         self._context.launch(convolve, grid, *arguments, taps, result, **constants)
         self._context.launch(roll_buffers, grid, *arguments, **constants)
         return result
+
+    def delta_net(self, inputs: Tensor, gates: Tensor, layer: int, weights: DeltaNetWeights[Tensor]) -> Tensor:
+        store = self._store
+        assert store.delta_net
+        states = store.recurrent_states.of_layer(store.shape.recurrent_index[layer])
+        return store.delta_net.launch(self._layout, inputs, gates, weights, states)
 
     def _gather(self, source: Tensor, indices_at: int, rows: int, dtype: Any) -> Tensor:
         """Returns the rows of `source` that a section of the plan names."""

@@ -9,6 +9,7 @@ from triton import next_power_of_2
 from preheat.devices.base import Bytes, KVStore
 from preheat.devices.batch import Batch
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
+from preheat.devices.cuda.delta_net import DeltaNet
 from preheat.devices.cuda.linear import CudaMatrix, load_weights
 from preheat.devices.cuda.mover import PageMover
 from preheat.devices.cuda.plan import Layout, Planner
@@ -16,7 +17,7 @@ from preheat.devices.cuda.states import RecurrentStates
 from preheat.devices.cuda.step import CudaStep
 from preheat.devices.uniform import UniformSpec, UnsupportedSpec
 from preheat.kv_layout import PAGE_SIZE
-from preheat.kv_spec import CacheSpec
+from preheat.kv_spec import CacheSpec, DeltaNetSpec
 
 _MAX_HEAD_SIZE = 512
 _HEAD_ALIGNMENT = 8
@@ -64,6 +65,9 @@ class CudaStore(KVStore[Tensor, CudaMatrix, Tensor]):
         self.split_weights = context.empty(self.planner.max_splits, shape.heads)
         self.sampled_tokens = context.zeros(max_sequences, dtype=torch.int32)
         """The latest step that sampled has left its tokens here, where the next can take them from."""
+        self.delta_net = None
+        if isinstance(shape.recurrent, DeltaNetSpec):
+            self.delta_net = DeltaNet(context, shape.recurrent, self.plan, self.recurrent_states.stride)
         self._mover = PageMover(context, self.kv, spec.row_layout, self.padded_head_size)
 
     def begin_step(self, batch: Batch) -> CudaStep:

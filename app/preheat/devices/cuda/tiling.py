@@ -111,3 +111,29 @@ def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:
     if head_size <= 64:
         return AttentionTiles(128, 64, warps=4, stages=3, programs_per_multiprocessor=2)
     return AttentionTiles(128, 128, warps=8, stages=3, programs_per_multiprocessor=1)
+
+
+DELTA_NET_BLOCK = 64
+"""Chunked prefill takes this many tokens at once. It is a power of two."""
+MAX_SHORT_CHUNK = 16
+"""DeltaNet takes a chunk of up to this many tokens one token at a time."""
+
+
+class DeltaNetTiles(NamedTuple):
+    """The shape of the programs' work in kernels/delta_net.py."""
+
+    scan_values: int
+    """A program of `scan_blocks` takes this many of a memory's columns."""
+    scan_warps: int
+    scan_stages: int
+    solve_warps: int = 4
+    token_warps: int = 8
+    short_chunks_at_once: int = 32
+    """The grid has room for so many chunks, and any others take turns. Even a program without work takes time."""
+    long_chunks_at_once: int = 4
+
+
+def delta_net_tiles(card: Card) -> DeltaNetTiles:
+    if card.is_hopper:
+        return DeltaNetTiles(scan_values=64, scan_warps=4, scan_stages=3)
+    return DeltaNetTiles(scan_values=32, scan_warps=4, scan_stages=2)
