@@ -19,10 +19,10 @@ class Rope(BaseModel, frozen=True):
     """
 
     rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
+        default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0

@@ -84,4 +84,4 @@ class QuantizedWeights:
         groups = values.reshape(*self.scales.shape, self.group_size)
         groups -= SYMMETRIC_ZERO[self.format] if self.zeros is None else self.zeros[:, :, None]
         groups *= self.scales.astype(np.float32)[:, :, None]
-        return groups.reshape(self.shape)
+        return np.reshape(groups, self.shape)

@@ -195,12 +195,15 @@ def _read_tokenizer(folder: Path, tokenizer_config: Mapping[str, Any], spellings
 
 
 def _read_generation_config(folder: Path) -> _GenerationConfig:
-    """Reads generation_config.json. A model without that file has the same fields in config.json."""
+    """Reads generation_config.json. A model without that file has the same fields in config.json, or its text half."""
     path = folder / "generation_config.json"
     if not path.exists():
         path = folder / "config.json"
+    config = read_json(path)
+    if isinstance(text_config := config.get("text_config"), dict):
+        config = text_config | {key: value for key, value in config.items() if value is not None}
     try:
-        return _GenerationConfig.model_validate(read_json(path))
+        return _GenerationConfig.model_validate(config)
     except ValidationError as error:
         problem = error.errors()[0]
         raise StartupError(f"In {path.name}, {problem['loc'][0]}: {problem['msg']}.") from None

@@ -110,7 +110,8 @@ class CpuDevice(Device[Floats, CpuMatrix, Floats, list[CpuExpert]]):
         return x * np.float32(factor)
 
     def soft_cap(self, x: Floats, cap: float) -> Floats:
-        return np.tanh(x / np.float32(cap)) * np.float32(cap)
+        capped: Floats = np.tanh(x / cap) * cap
+        return capped
 
     def reorder_columns(self, x: Floats, order: Floats) -> Floats:
         if order.shape != x.shape[1:]:
