@@ -21,8 +21,8 @@ from benchmarks.random_model import HEADS, KV_HEADS, SHAPES
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.cuda.context import open_context
 from preheat.devices.cuda.device import CudaDevice
-from preheat.devices.cuda.linear import CudaMatrix
 from preheat.devices.cuda.tiling import AttentionTiles, MatmulTiles, attention_tiles, matmul_tiles
+from preheat.devices.cuda.weights import CudaMatrix
 from preheat.errors import DeviceError
 from preheat.kv_layout import pages_for
 from preheat.kv_spec import AttentionSpec, CacheSpec

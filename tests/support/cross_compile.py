@@ -16,9 +16,9 @@ from preheat.devices.base import Norm
 from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.cuda.context import Card, Context, InterpretedContext
 from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
-from preheat.devices.cuda.linear import CudaMatrix
 from preheat.devices.cuda.sampling import CudaSampler
 from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
+from preheat.devices.cuda.weights import CudaMatrix
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
 from preheat.rope import Rope
 

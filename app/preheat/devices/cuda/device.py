@@ -6,13 +6,26 @@ import numpy as np
 import torch
 from triton import cdiv
 
-from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
+from preheat.devices.base import (
+    Activation,
+    AnyStore,
+    Device,
+    Floats,
+    MatrixWeights,
+    Norm,
+    PendingRead,
+    Routing,
+    Stages,
+    Weights,
+)
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
+from preheat.devices.cuda.experts import CudaExperts, Mixture
 from preheat.devices.cuda.kernels.elementwise import map_elements
 from preheat.devices.cuda.kernels.rows import rms_norm
 from preheat.devices.cuda.launcher import CudaLauncher
-from preheat.devices.cuda.linear import CudaMatrix, Projector, load_matrix, load_weights, require_shape
+from preheat.devices.cuda.linear import Projector, require_shape
 from preheat.devices.cuda.store import CudaStore
+from preheat.devices.cuda.weights import CudaMatrix, load_matrix, load_weights
 from preheat.kv_spec import CacheSpec
 from preheat.utils.units import MIB
 
@@ -24,7 +37,7 @@ _INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
 _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
 
 
-class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
+class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
     """A device whose tensors are PyTorch's, and whose operations queue Triton kernels.
 
     What goes into a matrix product or attention is rounded to float16, for the tensor cores. All sums, the residual
@@ -58,8 +71,13 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
         return self.context.free_bytes() - weight_bytes - _RESERVED_BYTES
 
     @cuda_errors
-    def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:
+    def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:
         return load_matrix(self.context, weights, bias, gated=gated)
+
+    @cuda_errors
+    def experts(self, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> CudaExperts:
+        gated = load_matrix(self.context, gate_and_up, None, gated=True, experts=count)
+        return CudaExperts.of(self.context, gated, load_matrix(self.context, down, None, gated=False), count)
 
     @cuda_errors
     def vector(self, weights: Weights) -> Tensor:
@@ -68,12 +86,6 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
     @cuda_errors
     def store(self, spec: CacheSpec, pages: int, states: int = 0, window_pages: int = 0) -> CudaStore:
         return CudaStore(self.context, spec, pages, states, window_pages, self.max_batch_tokens, self.max_sequences)
-
-    def experts(self, *arguments):
-        raise NotImplementedError
-
-    def mix_experts(self, *arguments):
-        raise NotImplementedError
 
     def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
         assert isinstance(store, CudaStore)
@@ -93,11 +105,20 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, None]):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        require_shape(x, len(x), matrix.weights.shape[1])
+        require_shape(x, len(x), matrix.shape[1])
         if residual is not None:
             require_shape(residual, len(x), matrix.result_width)
         x = self._normalize(x, norm, torch.float16) if norm else self._to_float16(x)
         return self._projector.launch(x, matrix, activation, residual)
+
+    @cuda_errors
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: CudaExperts, routing: Routing, residual: Tensor
+    ) -> Tensor:
+        require_shape(x, len(x), experts.gate_and_up.shape[1])
+        require_shape(router_logits, len(x), experts.size)
+        require_shape(residual, *x.shape)
+        return Mixture(self.context, experts, routing, len(x)).launch(x, router_logits, residual)
 
     @cuda_errors
     def rms_norm(self, x: Tensor, norm: Norm[Tensor]) -> Tensor:

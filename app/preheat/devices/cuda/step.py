@@ -12,8 +12,9 @@ from preheat.devices.cuda.kernels.attention import attend, merge_splits
 from preheat.devices.cuda.kernels.convolution import convolve, roll_buffers
 from preheat.devices.cuda.kernels.pages import rotate_and_cache
 from preheat.devices.cuda.kernels.rows import gather_rows
-from preheat.devices.cuda.linear import CudaMatrix, require_shape
+from preheat.devices.cuda.linear import require_shape, unpack
 from preheat.devices.cuda.plan import Layout
+from preheat.devices.cuda.weights import CudaMatrix
 from preheat.kv_spec import ConvolutionSpec
 
 if TYPE_CHECKING:
@@ -35,7 +36,12 @@ class CudaStep(Step[Tensor, CudaMatrix, Tensor]):
             self._in_windows = CudaStep(store.windows, store.windows.planner.layout(layout.rows, layout.logit_rows))
 
     def embed(self, table: CudaMatrix) -> Tensor:
-        return self._gather(table.weights, self._layout.tokens_at, self._layout.rows, torch.float32)
+        store, layout = self._store, self._layout
+        if not table.packing:
+            return self._gather(table.weights, layout.tokens_at, layout.rows, torch.float32)
+        result = self._context.empty(layout.rows, table.shape[1])
+        unpack(self._context, table, result, store.plan[layout.tokens_at :], store.sampled_tokens)
+        return result
 
     def select_rows(self, x: Tensor) -> Tensor:
         require_shape(x, self._layout.rows, x.shape[1])

@@ -10,11 +10,11 @@ from preheat.devices.base import Bytes, KVStore
 from preheat.devices.batch import Batch
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
 from preheat.devices.cuda.delta_net import DeltaNet
-from preheat.devices.cuda.linear import CudaMatrix, load_weights
 from preheat.devices.cuda.mover import PageMover
 from preheat.devices.cuda.plan import Layout, Planner
 from preheat.devices.cuda.states import RecurrentStates
 from preheat.devices.cuda.step import CudaStep
+from preheat.devices.cuda.weights import CudaMatrix, load_weights
 from preheat.devices.uniform import UniformSpec, UnsupportedSpec
 from preheat.kv_layout import PAGE_SIZE
 from preheat.kv_spec import CacheSpec, DeltaNetSpec

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from triton import cdiv
 
 from preheat.devices.cuda.context import Card
+from preheat.utils.units import MIB
 
 _REGISTERS = 1 << 16  # of one multiprocessor
 
@@ -31,6 +32,12 @@ class MatmulTiles(NamedTuple):
     def count_for(self, rows: int, outputs: int) -> int:
         """Returns how many tiles a result of this shape has."""
         return int(cdiv(rows, self.rows) * cdiv(outputs, self.outputs))
+
+    @property
+    def constants(self) -> dict[str, object]:
+        """Every product's kernel is launched with these."""
+        sizes = {"ROWS": self.rows, "OUTPUTS": self.outputs, "INPUTS": self.inputs}
+        return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
 
 
 class AttentionTiles(NamedTuple):
@@ -68,6 +75,33 @@ _CANDIDATES = (
     _Candidate(MatmulTiles(64, 32, 128, warps=4, stages=6), 2.1, 1.7, 2.5),
 )
 _SPLITS = (1, 2, 4)
+MAX_SPLIT_TILES_PER_MULTIPROCESSOR = 8
+"""No product with more tiles than this is split."""
+
+# A product of quantized weights takes the first of these that has its rows, or else the last. Beside each is how many
+# programs a multiprocessor should get, for which the inputs are split. The inputs are for 4-bit weights.
+_PACKED_TILES = (
+    (MatmulTiles(8, 64, 256, warps=2, stages=4), 4),
+    (MatmulTiles(16, 64, 256, warps=2, stages=3), 4),
+    (MatmulTiles(32, 128, 128, warps=4, stages=4), 3),
+    (MatmulTiles(64, 128, 128, warps=4, stages=4), 2),
+    (MatmulTiles(128, 128, 128, warps=8, stages=3), 1),
+)
+_MAX_PACKED_SPLITS = 8
+_LEAST_BLOCKS_PER_SPLIT = 2
+_LEAST_UNPACKED_ROWS = 768
+MAX_UNPACKED_BYTES = 448 * MIB
+"""No matrix that is larger than this in float16 is unpacked for a product."""
+
+MAX_UNGROUPED_ROWS = 8
+"""Up to so many rows seldom have an expert in common, so each of them reads the weights of its own."""
+_UNGROUPED_TILES = MatmulTiles(8, 32, 256, warps=2, stages=4)
+# A grouped product takes the first of these that has twice an expert's average rows, or else the last.
+_GROUPED_TILES = (
+    MatmulTiles(16, 64, 256, warps=2, stages=3),
+    MatmulTiles(32, 128, 128, warps=4, stages=3),
+    MatmulTiles(64, 128, 128, warps=4, stages=3),
+)
 
 
 @lru_cache(maxsize=4096)
@@ -92,6 +126,34 @@ def matmul_tiles(card: Card, rows: int, outputs: int, inputs: int) -> MatmulTile
     if tiles.rows == 128 and tiles.splits == 1:
         return tiles._replace(uses_tma=True, stages=max(tiles.stages, 4))
     return tiles
+
+
+@lru_cache(maxsize=4096)
+def packed_tiles(card: Card, rows: int, outputs: int, inputs: int, weight_bits: int) -> MatmulTiles:
+    """Returns the tiles for a product of quantized weights."""
+    tiles, programs = next((entry for entry in _PACKED_TILES if rows <= entry[0].rows), _PACKED_TILES[-1])
+    tiles = _for_bits(tiles, weight_bits)
+    wanted_splits = programs * card.multiprocessors // tiles.count_for(rows, outputs)
+    most_splits = min(inputs // (_LEAST_BLOCKS_PER_SPLIT * tiles.inputs), _MAX_PACKED_SPLITS)
+    return tiles._replace(splits=max(min(wanted_splits, most_splits), 1))
+
+
+def is_worth_unpacking(card: Card, rows: int, outputs: int, inputs: int) -> bool:
+    """Says whether to unpack a whole quantized matrix to float16 for one product, which can then use TMA."""
+    return card.is_hopper and rows >= _LEAST_UNPACKED_ROWS and 2 * outputs * inputs <= MAX_UNPACKED_BYTES
+
+
+def expert_tiles(card: Card, rows: int, rows_per_expert: float, weight_bits: int) -> MatmulTiles:
+    """Returns the tiles for either product of a mixture, in which the average expert gets `rows_per_expert`."""
+    if rows <= MAX_UNGROUPED_ROWS:
+        return _for_bits(_UNGROUPED_TILES, weight_bits)
+    tiles = next((tiles for tiles in _GROUPED_TILES if 2 * rows_per_expert <= tiles.rows), _GROUPED_TILES[-1])
+    return _for_bits(tiles, weight_bits)
+
+
+def _for_bits(tiles: MatmulTiles, weight_bits: int) -> MatmulTiles:
+    """Adapts tiles for 4-bit weights to wider ones, of which fewer fit in shared memory."""
+    return tiles if weight_bits == 4 else tiles._replace(inputs=tiles.inputs // 2)
 
 
 def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:

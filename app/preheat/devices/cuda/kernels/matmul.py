@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from preheat.devices.cuda.kernels.common import store_rounded, wait_for_inputs
+from preheat.devices.cuda.kernels.packed import load_packed
 
 _ROW_TILES_PER_GROUP = tl.constexpr(8)
 _GELU_SCALE = tl.constexpr(math.sqrt(2 / math.pi))
@@ -29,7 +30,7 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
@@ -40,7 +41,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor,
     first_row: tl.tensor,
     first_output: tl.tensor,
@@ -66,7 +67,7 @@ def _finish(
         values = sums
         column = first_output + tl.arange(0, OUTPUTS)
         width = outputs
-    values = _activate(values, ACTIVATION)
+    values = activate(values, ACTIVATION)
     if GATED:
         values *= up
 
@@ -76,6 +77,87 @@ def _finish(
     if residual is not None:
         values += tl.load(residual + offsets, exists, 0.0)
     store_rounded(result + offsets, values, exists)
+
+
+@triton.jit
+def is_last_split(
+    sums: tl.tensor,
+    row_exists: tl.tensor,
+    partial_sums: tl.tensor,
+    arrivals: tl.tensor,
+    tile: tl.tensor,
+    split: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Stores one split's sums of a tile, and says whether all the other splits have stored theirs."""
+    ROWS: tl.constexpr = sums.shape[0]
+    OUTPUTS: tl.constexpr = sums.shape[1]
+    within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    tl.store(partial_sums + (tile * SPLITS + split) * (ROWS * OUTPUTS) + within_tile, sums, row_exists[:, None])
+    tl.debug_barrier()
+    is_last = tl.atomic_add(arrivals + tile, 1) == SPLITS - 1
+    tl.store(arrivals + tile, 0, is_last)
+    return is_last
+
+
+@triton.jit
+def add_splits(
+    row_exists: tl.tensor, partial_sums: tl.tensor, tile: tl.tensor, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr
+) -> tl.tensor:
+    """Returns the total of what the splits of a tile have stored, which is always added up in the same order."""
+    ROWS: tl.constexpr = row_exists.shape[0]
+    within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    tile_sums = partial_sums + tile * (SPLITS * ROWS * OUTPUTS) + within_tile
+    sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(tile_sums + split * (ROWS * OUTPUTS), row_exists[:, None], 0.0, cache_modifier=".cg")
+    return sums
+
+
+@triton.jit
+def sum_products(
+    x: tl.tensor,
+    row: tl.tensor,
+    row_exists: tl.tensor,
+    weights: tl.tensor,  # [outputs, inputs] float16 if FORMAT is None, and else the codes of packed.py
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    scale_unit: tl.tensor,
+    output: tl.tensor,
+    output_exists: tl.tensor,
+    split: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the product of each `row` of `x` with each `output` of the weights, over one split of the inputs.
+
+    The weights are the left operand. Tensor cores take that one from registers, where it was unpacked, and need only 8
+    columns in the right one.
+    """
+    BLOCKS: tl.constexpr = (inputs + INPUTS - 1) // INPUTS
+    sums = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
+    for block in range(split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS):
+        index = block * INPUTS + tl.arange(0, INPUTS)[None, :]
+        is_in_x = row_exists[:, None]
+        if inputs % INPUTS:
+            is_in_x &= index < inputs
+        x_block = tl.load(x + row[:, None] * inputs + index, is_in_x, 0.0)
+        if FORMAT is None:
+            weight_rows = weights + output.to(tl.int64)[:, None] * inputs
+            weight_block = tl.load(weight_rows + index, output_exists[:, None] & (index < inputs), 0.0)
+        else:
+            weight_block = load_packed(
+                *(weights, scales, zeros, output, output_exists, block),
+                *(outputs, inputs, FORMAT, GROUP_SIZE, INPUTS, tl.float16),
+            )
+        sums = tl.dot(weight_block, tl.trans(x_block), sums)
+    if FORMAT is not None:
+        sums *= scale_unit
+    return tl.trans(sums)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -121,18 +203,53 @@ def matmul(
         sums = tl.dot(x_block, tl.trans(weight_block), sums)
 
     if SPLITS > 1:
-        within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-        tile_sums = partial_sums + tile * (SPLITS * ROWS * OUTPUTS) + within_tile
-        row_exists = (row < rows)[:, None]
-        tl.store(tile_sums + tl.program_id(1) * (ROWS * OUTPUTS), sums, row_exists)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + tile, 1) < SPLITS - 1:
+        if not is_last_split(sums, row < rows, partial_sums, arrivals, tile, tl.program_id(1), SPLITS):
             return
-        tl.store(arrivals + tile, 0)
-        sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
-        for split in tl.static_range(SPLITS):
-            sums += tl.load(tile_sums + split * (ROWS * OUTPUTS), row_exists, 0.0, cache_modifier=".cg")
-    _finish(sums, row_tile * ROWS, column_tile * OUTPUTS, bias, residual, result, rows, outputs, GATED, ACTIVATION)
+        sums = add_splits(row < rows, partial_sums, tile, OUTPUTS, SPLITS)
+    finish(sums, row_tile * ROWS, column_tile * OUTPUTS, bias, residual, result, rows, outputs, GATED, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def packed_matmul(
+    x: tl.tensor,
+    codes: tl.tensor,  # These four are described in packed.py.
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    scale_unit: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    result: tl.tensor,
+    partial_sums: tl.tensor,
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FORMAT: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Computes what `matmul` does, with quantized weights that it unpacks in registers."""
+    wait_for_inputs(PDL)
+    tile = tl.program_id(0)
+    split = tl.program_id(1)
+    row_tile, column_tile = _tile_position(tile, tl.cdiv(rows, ROWS), tl.cdiv(outputs, OUTPUTS))
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    output = column_tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    sums = sum_products(
+        *(x, row, row < rows, codes, scales, zeros, scale_unit, output, output < outputs, split),
+        *(outputs, inputs, FORMAT, GROUP_SIZE, INPUTS, SPLITS),
+    )
+    if SPLITS > 1:
+        if not is_last_split(sums, row < rows, partial_sums, arrivals, tile, split, SPLITS):
+            return
+        sums = add_splits(row < rows, partial_sums, tile, OUTPUTS, SPLITS)
+    finish(sums, row_tile * ROWS, column_tile * OUTPUTS, bias, residual, result, rows, outputs, GATED, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -168,13 +285,11 @@ def matmul_with_tma(
             sums = tl.dot(x_block, tl.trans(weight_block), sums)
         first_row, first_output = row_tile * ROWS, column_tile * OUTPUTS
         if OUTPUTS < 256:
-            _finish(sums, first_row, first_output, bias, residual, result, rows, outputs, GATED, ACTIVATION)
+            finish(sums, first_row, first_output, bias, residual, result, rows, outputs, GATED, ACTIVATION)
         else:
             # There are no registers for a whole tile of the residual beside the sums.
             left, right = _halves(sums)
             quarters = _halves(left) + _halves(right)
             for part in tl.static_range(4):
                 part_output = first_output + part * (OUTPUTS // 4)
-                _finish(
-                    quarters[part], first_row, part_output, bias, residual, result, rows, outputs, GATED, ACTIVATION
-                )
+                finish(quarters[part], first_row, part_output, bias, residual, result, rows, outputs, GATED, ACTIVATION)

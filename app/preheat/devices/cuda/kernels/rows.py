@@ -29,6 +29,13 @@ def rms_norm(
     store_rounded(result + row * WIDTH + column, values * scale * gains, exists)
 
 
+@triton.jit
+def load_indices(pointers: tl.tensor, exists: tl.tensor, sampled_tokens: tl.tensor) -> tl.tensor:
+    """Loads indices of rows. A negative one is a `pending_token`, and gives the token that the step before sampled."""
+    index = tl.load(pointers, exists, 0)
+    return tl.where(index < 0, tl.load(sampled_tokens - 1 - index, index < 0, 0), index)
+
+
 @triton.jit(do_not_specialize=["source_rows", "rows"])
 def gather_rows(
     source: tl.tensor,  # [source_rows, WIDTH]
@@ -42,13 +49,12 @@ def gather_rows(
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Copies the rows that `indices` name, ROWS in each program. A negative index is a `pending_token`."""
+    """Copies the rows that `indices` name, ROWS in each program."""
     wait_for_inputs(PDL)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, PADDED_WIDTH)[None, :]
     exists = (row < rows) & (column < WIDTH)
-    index = tl.load(indices + row, row < rows, 0)
-    index = tl.where(index < 0, tl.load(sampled_tokens - 1 - index, index < 0, 0), index)
+    index = load_indices(indices + row, row < rows, sampled_tokens)
     # A step that sampled NO_TOKEN may have been followed by this one already. Its row is then zeros.
     is_in_source = (index >= 0) & (index < source_rows)
     values = tl.load(source + index.to(tl.int64) * WIDTH + column, exists & is_in_source, 0.0)
