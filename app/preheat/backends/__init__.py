@@ -36,7 +36,7 @@ KINDS = [
     ),
     BackendKind(is_gguf, "preheat.backends.llamacpp.startup:open_llamacpp", ("llama_args",)),
     BackendKind(is_onnx, "preheat.backends.onnx:open_onnx"),
-    BackendKind(lambda source: True, "preheat.backends.embedded.startup:open_embedded"),
+    BackendKind(lambda source: True, "preheat.backends.embedded.startup:open_embedded", ("quantize",)),
 ]
 """A source belongs to the first kind that serves it, so the embedded engine gets whatever no other kind claims."""
 
@@ -47,6 +47,7 @@ def open_backends(settings: Settings) -> dict[str, Backend]:
     kinds = {name: _kind_of(model) for name, model in models.items()}
     for name, model in models.items():
         _check_keys(name, model, kinds[name])
+        _check_quantize(settings, model, kinds[name])
     backends: dict[str, Backend] = {}
     for kind in KINDS:
         models_of_kind = {name: model for name, model in models.items() if kinds[name] is kind}
@@ -65,3 +66,12 @@ def _check_keys(name: str, model: ModelSettings, kind: BackendKind) -> None:
     ignored_keys = sorted(model.model_fields_set - {*_COMMON_KEYS, *kind.keys})
     if ignored_keys:
         raise StartupError(f"models.{name}.{ignored_keys[0]} does not apply to a source like {model.source[0]}.")
+
+
+def _check_quantize(settings: Settings, model: ModelSettings, kind: BackendKind) -> None:
+    """Refuses --quantize if one of the models would ignore it."""
+    if settings.quantize and "quantize" not in kind.keys:
+        raise StartupError(
+            f"--quantize applies only to Hugging Face checkpoints, and not to a source like {model.source[0]}. "
+            "Leave it out, or set quantize in the tables of the models that it is for."
+        )

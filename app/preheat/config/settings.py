@@ -29,6 +29,7 @@ UNNAMED_POOL = "upstream"
 RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 DeviceChoice = Literal["auto", "cuda", "gpu", "cpu"]
+QuantizeChoice = Literal["int8", "int4"]
 LogFormat = Literal["plain", "json"]
 UpstreamKind = Literal["vllm", "sglang", "preheat", "openai", "llama.cpp", "ollama", "other"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -127,6 +128,8 @@ class ModelSettings(_SettingsTable):
     """With the upstream model's tokenizer, from a folder or the hub, the router compares prompts by their tokens."""
     llama_args: ProgramFlags = []
     """These flags go to this model's llama-server, after those for all models."""
+    quantize: Annotated[QuantizeChoice, one_of(QuantizeChoice)] | None = None
+    """This model's weights are quantized as they load. It takes the place of the setting for all models."""
     sort_tools: bool = False
     """This puts a request's tools in a fixed order, so that a client that shuffles them still hits the cache."""
     defer: LinePatterns = []
@@ -166,6 +169,9 @@ class Settings(_SettingsTable):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     device: Annotated[DeviceChoice, one_of(DeviceChoice)] = Field(
         "auto", description="Where to compute. gpu is any GPU, through wgpu. auto takes the first that works."
+    )
+    quantize: Annotated[QuantizeChoice, one_of(QuantizeChoice)] | None = Field(
+        None, description="Quantize a 16-bit checkpoint's weights as they load, to fit a smaller GPU."
     )
     device_cache: Size = Field(
         4 * GIB, gt=0, description="The device's pool of KV pages. It shrinks if it does not fit."

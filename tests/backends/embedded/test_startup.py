@@ -38,7 +38,7 @@ def start(source, **settings):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_parameters.rope_type = 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"layer_types": ["conv", "full_attention"]}, "layer_types.0 = 'conv'"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \[80, 64\]"),

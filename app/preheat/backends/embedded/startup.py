@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import get_args
 
 from preheat.backends.embedded.allocation import allocate
 from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
-from preheat.backends.embedded.weights import ModelWeights
+from preheat.backends.embedded.weights import ModelWeights, read_quantization
 from preheat.backends.embedded.worker import Worker
 from preheat.config import ModelSettings, Settings
+from preheat.config.settings import QuantizeChoice
 from preheat.devices import open_device, open_without_cuda
 from preheat.devices.base import AnyDevice
 from preheat.devices.uniform import UnsupportedSpec
@@ -38,7 +40,7 @@ def open_embedded(models: Mapping[str, ModelSettings], settings: Settings) -> di
     fetched_models: dict[str, _FetchedModel] = {}
     for name, model_settings in models.items():
         with _startup_errors(name):
-            fetched_models[name] = _fetch(model_settings.source[0])
+            fetched_models[name] = _fetch(model_settings.source[0], model_settings.quantize or settings.quantize)
     device, loaded_models = _load_on_chosen_device(fetched_models, settings)
     worker = Worker()
     return {name: EmbeddedBackend(loaded, worker, device.name) for name, loaded in loaded_models.items()}
@@ -70,18 +72,21 @@ def _load_on_chosen_device(
 
 def _load(models: Mapping[str, _FetchedModel], device: AnyDevice, cache_bytes: int) -> dict[str, LoadedModel]:
     """Puts the models' weights on the device, and then their stores, so that only those shrink if memory is short."""
+    advice = _advice_on_size(models, device)
     with _startup_errors(", ".join(models)):
         budget = _cache_budget(models, device, cache_bytes)
     on_device = {}
     for name, fetched in models.items():
-        with _startup_errors(name):
+        _log_precision(name, fetched.weights, device)
+        with _startup_errors(name, advice):
+            fetched.weights.begin_loading(name)
             on_device[name] = describe_model(fetched.weights.config)
             on_device[name].load(fetched.weights, device)
             device.release_unused_memory()
     outbox = Outbox()
     loaded_models = {}
     for name, fetched in models.items():
-        with _startup_errors(name):
+        with _startup_errors(name, advice):
             fingerprint = fetched.weights.fingerprint()
             share = budget // len(models)
             loaded_models[name] = allocate(on_device[name], fetched.text, fingerprint, device, share, outbox)
@@ -89,12 +94,12 @@ def _load(models: Mapping[str, _FetchedModel], device: AnyDevice, cache_bytes: i
 
 
 @contextmanager
-def _startup_errors(name: str) -> Iterator[None]:
+def _startup_errors(name: str, advice_on_size: str = "Use a smaller model.") -> Iterator[None]:
     """Turns any failure to start a model into a `StartupError` that names the model and says what to try."""
     try:
         yield
     except (OutOfDeviceMemory, MemoryError) as error:
-        raise StartupError(f"{name} does not fit on the device: {error}. Use a smaller model.") from error
+        raise StartupError(f"{name} does not fit on the device: {error}. {advice_on_size}") from error
     except UnsupportedSpec as error:
         raise StartupError(f"{name} cannot run on this device: {error}. Name a GGUF of it instead.") from error
     except DeviceError as error:
@@ -103,25 +108,65 @@ def _startup_errors(name: str) -> Iterator[None]:
         raise StartupError(f"{name}: {error}") from error
 
 
-def _fetch(source: str) -> _FetchedModel:
+def _fetch(source: str, quantize: QuantizeChoice | None) -> _FetchedModel:
     """Finds or downloads a model's files. Whatever can be refused is refused before the weights are downloaded."""
     folder = find_model(source, TEXT_FILES)
-    model = describe_model(read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    read_quantization(config, quantize)
+    model = describe_model(config)
     text = read_text_model(folder, model.vocabulary)
-    return _FetchedModel(text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES)))
+    return _FetchedModel(text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES), quantize))
 
 
 def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted_bytes: int) -> int:
     """Returns the size of the device cache: as much as was asked for, or what the weights leave."""
-    parameters = sum(fetched.weights.parameters for fetched in models.values())
-    room = device.room_for_pages(parameters * device.weight_bytes)
+    weight_bytes = _weight_bytes(models, device)
+    room = device.room_for_pages(weight_bytes)
     if room is None:
         return wanted_bytes
     if room <= 0:
         raise StartupError(
             f"It does not fit in the free memory of the device, {device.name}, where the weights take "
-            f"{format_size(parameters * device.weight_bytes)}. Use a smaller model, or name a quantized GGUF of it."
+            f"{format_size(weight_bytes)}. {_advice_on_size(models, device)}"
         )
     if room < wanted_bytes:
         logger.warning("Memory is short: the device cache is %s, not %s", format_size(room), format_size(wanted_bytes))
     return min(room, wanted_bytes)
+
+
+def _weight_bytes(
+    models: Mapping[str, _FetchedModel], device: AnyDevice, quantize: QuantizeChoice | None = None
+) -> int:
+    """Returns what the weights take on the device, or would take if all the 16-bit checkpoints had this --quantize."""
+    total = 0
+    for fetched in models.values():
+        weights = fetched.weights
+        total += weights.device_bytes(device, None if weights.quantization else quantize or weights.quantize)
+    return total
+
+
+def _advice_on_size(models: Mapping[str, _FetchedModel], device: AnyDevice) -> str:
+    """Says what to try if the models do not fit. Call it before they are loaded, while the device's memory is free."""
+    if not device.keeps_weights_packed:
+        return "Quantized weights save no memory here. Use a smaller model, or name a quantized GGUF of it."
+    options = []
+    for choice in get_args(QuantizeChoice):
+        weight_bytes = _weight_bytes(models, device, choice)
+        room = device.room_for_pages(weight_bytes)
+        if weight_bytes < _weight_bytes(models, device) and (room is None or room > 0):
+            options.append(f"--quantize {choice}, with which the weights take {format_size(weight_bytes)}")
+    return f"Try {'; or '.join(options)}." if options else "Use a smaller model, or name a quantized GGUF of it."
+
+
+def _log_precision(name: str, weights: ModelWeights, device: AnyDevice) -> None:
+    """Says where a quantized model will not run as its checkpoint or --quantize may lead one to expect."""
+    if weights.quantization and weights.quantization.also_quantizes:
+        asked = " and ".join(weights.quantization.also_quantizes)
+        logger.info("%s asks for quantized %s, which preheat keeps in 16 bits or more", name, asked)
+    if (weights.quantization or weights.quantize) and not device.keeps_weights_packed:
+        logger.warning(
+            "%s has quantized weights, which save no memory or time on the device %s, since it widens them. "
+            "A GGUF of the model would.",
+            name,
+            device.name,
+        )
