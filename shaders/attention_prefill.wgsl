@@ -10,11 +10,14 @@
 
 // include plan, half, product, pages, attention, exchange
 
-const TEAM: u32 = 4u;  // A team has 4, 8 or 16 lanes, with at most 16 dimensions each.
+const TEAM: u32 = 4u;  // A team has 4, 8, 16 or 32 lanes, with at most 16 dimensions each.
 const LANE_QUADS: u32 = 4u;  // Each lane has this many quads of dimensions.
 const LANES = 8u * TEAM;
 const QUADS = HEAD_SIZE / 4u;
 const BLOCK = 8u;  // keys
+// The lanes of two teams alternate, so that neighbours read the same keys, which is cheaper. A team of 32 stays
+// together, since it could not otherwise shuffle within a subgroup of 32.
+const SPACING = 2u - TEAM / 32u;
 
 @group(0) @binding(1) var<storage, read> queries: array<vec4<f32>>;
 @group(0) @binding(4) var<storage, read_write> partial: array<vec4<f32>>;
@@ -22,8 +25,18 @@ const BLOCK = 8u;  // keys
 // `staged` holds keys as [quad of dimensions, key], or values as [quad of keys, dimension]. The pitches are padded to
 // avoid bank conflicts.
 const K_PITCH = BLOCK + 1u;
-const V_PITCH = HEAD_SIZE + 2u;
-var<workgroup> staged: array<vec4<f32>, max(QUADS * K_PITCH, 2u * V_PITCH)>;
+const V_QUAD_PITCH = 4u + u32(STAYS_NARROW);
+const V_PITCH = QUADS * V_QUAD_PITCH + 2u;
+const STAGED_QUADS = max(QUADS * K_PITCH, 2u * V_PITCH);
+var<workgroup> staged: array<vec4<f32>, select(STAGED_QUADS, 1u, STAYS_NARROW)>;
+// The widest heads would not fit in 16 KiB, so they are staged here instead, and each lane widens what it reads.
+const STAYS_NARROW = TEAM == 32u;
+var<workgroup> staged_narrow: array<vec2<u32>, select(1u, STAGED_QUADS, STAYS_NARROW)>;
+
+// Returns where these dimensions of the block's first 4 values are staged.
+fn value_places(dimensions: vec2<u32>) -> vec2<u32> {
+    return dimensions / 4u * V_QUAD_PITCH + dimensions % 4u;
+}
 
 // A block's keys are HEAD_SIZE pieces of 16 bytes, and so are its values. A lane fetches two of them, well
 // before it stages them.
@@ -43,17 +56,29 @@ fn fetch_values(start: u32, block: u32) -> Pieces {
     return Pieces(values[indices.x], values[indices.y]);
 }
 
-// Widens the lane's pieces into `staged`, once the readers of its last contents are done.
+// Stages the lane's pieces, once the readers of the last ones are done.
 fn stage(pieces: Pieces, indices: vec2<u32>, pitch: u32) {
     workgroupBarrier();
     for (var i = 0u; i < 2u; i++) {  // unrolled
-        staged[indices[i]] = widen(pieces[i].xy);
-        staged[indices[i] + pitch] = widen(pieces[i].zw);
+        if STAYS_NARROW {
+            staged_narrow[indices[i]] = pieces[i].xy;
+            staged_narrow[indices[i] + pitch] = pieces[i].zw;
+        } else {
+            staged[indices[i]] = widen(pieces[i].xy);
+            staged[indices[i] + pitch] = widen(pieces[i].zw);
+        }
     }
 }
 
+fn staged_at(index: u32) -> vec4<f32> {
+    if STAYS_NARROW {
+        return widen(staged_narrow[index]);
+    }
+    return staged[index];
+}
+
 fn four_staged(start: u32) -> mat4x4<f32> {
-    return transpose(mat4x4(staged[start], staged[start + 1u], staged[start + 2u], staged[start + 3u]));
+    return transpose(mat4x4(staged_at(start), staged_at(start + 1u), staged_at(start + 2u), staged_at(start + 3u)));
 }
 
 // Returns a query's row. A segment's last tile is padded with copies of its last row's queries.
@@ -61,10 +86,9 @@ fn row_of(tile: Tile, query: u32) -> u32 {
     return plan.words[tile.row_list + min(query / GROUP, tile.rows - 1u)];
 }
 
-// Returns the lane's number within its team. It leaves bit 0 of the lane out, so that neighbouring lanes are in
-// different teams and read the same keys, which is cheaper.
+// Returns the lane's number within its team.
 fn member() -> u32 {
-    return lane / 2u % TEAM;
+    return lane / SPACING % TEAM;
 }
 
 // Returns the lane's i-th quad of dimensions. Past the end of a head, the last quad stands in.
@@ -72,19 +96,27 @@ fn lane_quad(i: u32) -> u32 {
     return select(min(i * TEAM + member(), QUADS - 1u), i * TEAM + member(), LANE_QUADS * TEAM == QUADS);
 }
 
+// Offers a value, and returns that of the team's member whose number differs in these bits.
+fn from_member(value: vec4<f32>, bits: u32) -> vec4<f32> {
+    return exchange(value, bits * SPACING);
+}
+
 // Takes a value for the lane's query, and returns the values for all 4 of the team's queries, as columns.
 fn share_with_team(value: vec4<f32>) -> mat4x4<f32> {
-    return mat4x4(value, exchange(value, 2u), exchange(value, 4u), exchange(value, 6u));
+    return mat4x4(value, from_member(value, 1u), from_member(value, 2u), from_member(value, 3u));
 }
 
 // Takes the lane's part of each query's scores, and returns the whole scores of the lane's query.
 fn sum_over_team(parts: mat4x4<f32>) -> vec4<f32> {
-    var sum = parts[0] + exchange(parts[1], 2u) + exchange(parts[2], 4u) + exchange(parts[3], 6u);
+    var sum = parts[0] + from_member(parts[1], 1u) + from_member(parts[2], 2u) + from_member(parts[3], 3u);
     if TEAM >= 8u {
-        sum += exchange(sum, 8u);
+        sum += from_member(sum, 4u);
     }
-    if TEAM == 16u {
-        sum += exchange(sum, 16u);
+    if TEAM >= 16u {
+        sum += from_member(sum, 8u);
+    }
+    if TEAM == 32u {
+        sum += from_member(sum, 16u);
     }
     return sum;
 }
@@ -96,12 +128,12 @@ fn main(
     @builtin(subgroup_size) subgroup: u32,  // with subgroups
 ) {
     lane = index;
-    can_shuffle = subgroup >= 2u * TEAM;  // with subgroups
+    can_shuffle = subgroup >= SPACING * TEAM;  // with subgroups
     let tile = tile_at(plan.prefill_tiles, group.x);
     if group.z >= tile.kv_splits {
         return;
     }
-    let team = lane / (2u * TEAM) * 2u + lane % 2u;
+    let team = lane / (SPACING * TEAM) * SPACING + lane % SPACING;
     let query_numbers = tile.first_query + team * 4u + (vec4(member()) ^ COLUMNS) % 4u;
     let heads = (FIRST_KV_HEAD + group.y) * GROUP + query_numbers % GROUP;
     let position = row_at(row_of(tile, query_numbers[0])).position;
@@ -137,7 +169,7 @@ fn main(
             }
             scores[half] = sum_over_team(partial_scores);
         }
-        stage(pieces, lane_pieces(), V_PITCH);
+        stage(pieces, value_places(lane_pieces()), V_PITCH);
 
         if WINDOW > 0u || (block + 1u) * BLOCK > tile.earliest_position {
             scores[0] = mask(scores[0], block * BLOCK + COLUMNS, vec4(position));
@@ -160,7 +192,8 @@ fn main(
         for (var half = 0u; half < 2u; half++) {  // unrolled
             let by_query = share_with_team(weights[half]);
             for (var i = 0u; i < LANE_QUADS; i++) {  // unrolled
-                sums[i] = add_product(sums[i], four_staged(half * V_PITCH + lane_quad(i) * 4u), by_query);
+                let four_values = four_staged(half * V_PITCH + lane_quad(i) * V_QUAD_PITCH);
+                sums[i] = add_product(sums[i], four_values, by_query);
             }
         }
     }

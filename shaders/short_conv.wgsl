@@ -1,25 +1,31 @@
-// Computes a convolution layer's result. It leaves the rolling buffers to roll_buffers, since other rows still read
-// them. include/convolution.wgsl has the other bindings and the grid.
+// Computes a gated convolution layer, and advances its rolling buffers. A lane takes 4 channels of a row.
 //
-//   taps    [TAPS + 1, WIDTH] f32: the oldest token's weights first, and the bias last
-//   result  [rows, WIDTH] f32
+//   states, taps  as include/convolution.wgsl has them, but that the taps are followed by a row of biases
+//   inputs        [rows, 3, WIDTH] f32: the gate before the convolution, the gate after it, and the signal
+//   result        [rows, WIDTH] f32
+//   grid          (WIDTH / 256, rows)
 
 // include plan, convolution
 
-@group(0) @binding(4) var<storage, read> taps: array<vec4<f32>>;
-@group(0) @binding(5) var<storage, read_write> result: array<vec4<f32>>;
+@group(0) @binding(3) var<storage, read> inputs: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read_write> result: array<vec4<f32>>;
+
+fn signal(row: u32, quad: u32) -> vec4<f32> {
+    return inputs[row * 3u * QUADS + quad] * inputs[(row * 3u + 2u) * QUADS + quad];
+}
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let quad = id.x;
-    let row = id.y;
     if quad >= QUADS {
         return;
     }
-    let conv_row = conv_row_at(row);
-    var sum = taps[TAPS * QUADS + quad];
-    for (var tap = 0u; tap < TAPS; tap++) {
-        sum += taps[tap * QUADS + quad] * gated_signal(row, conv_row, TAPS - 1u - tap, quad);
+    let place = chunk_place_at(id.y);
+    for (var row = id.y; row < id.y + rows_to_convolve(place); row++) {
+        let sum = taps[TAPS * QUADS + quad] + convolve(row, quad);
+        result[row * QUADS + quad] = sum * inputs[(row * 3u + 1u) * QUADS + quad];
     }
-    result[row * QUADS + quad] = sum * inputs[(row * 3u + 1u) * QUADS + quad];
+    if place.rows_before == 0u {
+        roll_buffer(id.y, quad);
+    }
 }

@@ -40,5 +40,6 @@ fn blocks_of_split(tile: Tile, size: u32, split: u32) -> vec2<u32> {
 // Returns where one head starts in the page at `index` of the tile's page table. A block can reach past the last key.
 // The last page then stands in, so that no other sequence's page is ever read.
 fn page_start(tile: Tile, index: u32, kv_head: u32) -> u32 {
-    return head_start(plan.words[tile.page_table + min(index, tile.last_key / PAGE_SIZE)], kv_head);
+    let entry = min(index, tile.last_key / PAGE_SIZE) - tile.first_key / PAGE_SIZE;
+    return head_start(plan.words[tile.page_table + entry], kv_head);
 }

@@ -1,38 +1,56 @@
-// What short_conv and roll_buffers share. They compute a gated, causal convolution over each channel, for which a
-// sequence's last TAPS - 1 inputs stay in its rolling buffer.
+// A causal convolution over each channel, for which a sequence's last TAPS - 1 inputs stay in its rolling buffer.
+// The kernel defines `signal(row, quad)`, which gives 4 channels of a row's input.
 //
-//   inputs   [rows, 3, WIDTH] f32: the gate before the convolution, the gate after it, and the signal
-//   buffers  [sequences, LAYERS, TAPS - 1, WIDTH] f32, with the oldest input first
-//   layer    this layer's index among the convolutions
-//   grid     (WIDTH / 256, rows)
+// A chunk's first TAPS - 1 rows read the rolling buffer, which must not advance before they have. So the lanes of the
+// first row compute all of those, and then advance it.
+//
+//   states  [states, STATE_QUADS * 4] f32. Each begins with a rolling buffer, [TAPS - 1, WIDTH], the oldest input first.
+//   taps    [TAPS, WIDTH] f32, the oldest token's weights first
 
 const WIDTH: u32 = 64u;
 const TAPS: u32 = 3u;
-const LAYERS: u32 = 1u;
+const STATE_QUADS: u32 = 32u;
 const QUADS = WIDTH / 4u;
 
-@group(0) @binding(1) var<storage, read> inputs: array<vec4<f32>>;
-@group(0) @binding(2) var<storage, read_write> buffers: array<vec4<f32>>;
-@group(0) @binding(3) var<storage, read> layer: u32;
+@group(0) @binding(1) var<storage, read_write> states: array<vec4<f32>>;
+@group(0) @binding(2) var<storage, read> taps: array<vec4<f32>>;
 
-// Says whose rolling buffer a row uses, and how many of that sequence's rows in this step come before and after it.
-struct ConvRow { state_index: u32, rows_before: u32, rows_after: u32 }
-
-fn conv_row_at(row: u32) -> ConvRow {
-    let start = plan.conv_rows + row * 3u;
-    return ConvRow(plan.words[start], plan.words[start + 1u], plan.words[start + 2u]);
-}
-
-// Returns where 4 channels of one entry of a row's rolling buffer are in `buffers`.
-fn buffer_index(conv_row: ConvRow, entry: u32, quad: u32) -> u32 {
-    return ((conv_row.state_index * LAYERS + layer) * (TAPS - 1u) + entry) * QUADS + quad;
-}
-
-// Returns the gated signal of the token `back` places before a row's, from this step or from the rolling buffer.
-fn gated_signal(row: u32, conv_row: ConvRow, back: u32, quad: u32) -> vec4<f32> {
-    if back > conv_row.rows_before {
-        return buffers[buffer_index(conv_row, TAPS - 1u + conv_row.rows_before - back, quad)];
+// Returns how many rows the lanes of this row compute, from it on.
+fn rows_to_convolve(place: ChunkPlace) -> u32 {
+    if place.rows_before == 0u {
+        return min(TAPS - 1u, place.rows_after + 1u);
     }
-    let gate = (row - back) * 3u * QUADS + quad;
-    return inputs[gate] * inputs[gate + 2u * QUADS];
+    return u32(place.rows_before >= TAPS - 1u);
+}
+
+// Returns where 4 channels of one entry of a rolling buffer are in `states`.
+fn entry_index(state_index: u32, entry: u32, quad: u32) -> u32 {
+    return state_index * STATE_QUADS + entry * QUADS + quad;
+}
+
+// Returns the input of the token `back` places before a row's, from this step or from the rolling buffer.
+fn earlier_signal(row: u32, place: ChunkPlace, back: u32, quad: u32) -> vec4<f32> {
+    if back > place.rows_before {
+        return states[entry_index(place.state_index, TAPS - 1u + place.rows_before - back, quad)];
+    }
+    return signal(row - back, quad);
+}
+
+fn convolve(row: u32, quad: u32) -> vec4<f32> {
+    let place = chunk_place_at(row);
+    var sum = vec4<f32>();
+    for (var tap = 0u; tap < TAPS; tap++) {  // unrolled
+        sum += taps[tap * QUADS + quad] * earlier_signal(row, place, TAPS - 1u - tap, quad);
+    }
+    return sum;
+}
+
+// Advances a rolling buffer to the end of the chunk that begins with this row.
+fn roll_buffer(first_row: u32, quad: u32) {
+    let last_row = first_row + chunk_place_at(first_row).rows_after;
+    let place = chunk_place_at(last_row);
+    // The oldest entry goes first, so that each is read before it is overwritten.
+    for (var entry = 0u; entry < TAPS - 1u; entry++) {
+        states[entry_index(place.state_index, entry, quad)] = earlier_signal(last_row, place, TAPS - 2u - entry, quad);
+    }
 }

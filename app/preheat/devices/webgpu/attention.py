@@ -17,9 +17,9 @@ from preheat.devices.webgpu.plan import Plan, Tiling
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch, ceil_div
 from preheat.errors import DeviceError
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
 _MAX_DIMENSIONS_PER_LANE = 16  # in attention_prefill.wgsl
-_DIMENSIONS_PER_CACHE_WORKGROUP = 64 * 8  # Each of reshape_and_cache.wgsl's 64 lanes takes 8 dimensions of a head.
+_DIMENSIONS_PER_CACHE_WORKGROUP = 64 * 8  # reshape_and_cache.wgsl takes as many whole heads as fit in these.
 
 
 def require_head_size(head_size: int) -> None:
@@ -35,7 +35,7 @@ def prefill_tiling(head_size: int) -> Tiling:
 
 def _team_size(head_size: int) -> int:
     """Returns how many lanes of attention_prefill.wgsl share a head's dimensions."""
-    return next(lanes for lanes in (4, 8, 16) if head_size <= lanes * _MAX_DIMENSIONS_PER_LANE)
+    return next(lanes for lanes in (4, 8, 16, 32) if head_size <= lanes * _MAX_DIMENSIONS_PER_LANE)
 
 
 class _Call(NamedTuple):
@@ -46,6 +46,7 @@ class _Call(NamedTuple):
     queries: Buffer
     result: Buffer
     head_norm: Norm[Buffer] | None
+    queries_only: bool
 
 
 class _ShardKernels(NamedTuple):
@@ -75,23 +76,26 @@ class PagedAttention:
         self._softmax = context.allocate(max_splits * shape.heads * 2 * WORD_BYTES)
         self._result_width = shape.heads * shape.head_size
         self._qkv_width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
-        shard_dimensions = kv.heads_per_shard * (shape.group_size + 2) * shape.head_size
-        self._cache_workgroups = ceil_div(shard_dimensions, _DIMENSIONS_PER_CACHE_WORKGROUP)
+        self._heads_per_cache_workgroup = _DIMENSIONS_PER_CACHE_WORKGROUP // shape.head_size
         self._kernels: dict[tuple[object, ...], _LayerKernels] = {}  # by the fields of a `_Call`
 
-    def launch(self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None, plan: Plan) -> GpuTensor:
-        qkv.require_shape(plan.rows, self._qkv_width)
+    def launch(
+        self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None, plan: Plan, *, queries_only: bool
+    ) -> GpuTensor:
+        qkv.require_shape(plan.rows, self._result_width if queries_only else self._qkv_width)
         queries = self._scratch.tensor(plan.rows, self._result_width)
         result = self._scratch.tensor(plan.rows, self._result_width)
-        key = (layer, qkv.buffer, queries.buffer, result.buffer, head_norm)
+        key = (layer, qkv.buffer, queries.buffer, result.buffer, head_norm, queries_only)
         kernels = self._kernels.get(key)
         if kernels is None:
             kernels = self._kernels[key] = self._bind(_Call(*key))
 
         launches = []
         heads = self._kv.heads_per_shard
+        heads_per_group = self._shape.group_size + (0 if queries_only else 2)
+        cache_workgroups = ceil_div(heads * heads_per_group, self._heads_per_cache_workgroup)
         for shard in kernels.shards:
-            launches.append(shard.cache.over(self._cache_workgroups, plan.rows))
+            launches.append(shard.cache.over(cache_workgroups, plan.rows))
             if plan.prefill.tiles:
                 launches.append(shard.prefill.over(plan.prefill.tiles, heads, plan.prefill.kv_splits))
             if plan.decode.tiles:
@@ -100,24 +104,32 @@ class PagedAttention:
         return result
 
     def _bind(self, call: _Call) -> _LayerKernels:
-        if call.head_norm:
-            require_gain(call.head_norm, 2 * self._shape.head_size)
+        if call.head_norm and not self._norms_values(call):
+            require_gain(call.head_norm, (1 if call.queries_only else 2) * self._shape.head_size)
         constants = {"HEADS": self._shape.heads, "HEAD_SIZE": self._shape.head_size}
         buffers = (self._plan, self._partial, self._softmax, call.result)
         shards = [self._bind_shard(call, shard) for shard in self._kv.shards[call.layer]]
         return _LayerKernels(shards, self._context.kernel("attention_merge", constants, *buffers))
 
+    def _norms_values(self, call: _Call) -> bool:
+        """Returns whether the call's gain has a third row."""
+        if call.head_norm is None or call.queries_only:
+            return False
+        return bool(call.head_norm.gain.size == 3 * self._shape.head_size * WORD_BYTES)
+
     def _bind_shard(self, call: _Call, shard: Shard) -> _ShardKernels:
         spec = self._shape.spec.attention_layers[call.layer]
         norm = call.head_norm
-        paged = (call.queries, shard.keys, shard.values)
         cache_constants = {
             **shard.layout,
+            "HAS_KV": not call.queries_only,
             "NORMED": norm is not None,
+            "NORMS_VALUES": self._norms_values(call),
             "EPSILON": norm.epsilon if norm else 0.0,
             "QUERY_SCALE": spec.score_scale * math.log2(math.e),
         }
-        cache_buffers = (self._plan, call.qkv, norm.gain if norm else None, *paged)
+        stored = () if call.queries_only else (shard.keys, shard.values)
+        cache_buffers = (self._plan, call.qkv, norm.gain if norm else None, call.queries, *stored)
 
         team_size = _team_size(spec.head_size)
         decode_constants = {**shard.layout, "WINDOW": spec.window or 0}
@@ -126,7 +138,7 @@ class PagedAttention:
             "TEAM": team_size,
             "LANE_QUADS": ceil_div(spec.head_size, 4 * team_size),
         }
-        buffers = (self._plan, *paged, self._partial, self._softmax)
+        buffers = (self._plan, call.queries, shard.keys, shard.values, self._partial, self._softmax)
         return _ShardKernels(
             self._context.kernel("reshape_and_cache", cache_constants, *cache_buffers),
             self._context.kernel("attention_prefill", prefill_constants, *buffers),

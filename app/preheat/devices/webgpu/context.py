@@ -140,20 +140,26 @@ class Context:
         with _device_errors:
             self.device.queue.write_buffer(buffer, offset, np.ascontiguousarray(data).reshape(-1).view(np.uint8))
 
-    def write_parts(self, buffer: Buffer, parts: Sequence[Bytes], stride: int) -> None:
-        """Copies large parts into a buffer, one every `stride` bytes, after every kernel that is queued so far.
+    def write_parts(self, targets: Sequence[BufferSlice], parts: Sequence[Bytes], stride: int) -> None:
+        """Fills the targets, end to end, with a part every `stride` bytes, after every kernel that is queued so far.
 
         Two staging buffers take turns, so that one is filled while the other is copied.
         """
+        size = _staging_size(sum(target.size for target in targets))
         with _device_errors:
-            staging = self._upload_buffers.popleft()
-            if staging is None or staging.size < buffer.size:
-                staging = self.device.create_buffer(size=buffer.size, usage=_UPLOAD)
-            self._upload_buffers.append(staging)
+            staging = self._upload_buffers[0]
+            if staging is None or staging.size < size:
+                staging = self._upload_buffers[0] = self.device.create_buffer(size=size, usage=_UPLOAD)
+            self._upload_buffers.rotate()
             staging.map_sync("WRITE")
             self._calls.fill(staging, parts, stride)
             staging.unmap()
-        self.submit([Copy(staging, len(parts) * stride, 0, buffer, 0)])
+        copies = []
+        offset = 0
+        for target in targets:
+            copies.append(Copy(staging, target.size, offset, target.buffer, target.offset))
+            offset += target.size
+        self.submit(copies)
 
     def kernel(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
         """Binds buffers to `shaders/<name>.wgsl`, in the order of its bindings. This is slow, so keep the result.
@@ -214,11 +220,14 @@ class Context:
             return data.copy()
 
     def start_read(self, sources: Sequence[BufferSlice]) -> Callable[[], MappedBytes]:
-        """Submits all queued work and a copy of the sources. Returns a function that waits for their bytes."""
+        """Submits all queued work and a copy of the sources.
+
+        It returns a function that waits for their bytes, and that any thread may call.
+        """
         # Mapping waits only for work that touches the buffer, so something must be copied into it.
         sources = sources or [self._any_word]
         total = sum(source.size for source in sources)
-        size = max(1 << (total - 1).bit_length(), MIB)
+        size = _staging_size(total)
         spares = self._spare_readbacks[size]
         with _device_errors:
             if spares:
@@ -252,6 +261,11 @@ class KernelCache:
         if kernel is None:
             kernel = self._kernels[key] = self._context.kernel(name, constants, *buffers)
         return kernel
+
+
+def _staging_size(transfer_bytes: int) -> int:
+    """Rounds a size up to a power of two, so that a few staging buffers serve all transfers."""
+    return max(1 << (transfer_bytes - 1).bit_length(), MIB)
 
 
 @contextmanager

@@ -68,7 +68,8 @@ class PageMover:
     def write(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         for first in range(0, len(pages), self._transfer_pages):
             transferred = pages[first : first + self._transfer_pages]
-            self._context.write_parts(self._rows, rows[first : first + self._transfer_pages], self._page_bytes)
+            target = BufferSlice(self._rows, len(transferred) * self._page_bytes)
+            self._context.write_parts([target], rows[first : first + self._transfer_pages], self._page_bytes)
             self._launch(self._scatter, transferred, len(transferred))
         self._context.submit()
 

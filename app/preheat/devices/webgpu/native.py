@@ -85,9 +85,16 @@ class PrivateCalls(PublicCalls):
 
         self._api = _api
         self._copiers = ThreadPoolExecutor(_COPY_THREADS, thread_name_prefix="upload")
-        self._map_statuses: list[int] = []
         signature = "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)"
-        self._on_mapped = _api.ffi.callback(signature, lambda status, *_: self._map_statuses.append(status))
+        self._on_mapped = _api.ffi.callback(signature, self._note_map_status)
+        self._map_statuses: dict[int, int] = {}  # by the address of the buffer, since several threads may wait
+
+    def _note_map_status(self, status: int, _message: Any, buffer_handle: Any, _unused: Any) -> None:
+        """This runs on whichever thread polls the device next, which need not be the one that waits for the buffer."""
+        self._map_statuses[self._address(buffer_handle)] = status
+
+    def _address(self, handle: Any) -> int:
+        return int(self._api.ffi.cast("uintptr_t", handle))
 
     def compile(self, device: Any, source: str, *, checked: bool) -> Any:
         """Leaves out the counter that wgpu adds to every loop, since that prevents unrolling."""
@@ -134,12 +141,16 @@ class PrivateCalls(PublicCalls):
     def map(self, device: Any, buffer: Any, size: int) -> Bytes:
         """Waits on this thread, where the public call hands over to a polling thread and back."""
         ffi, lib, checked = self._api.ffi, self._api.lib, self._api.libf
-        callback = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._on_mapped}
-        self._map_statuses.clear()
+        callback = {
+            "mode": lib.WGPUCallbackMode_AllowProcessEvents,
+            "callback": self._on_mapped,
+            "userdata1": buffer._internal,
+        }
+        address = self._address(buffer._internal)
         checked.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, size, callback)
-        while not self._map_statuses:
+        while address not in self._map_statuses:
             device._poll_wait()
-        if self._map_statuses != [lib.WGPUMapAsyncStatus_Success]:
+        if self._map_statuses.pop(address) != lib.WGPUMapAsyncStatus_Success:
             raise RuntimeError("a result cannot be read back")
         return np.frombuffer(ffi.buffer(checked.wgpuBufferGetMappedRange(buffer._internal, 0, size), size), np.uint8)
 

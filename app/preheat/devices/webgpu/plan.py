@@ -14,20 +14,21 @@ from typing import NamedTuple, TypeAlias
 
 from preheat.devices.base import MAX_BIASES
 from preheat.devices.batch import Batch, SamplingStep
-from preheat.devices.cascade import Cascade
+from preheat.devices.cascade import Cascade, within_windows
 from preheat.devices.uniform import UniformSpec
 from preheat.devices.webgpu.context import WORD_BYTES
 from preheat.devices.webgpu.tensors import ceil_div
-from preheat.kv_layout import pages_for
+from preheat.kv_layout import PAGE_SIZE, pages_for
 
 Words: TypeAlias = "array[int]"
 
 _MAX_KV_SPLITS = 64  # of one segment
+_KEY_ALIGNMENT = 128  # A segment begins at a multiple of this.
 
 # These are the sizes of the plan's records, in words.
-_HEADER_WORDS = 6
+_HEADER_WORDS = 7
 _ROW_WORDS = 5
-_CONV_ROW_WORDS = 3
+_CHUNK_PLACE_WORDS = 3
 _TILE = struct.Struct("9I")
 _SAMPLING_STEP = struct.Struct("4I4f")
 
@@ -58,6 +59,7 @@ class Plan(NamedTuple):
 
     words: Words
     rows: int
+    chunks: int
     samples: bool
     """The GPU samples if every sampling step is plain, since sample.wgsl has no sets of tokens and no logprobs."""
     prefill: Grid
@@ -73,6 +75,8 @@ class _Segment:
     first_key: int
     end_key: int
     kv_splits: int = 1
+    page_table: int = 0
+    """This is where the plan's words list the pages of these keys."""
 
 
 class Planner:
@@ -88,9 +92,12 @@ class Planner:
         queries_in_full_grids = sum(tiling.full_grid * tiling.queries for tiling in (prefill_tiling, _DECODE_TILING))
         self.max_splits = max_segment_rows + ceil_div(queries_in_full_grids, shape.heads)
         """The rows of one step have at most this many KV splits together."""
-        words_per_row = _ROW_WORDS + _CONV_ROW_WORDS + shape.head_size
+        words_per_row = _ROW_WORDS + _CHUNK_PLACE_WORDS + shape.head_size
         words_per_segment_row = 1 + shape.group_size * _TILE.size // WORD_BYTES
-        words_per_sequence = pages + 2 + _SAMPLING_STEP.size // WORD_BYTES + 2 * MAX_BIASES
+        if shape.spec.window:
+            # A table covers a chunk and its window. It may name the null page often, and so outgrow a small store.
+            pages = pages_for(shape.spec.window + _KEY_ALIGNMENT + max_batch_tokens)
+        words_per_sequence = pages + 3 + _SAMPLING_STEP.size // WORD_BYTES + 2 * MAX_BIASES
         self.max_words = (
             _HEADER_WORDS
             + max_batch_tokens * words_per_row
@@ -106,7 +113,7 @@ class Planner:
         self._choose_kv_splits(prefill, self._prefill_tiling)
         self._choose_kv_splits(decode, _DECODE_TILING)
 
-        writer = _PlanWriter(batch, self._shape.group_size)
+        writer = _PlanWriter(batch, segments, self._shape.group_size)
         prefill_tiles = writer.pack_tiles(prefill, self._prefill_tiling)
         decode_tiles = writer.pack_tiles(decode, _DECODE_TILING)
         samples = bool(batch.sampling_steps) and all(step.is_plain for step in batch.sampling_steps)
@@ -118,11 +125,22 @@ class Planner:
         writer.add_section(b"".join(decode_tiles))
         writer.add_section(array("I", batch.logit_rows).tobytes())
         writer.add_section(b"".join(sampling_steps))
-        writer.add_section(array("I", batch.convolution_records).tobytes() if self._shape.recurrent_index else b"")
-        return Plan(writer.finish(), rows, samples, _grid(prefill_tiles, prefill), _grid(decode_tiles, decode))
+        if self._shape.recurrent:
+            writer.add_section(array("I", batch.convolution_records).tobytes())
+            writer.add_section(array("I", [chunk_rows.start for chunk_rows in batch.chunk_rows]).tobytes())
+        else:
+            writer.add_section(b"")
+            writer.add_section(b"")
+        grids = _grid(prefill_tiles, prefill), _grid(decode_tiles, decode)
+        return Plan(writer.finish(), rows, len(batch.chunks), samples, *grids)
 
     def _segments(self, batch: Batch) -> list[_Segment]:
         """Returns segments that together cover every key that each row can see. Only decoding chunks share any."""
+        if self._shape.spec.window:
+            return [
+                _Segment(batch.chunk_rows[index], index, first_key, end_key)
+                for (index,), _, first_key, end_key in within_windows(batch, self._shape.spec.window)
+            ]
         decodes = []
         prefills = []
         for index, rows in enumerate(batch.chunk_rows):
@@ -153,17 +171,17 @@ class Planner:
 class _PlanWriter:
     """Lays out one plan's words: the rows, the page tables, the lists that records point to, and then the sections."""
 
-    def __init__(self, batch: Batch, group_size: int) -> None:
+    def __init__(self, batch: Batch, segments: list[_Segment], group_size: int) -> None:
         self._batch = batch
         self._group_size = group_size
         self._header = array("I")
         self._kv_splits = [0] * len(batch.tokens)  # of each row so far
         # The rows' records depend on the tiles, so `finish` fills them in.
         self._words = array("I", bytes(len(batch.tokens) * _ROW_WORDS * WORD_BYTES))
-        self._page_table_starts = []
-        for chunk in batch.chunks:
-            self._page_table_starts.append(len(self._words))
-            self._words.extend(chunk.page_table[: pages_for(chunk.end)])
+        for segment in segments:
+            segment.page_table = len(self._words)
+            page_table = batch.chunks[segment.chunk_index].page_table
+            self._words.extend(page_table[segment.first_key // PAGE_SIZE : pages_for(segment.end_key)])
 
     def pack_tiles(self, segments: list[_Segment], tiling: Tiling) -> list[bytes]:
         """Returns the segments' `Tile` records. It writes the lists of their rows, and counts the rows' KV splits."""
@@ -182,7 +200,7 @@ class _PlanWriter:
                     len(words),
                     len(rows),
                     first_query,
-                    self._page_table_starts[segment.chunk_index],
+                    segment.page_table,
                     segment.first_key,
                     min(max(tile_positions), segment.end_key - 1),
                     min(tile_positions),

@@ -7,6 +7,7 @@ import numpy as np
 from preheat.devices.base import Norm, Step
 from preheat.devices.batch import Batch
 from preheat.devices.webgpu.context import Buffer
+from preheat.devices.webgpu.convolution import ShortConvolutions
 from preheat.devices.webgpu.linear import GpuMatrix
 from preheat.devices.webgpu.tensors import GpuTensor, row_stride
 
@@ -25,7 +26,11 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         self._logit_rows = len(batch.logit_rows)
         self._plan = plan = store.planner.plan(batch)
         self.samples = plan.samples
-        self.shape_key = (self._rows, self._logit_rows, plan.samples, plan.prefill, plan.decode)
+        self._in_windows = store.windows.begin_step(batch.in_windows) if store.windows else None
+        self.shape_key: tuple[object, ...] = (
+            (plan.rows, plan.chunks, self._logit_rows, plan.samples, plan.prefill, plan.decode),
+            self._in_windows.shape_key if self._in_windows else None,
+        )
         """Two steps of one model with equal keys have the same launches. All else about a batch is in its plan."""
         self.context.write(store.plan_buffer, np.frombuffer(plan.words, np.uint8))
         # That write has submitted any page moves from between the steps, which a recording must not repeat.
@@ -45,12 +50,17 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
             self.context.enqueue(kernel.over(self._rows))
         return result
 
-    def attention(self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None = None) -> GpuTensor:
-        return self._store.attention.launch(qkv, layer, head_norm, self._plan)
+    def attention(
+        self, qkv: GpuTensor, layer: int, head_norm: Norm[Buffer] | None = None, *, queries_only: bool = False
+    ) -> GpuTensor:
+        if self._in_windows and layer not in self._store.spec.attention_layers:
+            return self._in_windows.attention(qkv, layer, head_norm, queries_only=queries_only)
+        return self._store.attention.launch(qkv, layer, head_norm, self._plan, queries_only=queries_only)
 
     def short_conv(self, inputs: GpuTensor, layer: int, taps: Buffer) -> GpuTensor:
-        assert self._store.convolutions
-        return self._store.convolutions.launch(inputs, layer, taps, self._rows)
+        store = self._store
+        assert isinstance(store.recurrent_layers, ShortConvolutions)
+        return store.recurrent_layers.launch(inputs, store.recurrent_states.buffers[layer], taps, self._rows)
 
     def delta_net(self, *arguments):
         raise NotImplementedError

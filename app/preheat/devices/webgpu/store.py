@@ -1,4 +1,4 @@
-"""The GPU's pool of KV pages and rolling buffers, with the kernels that are bound to it."""
+"""The GPU's pool of KV pages and recurrent states, with the kernels that are bound to it."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,13 +12,16 @@ from preheat.devices.webgpu.linear import GpuMatrix
 from preheat.devices.webgpu.mover import PageMover
 from preheat.devices.webgpu.pages import PagedKV
 from preheat.devices.webgpu.plan import Planner
+from preheat.devices.webgpu.states import RecurrentStates
 from preheat.devices.webgpu.step import GpuStep
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch
-from preheat.kv_spec import CacheSpec
+from preheat.kv_spec import CacheSpec, ConvolutionSpec
 
 
 class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
     """Owns every kernel that is bound to its buffers, so that dropping the store frees them all."""
+
+    windows: "GpuStore | None"
 
     def __init__(
         self,
@@ -33,6 +36,7 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
     ) -> None:
         shape = UniformSpec(spec)
         require_head_size(shape.head_size)
+        self.spec = spec
         self.context = context
         self.scratch = scratch
         self.kv = PagedKV(context, shape, pages)
@@ -42,16 +46,17 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
         """This buffer holds the present step's plan, from which kernels learn all about the batch."""
         self.kernels = KernelCache(context)
         self.attention = PagedAttention(context, scratch, shape, self.kv, self.plan_buffer, self.planner.max_splits)
-        self.convolutions: ShortConvolutions | None = None
-        if spec.state_layers:
-            self.convolutions = ShortConvolutions(context, scratch, shape, self.plan_buffer, max_sequences)
         self._mover = PageMover(context, shape, self.kv)
 
-    def zero_state(self, *arguments):
-        raise NotImplementedError
+        self.recurrent_layers: ShortConvolutions | None = None
+        if isinstance(shape.recurrent, ConvolutionSpec):
+            self.recurrent_layers = ShortConvolutions(context, scratch, shape.recurrent, self.plan_buffer)
+        self.recurrent_states = RecurrentStates(context, shape, states)
+        self.states = self.recurrent_states.count
 
-    def copy_state(self, *arguments):
-        raise NotImplementedError
+        self.windows = None
+        if spec.windows:
+            self.windows = GpuStore(context, scratch, spec.windows, window_pages, 0, 0, max_batch_tokens, max_sequences)
 
     def begin_step(self, batch: Batch) -> GpuStep:
         return GpuStep(self, batch)
@@ -65,10 +70,14 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
     def write_pages(self, pages: Sequence[int], rows: Sequence[Bytes]) -> None:
         self._mover.write(pages, rows)
 
-    def read_state(self, state_index: int) -> bytes:
-        assert self.convolutions
-        return self.convolutions.read_state(state_index)
+    def zero_state(self, state_index: int) -> None:
+        self.recurrent_states.zero(state_index)
 
-    def write_state(self, state_index: int, state: bytes) -> None:
-        assert self.convolutions
-        self.convolutions.write_state(state_index, state)
+    def copy_state(self, source: int, target: int) -> None:
+        self.recurrent_states.copy(source, target)
+
+    def read_state(self, state_index: int, start: int, stop: int) -> Callable[[], Bytes]:
+        return self.recurrent_states.read(state_index, start, stop)
+
+    def write_state(self, state_index: int, start: int, data: Bytes) -> None:
+        self.recurrent_states.write(state_index, start, data)
