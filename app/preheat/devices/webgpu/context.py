@@ -255,7 +255,7 @@ class KernelCache:
         self._context = context
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def get(self, name: str, constants: Constants, *buffers: Buffer) -> Kernel:
+    def get(self, name: str, constants: Constants, *buffers: Buffer | None) -> Kernel:
         key = (name, *constants.items(), *buffers)
         kernel = self._kernels.get(key)
         if kernel is None:

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from preheat.devices.base import Norm, Step
+from preheat.devices.base import DeltaNetWeights, Norm, Step
 from preheat.devices.batch import Batch
 from preheat.devices.webgpu.context import Buffer
 from preheat.devices.webgpu.convolution import ShortConvolutions
+from preheat.devices.webgpu.delta_net import DeltaNets
 from preheat.devices.webgpu.linear import GpuMatrix
 from preheat.devices.webgpu.tensors import GpuTensor, row_stride
 
@@ -62,8 +63,10 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         assert isinstance(store.recurrent_layers, ShortConvolutions)
         return store.recurrent_layers.launch(inputs, store.recurrent_states.buffers[layer], taps, self._rows)
 
-    def delta_net(self, *arguments):
-        raise NotImplementedError
+    def delta_net(self, inputs: GpuTensor, gates: GpuTensor, layer: int, weights: DeltaNetWeights[Buffer]) -> GpuTensor:
+        store = self._store
+        assert isinstance(store.recurrent_layers, DeltaNets)
+        return store.recurrent_layers.launch(inputs, gates, store.recurrent_states.buffers[layer], weights, self._plan)
 
     def select_rows(self, x: GpuTensor) -> GpuTensor:
         x.require_shape(self._rows, x.width)

@@ -8,6 +8,7 @@ from preheat.devices.uniform import UniformSpec
 from preheat.devices.webgpu.attention import PagedAttention, prefill_tiling, require_head_size
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
 from preheat.devices.webgpu.convolution import ShortConvolutions
+from preheat.devices.webgpu.delta_net import DeltaNets
 from preheat.devices.webgpu.linear import GpuMatrix
 from preheat.devices.webgpu.mover import PageMover
 from preheat.devices.webgpu.pages import PagedKV
@@ -15,7 +16,7 @@ from preheat.devices.webgpu.plan import Planner
 from preheat.devices.webgpu.states import RecurrentStates
 from preheat.devices.webgpu.step import GpuStep
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch
-from preheat.kv_spec import CacheSpec, ConvolutionSpec
+from preheat.kv_spec import CacheSpec, ConvolutionSpec, DeltaNetSpec
 
 
 class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
@@ -48,9 +49,11 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
         self.attention = PagedAttention(context, scratch, shape, self.kv, self.plan_buffer, self.planner.max_splits)
         self._mover = PageMover(context, shape, self.kv)
 
-        self.recurrent_layers: ShortConvolutions | None = None
+        self.recurrent_layers: ShortConvolutions | DeltaNets | None = None
         if isinstance(shape.recurrent, ConvolutionSpec):
             self.recurrent_layers = ShortConvolutions(context, scratch, shape.recurrent, self.plan_buffer)
+        elif isinstance(shape.recurrent, DeltaNetSpec):
+            self.recurrent_layers = DeltaNets(context, scratch, shape.recurrent, self.plan_buffer)
         self.recurrent_states = RecurrentStates(context, shape, states)
         self.states = self.recurrent_states.count
 
