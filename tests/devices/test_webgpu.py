@@ -15,7 +15,7 @@ from preheat.devices.webgpu.device import GpuDevice
 from preheat.devices.webgpu.native import PublicCalls
 from preheat.errors import DeviceError
 from preheat.frontend.sampling import Sampler
-from preheat.kv_spec import AttentionSpec
+from preheat.kv_spec import AttentionSpec, DeltaNetSpec
 from tests.support.kernels import (
     ATTENTION_TOLERANCE,
     CPU,
@@ -28,6 +28,7 @@ from tests.support.kernels import (
     rotating,
     run_branching_attention,
     run_convolutions,
+    run_delta_net,
     run_linear_layers,
     store_of,
 )
@@ -81,6 +82,7 @@ def test_a_matrix_over_the_binding_limit_is_cut_into_slabs(adapter, rows):
         (4, 1, 64, 1, False),
         (3, 1, 40, None, True),
         (1, 1, 256, None, True),
+        pytest.param(6, 1, 264, None, False, marks=pytest.mark.slow),
     ],
 )
 def test_attention_agrees_with_the_cpu(adapter, heads, kv_heads, head_size, window, subgroups):
@@ -222,4 +224,5 @@ def test_every_shader_runs(adapter):
     assert sample(gpu, normal(0, 1, 8), [SamplingStep(8, bias={3: 100})]) == [3]
     store.write_pages([0], store.read_pages([0], [16])())
     assert_alike(run_convolutions(gpu, 3), run_convolutions(CPU, 3))
+    run_delta_net(gpu, DeltaNetSpec(2, 1, 1, 4, 64), [(2,)])
     assert launched == {path.stem for path in shaders.FOLDER.glob("*.wgsl")}

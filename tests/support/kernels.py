@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from preheat.devices.base import Norm
+from preheat.devices.base import DeltaNetWeights, Norm
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.cpu.device import CpuDevice
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
@@ -101,3 +101,25 @@ def run_convolutions(device, taps, last_index=63):
         step = store.begin_step(Batch(chunks))
         results += device.download(step.short_conv(device.upload(normal(seed, sum(lengths), 780)), 2, weights))
     return results + [store.read_state(index, 0, 2 * state.state_bytes)().view(np.float32) for index in state_indices]
+
+
+def run_delta_net(device, spec, steps, state_indices=(2, 0, 1), spoilt_rows=()):
+    """Returns each step's result, and then the final states. A step gives the length of each sequence's chunk."""
+    store = store_of(device, ONE_HEAD, spec, states=3)
+    for index in range(3):
+        store.write_state(index, 0, normal(index, spec.state_bytes // 4).view(np.uint8))
+    decay = np.stack([np.geomspace(0.01, 4, spec.value_heads), np.linspace(-5, 1, spec.value_heads)])
+    taps, gain = normal(3, spec.taps, spec.convolved_width), normal(4, spec.value_size)
+    weights = DeltaNetWeights(device.vector(taps), device.vector(decay), Norm(device.vector(gain), 1e-6))
+    results = []
+    for seed, lengths in enumerate(steps):
+        chunks = [
+            SequenceChunk([0] * length, 0, [0] * length, False, state_index=index)
+            for length, index in zip(lengths, state_indices, strict=False)
+        ]
+        inputs = normal(seed, sum(lengths), spec.convolved_width + spec.value_width)
+        gates = normal(seed, sum(lengths), 2 * spec.value_heads)
+        inputs[list(spoilt_rows)] = gates[list(spoilt_rows)] = np.nan
+        step = store.begin_step(Batch(chunks))
+        results += device.download(step.delta_net(device.upload(inputs), device.upload(gates), 1, weights))
+    return results + [store.read_state(index, 0, spec.state_bytes)().view(np.float32) for index in range(3)]
