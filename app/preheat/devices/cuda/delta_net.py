@@ -98,6 +98,7 @@ class DeltaNet:
             ROLLED_CHANNELS=next_power_of_2(cdiv(spec.convolved_width, spec.value_heads)),
             MAX_TOKENS=MAX_SHORT_CHUNK,
             num_warps=tiles.token_warps,
+            maxnreg=tiles.token_registers,
             num_stages=1,
         )
 

@@ -156,11 +156,22 @@ def _for_bits(tiles: MatmulTiles, weight_bits: int) -> MatmulTiles:
     return tiles if weight_bits == 4 else tiles._replace(inputs=tiles.inputs // 2)
 
 
+# By whether the card is a Hopper and by the padded head size, these are for up to 16 queries, up to 512, and more.
+# They are about the largest that fit in shared memory and in registers, and have not been timed.
+_TILES_OF_LARGE_HEADS = {
+    (True, 256): (AttentionTiles(16, 32, 4, 3, 2), AttentionTiles(64, 32, 4, 3, 1), AttentionTiles(128, 64, 8, 2, 1)),
+    (True, 512): (AttentionTiles(16, 32, 8, 3, 1), AttentionTiles(64, 32, 8, 2, 1), AttentionTiles(64, 32, 8, 2, 1)),
+    (False, 256): (AttentionTiles(16, 32, 4, 3, 1), AttentionTiles(64, 32, 4, 2, 1), AttentionTiles(64, 32, 4, 2, 1)),
+    (False, 512): (AttentionTiles(16, 32, 8, 2, 1), AttentionTiles(32, 32, 8, 2, 1), AttentionTiles(32, 32, 8, 2, 1)),
+}
+
+
 def attention_tiles(card: Card, queries: int, head_size: int) -> AttentionTiles:
     """Returns the tiles for a step that has at most so many queries for each KV head."""
-    height = 16 if queries <= 16 else 64
     if head_size > 128:
-        return AttentionTiles(height, 32, warps=4, stages=2, programs_per_multiprocessor=1)
+        for_few, for_some, for_many = _TILES_OF_LARGE_HEADS[card.is_hopper, 256 if head_size <= 256 else 512]
+        return for_few if queries <= 16 else for_some if queries <= 512 else for_many
+    height = 16 if queries <= 16 else 64
     keys = 64 if head_size <= 64 else 32
     if not card.is_hopper:
         return AttentionTiles(height, keys, warps=4, stages=3, programs_per_multiprocessor=2)
@@ -190,6 +201,8 @@ class DeltaNetTiles(NamedTuple):
     scan_stages: int
     solve_warps: int = 4
     token_warps: int = 8
+    token_registers: int = 128
+    """With so few for each thread, a multiprocessor holds two programs of `scan_tokens`, and one can always load."""
     short_chunks_at_once: int = 32
     """The grid has room for so many chunks, and any others take turns. Even a program without work takes time."""
     long_chunks_at_once: int = 4

@@ -92,7 +92,8 @@ def convolve_heads(
         )
         if age > 0:
             signal += tl.load(buffers + (TAPS - 1 - age + rows_before) * WIDTH, exists & (rows_before < age), 0.0)
-        convolved += signal * tl.load(taps + (TAPS - 1 - age) * WIDTH + channel, channel < WIDTH, 0.0)
+        # Loaded for every row, the taps are laid out like the signal, which then need not pass through shared memory.
+        convolved += signal * tl.load(taps + (TAPS - 1 - age) * WIDTH + channel, exists, 0.0)
     activated = convolved * tl.sigmoid(convolved)
     if tl.program_id(0) < 2 * KEY_HEADS:
         activated *= tl.rsqrt(tl.sum(activated * activated, 1, keep_dims=True) + _LENGTH_EPSILON)
@@ -154,18 +155,19 @@ def scan_tokens(
     INPUT_WIDTH: tl.constexpr = WIDTH + HEADS * VALUE_SIZE
     head = tl.program_id(0)
     in_key, in_value = tl.arange(0, KEY_SIZE)[:, None], tl.arange(0, VALUE_SIZE)[None, :]
-    query_columns = head // (HEADS // KEY_HEADS) * KEY_SIZE + in_key
+    head_queries = mixed + head // (HEADS // KEY_HEADS) * KEY_SIZE
     value_columns = head * VALUE_SIZE + in_value
     gains = tl.load(gain + in_value)
     for index in range(tl.program_id(1), tl.load(chunks), tl.num_programs(1)):
         first_row, count, state_index = _span(chunks, index)
         state = states + state_index * STATE_STRIDE
         if count <= MAX_TOKENS:
-            stored_memory = state + (TAPS - 1) * WIDTH + (head * KEY_SIZE + in_key) * VALUE_SIZE + in_value
+            head_memory = state + (TAPS - 1) * WIDTH + head * (KEY_SIZE * VALUE_SIZE)
+            stored_memory = head_memory + in_key * VALUE_SIZE + in_value
             memory = tl.load(stored_memory)
             for row in range(first_row, first_row + count):
-                query = tl.load(mixed + row * WIDTH + query_columns).to(tl.float32)
-                key = tl.load(mixed + row * WIDTH + KEY_WIDTH + query_columns).to(tl.float32)
+                query = tl.load(head_queries + row * WIDTH + in_key).to(tl.float32)
+                key = tl.load(head_queries + row * WIDTH + KEY_WIDTH + in_key).to(tl.float32)
                 value = tl.load(mixed + row * WIDTH + 2 * KEY_WIDTH + value_columns).to(tl.float32)
                 output_gates = tl.load(inputs + row * INPUT_WIDTH + WIDTH + value_columns).to(tl.float32)
                 strength, log_decay = _strength_and_log_decay(gates, decay, row, head, count > 0, HEADS)
