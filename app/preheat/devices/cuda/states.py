@@ -39,8 +39,9 @@ class RecurrentStates:
         """One state has so many numbers. A kernel must multiply this with a state's index in 64 bits."""
         self._piece_bytes = min(_PIECE_BYTES, spec.state_bytes)
         self._buffers = deque(_UploadBuffer(context, self._piece_bytes) for _ in range(_PIECES_AHEAD))
-        self._upload_stream = context.runtime.Stream()
-        self._download_stream = context.runtime.Stream()
+        if count:  # PyTorch has only 32 streams, which it hands out in turn.
+            self._upload_stream = context.runtime.Stream()
+            self._download_stream = context.runtime.Stream()
         self._writes: dict[int, Any] = {}  # For each state, this event ends the writes that nothing has waited for.
 
     def of_layer(self, recurrent_index: int) -> Tensor:
