@@ -1,16 +1,13 @@
-// Looks up each row's token in one slab of the embedding table.
+// Looks up each row's token in one slab of the embedding table, whose outputs are the TOKENS from FIRST_TOKEN on.
 //
-//   table   [TOKENS, WIDTH] 16-bit, from FIRST_TOKEN on
-//   result  [rows, WIDTH] f32
+//   result  [rows, INPUTS] f32; include/weights.wgsl has the table's bindings
 //   grid    (rows)
 
-// include plan, half
+// include plan, half, weights
 
-const WIDTH: u32 = 64u;
 const TOKENS: u32 = 64u;
 const FIRST_TOKEN: u32 = 0u;
 
-@group(0) @binding(1) var<storage, read> table: array<vec2<u32>>;
 @group(0) @binding(2) var<storage, read_write> result: array<vec4<f32>>;
 
 @compute @workgroup_size(256)
@@ -20,7 +17,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     if token >= TOKENS {
         return;
     }
-    for (var quad = lane; quad < WIDTH / 4u; quad += 256u) {
-        result[group.x * (WIDTH / 4u) + quad] = widen(table[token * (WIDTH / 4u) + quad]);
+    for (var input_quad = lane; input_quad < INPUTS / 4u; input_quad += 256u) {
+        let by_token = transpose(unpack(fetch_block(token / 4u, input_quad), input_quad));
+        result[group.x * (INPUTS / 4u) + input_quad] = by_token[token % 4u];
     }
 }

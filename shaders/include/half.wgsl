@@ -1,7 +1,7 @@
 // Converts between 16-bit and 32-bit floats. The 16-bit ones travel in pairs, as u32, so that no kernel needs the
 // optional f16 feature.
 
-// This is set if the weights are bfloat16. KV is always float16.
+// This is set if the weights, or their scales, are bfloat16. KV is always float16.
 const BF16: bool = false;
 
 fn widen(pairs: vec2<u32>) -> vec4<f32> {

@@ -29,6 +29,7 @@ from tests.support.kernels import (
     run_branching_attention,
     run_convolutions,
     run_delta_net,
+    run_experts,
     run_linear_layers,
     store_of,
 )
@@ -220,6 +221,8 @@ def test_every_shader_runs(adapter):
     np.testing.assert_array_equal(gpu.download(selected, gpu.add(selected, selected)), [table[[3]], 2 * table[[3]]])
     [reversed_row] = gpu.download(gpu.reorder_columns(selected, gpu.vector(np.arange(16)[::-1])))
     np.testing.assert_array_equal(reversed_row, table[[3], ::-1])
+    mixture = (normal(0, 64, 16, scale=0.1).astype(np.float16), normal(1, 32, 16, scale=0.1).astype(np.float16), 2, 20)
+    assert_alike(run_experts(gpu, *mixture), run_experts(CPU, *mixture))
 
     assert sample(gpu, normal(0, 1, 8), [SamplingStep(8, bias={3: 100})]) == [3]
     store.write_pages([0], store.read_pages([0], [16])())

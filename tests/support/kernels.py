@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from preheat.devices.base import DeltaNetWeights, Norm
+from preheat.devices.base import DeltaNetWeights, Norm, Routing
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.cpu.device import CpuDevice
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
@@ -46,6 +46,17 @@ def run_linear_layers(device, rows, inputs, outputs, dtype):
     summed = device.linear(x, device.matrix(weights), residual=plain)
     gated = device.linear(x, device.matrix(weights, bias, gated=True), norm, "silu")
     return device.download(summed, gated)
+
+
+def run_experts(device, gate_and_up, down, count, *row_counts, top_k=2):
+    """Returns the result of one mixture of experts for each number of rows."""
+    experts = device.experts(gate_and_up, down, count)
+    results = []
+    for rows in row_counts:
+        x = device.upload(normal(rows, rows, gate_and_up.shape[1]))
+        logits = device.upload(normal(rows + 1, rows, count))
+        results += device.download(device.mix_experts(x, logits, experts, Routing(top_k, renormalizes=True), x))
+    return results
 
 
 def rotating(heads, kv_heads, head_size, window=None):

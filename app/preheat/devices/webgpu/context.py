@@ -164,8 +164,8 @@ class Context:
     def kernel(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
         """Binds buffers to `shaders/<name>.wgsl`, in the order of its bindings. This is slow, so keep the result.
 
-        None stands for a binding that these constants leave unused. Only a kernel whose addresses follow from its
-        constants and grid alone may go without bounds checks.
+        None stands for a binding that these constants leave unused. Only a kernel whose addresses are in bounds
+        whatever its tensors hold may go without bounds checks.
         """
         key = (name, *constants.items())
         with _device_errors:
@@ -255,11 +255,11 @@ class KernelCache:
         self._context = context
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def get(self, name: str, constants: Constants, *buffers: Buffer | None) -> Kernel:
+    def get(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
         key = (name, *constants.items(), *buffers)
         kernel = self._kernels.get(key)
         if kernel is None:
-            kernel = self._kernels[key] = self._context.kernel(name, constants, *buffers)
+            kernel = self._kernels[key] = self._context.kernel(name, constants, *buffers, checked=checked)
         return kernel
 
 

@@ -2,10 +2,23 @@
 
 import numpy as np
 
-from preheat.devices.base import Activation, AnyStore, Device, Floats, Norm, PendingRead, Stages, Weights
+from preheat.devices.base import (
+    Activation,
+    AnyStore,
+    Device,
+    Floats,
+    MatrixWeights,
+    Norm,
+    PendingRead,
+    Routing,
+    Stages,
+    Weights,
+)
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
+from preheat.devices.webgpu.experts import ExpertMixer, GpuExperts, load_experts
 from preheat.devices.webgpu.launcher import GpuLauncher
-from preheat.devices.webgpu.linear import GpuMatrix, Projector, load_matrix, require_gain
+from preheat.devices.webgpu.linear import Projector, require_gain
+from preheat.devices.webgpu.matrices import GpuMatrix, load_matrix
 from preheat.devices.webgpu.store import GpuStore
 from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_div, row_stride
 from preheat.errors import DeviceError
@@ -14,7 +27,7 @@ from preheat.kv_spec import CacheSpec
 _WORKGROUP_COLUMNS = 256  # in elementwise.wgsl and reorder_columns.wgsl
 
 
-class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
+class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, GpuExperts]):
     """A device whose operations queue WGSL kernels. Each writes to a scratch buffer that none of its inputs is in."""
 
     max_sequences = 64
@@ -34,14 +47,18 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         self.context = context
         self.scratch = Scratch(context, self.max_batch_tokens)
         self._projector = Projector(context, self.scratch)
+        self._mixer = ExpertMixer(context, self.scratch, self.max_batch_tokens)
         self._kernels = KernelCache(context)
         self._scalars: dict[float, Buffer] = {}
 
     def room_for_pages(self, weight_bytes: int) -> None:
         """Returns None, since wgpu does not report free memory."""
 
-    def matrix(self, weights: Weights, bias: Weights | None = None, *, gated: bool = False) -> GpuMatrix:
+    def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> GpuMatrix:
         return load_matrix(self.context, weights, bias, gated=gated)
+
+    def experts(self, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> GpuExperts:
+        return load_experts(self.context, gate_and_up, down, count)
 
     def vector(self, weights: Weights) -> Buffer:
         return self.context.constant(weights.astype(np.float32))
@@ -50,12 +67,6 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         return GpuStore(
             self.context, self.scratch, spec, pages, states, window_pages, self.max_batch_tokens, self.max_sequences
         )
-
-    def experts(self, *arguments):
-        raise NotImplementedError
-
-    def mix_experts(self, *arguments):
-        raise NotImplementedError
 
     def launcher(self, model: Stages, store: AnyStore) -> GpuLauncher:
         assert isinstance(store, GpuStore)
@@ -70,6 +81,11 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, None]):
         residual: GpuTensor | None = None,
     ) -> GpuTensor:
         return self._projector.launch(x, matrix, norm, activation, residual)
+
+    def mix_experts(
+        self, x: GpuTensor, router_logits: GpuTensor, experts: GpuExperts, routing: Routing, residual: GpuTensor
+    ) -> GpuTensor:
+        return self._mixer.launch(x, router_logits, experts, routing, residual)
 
     def rms_norm(self, x: GpuTensor, norm: Norm[Buffer]) -> GpuTensor:
         if x.width % 4:

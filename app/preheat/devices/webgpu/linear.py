@@ -1,87 +1,60 @@
-"""Linear layers on the GPU: how their weights are held, and which kernel suits a number of rows."""
+"""Linear layers on the GPU: which kernel suits a number of rows, and how its work is cut up."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from preheat.devices.base import Activation, Norm, Weights
+from preheat.devices.base import Activation, Norm
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context
+from preheat.devices.webgpu.matrices import INPUT_ALIGNMENT, GpuMatrix, Slab
 from preheat.devices.webgpu.native import Launch
 from preheat.devices.webgpu.shaders import Constants
 from preheat.devices.webgpu.tensors import TILE_ROWS, GpuTensor, Scratch, ceil_div, row_stride
-from preheat.errors import DeviceError
 
 _MAX_MATVEC_ROWS = 16  # Up to this many rows, passes of matvec.wgsl beat one tile of matmul.wgsl.
 _ROWS_PER_MATVEC_PASS = 8
-_MAX_SLAB_OUTPUTS = 65535 * 4  # A grid has at most 65535 workgroups a side, and one of matvec computes 4 outputs.
-_WEIGHT_BYTES = 2
+_MAX_QUANTIZED_NORM_ROWS = 2  # With more rows, arithmetic limits a quantized matvec, and a fused norm would add to it.
 
-# A workgroup of matmul.wgsl computes TILE_ROWS rows of this many outputs, and takes this many inputs at a time.
-_TILE_OUTPUTS = 64
-_TILE_INPUTS = 16
-_TILE_BYTES = TILE_ROWS * _TILE_OUTPUTS * WORD_BYTES
+TILE_OUTPUTS = 64
+"""A workgroup of matmul.wgsl computes TILE_ROWS rows of this many outputs."""
+_TILE_BYTES = TILE_ROWS * TILE_OUTPUTS * WORD_BYTES
 _FULL_GRID = 512  # So many workgroups of matmul keep a large GPU busy.
 _MAX_SPLITS = 16
 _MERGE_OUTPUTS = 256  # in a workgroup of matmul_merge.wgsl
 
 
-@dataclass(frozen=True)
-class Slab:
-    """As many of a matrix's outputs as one buffer holds."""
+class MatvecShape(NamedTuple):
+    """The size of a workgroup of matvec.wgsl, which has 16 KiB of memory for its rows * quads * lanes sums.
 
-    first_output: int
-    outputs: int
-    weights: Buffer
-    bias: Buffer | None
+    A sum takes 16 bytes, or 20 with a fused norm.
+    """
 
-
-@dataclass(frozen=True, eq=False)
-class GpuMatrix:
-    """A linear layer in 16 bits. A gated one has the outputs of its gate and its up projection in turns."""
-
-    slabs: list[Slab]
-    inputs: int
-    result_width: int
-    is_bfloat16: bool
-    gated: bool
+    quads: int
+    """It computes 4 times as many outputs. More of them share each load of x, but leave fewer workgroups."""
+    lanes: int
+    """More lanes keep more reads in flight, but add to the final sums."""
 
 
-def load_matrix(context: Context, weights: Weights, bias: Weights | None, *, gated: bool) -> GpuMatrix:
-    """Uploads [outputs, inputs] weights, in slabs whose outputs are padded to a multiple of 4."""
-    outputs, inputs = weights.shape
-    if inputs % _TILE_INPUTS:
-        raise DeviceError(f"a layer is {inputs} wide, and the GPU kernels need a multiple of {_TILE_INPUTS}")
-    if weights.dtype == np.float32:
-        weights = _to_16_bits(weights)
-    bits = weights.view(np.uint16)
-    biases = np.zeros(outputs, np.float32) if bias is None else bias.astype(np.float32)
-    if gated:
-        # Interleaving brings each gate and its up projection to one lane, which can then multiply them.
-        order = np.arange(outputs).reshape(2, -1).T.ravel()
-        bits = bits[order]
-        biases = biases[order]
-    if padding := -outputs % 4:
-        bits = np.pad(bits, ((0, padding), (0, 0)))
-        biases = np.pad(biases, (0, padding))
-
-    slab_outputs = min(context.binding_limit // (inputs * _WEIGHT_BYTES), _MAX_SLAB_OUTPUTS) // 4 * 4
-    slabs = []
-    for first in range(0, len(bits), slab_outputs):
-        slab_bits = bits[first : first + slab_outputs]
-        slab_bias = None if bias is None else context.constant(biases[first : first + slab_outputs])
-        slabs.append(Slab(first, len(slab_bits), context.constant(slab_bits), slab_bias))
-    result_width = outputs // 2 if gated else outputs
-    return GpuMatrix(slabs, inputs, result_width, weights.dtype != np.float16, gated)
+_MANY_OUTPUTS = {"16-bit": 4096, "quantized": 8192}
+# For each kind of weights and number of rows: the shape for up to _MANY_OUTPUTS outputs, and the shape for more.
+_MATVEC_SHAPES = {
+    ("16-bit", 1): (MatvecShape(1, 256), MatvecShape(1, 128)),
+    ("16-bit", 2): (MatvecShape(1, 256), MatvecShape(1, 128)),
+    ("16-bit", 4): (MatvecShape(1, 64), MatvecShape(1, 64)),
+    ("16-bit", 8): (MatvecShape(1, 64), MatvecShape(1, 64)),
+    ("quantized", 1): (MatvecShape(2, 256), MatvecShape(4, 128)),
+    ("quantized", 2): (MatvecShape(2, 128), MatvecShape(4, 64)),
+    ("quantized", 4): (MatvecShape(2, 128), MatvecShape(2, 64)),
+    ("quantized", 8): (MatvecShape(2, 64), MatvecShape(2, 64)),
+}
 
 
-def _to_16_bits(weights: Weights) -> Weights:
-    """Rounds to float16, or to the coarser bfloat16 if a weight is too large for that."""
-    import ml_dtypes  # It takes half a second to load, and few models need it here.
-
-    fits_float16 = np.abs(weights).max() <= np.finfo(np.float16).max
-    return weights.astype(np.float16 if fits_float16 else ml_dtypes.bfloat16)
+def matvec_shape(matrix: GpuMatrix, rows: int, outputs: int) -> MatvecShape:
+    """Chooses the workgroup for one pass over so many outputs."""
+    kind = "quantized" if matrix.is_quantized else "16-bit"
+    few, many = _MATVEC_SHAPES[kind, rows]
+    quads, lanes = many if outputs > _MANY_OUTPUTS[kind] else few
+    # A lane takes 8 inputs at a time, so a narrow layer has no work for more. GPUs run lanes in sets of 32.
+    return MatvecShape(quads, min(lanes, ceil_div(matrix.inputs, 8 * 32) * 32))
 
 
 def _padded_rows(rows: int) -> int:
@@ -101,7 +74,7 @@ class _Projection(NamedTuple):
     result: Buffer
     norm: Norm[Buffer] | None
     normed: Buffer | None
-    """matmul cannot fuse a norm, as matvec does. It reads its input from this buffer, which rms_norm fills first."""
+    """Unless matvec fuses the norm, rms_norm first fills this buffer, from which the layer then reads its input."""
     activation: Activation | None
     residual: Buffer | None
 
@@ -132,7 +105,7 @@ class Projector:
         if not rows:
             return result
         normed = None
-        if norm and rows > _MAX_MATVEC_ROWS:
+        if norm and rows > (_MAX_QUANTIZED_NORM_ROWS if matrix.is_quantized else _MAX_MATVEC_ROWS):
             normed = self._scratch.tensor(rows, x.width)
         # These are the fields of a `_Projection`. A plain tuple is faster to make, and this runs for every layer.
         key = (
@@ -152,49 +125,49 @@ class Projector:
         return result
 
     def _bind(self, projection: _Projection) -> list[Launch]:
-        if projection.norm:
-            require_gain(projection.norm, projection.matrix.inputs)
-        if projection.rows <= _MAX_MATVEC_ROWS:
-            return list(self._matvec(projection))
-        return list(self._matmul(projection))
+        inputs = projection.matrix.inputs
+        launches = []
+        if norm := projection.norm:
+            require_gain(norm, inputs)
+            if projection.normed:
+                constants = {"WIDTH": inputs, "EPSILON": norm.epsilon}
+                rms_norm = self._context.kernel("rms_norm", constants, projection.x, norm.gain, projection.normed)
+                launches.append(rms_norm.over(projection.rows))
+                projection = projection._replace(x=projection.normed, norm=None, normed=None)
+        launches += self._matvec(projection) if projection.rows <= _MAX_MATVEC_ROWS else self._matmul(projection)
+        return launches
 
     def _matvec(self, projection: _Projection) -> Iterator[Launch]:
         matrix = projection.matrix
         norm = projection.norm
         rows_per_pass = min(projection.rows, _ROWS_PER_MATVEC_PASS)
         for slab in matrix.slabs:
+            shape = matvec_shape(matrix, rows_per_pass, slab.outputs)
             constants = {
                 **_epilogue_constants(projection, slab),
-                "BF16": matrix.is_bfloat16,
-                "INPUTS": matrix.inputs,
+                **matrix.constants,
                 "ROWS": rows_per_pass,
-                "LANES": _matvec_lanes(rows_per_pass, slab.outputs),
+                "QUADS": shape.quads,
+                "LANES": shape.lanes,
                 "NORMED": norm is not None,
                 "EPSILON": norm.epsilon if norm else 0.0,
             }
-            buffers = (*_epilogue_buffers(projection, slab), projection.x, slab.weights, norm.gain if norm else None)
+            buffers = (*_epilogue_buffers(projection, slab), *slab.bindings, projection.x, norm.gain if norm else None)
             kernel = self._context.kernel("matvec", constants, *buffers, checked=False)
-            yield kernel.over(projection.rows // rows_per_pass, slab.outputs // 4)
+            yield kernel.over(projection.rows // rows_per_pass, ceil_div(slab.outputs, 4 * shape.quads))
 
     def _matmul(self, projection: _Projection) -> Iterator[Launch]:
         """Where there are too few tiles to fill the GPU, the inputs are split among workgroups too (split-K)."""
         matrix = projection.matrix
-        x = projection.x
-        if norm := projection.norm:
-            norm_constants = {"WIDTH": matrix.inputs, "EPSILON": norm.epsilon}
-            rms_norm = self._context.kernel("rms_norm", norm_constants, x, norm.gain, projection.normed)
-            yield rms_norm.over(projection.rows)
-            x = projection.normed
         row_tiles = projection.rows // TILE_ROWS
         for slab in matrix.slabs:
-            output_tiles = ceil_div(slab.outputs, _TILE_OUTPUTS)
+            output_tiles = ceil_div(slab.outputs, TILE_OUTPUTS)
             splits_that_fit = self._partial_sums.size // (row_tiles * output_tiles * _TILE_BYTES)
-            splits = max(min(splits_that_fit, matrix.inputs // (2 * _TILE_INPUTS), _MAX_SPLITS), 1)
+            splits = max(min(splits_that_fit, matrix.inputs // (2 * INPUT_ALIGNMENT), _MAX_SPLITS), 1)
             epilogue = _epilogue_constants(projection, slab)
             outputs = _epilogue_buffers(projection, slab)
-            constants = {**epilogue, "BF16": matrix.is_bfloat16, "INPUTS": matrix.inputs}
-            buffers = (*outputs, x, slab.weights, self._partial_sums)
-            matmul = self._context.kernel("matmul", constants, *buffers, checked=False)
+            buffers = (*outputs, *slab.bindings, projection.x, self._partial_sums)
+            matmul = self._context.kernel("matmul", {**epilogue, **matrix.constants}, *buffers, checked=False)
             yield matmul.over(row_tiles, output_tiles, splits)
             if splits > 1:
                 buffers = (*outputs, self._partial_sums, self._split_counts[splits])
@@ -206,13 +179,6 @@ def require_gain(norm: Norm[Buffer], size: int) -> None:
     """Raises unless the norm's gain has so many elements."""
     if norm.gain.size != size * WORD_BYTES:
         raise ValueError(f"a norm's gain has {norm.gain.size // WORD_BYTES} elements, where {size} are needed")
-
-
-def _matvec_lanes(rows: int, outputs: int) -> int:
-    """Chooses the size of a workgroup. More lanes keep more reads in flight, but each row adds to their final sum."""
-    if rows > 2:
-        return 64
-    return 128 if outputs > 4096 else 256
 
 
 def _epilogue_constants(projection: _Projection, slab: Slab) -> Constants:

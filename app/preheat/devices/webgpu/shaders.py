@@ -3,8 +3,8 @@
 - A line `// include a, b` stands for `include/a.wgsl` and `include/b.wgsl`.
 - A constant written with its type, `const WIDTH: u32 = 64u;`, is a parameter, and its value there is only a default.
   WGSL's own `override` cannot size the arrays that a lane keeps in registers.
-- A block `if NAME { ... }` with no `else` is left out when the parameter NAME is false. A buffer that only such blocks
-  use is then not bound, and costs nothing to launch.
+- A block `if NAME { ... }` with no `else` is left out when the parameter NAME is false, and `if !NAME { ... }` when
+  it is true. A buffer that only such blocks use is then not bound, and costs nothing to launch.
 - A loop from 0 to a number or a parameter is written out if marked `// unrolled`. Drivers leave long ones rolled up,
   and then move their arrays out of the registers.
 - A line marked `// with subgroups` is left out on an adapter that has none.
@@ -25,7 +25,7 @@ FOLDER = _PACKAGE / "shaders" if (_PACKAGE / "shaders").is_dir() else _PACKAGE.p
 _INCLUDE = re.compile(r"^// include (\w+(?:, \w+)*)$", re.MULTILINE)
 _SUBGROUP_LINE = re.compile(r".*// with subgroups\n")
 _INTEGER_PARAMETER = re.compile(r"^const (\w+): u32 = (\w+);", re.MULTILINE)
-_FALSE_PARAMETER = re.compile(r"^const (\w+): bool = false;", re.MULTILINE)
+_BOOLEAN_PARAMETER = re.compile(r"^const (\w+): bool = (true|false);", re.MULTILINE)
 _UNROLLED_LOOP = re.compile(
     r"^( *)for \(var (\w+) = 0u; \2 < (\w+); \2\+\+\) \{  // unrolled\n(.*?)^\1\}", re.MULTILINE | re.DOTALL
 )
@@ -41,8 +41,9 @@ def shader_source(name: str, constants: Constants, *, subgroups: bool) -> str:
         source, found = re.subn(declaration, rf"\g<1>{str(value).lower()}", source, flags=re.MULTILINE)
         if found != 1:
             raise KeyError(f"{name}.wgsl has no parameter {parameter}")
-    for parameter in _FALSE_PARAMETER.findall(source):
-        source = re.sub(rf"^( *)if {parameter} \{{\n(?:\1 .*\n)*\1\}}\n", "", source, flags=re.MULTILINE)
+    for parameter, setting in _BOOLEAN_PARAMETER.findall(source):
+        false_condition = f"!{parameter}" if setting == "true" else parameter
+        source = re.sub(rf"^( *)if {false_condition} \{{\n(?:\1 .*\n)*\1\}}\n", "", source, flags=re.MULTILINE)
     return _unroll(source, dict(_INTEGER_PARAMETER.findall(source)))
 
 

@@ -9,7 +9,7 @@ from preheat.devices.batch import Batch
 from preheat.devices.webgpu.context import Buffer
 from preheat.devices.webgpu.convolution import ShortConvolutions
 from preheat.devices.webgpu.delta_net import DeltaNets
-from preheat.devices.webgpu.linear import GpuMatrix
+from preheat.devices.webgpu.matrices import GpuMatrix
 from preheat.devices.webgpu.tensors import GpuTensor, row_stride
 
 if TYPE_CHECKING:
@@ -41,13 +41,8 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
         store = self._store
         result = self.scratch.tensor(self._rows, table.inputs)
         for slab in table.slabs:
-            constants = {
-                "BF16": table.is_bfloat16,
-                "WIDTH": table.inputs,
-                "TOKENS": slab.outputs,
-                "FIRST_TOKEN": slab.first_output,
-            }
-            kernel = store.kernels.get("embed", constants, store.plan_buffer, slab.weights, result.buffer)
+            constants = {**table.constants, "TOKENS": slab.outputs, "FIRST_TOKEN": slab.first_output}
+            kernel = store.kernels.get("embed", constants, store.plan_buffer, None, result.buffer, *slab.bindings)
             self.context.enqueue(kernel.over(self._rows))
         return result
 

@@ -9,7 +9,7 @@ from preheat.devices.webgpu.attention import PagedAttention, prefill_tiling, req
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
 from preheat.devices.webgpu.convolution import ShortConvolutions
 from preheat.devices.webgpu.delta_net import DeltaNets
-from preheat.devices.webgpu.linear import GpuMatrix
+from preheat.devices.webgpu.matrices import GpuMatrix
 from preheat.devices.webgpu.mover import PageMover
 from preheat.devices.webgpu.pages import PagedKV
 from preheat.devices.webgpu.plan import Planner
