@@ -9,7 +9,7 @@
 //   convolved             [rows, CONVOLVED_WIDTH] f32, as delta_net_convolve leaves it
 //   gates                 [rows, GATES_STRIDE] f32: `b` for each value head, and then `a`
 //   decay                 [2, VALUE_HEADS] f32: each head's rate, and then its bias
-//   states                [states, STATE_QUADS * 4] f32. Each ends with the memory, [VALUE_HEADS, KEY_SIZE, VALUE_SIZE].
+//   states                [states, STATE_QUADS * 4] f32. Each ends with a memory, [VALUE_HEADS, KEY_SIZE, VALUE_SIZE].
 //   grid                  (VALUE_QUADS / COLUMN_QUADS, VALUE_HEADS, chunks)
 
 // include plan, product, head_norm, gated_norm

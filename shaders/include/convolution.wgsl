@@ -4,7 +4,7 @@
 // A chunk's first TAPS - 1 rows read the rolling buffer, which must not advance before they have. So the lanes of the
 // first row compute all of those, and then advance it.
 //
-//   states  [states, STATE_QUADS * 4] f32. Each begins with a rolling buffer, [TAPS - 1, WIDTH], the oldest input first.
+//   states  [states, STATE_QUADS * 4] f32. Each begins with a rolling buffer, [TAPS - 1, WIDTH], oldest input first.
 //   taps    [TAPS, WIDTH] f32, the oldest token's weights first
 
 const WIDTH: u32 = 64u;

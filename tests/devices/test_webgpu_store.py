@@ -82,6 +82,18 @@ def test_other_threads_collect_states_in_several_transfers_while_the_store_chang
     np.testing.assert_array_equal([read.result() for read in reads], written[:, 4:])
 
 
+def test_a_step_whose_windows_need_another_grid_does_not_have_the_shape_of_the_last(gpu):
+    sliding = AttentionSpec(1, 1, 16, window=300, keeps_only_window=True)
+    store = gpu.store(CacheSpec((ONE_HEAD, sliding)), 700, window_pages=2)
+    table = [1] * 700
+    # The global layer has all the KV splits that it can get. The window's keys fill two, two, and then three.
+    first, second, third = (
+        store.begin_step(Batch([SequenceChunk([0], start, table, True, window_table=table)])).shape_key
+        for start in (10_300, 10_301, 10_400)
+    )
+    assert first == second != third
+
+
 @pytest.mark.parametrize(
     "layer",
     [AttentionSpec(24, 4, 256), AttentionSpec(32, 4, 512), AttentionSpec(32, 16, 256, window=1024)],

@@ -25,7 +25,10 @@ def step_runs_the_model(rig, device):
     return bool(calls)
 
 
-@pytest.mark.parametrize("family", ["qwen3", HYBRID])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3", HYBRID, *(pytest.param(family, marks=pytest.mark.slow) for family in ("qwen3.5", "gemma4-small"))],
+)
 def test_the_models_code_runs_only_when_the_batch_changes_shape(device, family):
     reference = Reference(family)
     rig = EngineRig(family, device)
