@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from preheat.backends.embedded.allocation import add_pool
+from preheat.backends.embedded.allocation import state_kind
 from preheat.backends.embedded.engine import Engine, Progress
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
@@ -66,15 +66,15 @@ class EngineRig:
     """A real engine for a tiny model, with no thread or server around it."""
 
     def __init__(
-        self, family, device, pages=64, max_batch_tokens=256, max_sequences=64, cache=None, checkpoint_bytes=1 << 20
+        self, family, device, pages=64, max_batch_tokens=256, max_sequences=64, cache=None, states=128, window_pages=256
     ):
         model = load_model(family, device)
         spec = model.cache_spec
-        self.store = device.store(spec, pages, max_sequences, pages + 1)
+        self.store = device.store(spec, pages, states if spec.state_layers else 0, window_pages if spec.windows else 0)
         self.cache = cache or PrefixCache(CacheContext())
         self.runner = CountingRunner(model, device, self.store)
-        pool = add_pool(self.cache, self.store, spec, spec.page_bytes(), checkpoint_bytes)
-        self.scheduler = Scheduler(self.cache, pool, self.store, max_batch_tokens, max_sequences)
+        self.pool = self.cache.add_pool(self.store, spec.page_bytes(), spec.row_layout, state_kind(self.store, spec, 2))
+        self.scheduler = Scheduler(self.cache, self.pool, max_batch_tokens, max_sequences)
         self.engine = Engine(self.runner, self.scheduler, Outbox())
 
     def submit(self, prompt, script=(0,), tenant="a"):
@@ -84,10 +84,11 @@ class EngineRig:
         return sequence
 
     def run(self):
-        """Steps until the engine is idle, and checks that no page is still leased."""
+        """Steps until the engine is idle, and checks that no page or block is still leased."""
         for _ in range(1_000_000):
             if self.engine.step() == Progress.IDLE:
                 assert self.cache.pages().in_use == 0
+                assert not (self.pool.state_pool and self.pool.state_pool.blocks.in_use.total())
                 return
         raise AssertionError("the engine makes no progress")
 

@@ -5,7 +5,8 @@ The names here are its whole public interface: the rest of preheat imports nothi
 - The gateway calls `open_cache`, and gets a `Cache`, whose `prefixes` are a `PrefixCache`, and whose `purger` is a
   `Purger`.
 - A request brings `WriteOptions` and a `PurgeToken`, and learns a `LookupResult`. Its `Exchange` guides eviction.
-- An engine that computes in the cache's memory adds a `PagePool`, and acquires a `Lease` or a `PendingLoad`.
+- An engine that computes in the cache's memory adds a `PagePool`, and acquires a `Lease` or a `PendingLoad`. A
+  `StateKind` describes what it can keep only at checkpoints.
 - An engine with memory of its own copies state in and out through a connector.
 - The command line reads a `SnapshotFolder` with no server.
 
@@ -23,7 +24,7 @@ from preheat.cache.connectors.writing import WriteContext
 from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.pending_load import PendingLoad
-from preheat.cache.device.state_pool import StatePoolSize
+from preheat.cache.device.state_kinds import ConvolutionStates, RecurrentStates, SlidingWindows, StateKind
 from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.figures import Holdings
 from preheat.cache.index.lookup import LookupResult
@@ -39,6 +40,7 @@ __all__ = [
     "TIER_NAMES",
     "Cache",
     "CheckpointConnector",
+    "ConvolutionStates",
     "CostModel",
     "EncoderConnector",
     "Exchange",
@@ -55,9 +57,11 @@ __all__ = [
     "PrefixCache",
     "PurgeToken",
     "Purger",
+    "RecurrentStates",
     "Retention",
+    "SlidingWindows",
     "SnapshotFolder",
-    "StatePoolSize",
+    "StateKind",
     "WholeSlotReader",
     "WriteContext",
     "WriteOptions",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from preheat.cache.context import CacheContext
 from preheat.cache.device.page_pool import PagePool
+from preheat.cache.device.state_pool import StatePool
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.tiers.base import DEVICE_TIER, AnyTier
 from preheat.cache.tiers.registry import TIER_NAMES
@@ -101,7 +102,7 @@ class CacheFigures:
         """Returns how often each fault has happened, by tier. Faults that never happened are left out."""
         return {tier.name: +tier.faults.counts for tier in self.tiers}
 
-    def _state_pools(self) -> list[AnyTier]:
+    def _state_pools(self) -> list[StatePool]:
         return [pool.state_pool for pool in self._pools if pool.state_pool]
 
     def _device_tables(self) -> list[TierTable[Any]]:

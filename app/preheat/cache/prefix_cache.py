@@ -9,10 +9,12 @@ from itertools import filterfalse
 from preheat.cache.context import CacheContext
 from preheat.cache.device.lease import Lease
 from preheat.cache.device.page_hold import PoolFull
-from preheat.cache.device.page_pool import PagePool, PageStore
+from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.pending_load import PendingLoad
-from preheat.cache.device.resuming import deepest_checkpoints, find_resume_point, plan_load
-from preheat.cache.device.state_pool import StatePool, StatePoolSize
+from preheat.cache.device.resuming import find_resume_point, plan_load, usable_checkpoints
+from preheat.cache.device.state_kinds import StateKind
+from preheat.cache.device.state_pool import StatePool
+from preheat.cache.device.stores import PageStore
 from preheat.cache.eviction.exchanges import Ending, Exchange
 from preheat.cache.figures import CacheFigures
 from preheat.cache.index.lookup import LookupResult, continuation
@@ -40,9 +42,9 @@ class PrefixCache(CacheFigures):
         self._closed = threading.Event()
 
     def add_pool(
-        self, store: PageStore, page_bytes: int, layout: RowLayout, states: StatePoolSize | None = None
+        self, store: PageStore, page_bytes: int, layout: RowLayout, states: StateKind | None = None
     ) -> PagePool:
-        """Adds one model's pages to the device tier, and its checkpoints if it is a hybrid model."""
+        """Adds one model's pages to the device tier, and the blocks of any state that it keeps only at checkpoints."""
         state_pool = StatePool(self.context, self.tiers, states) if states else None
         pool = PagePool(self.context, self.tiers, store, page_bytes, layout, state_pool)
         self._pools.append(pool)
@@ -95,16 +97,16 @@ class PrefixCache(CacheFigures):
     ) -> LookupResult:
         """Reports which tiers hold how much of a prompt, and why the rest would miss.
 
-        A hybrid model's `pool` limits the result to its deepest checkpoint. A caller that already has the longest
-        match in any tier passes it as `match`.
+        A `pool` that has a state pool limits the result to the deepest checkpoint. A caller that already has the
+        longest match in any tier passes it as `match`.
         """
         with self.context.lock:
             match = match or self.match(namespace, tokens)
             lookup = self._find_pages(namespace, tokens, match)
             if not (pool and pool.state_pool):
                 return lookup
-            checkpoints = deepest_checkpoints(pool, namespace, tokens, match)
-            return self.limit_to_checkpoint(lookup, match, checkpoints[0].position if checkpoints else 0)
+            deepest = next(usable_checkpoints(pool, namespace, tokens, match), None)
+            return self.limit_to_checkpoint(lookup, match, deepest.position if deepest else 0)
 
     def limit_to_checkpoint(self, lookup: LookupResult, match: Match, position: int) -> LookupResult:
         """Ends a look-up's result at the checkpoint at `position`, for a model that cannot resume anywhere else."""
@@ -177,9 +179,16 @@ class PrefixCache(CacheFigures):
                 lookup = self.find(namespace, tokens, pool, longest)
                 resume_point = find_resume_point(pool, namespace, tokens, on_device)
                 context.mark_used(resume_point.match.nodes)
-                return Lease(pool, namespace, resume_point, write_options, lookup)
+                lease = Lease(pool, namespace, resume_point, write_options, lookup)
             except PoolFull:
                 return None
+        if lease.state:
+            try:
+                lease.state.restore()
+            except BaseException:
+                lease.release(used=False)
+                raise
+        return lease
 
     def _extend_into_lower_tiers(self, namespace: Namespace, tokens: Sequence[int], on_device: Match) -> Match:
         """Returns the longest match in any tier, without walking the device's whole pages again."""
@@ -203,11 +212,12 @@ class PrefixCache(CacheFigures):
             for pool in self._pools:
                 for node in nodes:
                     pool.offload.discard(node)
-            for node in reversed(nodes):
+            for node in nodes:
                 # With these cleared, the policy, the eviction log and the pins keep no trace of the page.
                 node.reuse = None
                 node.retention = None
                 node.pinned_until = 0
+            for node in reversed(nodes):
                 self._drop_everywhere(node)
             context.policy.forget(tenant)
             context.open_exchanges.forget(tenant)
@@ -257,7 +267,10 @@ class PrefixCache(CacheFigures):
         for pool in self._pools:
             if node in pool.table.locations and node not in pool.table.protected:
                 pool.drop(node)
-        for tier in (*self._state_pools(), *self.tiers):
+        for state_pool in self._state_pools():
+            if node in state_pool.table.locations:
+                state_pool.drop(node)
+        for tier in self.tiers:
             if node in tier.table.locations:
                 tier.drop(node)
 

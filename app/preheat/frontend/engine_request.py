@@ -7,6 +7,7 @@ from typing import Literal
 from preheat.cache import LookupResult, WriteOptions
 from preheat.chat import Conversation, GenerationRequest, Sampling
 from preheat.events import Logprob, PromptUsage
+from preheat.frontend.landmarks import PromptLandmarks
 from preheat.identity import Namespace
 from preheat.text.tool_format import ToolFormat
 
@@ -31,6 +32,8 @@ class EngineRequest:
     """The text that the chat template made of the conversation."""
     breakpoints: tuple[int, ...] = ()
     """The number of tokens before each of the client's cache breakpoints."""
+    landmarks: PromptLandmarks = PromptLandmarks()
+    """Later prompts will branch off this one here. They are found only for an engine that asks for them."""
     starts_in_reasoning: bool = False
     """True if the prompt ends with the marker that opens the model's reasoning."""
     is_parsed_by_engine: bool = False

@@ -19,6 +19,7 @@ from preheat.chat import (
 from preheat.errors import InvalidRequest
 from preheat.frontend.breakpoints import breakpoint_offsets
 from preheat.frontend.engine_request import EngineRequest
+from preheat.frontend.landmarks import find_landmarks
 from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
@@ -46,15 +47,18 @@ class InputProcessor:
         context: int,
         *,
         engine_parses_chat: bool = False,
+        finds_landmarks: bool = False,
         former_identity: ModelIdentity | None = None,
     ) -> None:
         """`engine_parses_chat` says that the engine can find a reply's reasoning and tool calls by itself.
 
+        `finds_landmarks` is for an engine that takes checkpoints, and must know where they belong.
         `former_identity` is the identity under which an earlier release stored this model's snapshots.
         """
         self.codec = codec
         self._identity = identity
         self._context = context
+        self._finds_landmarks = finds_landmarks
         self._former_identity = former_identity
         self._reply_reading = ReplyReading(codec, engine_parses_chat=engine_parses_chat)
         self.renderer = Renderer(codec, self._reply_reading)
@@ -89,7 +93,23 @@ class InputProcessor:
         if not engine_request.tokens:
             raise InvalidRequest(f"The model makes no tokens of the {field}.", param=field)
         check_room(len(engine_request.tokens), self._context, field)
-        return self._with_cache_control(engine_request, scope)
+        engine_request = self._with_cache_control(engine_request, scope)
+        return self._with_landmarks(engine_request) if self._finds_landmarks else engine_request
+
+    def _with_landmarks(self, engine_request: EngineRequest) -> EngineRequest:
+        """Adds a conversation's landmarks. The codec remembers the tokens of the made-up prompts, as of any other."""
+        conversation = engine_request.conversation
+        if conversation is None or not engine_request.write_options.max_cached_tokens:
+            return engine_request
+        encode = self.codec.encode if engine_request.request.caching.caches_whole_prompt else self.codec.encode_uncached
+
+        def tokenize(made_up: Conversation) -> Sequence[int]:
+            try:
+                return encode(self.renderer.render(made_up), engine_request.namespace)
+            except InvalidRequest:
+                return []
+
+        return replace(engine_request, landmarks=find_landmarks(conversation, engine_request.tokens, tokenize))
 
     def _tokenize_raw(self, request: GenerationRequest, prompt: Prompt, namespace: Namespace) -> Sequence[int]:
         """Returns the tokens of a prompt that gets no chat template, and came either as text or as token ids."""

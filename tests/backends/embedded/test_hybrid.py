@@ -21,7 +21,6 @@ from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
 REFERENCE = Reference(HYBRID)
-STATE_BYTES = 2 * 2 * 64 * 4  # layers, past tokens, channels, and the bytes of a float32
 SYSTEM = {"role": "system", "content": words(300, "system")}
 
 
@@ -39,7 +38,7 @@ def rig_with_disk(device, folder, ram=0, **options):
 def cached_tokens(rig, prompt, reply=1, checkpoints=()):
     """Runs a prefix of the reference, checks its logits, and returns how many of its tokens were cached."""
     sequence = REFERENCE.submit(rig, prompt, reply)
-    sequence.checkpoint_positions = set(checkpoints)
+    sequence.checkpoints.positions = set(checkpoints)
     rig.run()
     REFERENCE.check(sequence)
     return sequence.prefilled.usage.cached
@@ -62,7 +61,7 @@ def test_a_miss_starts_from_zeroed_buffers(device):
 def test_a_long_match_with_no_checkpoint_does_not_hide_a_short_one_with_one(device):
     rig = EngineRig(HYBRID, device)
     other = rig.submit([*REFERENCE.tokens[:120], 7, 7])
-    other.checkpoint_positions = {5, 32}
+    other.checkpoints.positions = {5, 32}
     rig.run()
     assert [cached_tokens(rig, 127), cached_tokens(rig, 128), cached_tokens(rig, 37), cached_tokens(rig, 15)] == [
         32,
@@ -116,9 +115,7 @@ def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_
 def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_budgets(tmp_path):
     rng = random.Random(0)
     device = open_device("cpu")
-    with rig_with_disk(
-        device, tmp_path, ram=30_000, pages=20, max_batch_tokens=32, checkpoint_bytes=5 * STATE_BYTES
-    ) as rig:
+    with rig_with_disk(device, tmp_path, ram=30_000, pages=20, max_batch_tokens=32, states=8) as rig:
         sequences = []
         for _ in range(150):
             prompt = []
@@ -126,7 +123,7 @@ def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_b
                 prompt += [rng.randrange(3)] * 13
             sequence = rig.submit(prompt, [rng.randrange(3)] * rng.randint(1, 20), rng.choice("ab"))
             sequences.append(sequence)
-            sequence.checkpoint_positions = set(range(13, len(prompt), 26))
+            sequence.checkpoints.positions = set(range(13, len(prompt), 26))
             for _ in range(rng.randrange(12)):
                 rig.engine.step()
                 time.sleep(0)

@@ -126,11 +126,16 @@ def test_the_step_too_many_is_not_cached(eager_cpu):
     assert_as_if_alone(second)
 
 
-def test_a_hybrid_model_does_not_run_ahead(eager_cpu):
-    rig = EngineRig(HYBRID, eager_cpu)
-    submit(rig, tokens(20), 5)
+@pytest.mark.parametrize(("family", "reply_end"), [(HYBRID, 25), ("qwen3.5", 25), ("gemma4", 24)])
+def test_a_checkpoint_at_the_replys_end_allows_for_the_step_too_many(eager_cpu, family, reply_end):
+    rig = EngineRig(family, eager_cpu)
+    first = submit(rig, tokens(20), 5)
     rig.run()
-    assert rig.runner.computed_tokens == 24
+    assert rig.runner.computed_tokens == 25
+    second = submit(rig, [*first.tokens, 7], 5)
+    rig.run()
+    assert second.prefilled.usage.cached == reply_end
+    assert_as_if_alone(second, family)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from preheat.backends.embedded.allocation import start_runner
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.llama_config import LlamaConfig
+from preheat.backends.embedded.store_size import StoreSize
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.config import Settings
 from preheat.devices.webgpu.context import Context
@@ -127,7 +128,7 @@ def test_the_pool_shrinks_until_it_fits(adapter):
         return real_store(spec, pages, *others)
 
     device.store = store
-    assert 66 <= start_runner(model, device, 1000).store.pages <= 100
+    assert 66 <= start_runner(model, device, StoreSize(1000)).store.pages <= 100
 
 
 def test_transformers_4_spells_rope_differently_and_means_the_same():

@@ -6,20 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from preheat.backends.base import Capabilities, StoredState
+from preheat.backends.embedded.checkpoint_plan import CheckpointPlan
 from preheat.backends.embedded.engine import Engine
 from preheat.backends.embedded.outbox import Inbox
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.worker import Worker
 from preheat.backends.token_backend import Generation, TokenBackend
-from preheat.cache import Cache, LookupResult, PrefixCache
+from preheat.cache import Cache, LookupResult, PrefixCache, StateKind
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import TextModel
 from preheat.identity import ModelIdentity
 from preheat.text.grammar import Constraint
+from preheat.utils.units import format_size
 
-_MAX_MESSAGE_CHECKPOINTS = 64  # a hybrid model takes a checkpoint after this many of a prompt's last messages
+_MAX_MESSAGE_CHECKPOINTS = 64  # Where checkpoints are small, this many of a prompt's last messages have one.
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class LoadedModel:
     """The model's own limit on the tokens of one sequence."""
     pool_tokens: int
     """The number of tokens whose KV fits in the model's page pool on the device."""
+    states: StateKind | None = None
+    """This describes the state that the model keeps only at checkpoints, if it has any."""
 
 
 class EmbeddedBackend(TokenBackend):
@@ -46,7 +50,9 @@ class EmbeddedBackend(TokenBackend):
         self.device = device
         self.context = min(model.context, model.pool_tokens)
         self.identity = model.identity
-        self.input_processor = InputProcessor(model.text, model.identity, self.context)
+        self.input_processor = InputProcessor(
+            model.text, model.identity, self.context, finds_landmarks=bool(model.states and not model.states.is_small)
+        )
         self._model = model
         self._worker = worker
 
@@ -68,7 +74,11 @@ class EmbeddedBackend(TokenBackend):
         context = f"context {self.context:,} tokens"
         if self.context < self._model.context:
             context += f" (of {self._model.context:,}; raise --device-cache)"
-        return f"{context}, room for {self._model.pool_tokens:,} on the device"
+        summary = f"{context}, room for {self._model.pool_tokens:,} on the device"
+        if states := self._model.states:
+            size = format_size(len(states.blocks) * states.block_bytes)
+            summary += f", and for {len(states.blocks):,} {states.name} ({size})"
+        return summary
 
     async def open_choices(self, engine_request: EngineRequest) -> list[Generation]:
         constraint = await constraint_for(engine_request, self._model.text)
@@ -93,10 +103,12 @@ class EmbeddedBackend(TokenBackend):
         choice_constraint = constraint.copy() if constraint else None
         decoder = SequenceDecoder(engine_request, choice, self._model.text, self.context, choice_constraint, emit)
         sequence = EngineSequence(
-            engine_request.tokens, engine_request.namespace, decoder, engine_request.write_options
+            engine_request.tokens,
+            engine_request.namespace,
+            decoder,
+            engine_request.write_options,
+            self._checkpoint_plan(engine_request),
         )
-        if self._pool.state_pool:
-            sequence.checkpoint_positions = self._checkpoint_positions(engine_request)
         self._worker.submit(self._engine, sequence)
         try:
             while True:
@@ -107,7 +119,9 @@ class EmbeddedBackend(TokenBackend):
         finally:
             sequence.cancelled = True
 
-    def _checkpoint_positions(self, engine_request: EngineRequest) -> set[int]:
-        """Returns where to keep the recurrent state, which cannot be cut later: at breakpoints and after messages."""
-        message_ends = self._model.text.boundaries(engine_request.tokens)
-        return {*engine_request.breakpoints, *message_ends[-_MAX_MESSAGE_CHECKPOINTS:]}
+    def _checkpoint_plan(self, engine_request: EngineRequest) -> CheckpointPlan:
+        """Each breakpoint gets a checkpoint. Where checkpoints are small, so does the end of each message."""
+        positions = list(engine_request.breakpoints)
+        if self._model.states and self._model.states.is_small:
+            positions += self._model.text.boundaries(engine_request.tokens)[-_MAX_MESSAGE_CHECKPOINTS:]
+        return CheckpointPlan(len(engine_request.tokens), engine_request.landmarks, positions)

@@ -34,7 +34,7 @@ class Progress(IntEnum):
 
     IDLE = 0
     RESTING = 1
-    """The engine has no sequences, but has pages still to offload."""
+    """The engine has no sequences, but has pages or checkpoints still to offload."""
     WAITING = 2
     """The engine is waiting for a lower tier."""
     WORKED = 3
@@ -55,7 +55,8 @@ class Engine:
 
     Where the runner can, the engine submits each step before it reads the last one's result, so that the device never
     waits for the host. A reply that ends by itself has then had one step too many, whose token is dropped. That step
-    writes only past the reply's last cached token, and before any later use of the page, since a device works in order.
+    writes only the reply's last token, and before any later use of the page, since a device works in order. It advances
+    recurrent state by that token too, so the reply's checkpoint then lies after it.
     """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, outbox: Outbox) -> None:
@@ -95,7 +96,7 @@ class Engine:
             return Progress.WORKED
         if pacer.is_busy or list(scheduler):
             return Progress.WAITING
-        return Progress.RESTING if scheduler.pool.offload else Progress.IDLE
+        return Progress.RESTING if scheduler.pool.has_unsaved else Progress.IDLE
 
     def fail_all(self, error: RequestError, *, trust_device: bool) -> None:
         """Ends every sequence with an error. Without `trust_device`, it reads nothing more from the device."""
@@ -104,7 +105,7 @@ class Engine:
             self._end(sequence, error, trust_device=trust_device)
         self.outbox.flush()
         if not trust_device:
-            self.scheduler.pool.offload.clear()
+            self.scheduler.pool.abandon_offload()
 
     def _answer_exact_repeats(self) -> None:
         """Gives each prompt that is cached to its end its first token, from its stored last hidden state."""
@@ -124,9 +125,14 @@ class Engine:
         try:
             pending = self._runner.submit(Batch(list(chunks.values())))
         except OutOfDeviceMemory as error:
+            for sequence in schedule:
+                sequence.state_position = None
             self._finish_flight()
             self._recover_memory(schedule, error)
             return
+        for sequence, chunk in chunks.items():
+            if sequence.state_position is not None:
+                sequence.state_position = chunk.end
         self._finish_flight()
         # The event loop sends the last step's text while the device computes this step.
         if not self._runner.runs_ahead or submitted_at - self._last_flushed_at > _MIN_FLUSH_SECONDS:
@@ -163,13 +169,13 @@ class Engine:
     def _recover_memory(self, schedule: Schedule, error: OutOfDeviceMemory) -> None:
         """Makes the next step smaller than this one, for which the device had no memory: with less prefill if it can.
 
-        Otherwise a sequence of the tenant that has the most in the step fails. On a hybrid model they all do, since the
-        step may have advanced some of their state.
+        Otherwise a sequence of the tenant that has the most in the step fails. With recurrent layers they all do, since
+        the step may have advanced some of their state.
         """
         scheduler = self.scheduler
         has_shrunk = scheduler.chunker.shrink_steps(schedule)
         failed = [sequence for sequence in schedule if sequence in scheduler.running]
-        if not scheduler.pool.state_pool:
+        if not scheduler.is_recurrent:
             sequences_by_tenant = Counter(sequence.tenant for sequence in failed)
             failed.sort(key=lambda sequence: sequences_by_tenant[sequence.tenant])
             failed = [] if has_shrunk else failed[-1:]
@@ -192,8 +198,8 @@ class Engine:
             lease.commit(sequence.tokens, end, last_hidden_state.astype(_HIDDEN_STATE_DTYPE).tobytes())
         elif not chunk.wants_logits or end % PAGE_SIZE == 0:
             lease.commit(sequence.tokens, end)
-        if end in sequence.checkpoint_positions:
-            self.scheduler.take_checkpoint(sequence, lease)
+        if lease.state and (chunk.start < sequence.prompt_length or len(chunk.tokens) > 1):
+            self.scheduler.take_checkpoints(sequence, lease, chunk.start)
 
     def _append_tokens(self, results: dict[EngineSequence, ChunkResult]) -> dict[EngineSequence, _Ending]:
         """Gives each sequence its next token, and returns the endings of those that have finished or failed.
@@ -233,8 +239,13 @@ def out_of_memory() -> Unavailable:
 
 
 def _can_be_followed(flight: _Flight) -> bool:
-    """Says whether the next step can be made without this one's result, which is so if no token of it is needed."""
+    """Says whether the next step can be made without this one's result, which is so if no token of it is needed.
+
+    Nor may it be made before a checkpoint of recurrent state has been taken at this one's end.
+    """
     for sequence, chunk in flight.chunks.items():
+        if sequence.state_position in sequence.checkpoints.positions:
+            return False
         if chunk.wants_logits:
             if chunk.sampling is None:
                 return False  # The device then samples for no sequence.

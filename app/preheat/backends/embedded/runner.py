@@ -17,11 +17,8 @@ class Runner:
         self._model = model
         self._device = device
         self._launcher = device.launcher(model, store)
-        self.runs_ahead = self._launcher.runs_ahead and not model.cache_spec.state_layers
-        """If true, a step may be submitted before the last one's result is read.
-
-        A hybrid model's may not, since a step too many would advance a state that is about to become a checkpoint.
-        """
+        self.runs_ahead = self._launcher.runs_ahead
+        """If true, a step may be submitted before the last one's result is read."""
         self.measured_prefill: tuple[int, float] | None = None
         """The warm-up computed so many tokens of a prompt in so many seconds, on a device that warms up with one."""
 
@@ -58,7 +55,7 @@ class Runner:
 
 
 def _batch_to_discard(sequences: int, tokens: int, sampling: SamplingStep) -> Batch:
-    """Returns a batch whose results nothing reads, so that all its rows may share one page."""
+    """Returns a batch whose results nothing reads, so that all its rows may share one page and one state."""
     table = [1] * pages_for(tokens)
     chunk = SequenceChunk([0] * tokens, 0, table, wants_logits=True, sampling=sampling, window_table=table)
     return Batch([chunk] * sequences)

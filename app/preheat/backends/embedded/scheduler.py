@@ -1,22 +1,19 @@
 """Decides which sequences hold pages, and so can compute in a step.
 
 A sequence waits in its tenant's queue until it is admitted. It then holds either a `PendingLoad`, while its prefix
-comes up from a lower tier, or a `Lease`, with which it can compute. When pages run out, a sequence is preempted, and
-goes back to its queue.
+comes up from a lower tier, or a `Lease`, with which it can compute. When pages or blocks run out, a sequence is
+preempted, and goes back to its queue.
 """
 
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from functools import partial
 
-import numpy as np
-
+from preheat.backends.embedded.checkpoint_plan import step_cost_in_tokens
 from preheat.backends.embedded.chunking import MIN_CHUNK_TOKENS, Chunker, Schedule
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
-from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache, WriteOptions
-from preheat.devices.base import AnyStore
+from preheat.cache import Exchange, Lease, PagePool, PendingLoad, PrefixCache
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
 _MAX_OFFLOAD_WAIT_SECONDS = 5.0
@@ -25,18 +22,19 @@ _MAX_OFFLOAD_WAIT_SECONDS = 5.0
 class Scheduler:
     """Shares one model's pages and steps out fairly between tenants."""
 
-    def __init__(
-        self, cache: PrefixCache, pool: PagePool, store: AnyStore, max_batch_tokens: int, max_sequences: int
-    ) -> None:
+    def __init__(self, cache: PrefixCache, pool: PagePool, max_batch_tokens: int, max_sequences: int) -> None:
         self.pool = pool
         self.running: dict[EngineSequence, Lease | PendingLoad] = {}
         """These sequences hold pages. The oldest comes first."""
         self.chunker = Chunker(max_batch_tokens)
         self.preemptions = 0
         self.needs_offload = False
-        """This is true if the latest `admit` left a sequence waiting until more pages have been offloaded."""
+        """This is true if this step has left a sequence waiting until more has been offloaded."""
         self._cache = cache
-        self._store = store
+        self.is_recurrent = pool.state_pool is not None and not pool.state_pool.kind.can_rewind
+        """This is true if steps overwrite some of the model's state, so that none can be undone or repeated."""
+        is_state_small = pool.state_pool is not None and pool.state_pool.kind.is_small
+        self._checkpoint_spacing = 0 if is_state_small else step_cost_in_tokens(max_batch_tokens)
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
         self._exchanges: dict[EngineSequence, Exchange] = {}
@@ -60,9 +58,6 @@ class Scheduler:
         return [each for each in waiting if each.leader and each.leader[0].computed >= each.leader[1]]
 
     def add(self, sequence: EngineSequence) -> None:
-        if self._store.windows:
-            sequence.has_windows = True
-            sequence.write_options = WriteOptions(max_cached_tokens=0)
         self._exchanges[sequence] = self._cache.open_exchange(sequence.namespace, sequence.tokens)
         self._queue_of(sequence).append(sequence)
 
@@ -81,16 +76,24 @@ class Scheduler:
         try:
             if isinstance(hold, Lease):
                 hold.commit(sequence.tokens, sequence.computed)
-                if checkpoint:
-                    self.take_checkpoint(sequence, hold)
+                if checkpoint and hold.state:
+                    self._take_last_checkpoint(sequence, hold, has_ended=used)
         finally:
             del self.running[sequence]
             hold.release(used=used, exchange=exchange)
 
-    def take_checkpoint(self, sequence: EngineSequence, lease: Lease) -> None:
-        """Offers the cache a hybrid model's recurrent state, as it is after the sequence's computed tokens."""
-        read_state = partial(self._store.read_state, sequence.state_index, 0, 1 << 40)
-        lease.take_checkpoint(sequence.tokens, sequence.computed, lambda: read_state()().tobytes())
+    def take_checkpoints(self, sequence: EngineSequence, lease: Lease, start: int) -> None:
+        """Takes the checkpoints that lie in the chunk which a sequence has just computed from `start` on."""
+        plan = sequence.checkpoints
+        end = sequence.computed
+        positions = plan.between(start, end)
+        if start < sequence.prompt_length <= end and sequence.prompt_length not in positions:
+            positions.append(sequence.prompt_length)  # This one serves only an exact repeat.
+        if self.is_recurrent:
+            positions = [position for position in positions if position == sequence.state_position]
+        for position in positions:
+            lease.commit(sequence.tokens, end)
+            lease.take_checkpoint(sequence.tokens, position, is_expendable=position not in plan.positions)
 
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
@@ -145,6 +148,7 @@ class Scheduler:
                 pending.release(used=False)
                 del self.running[sequence]
                 if not self._acquire_pages(sequence, load=pending.may_retry):
+                    self._take_note_of_offload()
                     self._queue_of(sequence).appendleft(sequence)
         return progressed
 
@@ -154,7 +158,12 @@ class Scheduler:
         Decoding has been stalled for `stalled_seconds` already, for example while room was made for a long prompt.
         """
         self._grow_leases()
-        return self.chunker.schedule(self.leases, stalled_seconds)
+        leases = self.leases
+        schedule = self.chunker.schedule(leases, stalled_seconds)
+        if self.pool.state_pool and not self.is_recurrent:
+            schedule = _within_window_pages(schedule, leases)
+            self._take_note_of_offload()
+        return schedule
 
     def record_step(self, schedule: Schedule, seconds: float) -> None:
         """Learns the speed of prefill from a step's duration. Call it before the sequences' `computed` moves on."""
@@ -166,9 +175,39 @@ class Scheduler:
         """Gives every running sequence pages for all its tokens, preempting the tenant that holds the most."""
         for sequence in list(self.running):
             # The sequence may itself be preempted, here or for an earlier one.
-            while sequence in self.running and not self.running[sequence].grow(sequence.length):
-                [(largest_tenant, _)] = self.pool.in_use.most_common(1)
+            while sequence in self.running and (in_use := self._grow(sequence)):
+                [(largest_tenant, _)] = in_use.most_common(1)
                 self._preempt(self._newest_of(largest_tenant))
+
+    def _grow(self, sequence: EngineSequence) -> Counter[str] | None:
+        """Makes room for a sequence's next token. If a pool has none, it returns what each tenant holds of it."""
+        hold = self.running[sequence]
+        if not hold.grow(sequence.length):
+            return self.pool.in_use
+        state_pool = self.pool.state_pool
+        if state_pool and isinstance(hold, Lease) and hold.state:
+            return None if hold.state.grow(sequence.computed, sequence.length) else state_pool.blocks.in_use
+        return None
+
+    def _take_last_checkpoint(self, sequence: EngineSequence, lease: Lease, *, has_ended: bool) -> None:
+        """Leaves a stopping sequence's state to the cache.
+
+        A step in flight has advanced recurrent state past the computed tokens, but only by tokens that are now known.
+        """
+        position = sequence.state_position if self.is_recurrent else sequence.computed
+        if position is not None and position <= len(sequence.tokens):
+            lease.commit(sequence.tokens, position)
+            lease.take_checkpoint(sequence.tokens, position, is_last=True)
+            lease.needed_positions = sequence.checkpoints.needed_positions(position, has_ended=has_ended)
+
+    def _take_note_of_offload(self) -> bool:
+        """Returns whether the state pool has, since the last call, refused blocks that offloading would free."""
+        state_pool = self.pool.state_pool
+        if not (state_pool and state_pool.needs_offload):
+            return False
+        state_pool.needs_offload = False
+        self.needs_offload = True
+        return True
 
     def _waits_for_leader(self, sequence: EngineSequence) -> bool:
         """Returns whether a sequence should wait, since a running one is computing a prefix that they share."""
@@ -186,8 +225,7 @@ class Scheduler:
         if saved_tokens < PAGE_SIZE and not is_exact_repeat:
             return False  # A few tokens are cheaper to compute again than to wait a step for.
         sequence.leader = (leader, shared)
-        if self.pool.state_pool:
-            leader.checkpoint_positions.add(shared)
+        leader.checkpoints.positions.add(shared)
         return True
 
     def _waits_for_offload(self, sequence: EngineSequence) -> bool:
@@ -217,7 +255,8 @@ class Scheduler:
             if other.computed < other.prompt_length:
                 prefill = Prefill(other.namespace, other.tokens, other.write_options.max_cached_tokens)
                 shared = prefill.reusable_by(sequence.namespace, sequence.tokens)
-                if shared > other.computed:
+                # Recurrent state can become a checkpoint only at the end of a step that is yet to be submitted.
+                if shared > (other.submitted if self.is_recurrent else other.computed):
                     leaders[other] = shared
         return leaders
 
@@ -226,6 +265,8 @@ class Scheduler:
         sequence.waiting_for.intersection_update(self.running)
         sequence.overtakers.intersection_update(self.running)
         while not self._start(sequence):
+            if self._take_note_of_offload():
+                return False
             victim = self._victim_for(sequence, running_by_tenant)
             if victim is None:
                 sequence.waiting_for = sequence.waiting_for or set(self.running)
@@ -263,18 +304,16 @@ class Scheduler:
         sequence.computed = hold.cached
         if isinstance(hold, Lease):
             sequence.count_hits(hold)
-            if self.pool.state_pool:
-                self._restore_state(sequence, hold, self.pool.state_pool.layout.token_bytes * PAGE_SIZE)
+            if hold.state:
+                sequence.state_position = hold.cached if self.is_recurrent else None
+                sequence.checkpoints.place(
+                    hold.cached,
+                    hold.lookup.known_tokens,
+                    self._checkpoint_spacing,
+                    has_free_cuts=not self.is_recurrent,
+                    max_position=sequence.write_options.max_cached_tokens,
+                )
         return True
-
-    def _restore_state(self, sequence: EngineSequence, lease: Lease, state_bytes: int) -> None:
-        """Gives a hybrid model's sequence a state index, filled from its checkpoint or, on a miss, with zeros."""
-        taken = {other.state_index for other in self.leases if other is not sequence}
-        sequence.state_index = min(set(range(self._max_sequences)) - taken)
-        self._store.write_state(sequence.state_index, 0, np.frombuffer(lease.state or bytes(state_bytes), np.uint8))
-        # Where this prompt branches off an earlier one, a later prompt may too, so that is worth a checkpoint.
-        branch = min(lease.lookup.known_tokens, sequence.prompt_length)
-        sequence.checkpoint_positions |= {branch, sequence.prompt_length}
 
     def _queue_of(self, sequence: EngineSequence) -> deque[EngineSequence]:
         """Returns the queue of the sequence's tenant, for the caller to put the sequence in."""
@@ -295,3 +334,18 @@ class Scheduler:
         self._exchanges[victim] = exchange
         self._queue_of(victim).appendleft(victim)
         self.preemptions += 1
+
+
+def _within_window_pages(schedule: Schedule, leases: dict[EngineSequence, Lease]) -> Schedule:
+    """Gets the pages of sliding layers that each chunk needs, and shortens a chunk for which there are too few.
+
+    A sequence whose last chunk is in flight sits out instead, since its window will slide once that has landed.
+    """
+    fitted = {}
+    for sequence, tokens in schedule.items():
+        state = leases[sequence].state
+        assert state
+        fitting = state.reach(sequence.computed, sequence.submitted + tokens) - sequence.submitted
+        if fitting == tokens or not sequence.in_flight:
+            fitted[sequence] = fitting
+    return fitted

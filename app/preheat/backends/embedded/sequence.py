@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from preheat.backends.embedded.checkpoint_plan import CheckpointPlan
 from preheat.cache import Lease, LookupResult, WriteOptions
 from preheat.devices.batch import SequenceChunk, pending_token
 from preheat.events import PromptUsage
@@ -21,6 +22,7 @@ class EngineSequence:
         namespace: Namespace,
         decoder: SequenceDecoder,
         write_options: WriteOptions = WriteOptions(),
+        checkpoints: CheckpointPlan | None = None,
     ) -> None:
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
@@ -42,11 +44,13 @@ class EngineSequence:
         """Each lower tier loaded this many of the prompt's tokens to the device. Tiers are in the prompt's order."""
         self._fewest_cached = self.prompt_length + 1
 
-        self.checkpoint_positions: set[int] = set()
-        """A hybrid model takes checkpoints at these positions, and also where the sequence stops."""
-        self.has_windows = False
-        self.state_index = 0
-        """While the sequence runs on a hybrid model, the store keeps its recurrent state under this index."""
+        self.checkpoints = checkpoints or CheckpointPlan(self.prompt_length)
+        """A model with a state pool follows this plan."""
+        self.state_position: int | None = None
+        """Recurrent state is after this many tokens once all submitted steps are done.
+
+        It is None if the model has none, or if a failed step may have left it half advanced.
+        """
 
         self.leader: tuple[EngineSequence, int] | None = None
         """If this sequence waits for another to compute its prefix, this is that sequence and the prefix's length."""
@@ -65,7 +69,12 @@ class EngineSequence:
     @property
     def remaining(self) -> int:
         """This many tokens must yet be submitted before another can be sampled."""
-        return self.length - self.computed - self.in_flight
+        return self.length - self.submitted
+
+    @property
+    def submitted(self) -> int:
+        """This many tokens are computed or in flight."""
+        return self.computed + self.in_flight
 
     def land(self) -> None:
         """Notes that no step in flight has any of the sequence's tokens any more."""
@@ -74,7 +83,7 @@ class EngineSequence:
 
     def next_chunk(self, tokens: int, lease: Lease) -> SequenceChunk:
         """Returns the next so many tokens that are neither computed nor in flight, as a part of a batch."""
-        start = self.computed + self.in_flight
+        start = self.submitted
         end = start + tokens
         wants_logits = end == self.length
         if self.logit_row is not None:
@@ -84,15 +93,16 @@ class EngineSequence:
             new_tokens = self.tokens[start:end]
             sampling = self.decoder.sampling_step if wants_logits else None
         ends_prompt = end == self.prompt_length
-        window_table = [page + 1 for page in lease.pages] if self.has_windows else ()
-        return SequenceChunk(
-            new_tokens, start, lease.pages, wants_logits, sampling, self.state_index, ends_prompt, window_table
-        )
+        chunk = SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, 0, ends_prompt)
+        if lease.state:
+            return chunk._replace(state_index=lease.state.state_index, window_table=lease.state.window_table)
+        return chunk
 
     def limit_to_next_checkpoint(self, tokens: int) -> int:
-        """Shortens a chunk so that it passes no cut, since a checkpoint can be taken only at the end of a step."""
-        distances = [position - self.computed for position in self.checkpoint_positions if position > self.computed]
-        return min([tokens, *distances])
+        """Shortens a chunk so that it passes no checkpoint of recurrent state, which can be taken only at its end."""
+        start = self.submitted
+        cuts = self.checkpoints.between(start, start + tokens) if self.state_position is not None else []
+        return cuts[0] - start if cuts else tokens
 
     def count_hits(self, lease: Lease) -> None:
         """Reports the first lease's look-up, and sets `prefilled` from the lease that found the fewest tokens cached.

@@ -1,7 +1,7 @@
-"""Finds a prompt's landmarks: the positions where later prompts will branch off it, and so where checkpoints belong."""
+"""Finds a prompt's landmarks, as frontend/landmarks.py does, with llama-server's own template and tokenizer."""
 
 import json
-from dataclasses import replace
+from functools import partial
 
 from blake3 import blake3
 
@@ -10,25 +10,22 @@ from preheat.backends.llamacpp.http.bodies import messages_body
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG
 from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, SlotPrompt
-from preheat.chat import Conversation, Message
+from preheat.chat import Conversation
 from preheat.errors import InvalidRequest
 from preheat.frontend.engine_request import EngineRequest
+from preheat.frontend.landmarks import count_transient_tokens, first_turn_like, new_conversation_like
 from preheat.identity import Namespace
-from preheat.text.messages import count_leading_instructions
 from preheat.utils.tokens import common_prefix
 
 _MAX_REMEMBERED_LENGTHS = 4096
 _MEDIA_DIGEST_BYTES = 8
-_QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts
-_NEXT_TURN = (Message("assistant", "A reply."), Message("user", "A question."))
 
 
 class Landmarks:
     """Finds where a prompt's system text ends, and how much of the prompt the conversation's next turn will share.
 
-    A chat template is a program, so the only way to know is to render made-up conversations and compare their tokens.
-    That takes llama-server tens of milliseconds, so the results are remembered. The methods block on the codec, and
-    run on its threads.
+    Rendering the made-up conversations takes llama-server tens of milliseconds, so the results are remembered. The
+    methods block on the codec, and run on its threads.
     """
 
     def __init__(self, codec: LlamaPromptCodec, *, needs_checkpoints: bool) -> None:
@@ -74,9 +71,7 @@ class Landmarks:
     def _system_length(self, engine_request: EngineRequest, conversation: Conversation) -> int:
         """Returns how many tokens a new conversation with the same system prompt and tools would share."""
         namespace = engine_request.namespace
-        system_messages = conversation.messages[: count_leading_instructions(conversation.messages)]
-        new_conversation = replace(conversation, messages=(*system_messages, _QUESTION))
-        new_conversation = engine_request.adapt(new_conversation)
+        new_conversation = engine_request.adapt(new_conversation_like(conversation))
         key = _length_key(namespace, b"system", new_conversation)
         length = self._lengths.get(namespace.tenant, key)
         if length is None:
@@ -86,13 +81,11 @@ class Landmarks:
 
     def _count_transient_tokens(self, namespace: Namespace, conversation: Conversation) -> int:
         """Returns how many of the generation prompt's tokens are gone once the reply is history, as `<think>` is."""
-        first_turn = Conversation((_QUESTION,), variables=conversation.variables)
+        first_turn = first_turn_like(conversation)
         key = _length_key(namespace, b"transient", first_turn)
         count = self._lengths.get(namespace.tenant, key)
         if count is None:
-            first_prompt = self._tokenize(namespace, first_turn)
-            second_prompt = self._tokenize(namespace, replace(first_turn, messages=(_QUESTION, *_NEXT_TURN)))
-            count = len(first_prompt) - common_prefix(first_prompt, second_prompt) if second_prompt else 0
+            count = count_transient_tokens(first_turn, partial(self._tokenize, namespace))
             self._lengths.put(namespace.tenant, key, count)
         return count
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from preheat.cache.connectors.loading import Load
 from preheat.cache.connectors.paged import ExportRows, PagedConnector
 from preheat.cache.connectors.writing import TierWriter, WriteContext
@@ -12,6 +10,7 @@ from preheat.cache.index.checkpoints import (
     checkpoints_along,
     label_parts,
     pin_checkpoint,
+    rank_checkpoints,
     renew_checkpoint,
 )
 from preheat.cache.index.labels import PartLabel
@@ -131,8 +130,7 @@ class CheckpointConnector(PagedConnector):
         try:
             for part, label in zip(parts, labels, strict=True):
                 if writer.wants([part]):
-                    page = np.zeros((PAGE_SIZE, label.layout.token_bytes), np.uint8)
-                    content.between(label.start, label.start + label.size).copy_to(page.reshape(-1))
+                    page = label.as_page(content.between(label.start, label.start + label.size))
                     writer.write([part], [page], label.layout)
         finally:
             with context.lock:
@@ -142,28 +140,15 @@ class CheckpointConnector(PagedConnector):
     def _rank_checkpoints(
         self, write_context: WriteContext, tokens: Sequence[int], path: list[Node], needed_positions: set[int]
     ) -> None:
-        """Renews the checkpoint that serves each needed position, and marks those that save too few tokens.
-
-        A conversation leaves a checkpoint behind at each turn. If one is larger than the pages since the checkpoint
-        before it, it saves fewer tokens for each byte than they do, so it is the first to go when room is needed.
-        """
+        """Renews the checkpoint that serves each needed position, and marks those that save too few tokens."""
         context = self._context
         tiers = self._cache.tiers
         checkpoints = list(self._checkpoints_along(write_context.namespace, tokens, Match(path, len(tokens))))
-        positions = [checkpoint.position for checkpoint in checkpoints]
-        serving_positions = set()
-        for needed in needed_positions:
-            serving_positions.add(max((position for position in positions if position <= needed), default=0))
-
-        last_kept_position = 0
-        for checkpoint in reversed(checkpoints):
+        serving, expendable = rank_checkpoints(checkpoints, needed_positions, self._layout.token_bytes)
+        for checkpoint in serving:
             first_part = checkpoint.parts[0]
-            page_bytes_since_kept = (checkpoint.position - last_kept_position) * self._layout.token_bytes
-            if checkpoint.position in serving_positions:
-                renew_checkpoint(context, tiers, checkpoint.parts, write_context.write_options.retention)
-                pin_checkpoint(context, checkpoint, (first_part.parent or first_part).pinned_until)
-            elif PartLabel.unpack(first_part.tokens).total_bytes > page_bytes_since_kept:
-                for tier in tiers:
-                    tier.table.mark_expendable(checkpoint.parts)
-                continue
-            last_kept_position = checkpoint.position
+            renew_checkpoint(context, tiers, checkpoint.parts, write_context.write_options.retention)
+            pin_checkpoint(context, checkpoint, (first_part.parent or first_part).pinned_until)
+        for checkpoint in expendable:
+            for tier in tiers:
+                tier.table.mark_expendable(checkpoint.parts)

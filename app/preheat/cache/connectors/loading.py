@@ -73,7 +73,7 @@ class Load:
             position = hits.total()
             if read.nodes[0].is_checkpoint:
                 for part, padded in zip(read.nodes, pages, strict=True):
-                    parts.append(padded.reshape(-1)[: PartLabel.unpack(part.tokens).size])
+                    parts.append(PartLabel.unpack(part.tokens).content_of(padded))
                 hits[read.tier.name] += self.length - position  # The first part counts for the tail's tokens.
             else:
                 *whole_pages, last_page = pages

@@ -16,10 +16,10 @@ from preheat.utils.executor import DaemonExecutor
 
 COPIES_AHEAD = 4
 """At most this many runs of pages are being copied off the device at once."""
-_MAX_TIER_WAIT_SECONDS = 5.0
+MAX_TIER_WAIT_SECONDS = 5.0
 """Pages wait on the device for this long for a tier that is behind."""
 
-_copy_thread = DaemonExecutor("page-copy", 1)
+copy_thread = DaemonExecutor("page-copy", 1)
 
 StartCopy = Callable[[Sequence[Node]], Callable[[], list[Rows]]]
 """It starts to copy these pages off the device, and returns a function that waits for their rows."""
@@ -109,7 +109,7 @@ class OffloadQueue:
         return node in self.queued and node not in self._waiting_since
 
     def _should_wait_for_a_tier(self) -> bool:
-        return any(tier.is_behind for tier in self._tiers) and self.lag < _MAX_TIER_WAIT_SECONDS
+        return any(tier.is_behind for tier in self._tiers) and self.lag < MAX_TIER_WAIT_SECONDS
 
     def _start_next_run(self) -> bool:
         """Starts to copy the oldest run of consecutive pages. Returns whether any page was waiting."""
@@ -122,7 +122,7 @@ class OffloadQueue:
             return False
         # If no tier had room for the start of a prompt, none wants the rest, and that is not copied.
         if self._is_copying(run[0].parent) or any(tier.wants(node) for tier in self._tiers for node in run):
-            self._copies.append(_Copy(run, _copy_thread.submit(self._start_copy(run))))
+            self._copies.append(_Copy(run, copy_thread.submit(self._start_copy(run))))
         else:
             self.queued.difference_update(run)
         for node in run:

@@ -13,7 +13,7 @@ from preheat.kv_layout import PAGE_SIZE, pages_for
 
 
 class PoolFull(Exception):
-    """Other sequences hold so many of the pool's pages that this one does not fit."""
+    """Other sequences hold so many of the pool's pages or blocks that this one does not fit."""
 
 
 class PageHold(ABC):

@@ -3,32 +3,16 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from preheat.cache.context import CacheContext
 from preheat.cache.device.offload import COPIES_AHEAD, OffloadQueue
 from preheat.cache.device.state_pool import StatePool
+from preheat.cache.device.stores import PageStore
 from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.tiers.cost_model import CostModel
 from preheat.kv_layout import RowLayout, Rows
-
-
-class PageStore(Protocol):
-    """A store is the memory behind a pool. Only the thread that owns the device calls it."""
-
-    pages: int
-    """The store has room for this many pages, which are numbered from 0."""
-
-    def copy_page(self, source: int, target: int) -> None:
-        """Copies one page's KV over another's, on the device."""
-
-    def read_pages(self, pages: Sequence[int], widths: Sequence[int], /) -> Callable[[], list[Rows]]:
-        """Starts to copy so many tokens of each page to the host. Any thread may call the result, to wait for them."""
-
-    def write_pages(self, pages: Sequence[int], rows: Sequence[Rows]) -> None:
-        """Uploads rows to the start of each page."""
 
 
 class PagePool:
@@ -58,7 +42,7 @@ class PagePool:
         self.free = list(range(store.pages))
         """This is a heap. Handing out the lowest first keeps a sequence's pages adjacent, to be read in place."""
         self.state_pool = state_pool
-        """A hybrid model has one, and can resume only where it has a checkpoint of its recurrent state."""
+        """A model with recurrent state or dropped windows has one, and can resume only at a checkpoint."""
         self.offload = OffloadQueue(context, tiers, layout, self._start_copy)
         # To evict a queued page, all that is queued before it must be offloaded first.
         self.table.slow_to_evict = self.offload.queued
@@ -115,19 +99,45 @@ class PagePool:
             self.in_use[old.namespace.tenant] -= self.table.unprotect(old)
 
     def enforce_quota(self, tenant: str) -> None:
-        """Evicts a tenant's pages until it is within its quota, or only protected ones are left."""
-        victims = self.table.victims_of(tenant)
-        while self.table.over_quota(tenant) and (node := next(victims, None)):
-            excess_bytes = self.table.bytes_by_tenant[tenant] - self.context.quotas[tenant]
-            self._evict(node, excess_bytes / self.page_bytes)
+        """Evicts until a tenant is within its quota, or has only what its running sequences hold.
 
-    def offload_checkpoints(self) -> None:
-        """Writes the new checkpoints whose pages have been offloaded to the lower tiers. It takes the lock itself.
-
-        The engine calls it between steps. It costs next to nothing if no checkpoint waits, or the model has none.
+        Its checkpoints keep what its pages leave of the quota, and at least half.
         """
+        quota = self.context.quotas.get(tenant)
+        if quota is None:
+            return
+        used_bytes = self.table.bytes_by_tenant
         if self.state_pool:
-            self.state_pool.save(self.offload)
+            self.state_pool.trim(tenant, max(quota - used_bytes[tenant], quota // 2))
+            quota -= self.state_pool.table.bytes_by_tenant[tenant]
+        victims = self.table.victims_of(tenant)
+        while used_bytes[tenant] > quota and (node := next(victims, None)):
+            self._evict(node, (used_bytes[tenant] - quota) / self.page_bytes)
+
+    # These four treat the queues of pages and of checkpoints as one. Call them without the lock.
+
+    @property
+    def has_unsaved(self) -> bool:
+        """Says whether anything is on its way to the lower tiers."""
+        return bool(self.offload or (self.state_pool and self.state_pool.offload))
+
+    @property
+    def offload_lag(self) -> float:
+        """Returns how many seconds the oldest page or checkpoint has waited."""
+        return max(self.offload.lag, self.state_pool.offload.lag if self.state_pool else 0.0)
+
+    def advance_offload(self, *, wait: bool = False, force: bool = False) -> bool:
+        """Does as `OffloadQueue.advance`, for a run of pages and for a part of a checkpoint."""
+        moved = self.offload.advance(wait=wait, force=force)
+        if self.state_pool:
+            moved |= self.state_pool.offload.advance(self.offload, wait=wait, force=force)
+        return moved
+
+    def abandon_offload(self) -> None:
+        """Gives up on all that is queued, as is needed when the device is lost."""
+        self.offload.clear()
+        if self.state_pool:
+            self.state_pool.offload.clear()
 
     def _evict(self, leaf: Node, max_pages: float) -> None:
         """Frees a victim, after offloading it if it is still queued, and up to `max_pages` in all of its run."""

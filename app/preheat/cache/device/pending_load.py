@@ -4,9 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from preheat.cache.device.page_hold import PageHold
+from preheat.cache.device.page_hold import PageHold, PoolFull
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.resuming import LoadPlan
+from preheat.cache.device.state_offload import HeldCheckpoint
 from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import TierRead
@@ -27,8 +28,16 @@ class PendingLoad(PageHold):
         self.loaded: Counter[str] = Counter()
         """This counts the tokens that have arrived, by tier."""
         self._length = plan.length
-        self._reserve(plan.on_device, prompt_length)
-        self._reads = ReadAhead(plan.reads, pool.cost_model)
+        self._last_loaded_page: Node | None = None
+        self._may_lack_hidden_state = pool.state_pool is not None and plan.length == prompt_length
+        self._checkpoint = self._reserve_checkpoint(plan)
+        try:
+            self._reserve(plan.on_device, prompt_length)
+        except BaseException:
+            self._release_checkpoint()
+            raise
+        indivisible_tokens = plan.length if pool.state_pool else None
+        self._reads = ReadAhead(plan.reads, pool.cost_model, indivisible_tokens=indivisible_tokens)
 
     @property
     def has_ended(self) -> bool:
@@ -37,7 +46,16 @@ class PendingLoad(PageHold):
 
     @property
     def may_retry(self) -> bool:
-        """Says whether a tier has dropped pages that it could not read, so that the next longest match may load."""
+        """Says whether the next longest match may need loading.
+
+        It may if a tier has dropped pages that it could not read, or if the prompt's last page came without the hidden
+        state that a checkpoint at its end needs.
+        """
+        if self._reads.status == "done" and self._may_lack_hidden_state:
+            last_page = self._last_loaded_page
+            return last_page is not None and self._length - last_page.token_start not in (
+                last_page.last_hidden_states or {}
+            )
         return self._reads.status == "pages lost"
 
     def advance(self) -> bool:
@@ -47,11 +65,8 @@ class PendingLoad(PageHold):
         while arrived := self._reads.take():
             progressed = True
             read, rows = arrived
-            if self._pool.state_pool and read.nodes[0].is_checkpoint:
-                checkpoint = read.nodes[0]
-                with self._context.lock:
-                    if checkpoint.holders and not self.is_purged:  # Without a holder, it has left the index meanwhile.
-                        self._pool.state_pool.put(checkpoint, rows[0])
+            if self._checkpoint and read.nodes[0].is_checkpoint:
+                self._upload_part(read, rows[0])
             else:
                 self._upload_pages(read, rows)
             if time.monotonic() > deadline:
@@ -60,7 +75,42 @@ class PendingLoad(PageHold):
 
     def release(self, *, used: bool = True, exchange: Exchange | None = None) -> None:
         self._reads.cancel()
+        self._release_checkpoint()
         super().release(used=used, exchange=exchange)
+
+    def _reserve_checkpoint(self, plan: LoadPlan) -> HeldCheckpoint | None:
+        """Takes blocks for the checkpoint that is to be loaded, if there is one, and keeps its parts in the index."""
+        state_pool = self._pool.state_pool
+        if not (state_pool and plan.checkpoint):
+            return None
+        blocks = state_pool.allocate(self.namespace.tenant, state_pool.kind.blocks_at(plan.length), may_wait=True)
+        if blocks is None:
+            raise PoolFull
+        for part in plan.checkpoint.parts:
+            self._context.index.retain(part)
+        return HeldCheckpoint(plan.length, plan.checkpoint.parts, blocks, saved_tokens=plan.length)
+
+    def _release_checkpoint(self) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint and self._pool.state_pool:
+            with self._context.lock:
+                self._pool.state_pool.blocks.stop_using(checkpoint.tenant, checkpoint.blocks)
+                for part in checkpoint.parts:
+                    self._context.index.release(part)
+
+    def _upload_part(self, read: TierRead, page: Rows) -> None:
+        """Writes one part of the checkpoint to its blocks. After the last, the state pool has the checkpoint."""
+        state_pool, checkpoint = self._pool.state_pool, self._checkpoint
+        assert state_pool
+        assert checkpoint
+        [part] = read.nodes
+        with self._pool.cost_model.upload.measuring(page.nbytes):
+            state_pool.kind.write_part(checkpoint.blocks, part.tokens, page)
+        if part is checkpoint.parts[-1]:
+            with self._context.lock:
+                if not self.is_purged:
+                    state_pool.blocks.retain(checkpoint.blocks)
+                    state_pool.add(checkpoint)
 
     def _upload_pages(self, read: TierRead, rows: Sequence[Rows]) -> None:
         """Writes the rows of one read to the next private pages, and publishes those."""
@@ -72,6 +122,7 @@ class PendingLoad(PageHold):
                 return
             # The read's nodes may have left the index meanwhile, so the pages are published by their tokens.
             published = self._publish(b"".join([node.tokens for node in read.nodes]))
+            self._last_loaded_page = published[-1]
             for node, source in zip(published, read.nodes, strict=True):
                 if node is not source:
                     node.add_last_hidden_states(source.last_hidden_states)

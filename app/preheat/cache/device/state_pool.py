@@ -1,77 +1,213 @@
-"""A `StatePool` holds one hybrid model's checkpoints in the device tier, beside its `PagePool`."""
+"""A `StatePool` holds the state that one model can resume only from a checkpoint, on the device beside its pages.
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+Running sequences and checkpoints share the pool's blocks. A checkpoint gives way to a running sequence, but if it is
+on its way to the lower tiers, a sequence that has not started waits for it to get there.
+"""
 
-import numpy as np
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 
 from preheat.cache.context import CacheContext
-from preheat.cache.index.checkpoints import Checkpoint, checkpoints_along
+from preheat.cache.device.blocks import Blocks
+from preheat.cache.device.state_kinds import StateKind
+from preheat.cache.device.state_offload import CheckpointQueue, HeldCheckpoint
+from preheat.cache.eviction.tier_table import TierTable
+from preheat.cache.index.checkpoints import (
+    Checkpoint,
+    checkpoints_along,
+    pin_checkpoint,
+    rank_checkpoints,
+    renew_checkpoint,
+)
 from preheat.cache.index.tree import Match, Node
-from preheat.cache.tiers.base import DEVICE_TIER, AnyTier
-from preheat.cache.tiers.ram import RamTier
+from preheat.cache.tiers.base import AnyTier
+from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
-from preheat.kv_layout import CONVOLUTION, PAGE_SIZE, RowLayout, Rows
+from preheat.utils.units import MIB
+
+_MAX_EXPENDABLE_OFFLOAD_BYTES = 4 * MIB  # An expendable checkpoint that is larger than this stays on the device.
 
 
-class StatePoolSize(NamedTuple):
-    """These numbers give a state pool's budget, and the shape of one checkpoint."""
+class StatePool:
+    """The pool hands out blocks, and evicts checkpoints to do so. Its callers hold the cache's lock."""
 
-    capacity_bytes: int
-    layers: int
-    layer_bytes: int
-    """One layer's state of one sequence takes this many bytes."""
-
-
-class StatePool(RamTier):
-    """The checkpoints count as the device tier's. They are small and are copied on use, so they lie in host memory."""
-
-    name = DEVICE_TIER
-
-    def __init__(self, context: CacheContext, lower_tiers: Sequence[AnyTier], size: StatePoolSize) -> None:
-        super().__init__(context, size.capacity_bytes)
-        self.lower_tiers = lower_tiers
-        self.layout = RowLayout(CONVOLUTION, ((size.layer_bytes // PAGE_SIZE, 0),) * size.layers)
-        self._unsaved: dict[Node, None] = {}  # This is an ordered set, the oldest first.
+    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], kind: StateKind) -> None:
+        self.context = context
+        self.kind = kind
+        self.table: TierTable[HeldCheckpoint] = TierTable(context, len(kind.blocks) * kind.block_bytes)
+        """A checkpoint is evicted whole, so only its first part is listed here."""
+        self.table.slow_to_evict = _Matching(lambda node: self._is_unsaved(self.table.locations[node]))
+        self.blocks = Blocks(kind.blocks, lambda tenant, count: self.table.charge(tenant, count * kind.block_bytes))
+        self.offload = CheckpointQueue(context, tiers, kind)
+        self.needs_offload = False
+        """This is set when blocks were refused that offloading would free. The scheduler resets it."""
+        self._tiers = tiers
+        self._held_parts: set[Node] = set()
 
     def along(self, namespace: Namespace, tokens: bytes, match: Match, *, in_any_tier: bool) -> Iterator[Checkpoint]:
         """Yields the checkpoints inside a match, the deepest first: those in any tier, or only those in this pool."""
-        is_usable = self.context.usable_filter(None if in_any_tier else self.table.locations)
+        is_usable = self.context.usable_filter(None if in_any_tier else self._held_parts)
         return checkpoints_along(self.context, namespace, tokens, match.nodes, match.length, is_usable)
 
-    def put(self, node: Node, rows: Rows) -> bool:
-        """Keeps a checkpoint if room can be made for it. Returns whether the pool now has it."""
-        node.last_used = self.context.clock()
-        self.context.index.retain(node)  # Making room must not prune it.
-        if node not in self.table.locations and self.make_room(node.namespace.tenant, rows.nbytes):
-            self._store([node], [rows], self.layout)
-        self.context.index.release(node)
-        return node in self.table.locations
+    # Blocks.
 
-    def rows_of(self, state: bytes) -> Rows:
-        """Arranges a state as the 16 rows of a page, such that each layer's `k_data` in a snapshot is its buffer."""
-        by_layer = np.frombuffer(state, np.uint8).reshape(len(self.layout.layers), PAGE_SIZE, -1)
-        return by_layer.swapaxes(0, 1).reshape(PAGE_SIZE, -1)
+    def has_room_to_run(self, count: int) -> bool:
+        """Says whether running sequences may hold so many more blocks."""
+        return self.blocks.in_use.total() + count <= self.kind.max_running_blocks
 
-    def read(self, node: Node) -> bytes:
-        """Returns a checkpoint's state as `rows_of` was given it: each layer's buffer in turn."""
-        by_row = self.table.locations[node].reshape(PAGE_SIZE, len(self.layout.layers), -1)
-        return by_row.swapaxes(0, 1).tobytes()
+    def allocate(self, tenant: str, count: int, *, may_wait: bool) -> list[int] | None:
+        """Returns blocks for a running sequence, or None if others hold too many.
 
-    def drop(self, node: Node) -> None:
-        self._unsaved.pop(node, None)
-        super().drop(node)
+        If the sequence `may_wait`, it also gets None in place of a checkpoint that is about to be offloaded.
+        """
+        if not self.has_room_to_run(count):
+            return None
+        if not self._make_room(tenant, count, lambda victim: victim not in self.offload, must_fit=True):
+            if may_wait and self.offload:
+                self.needs_offload = True
+                return None
+            if not self._make_room(tenant, count, lambda victim: True, must_fit=True):
+                return None
+        return self._take_to_run(tenant, count)
 
-    def queue_for_offload(self, checkpoints: Iterable[Node]) -> None:
-        self._unsaved.update(dict.fromkeys(checkpoints))
+    def allocate_spare(self, tenant: str, count: int) -> list[int]:
+        """Returns up to so many blocks that a running sequence can do without. No unsaved checkpoint goes for them."""
 
-    def save(self, unsaved_pages: Container[Node]) -> None:
-        """Writes the queued checkpoints to the lower tiers, which take one only after the page that it follows."""
-        if not self._unsaved:
-            return
-        with self.context.lock:
-            ready = [node for node in self._unsaved if node.parent not in unsaved_pages]
-            for node in ready:
-                del self._unsaved[node]
-                for tier in self.lower_tiers:
-                    tier.write([node], [self.table.locations[node]], self.layout)
+        def may_evict(victim: HeldCheckpoint) -> bool:
+            is_needed = self._is_unsaved(victim) or self._has_only_copy_of_pin(victim)
+            return not is_needed and self.blocks.count_idle(victim.blocks) > 0
+
+        if not self._make_room(tenant, count, may_evict, must_fit=False):
+            self.needs_offload |= bool(self.offload)
+        return self._take_to_run(tenant, min(count, len(self.blocks.free)))
+
+    def allocate_for_checkpoint(self, tenant: str, saved_tokens: int) -> list[int] | None:
+        """Returns one block for a new checkpoint. An unsaved one goes for it only if that saves fewer tokens."""
+
+        def may_evict(victim: HeldCheckpoint) -> bool:
+            is_worth_more = self._is_unsaved(victim) and victim.saved_tokens >= saved_tokens
+            return not is_worth_more and not self._has_only_copy_of_pin(victim)
+
+        return self.blocks.take(tenant, 1) if self._make_room(tenant, 1, may_evict, must_fit=False) else None
+
+    def trim(self, tenant: str, max_bytes: int) -> None:
+        """Evicts a tenant's checkpoints until it has at most so many bytes here, or only its running sequences'."""
+        victims = self.table.victims_of(tenant)
+        while self.table.bytes_by_tenant[tenant] > max_bytes and (victim := next(victims, None)):
+            self.drop(victim)
+
+    # Checkpoints.
+
+    def add(self, checkpoint: HeldCheckpoint) -> None:
+        """Keeps a checkpoint, in place of any with the same parts. It takes over a reference to each of its blocks."""
+        first_part = checkpoint.parts[0]
+        for part in checkpoint.parts:
+            self.context.index.retain(part)
+        if first_part in self.table.locations:
+            self.drop(first_part)
+        self.table.add(first_part, checkpoint)
+        self._held_parts.update(checkpoint.parts)
+        self.context.mark_used(checkpoint.parts)
+
+    def drop(self, first_part: Node) -> None:
+        """Removes a checkpoint without offloading it."""
+        checkpoint = self.table.remove(first_part)
+        self.offload.discard(checkpoint)
+        self._held_parts.difference_update(checkpoint.parts)
+        self.blocks.release(checkpoint.tenant, checkpoint.blocks)
+        for part in checkpoint.parts:
+            self.context.index.release(part)
+
+    def holds(self, checkpoint: HeldCheckpoint) -> bool:
+        return self.table.locations.get(checkpoint.parts[0]) is checkpoint
+
+    def set_expendable(self, parts: Sequence[Node], is_expendable: bool) -> None:
+        """Says whether a checkpoint is among the first of its tenant's to leave the device."""
+        if held := self.table.locations.get(parts[0]):
+            held.is_expendable = is_expendable
+            if is_expendable:
+                self.table.mark_expendable(parts[:1])
+            else:
+                self.table.unmark_expendable(parts[:1])
+
+    def rank(
+        self, checkpoints: Sequence[Checkpoint], needed: Collection[int], token_bytes: int, retention: Retention
+    ) -> None:
+        """Renews those of a prompt's checkpoints that serve the `needed` positions, and marks the expendable ones.
+
+        The deepest checkpoint that several conversations pass is needed too.
+        """
+        needed = {*needed, next((each.position for each in checkpoints if _is_shared(each)), 0)}
+        serving, expendable = rank_checkpoints(checkpoints, needed, token_bytes)
+        for checkpoint in serving:
+            first_part = checkpoint.parts[0]
+            renew_checkpoint(self.context, self._tiers, checkpoint.parts, retention)
+            pin_checkpoint(self.context, checkpoint, (first_part.parent or first_part).pinned_until)
+            self.set_expendable(checkpoint.parts, False)
+        for checkpoint in expendable:
+            self.set_expendable(checkpoint.parts, True)
+            for tier in self._tiers:
+                tier.table.mark_expendable(checkpoint.parts)
+        for checkpoint in (*serving, *expendable):
+            held = self.table.locations.get(checkpoint.parts[0])
+            if held and (held in self.offload or not held.is_expendable):
+                self.queue_for_offload(held)
+
+    def queue_for_offload(self, checkpoint: HeldCheckpoint) -> None:
+        """Has a checkpoint copied to the lower tiers, unless it is large and saves too little for that."""
+        is_large = self.kind.stored_bytes(checkpoint.position) > _MAX_EXPENDABLE_OFFLOAD_BYTES
+        if is_large and checkpoint.is_expendable and checkpoint.parts[0].pinned_until <= self.context.clock():
+            self.offload.discard(checkpoint)
+        elif not checkpoint.is_new:
+            self.offload.add(checkpoint)
+
+    def _take_to_run(self, tenant: str, count: int) -> list[int]:
+        blocks = self.blocks.take(tenant, count)
+        self.blocks.start_using(tenant, blocks)
+        return blocks
+
+    def _make_room(
+        self, tenant: str, count: int, may_evict: Callable[[HeldCheckpoint], bool], *, must_fit: bool
+    ) -> bool:
+        """Evicts until so many blocks are free, from the tenants that are furthest over their shares.
+
+        Unless the blocks must fit, it takes nothing from a tenant that is less far over than this one would be.
+        """
+        table = self.table
+        while len(self.blocks.free) < count:
+            usage = table.bytes_by_tenant.copy()
+            usage[tenant] += (count - len(self.blocks.free)) * self.kind.block_bytes
+            shares = table.shares(set(usage))
+            owners = sorted(usage, key=lambda owner: (shares[owner] - usage[owner], owner != tenant))
+            if not must_fit:
+                del owners[owners.index(tenant) + 1 :]
+            victims = (table.victims_of(owner, lambda node: may_evict(table.locations[node])) for owner in owners)
+            victim = next(chain.from_iterable(victims), None)
+            if victim is None:
+                return False
+            self.drop(victim)
+        return True
+
+    def _is_unsaved(self, checkpoint: HeldCheckpoint) -> bool:
+        return checkpoint.is_new or checkpoint in self.offload
+
+    def _has_only_copy_of_pin(self, checkpoint: HeldCheckpoint) -> bool:
+        """Says whether evicting a checkpoint would break a pin."""
+        if checkpoint.parts[0].pinned_until <= self.context.clock():
+            return False
+        return not all(any(part in tier.table.locations for tier in self._tiers) for part in checkpoint.parts)
+
+
+class _Matching:
+    """This is a container of the nodes that pass a test."""
+
+    def __init__(self, test: Callable[[Node], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and self._test(node)
+
+
+def _is_shared(checkpoint: Checkpoint) -> bool:
+    page = checkpoint.parts[0].parent
+    return bool(page and page.reuse and page.reuse.is_shared)

@@ -10,7 +10,7 @@ evicted, pinned and purged like any page. In place of 16 tokens, each leaf has a
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -56,6 +56,30 @@ def checkpoints_along(
             for checkpoint in sorted(checkpoints, key=lambda checkpoint: -checkpoint.position):
                 if 0 < checkpoint.position <= limit:
                     yield checkpoint
+
+
+def rank_checkpoints(
+    deepest_first: Sequence[Checkpoint], needed_positions: Collection[int], token_bytes: int
+) -> tuple[list[Checkpoint], list[Checkpoint]]:
+    """Returns those of a prompt's checkpoints that serve a needed position, and those that are expendable.
+
+    A conversation leaves a checkpoint behind at each turn. If one is larger than the pages since the checkpoint
+    before it, it saves fewer tokens for each byte than they do, so it is the first to go when room is needed.
+    """
+    positions = [checkpoint.position for checkpoint in deepest_first]
+    serving_positions = {next((each for each in positions if each <= needed), 0) for needed in needed_positions}
+    serving = []
+    expendable = []
+    last_kept_position = 0
+    for checkpoint in reversed(deepest_first):
+        page_bytes_since_kept = (checkpoint.position - last_kept_position) * token_bytes
+        if checkpoint.position in serving_positions:
+            serving.append(checkpoint)
+        elif PartLabel.unpack(checkpoint.parts[0].tokens).total_bytes > page_bytes_since_kept:
+            expendable.append(checkpoint)
+            continue
+        last_kept_position = checkpoint.position
+    return serving, expendable
 
 
 def renew_checkpoint(

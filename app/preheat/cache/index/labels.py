@@ -2,7 +2,7 @@
 
 Such state is stored as one page, whose 16 "tokens" are the label's 64 bytes. There are four kinds:
 
-    SmallCheckpointLabel   [mark, tail tokens, marks]             the embedded engine's checkpoint, in one page
+    SmallCheckpointLabel   [mark, tail tokens, marks]             a checkpoint of rolling buffers, in one page
     PartLabel              [mark, part mark, tail, size, number]  one part of a checkpoint of any size
     EncoderLabel           [hash of the input, size, zeros]       the cross-attention KV of an encoder's output
     WholeSlotLabel         [length, size, zeros, hash of tokens]  a whole llama.cpp slot, as release 0.1.0 stored it
@@ -15,11 +15,12 @@ The bytes of every label are a stored format, which docs/snapshot-format.md desc
 import struct
 from typing import NamedTuple, Self
 
+import numpy as np
 from blake3 import blake3
 
 from preheat.cache.index.chain import PACKED_PAGE_BYTES
 from preheat.identity import STATE_MARK
-from preheat.kv_layout import OPAQUE, PAGE_SIZE, RowLayout
+from preheat.kv_layout import OPAQUE, PAGE_SIZE, Chunks, RowLayout, Rows
 from preheat.utils.tokens import TOKEN_BYTES, unpack_tokens
 
 DIGEST_BYTES = 16
@@ -60,7 +61,7 @@ class PartLabel(NamedTuple):
     tail_length: int
     tail_digest: bytes
     content_digest: bytes
-    """This hashes the whole checkpoint. Two saves of one position can differ, and their parts must never be mixed."""
+    """This hashes the whole checkpoint, or is random. Two saves of one position can differ, and must never be mixed."""
     total_bytes: int
     part_bytes: int
     """Every part but the last has this many bytes."""
@@ -107,6 +108,16 @@ class PartLabel(NamedTuple):
     @property
     def layout(self) -> RowLayout:
         return _opaque_layout(self.size)
+
+    def as_page(self, content: Chunks) -> Rows:
+        """Copies this part's bytes into a new page of its layout."""
+        page = np.zeros((PAGE_SIZE, self.layout.token_bytes), np.uint8)
+        content.copy_to(page.reshape(-1))
+        return page
+
+    def content_of(self, page: Rows) -> Rows:
+        """Returns this part's bytes from its page, without the padding."""
+        return page.reshape(-1)[: self.size]
 
 
 class EncoderLabel(NamedTuple):
