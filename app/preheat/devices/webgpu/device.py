@@ -58,6 +58,10 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, GpuExperts]):
         return load_matrix(self.context, weights, bias, gated=gated)
 
     def experts(self, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> GpuExperts:
+        # Experts change kernels at more rows than any other layer does, so the warm-up needs a full batch too.
+        full_batch = (self.max_sequences, self.max_batch_tokens // self.max_sequences)
+        if not self.context.is_software and full_batch not in self.warm_up_batches:
+            self.warm_up_batches = (*self.warm_up_batches, full_batch)
         return load_experts(self.context, gate_and_up, down, count)
 
     def vector(self, weights: Weights) -> Buffer:

@@ -18,7 +18,7 @@ from preheat.utils.units import MIB
 INPUT_ALIGNMENT = 16
 """matmul.wgsl takes this many inputs at a time."""
 _MAX_SLAB_OUTPUTS = 65535 * 4  # A grid has at most 65535 workgroups a side, and one of matvec may compute only 4.
-_UPLOAD_BYTES = 16 * MIB  # Weights are rearranged and uploaded in pieces of about this size.
+_UPLOAD_BYTES = 4 * MIB  # Weights are rearranged and uploaded in pieces that fit the processor's cache.
 
 _Outputs = NDArray[np.intp]
 """These are the indices of some outputs, in the order in which the GPU holds them. Their number is a multiple of 4."""
@@ -121,8 +121,7 @@ def _quantized_layout(weights: QuantizedWeights) -> tuple[Constants, list[_Packe
 
 def _interleave_quads(array: NDArray[Any], outputs: _Outputs) -> NDArray[Any]:
     """Returns these rows of an array in the shape [outputs / 4, columns, 4]."""
-    bits = array.view(f"u{array.itemsize}")  # NumPy copies its own types several times as fast as bfloat16.
-    return np.stack([bits[outputs[place::4]] for place in range(4)], axis=2)
+    return np.ascontiguousarray(array[outputs].reshape(len(outputs) // 4, 4, -1).transpose(0, 2, 1))
 
 
 def _bytes_per_output(packer: _Packer) -> int:
