@@ -10,7 +10,6 @@ from pydoc_data.topics import topics
 from typing import get_args
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from benchmarks.devices import DEVICES
 from preheat.backends.embedded.models import describe_model
@@ -20,6 +19,7 @@ from preheat.config.settings import QuantizeChoice
 from preheat.devices import open_device
 from preheat.devices.base import AnyDevice, Floats
 from preheat.devices.batch import Batch, SequenceChunk
+from preheat.frontend.text_model import TEXT_FILES, read_text_model
 from preheat.kv_layout import pages_for
 from preheat.utils.hub import find_model
 
@@ -78,9 +78,9 @@ def main() -> None:
     parser.add_argument("--device", choices=DEVICES, default="cpu")
     arguments = parser.parse_args()
 
-    folder = find_model(arguments.model, ["config.json", "tokenizer.json", "model*"])
+    folder = find_model(arguments.model, [*TEXT_FILES, "model*"])
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else python_reference()
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text, add_special_tokens=False).ids
+    tokens = read_text_model(folder).tokenizer.encode_raw(text)
     stride = len(tokens) // arguments.windows
     if stride < arguments.window_tokens:
         raise SystemExit(f"The text has only {len(tokens)} tokens. Ask for fewer windows, or shorter ones.")

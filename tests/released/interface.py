@@ -52,7 +52,7 @@ IMPORT_PATHS = (
 )
 GATEWAY_METHODS = ("start", "reload", "purge", "close")
 """An embedding program calls these. The other methods take internal types, and are there for the routes."""
-SAMPLE_VALUES = ("localhost", "0", "7", "1", "cpu", "json", "*", "unix:///nowhere")
+SAMPLE_VALUES = ("localhost", "0", "7", "1", "cpu", "int8", "json", "*", "unix:///nowhere")
 """For every setting, one of these is valid and is not the default."""
 WEB_PAGE = "https://chat.example.com"
 

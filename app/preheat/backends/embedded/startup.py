@@ -10,7 +10,7 @@ from preheat.backends.embedded.allocation import allocate
 from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
-from preheat.backends.embedded.weights import ModelWeights, read_quantization
+from preheat.backends.embedded.weights import INDEX_FILE, ModelWeights, read_quantization, weight_patterns
 from preheat.backends.embedded.worker import Worker
 from preheat.config import ModelSettings, Settings
 from preheat.config.settings import QuantizeChoice
@@ -23,8 +23,6 @@ from preheat.utils.hub import find_model, read_json
 from preheat.utils.units import format_size
 
 logger = logging.getLogger(__name__)
-
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -110,12 +108,14 @@ def _startup_errors(name: str, advice_on_size: str = "Use a smaller model.") -> 
 
 def _fetch(source: str, quantize: QuantizeChoice | None) -> _FetchedModel:
     """Finds or downloads a model's files. Whatever can be refused is refused before the weights are downloaded."""
-    folder = find_model(source, TEXT_FILES)
+    small_files = [*TEXT_FILES, INDEX_FILE]
+    folder = find_model(source, small_files)
     config = read_json(folder / "config.json")
     read_quantization(config, quantize)
     model = describe_model(config)
     text = read_text_model(folder, model.vocabulary)
-    return _FetchedModel(text, ModelWeights(find_model(source, TEXT_FILES + _WEIGHT_FILES), quantize))
+    folder = find_model(source, [*small_files, *weight_patterns(folder)])
+    return _FetchedModel(text, ModelWeights(folder, quantize))
 
 
 def _cache_budget(models: Mapping[str, _FetchedModel], device: AnyDevice, wanted_bytes: int) -> int:

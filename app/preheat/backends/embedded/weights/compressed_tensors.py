@@ -33,7 +33,7 @@ def read_compressed_tensors(layer: QuantizedLayer) -> StoredMatrix:
     scales = _by_expert(layer, scale_name, stored_scales)
     zeros = None
     # Early versions of compressed-tensors also stored the zero points of FP8, which are all 0.
-    if f"{layer.name}_zero_point" in layer.files and code_format != "fp8":
+    if code_format != "fp8" and (layer.quantization.needs_zero_points or f"{layer.name}_zero_point" in layer.files):
         zeros = _read_zeros(layer, code_format, stored_scales.shape).reshape(scales.shape)
     return layer.assemble(code_format, codes.reshape(-1, codes.shape[-1]), scales, zeros, f"{layer.name}_g_idx")
 
@@ -64,7 +64,7 @@ def _by_expert(layer: QuantizedLayer, name: str, scales: NDArray[Any]) -> NDArra
 def _read_zeros(layer: QuantizedLayer, code_format: CodeFormat, shape: tuple[int, ...]) -> Bytes:
     """Returns the unsigned zero points for scales of this shape."""
     name = f"{layer.name}_zero_point"
-    if len(shape) < 2 or layer.files.tensors[name].dtype != "I32":
+    if layer.files.find(name, ["I8", "I32"]).dtype == "I8" or len(shape) < 2:
         signed: NDArray[np.int8] = layer.files.find(name, ["I8"], shape).read()
         return signed.view(np.uint8) + np.uint8(SYMMETRIC_ZERO[code_format])
     *experts, outputs, groups = shape

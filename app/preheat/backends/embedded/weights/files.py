@@ -4,6 +4,7 @@ The files are read and not mapped. The pages of a mapped file would count as thi
 and safetensors' own reader gives NumPy no 8-bit floats.
 """
 
+import glob
 import json
 import logging
 from collections.abc import Collection
@@ -21,7 +22,9 @@ from preheat.utils.hub import read_json
 logger = logging.getLogger(__name__)
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
+INDEX_FILE = "model.safetensors.index.json"
 
+_SINGLE_FILE = "model.safetensors"
 _NUMPY_NAMES = {
     "BF16": "bfloat16",
     "F16": "float16",
@@ -95,8 +98,8 @@ class TensorFiles:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns the folder's one safetensors file, or else the shards that its index names, as transformers does."""
-    single_file = folder / "model.safetensors"
-    index = folder / "model.safetensors.index.json"
+    single_file = folder / _SINGLE_FILE
+    index = folder / INDEX_FILE
     if single_file.exists():
         if index.exists():
             logger.warning(
@@ -109,8 +112,19 @@ def weight_files(folder: Path) -> list[Path]:
         return [single_file]
     if not index.exists():
         raise StartupError(f"{folder} has no model.safetensors or {index.name}; preheat reads no other weights.")
-    shard_names = set(read_json(index).get("weight_map", {}).values())
-    return [folder / name for name in sorted(shard_names)]
+    return [folder / name for name in _shard_names(folder)]
+
+
+def weight_patterns(folder: Path) -> list[str]:
+    """Returns the globs for a model's weights, given a folder with its index if it has one. Shards have any names."""
+    return [_SINGLE_FILE, *map(glob.escape, _shard_names(folder))]
+
+
+def _shard_names(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX_FILE, required=False).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise StartupError(f"In {folder / INDEX_FILE}, weight_map must give a file's name for each tensor.")
+    return sorted(set(weight_map.values()))
 
 
 def _list_tensors(path: Path) -> list[StoredTensor]:

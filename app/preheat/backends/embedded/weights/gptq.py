@@ -11,6 +11,13 @@ import numpy as np
 from preheat.backends.embedded.weights.row_blocks import for_row_blocks
 from preheat.backends.embedded.weights.unpacking import BLOCK_ROWS, QuantizedLayer, StoredMatrix, split_words
 
+_ONE_IN_EACH_CODE = {"int4": 0x11111111, "int8": 0x01010101}
+"""Version 1 of the format stores each zero point less one.
+
+GPTQModel subtracts this from whole words, so a zero point of 0 wraps around and borrows from the next. Adding it to
+whole words undoes both.
+"""
+
 
 def read_gptq(layer: QuantizedLayer) -> StoredMatrix:
     outputs, inputs = layer.shape
@@ -20,10 +27,10 @@ def read_gptq(layer: QuantizedLayer) -> StoredMatrix:
     codes_per_word = inputs // stored_words.shape[0]
     scales = layer.read_scales_by_group(f"{layer.name}.scales")
     zeros_shape = (len(scales), -(-outputs // codes_per_word))
-    zeros = split_words(code_format, layer.files.find(f"{layer.name}.qzeros", ["I32"], zeros_shape).read())[:, :outputs]
+    zero_words = layer.files.find(f"{layer.name}.qzeros", ["I32"], zeros_shape).read()
     if layer.quantization.packing == "gptq":
-        # Version 1 stores each zero point less one, so that 0 wraps around to the highest code.
-        zeros = (zeros + 1) & (15 if code_format == "int4" else 255)
+        zero_words += _ONE_IN_EACH_CODE[code_format]
+    zeros = split_words(code_format, zero_words)[:, :outputs]
 
     words_by_input = stored_words.read()
     words = np.empty(words_by_input.shape[::-1], np.int32)

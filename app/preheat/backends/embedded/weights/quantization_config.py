@@ -34,6 +34,8 @@ class Quantization:
     """One scale may cover a block of so many outputs and inputs. It may always cover an output, or a whole matrix."""
     also_quantizes: tuple[str, ...] = ()
     """The checkpoint asks for these to be quantized too, which preheat keeps in 16 bits or more."""
+    needs_zero_points: bool = False
+    """This is set if all the layers of compressed-tensors are asymmetric, so that one with no zero points is damaged."""
     packed_bits: int = 4
     """Most codes that are packed into words have so many bits. This serves only to estimate the model's size."""
 
@@ -177,8 +179,10 @@ def _read_compressed_tensors(settings: Table) -> Quantization:
         "KV": settings.get("kv_cache_scheme"),
     }
     also_quantizes = tuple(name for name, is_asked in asked.items() if is_asked)
-    fewest_bits = min((group["weights"].get("num_bits", 8) for group in groups if group.get("weights")), default=8)
-    return Quantization("compressed-tensors", blocks, also_quantizes, fewest_bits)
+    schemes = [group["weights"] for group in groups if group.get("weights")]
+    needs_zero_points = not any(scheme.get("symmetric", True) for scheme in schemes)
+    fewest_bits = min((scheme.get("num_bits", 8) for scheme in schemes), default=8)
+    return Quantization("compressed-tensors", blocks, also_quantizes, needs_zero_points, fewest_bits)
 
 
 def _read_compressed_weights(weights: Table) -> frozenset[tuple[int, int]]:

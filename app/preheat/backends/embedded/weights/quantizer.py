@@ -100,8 +100,10 @@ def _fit_int8(groups: Floats) -> tuple[Floats, Floats]:
 def _search_int4(groups: Floats) -> tuple[Floats, Floats]:
     """Returns the scale and the zero point of each column, from the one of a few roundings that has the least error.
 
-    Each rounding is judged with the scale that fits its levels best, by least squares.
+    Each rounding is judged with the scale that fits its levels best, by least squares. A weight's error counts in
+    proportion to its square, since the few large weights matter most to a model.
     """
+    squares = groups * groups
     low, high = np.minimum(groups.min(axis=0), 0), np.maximum(groups.max(axis=0), 0)
     best_scales = (high - low) / np.float32(15)
     best_zeros = np.zeros_like(low)
@@ -110,10 +112,12 @@ def _search_int4(groups: Floats) -> tuple[Floats, Floats]:
         steps = np.maximum((high - low) / np.float32(span), _SMALLEST_SCALE)
         zeros = np.clip(np.rint(np.float32(7.5) - (low + high) / (2 * steps)), 0, 15)
         levels = _levels(groups, steps, zeros, 15)
-        correlation = (levels * groups).sum(axis=0)
-        levels *= levels
-        scales = correlation / np.maximum(levels.sum(axis=0), 1)
-        explained = scales * correlation  # The squared error is the sum of the squared weights, less this.
+        weighted_levels = levels * squares
+        correlation = (weighted_levels * groups).sum(axis=0)
+        weighted_levels *= levels
+        scales = correlation / weighted_levels.sum(axis=0)
+        # The error is a constant less this. A group of zeros gives NaN, which is never better.
+        explained = scales * correlation
         is_better = explained > best_explained
         best_explained = np.where(is_better, explained, best_explained)
         best_scales = np.where(is_better, scales, best_scales)
