@@ -44,7 +44,6 @@ class RecurrentStates:
 
     def read(self, state_index: int, start: int, stop: int) -> Callable[[], Bytes]:
         """Queues copies into staging buffers. Only the function that it returns waits for them."""
-        stop = min(stop, self._state_bytes)
         waits = {}
         for first in range(start, stop, _MAX_TRANSFER_BYTES):
             sources = self._slices(state_index, first, min(first + _MAX_TRANSFER_BYTES, stop))
