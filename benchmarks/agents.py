@@ -31,7 +31,10 @@ _CONTEXT_MULTIPLE = 1024  # a slot's context is rounded up to a multiple of this
 _REPLY_TOKENS = 4
 _TEMPLATE_TOKENS = 12  # about what a template adds to a turn
 _RAM_CACHE_GIB = 16
+RAM_CACHE = f"{_RAM_CACHE_GIB}GiB"
+PEER_RAM_FLAGS = ("--cache-ram", str(_RAM_CACHE_GIB * 1024))
 _WARM_UP_TOKENS = 700
+_LOG_END_CHARACTERS = 3000
 _SAMPLE_SECONDS = 0.02  # the interval between readings of memory use
 _PEER_FLAG_SETS = ["", "-ub 256", "-sps 0", "--checkpoint-every-n-tokens 2048"]
 
@@ -47,11 +50,11 @@ class Conversation:
     system: str
     messages: Messages = field(default_factory=list)
 
-    def turn(self, server: AnyServer, tokens: int) -> Timing:
+    def turn(self, server: AnyServer, tokens: int, reply_tokens: int = _REPLY_TOKENS) -> Timing:
         """Asks a question of about `tokens` tokens, adds it and its reply to the conversation, and times it."""
         question = _words(tokens - _TEMPLATE_TOKENS, f"{self.seed} {len(self.messages)}")
         self.messages.append({"role": "user", "content": f"{self.seed}{question}"})
-        timing = timed(server.http, [{"role": "system", "content": self.system}, *self.messages], _REPLY_TOKENS)
+        timing = timed(server.http, [{"role": "system", "content": self.system}, *self.messages], reply_tokens)
         self.messages.append({"role": "assistant", "content": timing.text})
         return timing
 
@@ -61,20 +64,19 @@ class Benchmark:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
-        self._system = _words(arguments.system, "system")
 
     def few_conversations(self, start: StartServer) -> dict[str, float]:
         """Runs three conversations in turn, and continues the first one after a restart."""
         turn_tokens = self._arguments.turn
-        conversations = [Conversation(str(number), self._system) for number in range(3)]
-        with _warmed_up(start) as server:
+        conversations = new_conversations(3, self._arguments.system)
+        with warmed_up(start) as server:
             timings = []
             for _ in range(self._arguments.rounds):
                 timings += [conversation.turn(server, turn_tokens) for conversation in conversations]
-            _show("cold, then warm", timings, server)
-        with _warmed_up(start) as server:
+            show("cold, then warm", timings, server)
+        with warmed_up(start) as server:
             restarted = conversations[0].turn(server, turn_tokens)
-            _show("after a restart", [restarted], server)
+            show("after a restart", [restarted], server)
         cold, *warm = timings
         return {
             "3 conversations: median": median(timing.first_token for timing in warm),
@@ -85,54 +87,70 @@ class Benchmark:
 
     def many_conversations(self, start: StartServer) -> dict[str, float]:
         """Gives each of twelve conversations a long history of its own, and then times one more turn of each."""
-        conversations = [Conversation(str(number), self._system) for number in range(12)]
-        with _warmed_up(start) as server:
+        conversations = new_conversations(12, self._arguments.system)
+        with warmed_up(start) as server:
             openings = [conversation.turn(server, self._arguments.own) for conversation in conversations]
-            _show("own tokens", openings, server)
+            show("own tokens", openings, server)
             warm = [conversation.turn(server, self._arguments.turn) for conversation in conversations]
-            _show("warm", warm, server)
+            show("warm", warm, server)
         return {"12 conversations: median": median(timing.first_token for timing in warm)}
 
     def long_context(self, start: StartServer) -> dict[str, float]:
         """Saves one very long conversation to disk and loads it after a restart. It runs on preheat only."""
-        conversation = Conversation("0", self._system)
-        with _warmed_up(start) as server:
+        [conversation] = new_conversations(1, self._arguments.system)
+        with warmed_up(start) as server:
             cold = conversation.turn(server, self._arguments.long - self._arguments.system)
-            _show("cold", [cold], server)
+            show("cold", [cold], server)
             with _peak_memory(server, "saving"):
                 server.stop(seconds=600)
-        with _warmed_up(start) as server, _peak_memory(server, "restoring"):
+        with warmed_up(start) as server, _peak_memory(server, "restoring"):
             restarted = conversation.turn(server, self._arguments.turn)
-            _show("after a restart", [restarted], server)
+            show("after a restart", [restarted], server)
         return {"a long context: cold": cold.first_token, "a long context: after a restart": restarted.first_token}
 
     def measure(self, row: str, peer_flags: str | None) -> dict[str, float]:
         """Runs one workload on the peer with these flags, or on preheat if they are None."""
         arguments = self._arguments
-        flags = ["-np", str(_SLOTS), "-c", str(_SLOTS * self._slot_context(row)), *shlex.split(arguments.llama_args)]
+        flags = [*slot_flags(self._longest_conversation(row)), *shlex.split(arguments.llama_args)]
         workload = {"few": self.few_conversations, "many": self.many_conversations, "long": self.long_context}[row]
         print(f"{row}, {_server_label(peer_flags)}", flush=True)
         if peer_flags is not None:
-            flags += ["--cache-ram", str(_RAM_CACHE_GIB * 1024), *shlex.split(peer_flags)]
+            flags += [*PEER_RAM_FLAGS, *shlex.split(peer_flags)]
             return workload(partial(PlainLlama, arguments.llama_server, arguments.model, *flags))
         with tempfile.TemporaryDirectory() as folder:
             # The long context gets no RAM tier, so that its peak memory counts only what is on its way to or from disk.
-            ram_cache = "0" if row == "long" else f"{_RAM_CACHE_GIB}GiB"
-            preheat_flags = ["--cache-dir", folder, "--ram-cache", ram_cache, "--disk-cache", "20GiB"]
+            preheat_flags = ["--ram-cache", "0" if row == "long" else RAM_CACHE]
             preheat_flags += ["--llama-server", arguments.llama_server, "--llama-args", shlex.join(flags)]
+            return workload(partial(start_preheat, arguments.model, folder, preheat_flags))
 
-            def start() -> Server:
-                forget_files(folder)  # so that a restart reads the disk, and not the page cache
-                return Server(arguments.model, *preheat_flags)
-
-            return workload(start)
-
-    def _slot_context(self, row: str) -> int:
+    def _longest_conversation(self, row: str) -> int:
         """Returns the tokens that a slot needs to hold the workload's longest conversation."""
         arguments = self._arguments
         opening = {"few": arguments.system, "many": arguments.system + arguments.own, "long": arguments.long}[row]
-        longest = opening + (arguments.rounds + 2) * arguments.turn
-        return math.ceil(longest / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+        return opening + (arguments.rounds + 2) * arguments.turn
+
+
+def new_conversations(count: int, system_tokens: int) -> list[Conversation]:
+    """Returns conversations that share a system prompt, and have taken no turn."""
+    system = _words(system_tokens, "system")
+    return [Conversation(str(number), system) for number in range(count)]
+
+
+def slot_flags(tokens: int) -> list[str]:
+    """Returns the flags that give llama-server slots which hold so many tokens each."""
+    slot_context = math.ceil(tokens / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+    return ["-np", str(_SLOTS), "-c", str(_SLOTS * slot_context)]
+
+
+def start_preheat(model: Path, cache_folder: str, flags: Sequence[str]) -> Server:
+    forget_files(cache_folder)  # so that a restart reads the disk, and not the page cache
+    return Server(model, "--cache-dir", cache_folder, "--disk-cache", "20GiB", *flags)
+
+
+def add_conversation_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", type=int, default=20_000, help="tokens in the shared system prompt")
+    parser.add_argument("--turn", type=int, default=230, help="tokens in a turn")
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each of the 3 conversations")
 
 
 def _words(count: int, seed: str) -> str:
@@ -145,14 +163,21 @@ def _server_label(peer_flags: str | None) -> str:
 
 
 @contextmanager
-def _warmed_up(start: StartServer) -> Iterator[AnyServer]:
+def warmed_up(start: StartServer) -> Iterator[AnyServer]:
     """Starts a server and sends it an unrelated prompt, because a process's first prompt builds its GPU pipelines."""
+    started = time.monotonic()
     with start() as server:
-        timed(server.http, [{"role": "user", "content": _words(_WARM_UP_TOKENS, str(time.time()))}], _REPLY_TOKENS)
-        yield server
+        print(f"  started in {time.monotonic() - started:.0f} s", flush=True)
+        try:
+            timed(server.http, [{"role": "user", "content": _words(_WARM_UP_TOKENS, str(time.time()))}], _REPLY_TOKENS)
+            yield server
+        except Exception:
+            if isinstance(server, Server):
+                print(f"  its log ends:\n{server.log[-_LOG_END_CHARACTERS:]}", flush=True)
+            raise
 
 
-def _show(title: str, timings: Sequence[Timing], server: AnyServer) -> None:
+def show(title: str, timings: Sequence[Timing], server: AnyServer) -> None:
     """Prints each request's time and computed tokens, and for preheat also its saves, restores and RAM tier."""
     shown = (f"{timing.first_token:.2f} s ({timing.prompt_tokens - timing.cached_tokens})" for timing in timings)
     print(f"  {title}, with the tokens computed: {', '.join(shown)}", flush=True)
@@ -160,7 +185,7 @@ def _show(title: str, timings: Sequence[Timing], server: AnyServer) -> None:
         stats = server.stats()
         [model] = stats["models"].values()
         counts = {name: model[name] for name in model if name.endswith(("saves", "restores"))}
-        print(f"  {counts}, RAM tier {stats['tiers']['ram']['bytes'] / GIB:.1f} GiB", flush=True)
+        print(f"  {counts or 'preheat'}, RAM tier {stats['tiers']['ram']['bytes'] / GIB:.1f} GiB", flush=True)
 
 
 @contextmanager
@@ -203,9 +228,7 @@ def main() -> None:
     parser.add_argument("--llama-args", default="", help="for both sides")
     parser.add_argument("--rows", nargs="+", choices=["few", "many", "long"], default=["few", "many", "long"])
     parser.add_argument("--peers", nargs="*", default=_PEER_FLAG_SETS, help="llama-server's flag sets; the best counts")
-    parser.add_argument("--system", type=int, default=20_000, help="tokens in the shared system prompt")
-    parser.add_argument("--turn", type=int, default=230, help="tokens in a turn")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of each of the 3 conversations")
+    add_conversation_arguments(parser)
     parser.add_argument("--own", type=int, default=10_000, help="tokens that each of the 12 conversations starts with")
     parser.add_argument("--long", type=int, default=128_000, help="tokens of the long context, which has no peer")
     arguments = parser.parse_args()

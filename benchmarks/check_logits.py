@@ -4,14 +4,11 @@ import argparse
 
 import numpy as np
 
+from benchmarks.bare_model import BareModel, open_weights
 from benchmarks.devices import DEVICES
-from preheat.backends.embedded.models import describe_model
-from preheat.backends.embedded.runner import Runner
-from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices import open_device
-from preheat.devices.batch import Batch, SequenceChunk
+from preheat.devices.batch import Batch
 from preheat.kv_layout import pages_for
-from preheat.utils.hub import find_model
 
 MAX_RELATIVE_ERROR = 0.01
 
@@ -25,20 +22,17 @@ def main() -> None:
 
     reference = np.load(arguments.reference)
     tokens = reference["tokens"].tolist()
-    weights = ModelWeights(find_model(arguments.model, ["config.json", "model*"]))
     device = open_device(arguments.device)
-    model = describe_model(weights.config)
-    model.load(weights, device)
-    runner = Runner(model, device, device.store(model.cache_spec, pages_for(len(tokens))))
-    page_table = np.random.default_rng(0).permutation(runner.store.pages).tolist()
+    bare = BareModel.load(open_weights(arguments.model), device, pages_for(len(tokens)), sequences=1)
+    page_table = np.random.default_rng(0).permutation(bare.runner.store.pages).tolist()
 
     computed = 0
     errors = []
     for position, expected in zip(reference["positions"], reference["logits"], strict=True):
         for start in range(computed, position + 1, device.max_batch_tokens):
             computed = min(start + device.max_batch_tokens, position + 1)
-            chunk = SequenceChunk(tokens[start:computed], start, page_table, wants_logits=True)
-            [logits] = runner.run(Batch([chunk])).results
+            chunk = bare.chunk(tokens[start:computed], start, page_table)
+            [logits] = bare.runner.run(Batch([chunk])).results
         errors.append(np.linalg.norm(logits - expected) / np.linalg.norm(expected))
         agrees = logits.argmax() == expected.argmax()
         print(f"position {position:6}: relative error {errors[-1]:.1e}, same top token: {agrees}")

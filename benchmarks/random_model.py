@@ -3,15 +3,14 @@
 import argparse
 import json
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
 
+from benchmarks.shards import write_shards
 from preheat.devices.base import Weights
 from preheat.frontend.text_model import TEXT_FILES, read_text_model
 from preheat.utils.hub import find_model
@@ -82,21 +81,11 @@ def unwanted_tokens(folder: Path) -> list[int]:
     return [*unprintable, *vocabulary.special_token_ids]
 
 
-def shard_of(name: str) -> str:
-    """Names the file that holds a tensor. Each layer has its own, so that all cores can write at once."""
-    part = name.removeprefix("model.").removeprefix("layers.").split(".")[0]
-    return f"model-{part}.safetensors"
-
-
-def write_shard(folder: Path, shape: Shape, shard: str) -> None:
-    tensors = {
-        name: random_tensor(seed, tensor_shape)
-        for seed, (name, tensor_shape) in enumerate(tensor_shapes(shape).items())
-        if shard_of(name) == shard
-    }
-    if "lm_head.weight" in tensors:
-        tensors["lm_head.weight"][unwanted_tokens(folder)] = 0
-    save_file(tensors, folder / shard, metadata={"format": "pt"})
+def stored_tensor(folder: Path, name: str, seed: int, shape: tuple[int, ...]) -> dict[str, Weights]:
+    tensor = random_tensor(seed, shape)
+    if name == "lm_head.weight":
+        tensor[unwanted_tokens(folder)] = 0
+    return {name: tensor}
 
 
 def write_model(folder: Path, shape: Shape, tokenizer: str) -> None:
@@ -106,12 +95,11 @@ def write_model(folder: Path, shape: Shape, tokenizer: str) -> None:
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_model(tokenizer, TEXT_FILES) / name, folder / name)
 
-    for old_weights in folder.glob("model*.safetensors"):
-        old_weights.unlink()
-    shards = {name: shard_of(name) for name in tensor_shapes(shape)}
-    with ProcessPoolExecutor() as processes:
-        list(processes.map(partial(write_shard, folder, shape), dict.fromkeys(shards.values())))
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}, indent=2))
+    parameters = {
+        name: partial(stored_tensor, folder, name, seed, tensor_shape)
+        for seed, (name, tensor_shape) in enumerate(tensor_shapes(shape).items())
+    }
+    write_shards(folder, parameters)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

@@ -1,4 +1,4 @@
-"""Holds the figures of one run of `benchmarks.peer`, in the form of its JSON file, and compares the servers in it."""
+"""Holds the figures of one comparison with the peers, in the form of its JSON file, and compares its servers."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from benchmarks.rows import ROWS
+from benchmarks.rows import is_time
 
 PREHEAT = "preheat"
 
@@ -24,6 +24,9 @@ class ServerResult(BaseModel):
     """For each row, this is the share of all its prompt tokens that the server reported as cached."""
     failures: dict[str, str] = {}
     """Says why a row has no figure. The key is "start" if the server never came up."""
+    peak_gpu_bytes: int | None = None
+    held_bytes: int | None = None
+    """One cold prompt holds so much of preheat's device cache."""
 
 
 class Comparison(NamedTuple):
@@ -39,7 +42,7 @@ class Comparison(NamedTuple):
     @property
     def ratio(self) -> float:
         """Returns preheat's speed over the peer's, which is over 1 where preheat is faster."""
-        return self.peer_figure / self.figure if ROWS[self.row].unit == "ms" else self.figure / self.peer_figure
+        return self.peer_figure / self.figure if is_time(self.row) else self.figure / self.peer_figure
 
 
 class Run(BaseModel):
@@ -66,4 +69,4 @@ class Run(BaseModel):
     def _best(self, program: str, model: str, row: str) -> float | None:
         servers = [server for server in self.servers if (server.program, server.model) == (program, model)]
         figures = [server.figures[row] for server in servers if row in server.figures]
-        return min(figures, default=None) if ROWS[row].unit == "ms" else max(figures, default=None)
+        return min(figures, default=None) if is_time(row) else max(figures, default=None)

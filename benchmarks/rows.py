@@ -51,3 +51,22 @@ ROWS = DEFAULT_ROWS | {
     "long-turn": Row("a long conversation: first token", "ms", Workloads.long_conversation),
     "one-round": Row("16 conversations, one turn each", "ms", partial(Workloads.conversations, turns=1)),
 }
+
+
+class AgentRow(NamedTuple):
+    title: str
+    unit: str
+
+
+AGENT_ROWS = {
+    "follow-up": AgentRow("a follow-up turn: first token", "ms"),
+    "restart": AgentRow("the first turn after a restart", "ms"),
+    "cold": AgentRow("cold prefill", "tokens/s"),
+    "stream": AgentRow("one stream", "tokens/s"),
+}
+"""These are the rows of `benchmarks.embedded_agents`, which all come from one set of conversations."""
+
+
+def is_time(row: str) -> bool:
+    """Says whether less is better in a row of either kind."""
+    return (ROWS | AGENT_ROWS)[row].unit == "ms"
