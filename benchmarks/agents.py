@@ -22,11 +22,11 @@ import psutil
 
 from benchmarks.client import WORDS, Messages, Timing, timed
 from benchmarks.tiers import forget_files
-from preheat.utils.units import GIB
+from preheat.utils.units import GIB, format_size
 from tests.support.llama import PlainLlama
 from tests.support.server import Server
 
-_SLOTS = 2
+SLOTS = 2
 _CONTEXT_MULTIPLE = 1024  # a slot's context is rounded up to a multiple of this many tokens
 _REPLY_TOKENS = 4
 _TEMPLATE_TOKENS = 12  # about what a template adds to a turn
@@ -136,10 +136,10 @@ def new_conversations(count: int, system_tokens: int) -> list[Conversation]:
     return [Conversation(str(number), system) for number in range(count)]
 
 
-def slot_flags(tokens: int) -> list[str]:
+def slot_flags(tokens: int, slots: int = SLOTS) -> list[str]:
     """Returns the flags that give llama-server slots which hold so many tokens each."""
     slot_context = math.ceil(tokens / _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
-    return ["-np", str(_SLOTS), "-c", str(_SLOTS * slot_context)]
+    return ["-np", str(slots), "-c", str(slots * slot_context)]
 
 
 def start_preheat(model: Path, cache_folder: str, flags: Sequence[str]) -> Server:
@@ -178,14 +178,15 @@ def warmed_up(start: StartServer) -> Iterator[AnyServer]:
 
 
 def show(title: str, timings: Sequence[Timing], server: AnyServer) -> None:
-    """Prints each request's time and computed tokens, and for preheat also its saves, restores and RAM tier."""
+    """Prints each request's time and computed tokens, and for preheat also its saves, restores and tiers."""
     shown = (f"{timing.first_token:.2f} s ({timing.prompt_tokens - timing.cached_tokens})" for timing in timings)
     print(f"  {title}, with the tokens computed: {', '.join(shown)}", flush=True)
     if isinstance(server, Server):
         stats = server.stats()
         [model] = stats["models"].values()
         counts = {name: model[name] for name in model if name.endswith(("saves", "restores"))}
-        print(f"  {counts or 'preheat'}, RAM tier {stats['tiers']['ram']['bytes'] / GIB:.1f} GiB", flush=True)
+        tiers = ", ".join(f"{name} {format_size(tier['bytes'])}" for name, tier in stats["tiers"].items())
+        print(f"  {counts}, {tiers}" if counts else f"  {tiers}", flush=True)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ TINY_VOCABULARY = 50_000
 # Attention scores have this deviation. If attention were even, all rows would grow alike and choose the same experts.
 _SCORE_DEVIATION = 3.0
 _OUTPUT_GAIN = 0.3  # A block adds so little to the residual stream that its size stays near 1 over all layers.
-_GEMMA_LAYER_SCALAR = 0.8  # Gemma norms what a block adds, and this keeps the sum from growing.
+_GEMMA_OUTPUT_GAIN = 0.1  # Gemma norms what a block adds. With more, rounding errors grow from layer to layer.
 
 
 class TensorSpec(NamedTuple):
@@ -151,8 +151,8 @@ def gemma4(sizes: Config, layers: int | None) -> Checkpoint:
         if not parsed.slides(index):
             del tensors["self_attn.v_proj.weight"]
         tensors |= _norms(width, 1, "input_layernorm", "pre_feedforward_layernorm")
-        tensors |= _norms(width, _OUTPUT_GAIN, "post_attention_layernorm", "post_feedforward_layernorm")
-        return tensors | {"layer_scalar": TensorSpec((1,), 0.02, _GEMMA_LAYER_SCALAR)}
+        tensors |= _norms(width, _GEMMA_OUTPUT_GAIN, "post_attention_layernorm", "post_feedforward_layernorm")
+        return tensors | {"layer_scalar": TensorSpec((1,), 0.02, mean=1)}
 
     body = _layers(layers, layer) | _norms(width, 1, "norm") | _head("embed_tokens", parsed.vocab_size, width)
     return Checkpoint(config, _under("model.language_model", body), GEMMA_MARKERS)
