@@ -65,12 +65,14 @@ class DeltaNet:
         require_shape(weights.taps, spec.taps, spec.convolved_width)
         require_shape(weights.decay, 2, spec.value_heads)
         require_shape(weights.norm.gain, spec.value_size)
-        mixed = self._context.empty(layout.rows, spec.convolved_width, dtype=torch.float16)
+        may_have_long_chunks = layout.rows > MAX_SHORT_CHUNK
+        mixed_type = torch.float16 if may_have_long_chunks else torch.float32  # Only tensor cores need the rounding.
+        mixed = self._context.empty(layout.rows, spec.convolved_width, dtype=mixed_type)
         result = self._context.empty(layout.rows, spec.value_width, dtype=torch.float16)
         layer = _Layer(inputs, gates, weights, states, mixed, result)
         self._convolve(layout, layer)
         self._compute_short_chunks(layout, layer)
-        if layout.rows > MAX_SHORT_CHUNK:
+        if may_have_long_chunks:
             self._compute_long_chunks(layout, layer)
         return result
 
