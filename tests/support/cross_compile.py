@@ -12,14 +12,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from preheat.devices.base import Norm
+from preheat.devices.base import DeltaNetWeights, Norm
 from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.cuda.context import Card, Context, InterpretedContext
 from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
 from preheat.devices.cuda.sampling import CudaSampler
 from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
 from preheat.devices.cuda.weights import CudaMatrix
-from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec
+from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
 from preheat.rope import Rope
 
 CARDS = {
@@ -35,8 +35,10 @@ ATTENTION = [
     AttentionSpec(9, 3, 64, rope=Rope()),
     AttentionSpec(32, 8, 128, rope=Rope()),
     AttentionSpec(28, 4, 128, window=4096, rope=Rope()),
-    AttentionSpec(8, 2, 256, rope=Rope()),
+    AttentionSpec(24, 4, 256, rope=Rope()),  # Qwen3.5-27B's
 ]
+LARGEST_ATTENTION = AttentionSpec(32, 4, 512, rope=Rope())  # that of Gemma 4 31B's global layers
+DELTA_NET = DeltaNetSpec(taps=4, key_heads=16, value_heads=48, key_size=128, value_size=128)  # Qwen3.5-27B's
 
 
 class AbsentDriver:
@@ -83,14 +85,29 @@ def launch_products(device):
 
 def launch_attention(device):
     context = device.context
-    for spec in ATTENTION:
+    # The largest heads are slow to compile. The other cards take the RTX 3060's tiles, and have as much room or more.
+    largest = [LARGEST_ATTENTION] if context.card in (CARDS[86], CARDS[90]) else []
+    for spec in ATTENTION + largest:
         store = device.store(CacheSpec((spec,)), 2)
-        head_norm = Norm(context.empty(2, spec.head_size), 1e-6)
+        head_norm = Norm(context.empty(3 if spec in largest else 2, spec.head_size), 1e-6)
         cases = {attention_tiles(context.card, rows * spec.group_size, spec.head_size): rows for rows in GRAPH_ROWS}
         for rows in cases.values():
             qkv = context.empty(rows, spec.query_width + 2 * spec.kv_width)
             store.begin_step(Batch([SequenceChunk([0] * rows, 0, [0] * rows, True)])).attention(qkv, 0, head_norm)
         store.write_pages([0], store.read_pages([0], [16])())
+
+
+def launch_delta_net(device):
+    """Launches a layer for a decode step and for a prefill step."""
+    empty, spec = device.context.empty, DELTA_NET
+    store = device.store(CacheSpec((ATTENTION[0], spec)), 1, states=1)
+    norm = Norm(empty(spec.value_size), 1e-6)
+    weights = DeltaNetWeights(empty(spec.taps, spec.convolved_width), empty(2, spec.value_heads), norm)
+    for rows in (1, 64):
+        step = store.begin_step(Batch([SequenceChunk([0] * rows, 0, [0] * rows, True)]))
+        step.delta_net(
+            empty(rows, spec.convolved_width + spec.value_width), empty(rows, 2 * spec.value_heads), 1, weights
+        )
 
 
 def launch_the_rest(device):
@@ -113,4 +130,5 @@ if __name__ == "__main__":
     device.max_batch_tokens = GRAPH_ROWS[-1]
     launch_products(device)
     launch_attention(device)
+    launch_delta_net(device)
     launch_the_rest(device)
