@@ -25,6 +25,7 @@ from preheat.devices.cuda.kernels.rows import rms_norm
 from preheat.devices.cuda.launcher import CudaLauncher
 from preheat.devices.cuda.linear import Projector, require_shape
 from preheat.devices.cuda.store import CudaStore
+from preheat.devices.cuda.tiling import unpacking_bytes
 from preheat.devices.cuda.weights import CudaMatrix, load_matrix, load_weights
 from preheat.kv_spec import CacheSpec
 from preheat.utils.units import MIB
@@ -68,7 +69,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
 
     @cuda_errors
     def room_for_pages(self, weight_bytes: int) -> int:
-        return self.context.free_bytes() - weight_bytes - _RESERVED_BYTES
+        return self.context.free_bytes() - weight_bytes - _RESERVED_BYTES - unpacking_bytes(self.context.card)
 
     @cuda_errors
     def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:

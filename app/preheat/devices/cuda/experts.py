@@ -64,7 +64,7 @@ class Mixture:
         """Chooses each row's experts, and returns the rows in float16."""
         context = self._context
         rounded_x = context.empty(*x.shape, dtype=torch.float16)
-        rows_per_program = 64 if context.is_interpreted else 1
+        rows_per_program = context.elements_per_program // Context.elements_per_program  # This is 1 on a card.
         context.launch(
             route,
             (cdiv(self._rows, rows_per_program),),

@@ -1,5 +1,7 @@
 """Launches the products of linear layers."""
 
+from functools import cached_property
+
 import torch
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -13,6 +15,7 @@ from preheat.devices.cuda.tiling import (
     is_worth_unpacking,
     matmul_tiles,
     packed_tiles,
+    unpacking_bytes,
 )
 from preheat.devices.cuda.weights import CudaMatrix
 
@@ -27,6 +30,11 @@ class Projector:
         self._context = context
         most_split_tiles = MAX_SPLIT_TILES_PER_MULTIPROCESSOR * context.card.multiprocessors
         self._arrivals = context.zeros(most_split_tiles, dtype=torch.int32)
+
+    @cached_property
+    def _unpacked(self) -> Tensor:
+        """Every product that unpacks its matrix does so here. Tensors of their own would fragment a graph's memory."""
+        return self._context.empty(unpacking_bytes(self._context.card) // 2, dtype=torch.float16)
 
     def launch(
         self,
@@ -44,7 +52,7 @@ class Projector:
         if not rows:
             return result
         if matrix.packing and is_worth_unpacking(context.card, rows, outputs, inputs):
-            weights = context.empty(outputs, inputs, dtype=torch.float16)
+            weights = self._unpacked[: outputs * inputs].view(outputs, inputs)
             unpack(context, matrix, weights)
             matrix = CudaMatrix(weights, matrix.bias, matrix.gated)
 

@@ -81,24 +81,24 @@ MAX_SPLIT_TILES_PER_MULTIPROCESSOR = 8
 # A product of quantized weights takes the first of these that has its rows, or else the last. Beside each is how many
 # programs a multiprocessor should get, for which the inputs are split. The inputs are for 4-bit weights.
 _PACKED_TILES = (
-    (MatmulTiles(8, 64, 256, warps=2, stages=4), 4),
-    (MatmulTiles(16, 64, 256, warps=2, stages=3), 4),
+    (MatmulTiles(8, 64, 256, warps=2, stages=3), 6),
+    (MatmulTiles(16, 128, 128, warps=2, stages=4), 5),
     (MatmulTiles(32, 128, 128, warps=4, stages=4), 3),
-    (MatmulTiles(64, 128, 128, warps=4, stages=4), 2),
+    (MatmulTiles(64, 128, 128, warps=8, stages=4), 1),
     (MatmulTiles(128, 128, 128, warps=8, stages=3), 1),
 )
 _MAX_PACKED_SPLITS = 8
 _LEAST_BLOCKS_PER_SPLIT = 2
-_LEAST_UNPACKED_ROWS = 768
-MAX_UNPACKED_BYTES = 448 * MIB
-"""No matrix that is larger than this in float16 is unpacked for a product."""
+_LEAST_UNPACKED_ROWS = 640
+_MAX_UNPACKED_BYTES = 448 * MIB  # Gemma 4 31B's gate and up projection fit.
 
 MAX_UNGROUPED_ROWS = 8
 """Up to so many rows seldom have an expert in common, so each of them reads the weights of its own."""
 _UNGROUPED_TILES = MatmulTiles(8, 32, 256, warps=2, stages=4)
 # A grouped product takes the first of these that has twice an expert's average rows, or else the last.
 _GROUPED_TILES = (
-    MatmulTiles(16, 64, 256, warps=2, stages=3),
+    MatmulTiles(8, 64, 256, warps=2, stages=3),
+    MatmulTiles(16, 128, 128, warps=2, stages=4),
     MatmulTiles(32, 128, 128, warps=4, stages=3),
     MatmulTiles(64, 128, 128, warps=4, stages=3),
 )
@@ -138,9 +138,14 @@ def packed_tiles(card: Card, rows: int, outputs: int, inputs: int, weight_bits: 
     return tiles._replace(splits=max(min(wanted_splits, most_splits), 1))
 
 
+def unpacking_bytes(card: Card) -> int:
+    """Returns the size of the buffer into which matrices are unpacked. Slower tensor cores gain nothing from one."""
+    return _MAX_UNPACKED_BYTES if card.is_hopper else 0
+
+
 def is_worth_unpacking(card: Card, rows: int, outputs: int, inputs: int) -> bool:
     """Says whether to unpack a whole quantized matrix to float16 for one product, which can then use TMA."""
-    return card.is_hopper and rows >= _LEAST_UNPACKED_ROWS and 2 * outputs * inputs <= MAX_UNPACKED_BYTES
+    return rows >= _LEAST_UNPACKED_ROWS and 2 * outputs * inputs <= unpacking_bytes(card)
 
 
 def expert_tiles(card: Card, rows: int, rows_per_expert: float, weight_bits: int) -> MatmulTiles:

@@ -9,14 +9,13 @@ import torch
 
 from preheat.devices.base import MatrixWeights, Weights
 from preheat.devices.cuda.context import Context, Tensor
-from preheat.devices.cuda.kernels.packed import CHUNK_WORDS, PLANE_INPUTS
+from preheat.devices.cuda.kernels.packed import DIVISORS, PLANE_INPUTS, RUN_WORDS
 from preheat.devices.quantized import CodeFormat, QuantizedWeights
 from preheat.errors import DeviceError
 
 _TMA_ALIGNMENT = 8  # TMA needs rows that start every 16 bytes.
 _SLAB_WEIGHTS = 1 << 25  # So many weights are uploaded and rearranged at a time.
-_SCALE_BITS = 7  # Stored scales are under 2^7, so that float16 holds their product with any code.
-_FP8_FACTOR = 256  # The kernels decode an fp8 code to its value over this.
+_SCALE_BITS = 15  # Stored scales are at most 2^15, so that float16 holds their product with any decoded code.
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +116,7 @@ def _load_codes(context: Context, weights: QuantizedWeights, places: Tensor) -> 
     codes_per_byte = 2 if weights.format == "int4" else 1
     chunk_inputs = 2 * codes_per_byte * PLANE_INPUTS.value
     chunks = math.ceil(inputs / chunk_inputs)
-    words = context.empty(chunks, outputs, CHUNK_WORDS.value, dtype=torch.int32)
+    words = context.empty(2 * chunks, outputs, RUN_WORDS.value, dtype=torch.int32)
     for slab in _slabs(outputs, inputs):
         codes = load_weights(context, weights.codes[slab])
         if weights.format == "int4":
@@ -126,7 +125,8 @@ def _load_codes(context: Context, weights: QuantizedWeights, places: Tensor) -> 
         planes = codes.view(-1, chunks, 2, codes_per_byte, PLANE_INPUTS.value)
         # These are the low bytes of a chunk's half words, and then the high ones.
         packed = planes[:, :, :, 0] | planes[:, :, :, 1] << 4 if weights.format == "int4" else planes[:, :, :, 0]
-        words[:, places[slab]] = packed.permute(1, 0, 3, 2).flatten(2).contiguous().view(torch.int32)
+        runs = packed.transpose(2, 3).contiguous().view(len(codes), 2 * chunks, -1).view(torch.int32)
+        words[:, places[slab]] = runs.transpose(0, 1)
     return words
 
 
@@ -137,10 +137,11 @@ def _load_packing(context: Context, weights: QuantizedWeights, places: Tensor) -
         raise DeviceError(f"a quantized layer has a scale of {largest}, so its checkpoint is damaged")
     unit = 2.0 ** (math.frexp(largest)[1] - _SCALE_BITS)
     scales = _moved(scales.float().div_(unit).half(), places).T.contiguous()
-    zeros = None if weights.zeros is None else _moved(load_weights(context, weights.zeros), places).T.contiguous()
-    return Packing(
-        weights.format, weights.shape[1], scales, zeros, unit * (_FP8_FACTOR if weights.format == "fp8" else 1)
-    )
+    divisor = DIVISORS[weights.format]
+    zeros = None
+    if weights.zeros is not None:
+        zeros = _moved(load_weights(context, weights.zeros), places).T.contiguous().half().div_(divisor)
+    return Packing(weights.format, weights.shape[1], scales, zeros, unit * divisor)
 
 
 def _slabs(outputs: int, inputs: int) -> Iterator[slice]:

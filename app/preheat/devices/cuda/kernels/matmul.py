@@ -140,7 +140,11 @@ def sum_products(
     """
     BLOCKS: tl.constexpr = (inputs + INPUTS - 1) // INPUTS
     sums = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
-    for block in range(split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS):
+    first_block = split * BLOCKS // SPLITS
+    end_block = (split + 1) * BLOCKS // SPLITS
+    if 1 < SPLITS and SPLITS <= BLOCKS:
+        tl.assume(first_block < end_block)  # If the loop might be skipped, ptxas has Hopper wait for each product.
+    for block in range(first_block, end_block):
         index = block * INPUTS + tl.arange(0, INPUTS)[None, :]
         is_in_x = row_exists[:, None]
         if inputs % INPUTS:

@@ -6,11 +6,18 @@ codes, and two for 8-bit ones. Each half of a word has one code of every plane, 
     word i of a 4-bit chunk, from bit 0    2i  2i+32  2i+64  2i+96 | 2i+1  2i+33  2i+65  2i+97
 
 One mask thus picks out two neighbouring inputs, which is what a register holds for the tensor cores, and no code has to
-move between threads. The same chunk of all outputs lies together, so that a tile is a few long runs of memory:
+move between threads. A chunk is stored as two runs of 8 words. The same run of all outputs lies together, so that a
+tile is a few long stretches of memory:
 
-    codes   [chunks, outputs, 16] int32
-    scales  [groups, outputs] float16, in multiples of the matrix's `scale_unit`
-    zeros   [groups, outputs] uint8, or None
+    codes   [runs, outputs, RUN_WORDS] int32
+    scales  [groups, outputs] float16
+    zeros   [groups, outputs] float16, decoded as the codes are; or None
+
+A weight is `(decoded code - zero) * scale`, times the one `scale_unit` of the matrix.
+
+Triton unpacks in the tensor cores' own layout only if all that lies between the loads and the product is arithmetic on
+single elements, and changes of shape. `tl.fma`, or zero points loaded as bytes, can make it take a detour through
+shared memory. tests/devices/test_cuda_cards.py watches for that.
 """
 
 import triton
@@ -19,13 +26,16 @@ import triton.language as tl
 from preheat.devices.cuda.kernels.common import store_rounded, wait_for_inputs
 from preheat.devices.cuda.kernels.rows import load_indices
 
-CHUNK_WORDS = tl.constexpr(16)
+RUN_WORDS = tl.constexpr(8)
 PLANE_INPUTS = tl.constexpr(32)
+_INTEGER_DIVISOR = tl.constexpr(512)
+DIVISORS = {"int4": _INTEGER_DIVISOR.value, "int8": _INTEGER_DIVISOR.value, "fp8": 256}
+"""Decoding leaves a code's value divided by this, for which `scale_unit` makes up."""
 
 
 @triton.jit
 def _as_float16(words: tl.tensor) -> tl.tensor:
-    """Reads [outputs, chunks, CHUNK_WORDS] words as the [outputs, chunks, PLANE_INPUTS] numbers in their halves."""
+    """Reads [outputs, chunks, 16] words as the [outputs, chunks, PLANE_INPUTS] numbers in their halves."""
     halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
     return tl.reshape(halves, (words.shape[0], words.shape[1], PLANE_INPUTS)).to(tl.float16, bitcast=True)
 
@@ -37,27 +47,28 @@ def _fp8_plane(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode(words: tl.tensor, zeros: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Returns `code - zero` in float16, exactly, in the shape [outputs, chunks, planes, PLANE_INPUTS].
+def _integer_plane(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """Returns a 512th of the code that MASK picks out of each half.
 
-    Conversions from integers are slow. So a code is put into the mantissa of 1024 (0x6400), whose bit 0 counts 1, or of
-    64 (0x5400), whose bit 4 does. That number is then subtracted together with the zero point.
+    Conversions from integers are slow, and none is needed: read as a float16, an integer under 1024 is that many times
+    2^-24. The factor also makes up for where in its byte the code lies, which saves a shift.
     """
+    LOWEST_BIT: tl.constexpr = MASK & -MASK
+    return _as_float16(words & (MASK * 0x10001)) * (2.0**24 / _INTEGER_DIVISOR / LOWEST_BIT)
+
+
+@triton.jit
+def _decode(words: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Returns the codes over the format's DIVISORS, exactly, as [outputs, chunks, planes, PLANE_INPUTS] float16."""
     if FORMAT == "fp8":
-        return tl.permute(tl.join(_fp8_plane(words << 8), _fp8_plane(words)), (0, 1, 3, 2))
+        planes = tl.join(_fp8_plane(words << 8), _fp8_plane(words))
     elif FORMAT == "int8":
-        low = _as_float16(words & 0x00FF00FF | 0x64006400)
-        high = _as_float16((words >> 8) & 0x00FF00FF | 0x64006400)
-        return tl.permute(tl.join(low, high), (0, 1, 3, 2)) - (zeros + 1024)
+        planes = tl.join(_integer_plane(words, 0xFF), _integer_plane(words >> 8, 0xFF))
     else:
-        first = _as_float16(words & 0x000F000F | 0x64006400)
-        second = _as_float16(words & 0x00F000F0 | 0x54005400)
-        third = _as_float16((words >> 8) & 0x000F000F | 0x64006400)
-        fourth = _as_float16((words >> 8) & 0x00F000F0 | 0x54005400)
-        planes = tl.join(tl.join(first, third), tl.join(second, fourth))
-        planes = tl.permute(tl.reshape(planes, (words.shape[0], words.shape[1], PLANE_INPUTS, 4)), (0, 1, 3, 2))
-        offsets = tl.where(tl.arange(0, 4) % 2 == 0, 1024, 64).to(tl.float16)
-        return planes - (zeros + offsets[None, None, :, None])
+        even = tl.join(_integer_plane(words, 0x0F), _integer_plane(words >> 8, 0x0F))
+        odd = tl.join(_integer_plane(words, 0xF0), _integer_plane(words >> 8, 0xF0))
+        planes = tl.reshape(tl.join(even, odd), (words.shape[0], words.shape[1], PLANE_INPUTS, 4))
+    return tl.permute(planes, (0, 1, 3, 2))
 
 
 @triton.jit
@@ -80,25 +91,27 @@ def load_packed(
     PLANES: tl.constexpr = 4 if FORMAT == "int4" else 2
     CHUNKS: tl.constexpr = INPUTS // (PLANES * PLANE_INPUTS)
 
-    word = tl.arange(0, CHUNKS * CHUNK_WORDS)[None, :]
-    within_block = (word // CHUNK_WORDS * outputs + output[:, None]) * CHUNK_WORDS + word % CHUNK_WORDS
+    # Shared memory gets the shape of this load. With short runs, the threads of a warp then read from different banks.
+    run = block * (2 * CHUNKS) + tl.arange(0, 2 * CHUNKS)[:, None, None]
     plane = block * (CHUNKS * PLANES) + tl.arange(0, CHUNKS * PLANES)[None, :]
-    group_at = plane // (GROUP_SIZE // PLANE_INPUTS) * outputs + output[:, None]
-    word_exists = output_exists[:, None]
+    word_exists = output_exists[None, :, None]
     plane_exists = output_exists[:, None]
     if inputs % INPUTS:
-        word_exists &= (block * CHUNKS + word // CHUNK_WORDS) * (PLANES * PLANE_INPUTS) < inputs
+        word_exists &= run // 2 * (PLANES * PLANE_INPUTS) < inputs
         plane_exists &= plane * PLANE_INPUTS < inputs
 
-    block_codes = codes + tl.cast(block, tl.int64) * (CHUNKS * outputs * CHUNK_WORDS)
-    words = tl.reshape(tl.load(block_codes + within_block, word_exists, 0), (OUTPUTS, CHUNKS, CHUNK_WORDS))
+    word_at = (run * outputs + output[None, :, None]) * RUN_WORDS + tl.arange(0, RUN_WORDS)[None, None, :]
+    words = tl.reshape(
+        tl.permute(tl.load(codes + word_at, word_exists, 0), (1, 0, 2)), (OUTPUTS, CHUNKS, 2 * RUN_WORDS)
+    )
+    group_at = plane // (GROUP_SIZE // PLANE_INPUTS) * outputs + output[:, None]
     plane_scales = tl.reshape(tl.load(scales + group_at, plane_exists, 0.0), (OUTPUTS, CHUNKS, PLANES, 1))
-    if zeros is None:
-        plane_zeros = tl.full((1, 1, 1, 1), 8 if FORMAT == "int4" else 128, tl.float16)
-    else:
-        plane_zeros = tl.reshape(tl.load(zeros + group_at, plane_exists, 0), (OUTPUTS, CHUNKS, PLANES, 1))
-        plane_zeros = plane_zeros.to(tl.float16)
-    weights = _decode(words, plane_zeros, FORMAT).to(dtype) * plane_scales.to(dtype)
+    steps = _decode(words, FORMAT)
+    if zeros is not None:
+        steps -= tl.reshape(tl.load(zeros + group_at, plane_exists, 0.0), (OUTPUTS, CHUNKS, PLANES, 1))
+    elif FORMAT != "fp8":
+        steps -= (8 if FORMAT == "int4" else 128) / _INTEGER_DIVISOR
+    weights = steps.to(dtype) * plane_scales.to(dtype)
     return tl.reshape(weights, (OUTPUTS, INPUTS))
 
 
