@@ -1,4 +1,4 @@
-"""Times the ways to cut the CUDA device's matrix products and attention into tiles, for devices/cuda/tiling.py.
+"""Times the ways to cut the CUDA device's kernels into tiles, for devices/cuda/tiling.py.
 
 For each case it prints the time of the present choice, of cuBLAS where that can do the same, and of the fastest tiles.
 """
@@ -18,14 +18,22 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.random_model import HEADS, KV_HEADS, SHAPES
+from preheat.devices.base import DeltaNetWeights, Norm
 from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.cuda.context import open_context
 from preheat.devices.cuda.device import CudaDevice
-from preheat.devices.cuda.tiling import AttentionTiles, MatmulTiles, attention_tiles, matmul_tiles
+from preheat.devices.cuda.tiling import (
+    AttentionTiles,
+    DeltaNetTiles,
+    MatmulTiles,
+    attention_tiles,
+    delta_net_tiles,
+    matmul_tiles,
+)
 from preheat.devices.cuda.weights import CudaMatrix
 from preheat.errors import DeviceError
 from preheat.kv_layout import pages_for
-from preheat.kv_spec import AttentionSpec, CacheSpec
+from preheat.kv_spec import AttentionSpec, CacheSpec, DeltaNetSpec
 from preheat.rope import Rope
 
 CONTEXT = 8192
@@ -99,22 +107,25 @@ class Attention(NamedTuple):
     tokens: int
     shared: bool
     """The sequences share their context, or else each has a quarter of its length."""
+    heads: int = HEADS
+    kv_heads: int = KV_HEADS
 
     def chosen(self) -> AttentionTiles:
         return attention_tiles(device().context.card, self._queries, self.head_size)
 
     @property
     def _queries(self) -> int:
-        return self.sequences * self.tokens * HEADS // KV_HEADS
+        return self.sequences * self.tokens * self.heads // self.kv_heads
 
     def candidates(self) -> Iterator[AttentionTiles]:
         heights = [(16, 4)] if self._queries <= 16 else [(64, 4), (128, 4), (128, 8)]
         for (queries, warps), keys, programs in product(heights, [32, 64, 128], [1, 2, 3]):
             if programs * warps <= 16 and programs * keys * self.head_size <= 16384:
-                yield AttentionTiles(queries, keys, warps, 3, programs)
+                for stages in [2, 3] if self.head_size > 128 else [3]:
+                    yield AttentionTiles(queries, keys, warps, stages, programs)
 
     def launches(self, tiles: AttentionTiles) -> Launches:
-        spec = AttentionSpec(HEADS, KV_HEADS, self.head_size, rope=Rope())
+        spec = AttentionSpec(self.heads, self.kv_heads, self.head_size, rope=Rope())
         start = CONTEXT if self.shared else CONTEXT // 4
         if self.tokens > 64:
             start = (CONTEXT - self.tokens) // 2  # as in the average chunk of a prompt
@@ -131,7 +142,47 @@ class Attention(NamedTuple):
         return [lambda layer=layer: step.attention(qkv, layer) for layer in range(ATTENTION_LAYERS)]
 
 
-def cases(arguments: argparse.Namespace) -> Iterator[Product | Attention]:
+class Recurrence(NamedTuple):
+    """One DeltaNet layer of Qwen3.5-27B, for sequences that each have so many new tokens."""
+
+    sequences: int
+    tokens: int
+
+    def chosen(self) -> DeltaNetTiles:
+        return delta_net_tiles(device().context.card)
+
+    def candidates(self) -> Iterator[DeltaNetTiles]:
+        chosen = self.chosen()
+        if self.tokens == 1:
+            for warps, registers in [(4, 255), (8, 128), (8, 255), (16, 64), (16, 128)]:
+                yield chosen._replace(token_warps=warps, token_registers=registers)
+        else:
+            yield chosen._replace(solve_warps=8)
+            for (values, warps), stages in product([(16, 4), (32, 4), (64, 4), (128, 8)], [2, 3]):
+                yield chosen._replace(scan_values=values, scan_warps=warps, scan_stages=stages)
+
+    def launches(self, tiles: DeltaNetTiles) -> Launches:
+        spec = DeltaNetSpec(taps=4, key_heads=16, value_heads=48, key_size=128, value_size=128)
+        layers = max(ROTATED_BYTES // (self.sequences * spec.state_bytes), 2)
+        with patch("preheat.devices.cuda.delta_net.delta_net_tiles", lambda _: tiles):
+            store = device().store(CacheSpec((*[spec] * layers, AttentionSpec(1, 1, 16))), 1, self.sequences)
+        chunk = SequenceChunk([0] * self.tokens, 0, [0] * pages_for(self.tokens), False)
+        step = store.begin_step(Batch([chunk._replace(state_index=index) for index in range(self.sequences)]))
+        inputs = random_halves(self.sequences * self.tokens, spec.convolved_width + spec.value_width).float()
+        gates = random_halves(len(inputs), 2 * spec.value_heads).float()
+        taps, decay = random_halves(spec.taps, spec.convolved_width), random_halves(2, spec.value_heads).abs()
+        weights = DeltaNetWeights(taps.float(), decay.float(), Norm(random_halves(spec.value_size).float(), 1e-6))
+        return [lambda layer=layer: step.delta_net(inputs, gates, layer, weights) for layer in range(layers)]
+
+
+Case = Product | Attention | Recurrence
+
+
+def cases(arguments: argparse.Namespace) -> Iterator[Case]:
+    if arguments.hybrid:
+        for sequences, tokens in [(1, 1), (8, 1), (1, 64), (1, 2048)]:
+            yield Recurrence(sequences, tokens)
+            yield Attention(256, sequences, tokens, shared=True, heads=24, kv_heads=4)
     for name in arguments.shapes:
         _, width, mlp_width = SHAPES[name]
         layers = {
@@ -147,7 +198,7 @@ def cases(arguments: argparse.Namespace) -> Iterator[Product | Attention]:
                 yield Attention(width // HEADS, *batch)
 
 
-def compile_ahead(case: Product | Attention, tiles: MatmulTiles | AttentionTiles) -> None:
+def compile_ahead(case: Case, tiles: MatmulTiles | AttentionTiles | DeltaNetTiles) -> None:
     """Fills Triton's cache on disk, in one of many processes."""
     with suppress(DeviceError):
         case.launches(tiles)[0]()
@@ -176,16 +227,19 @@ def microseconds(launches: Launches) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"])
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["1b", "8b"])
     parser.add_argument("--rows", nargs="*", type=int, default=[8, 64, 128, 256, 512, 2048])
     parser.add_argument("--no-attention", action="store_true")
+    parser.add_argument("--hybrid", action="store_true", help="time Qwen3.5-27B's DeltaNet and attention too")
     parser.add_argument("--json", type=Path, help="a file for every time")
     arguments = parser.parse_args()
 
     trials = {case: list(dict.fromkeys([case.chosen(), *case.candidates()])) for case in cases(arguments)}
     kernels = {}
     for case, candidates in trials.items():
-        compiled_in = case._replace(rows=0) if isinstance(case, Product) else case.head_size
+        compiled_in = case._replace(rows=0) if isinstance(case, Product) else case
+        if isinstance(case, Attention):
+            compiled_in = case._replace(sequences=0, tokens=0, shared=False)
         kernels |= {(compiled_in, tiles): (case, tiles) for tiles in candidates}
     print(f"Compiling {len(kernels)} kernels", flush=True)
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 14)) as pool:

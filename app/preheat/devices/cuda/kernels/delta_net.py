@@ -5,7 +5,7 @@ The kernels have these arguments in common:
     inputs   [rows, convolved width + HEADS * VALUE_SIZE]: queries, keys, values and output gates
     gates    [rows, 2, HEADS]: `b` and `a`
     decay    [2, HEADS]: `rate` and `bias`
-    mixed    [rows, convolved width], float16 for blocks: queries and keys of length 1, and values, after the convolution
+    mixed    [rows, convolved width], float16 for blocks: queries and keys of length 1, and values, all convolved
     states   float32, STATE_STRIDE apart: a rolling buffer [TAPS - 1, convolved width], and the memories
              [HEADS, KEY_SIZE, VALUE_SIZE]
     chunks   a list in the plan: its length, and then each chunk's first row, number of rows and state index

@@ -142,7 +142,7 @@ def sum_products(
     sums = tl.zeros((output.shape[0], row.shape[0]), tl.float32)
     first_block = split * BLOCKS // SPLITS
     end_block = (split + 1) * BLOCKS // SPLITS
-    if 1 < SPLITS and SPLITS <= BLOCKS:
+    if SPLITS > 1 and SPLITS <= BLOCKS:
         tl.assume(first_block < end_block)  # If the loop might be skipped, ptxas has Hopper wait for each product.
     for block in range(first_block, end_block):
         index = block * INPUTS + tl.arange(0, INPUTS)[None, :]
