@@ -25,3 +25,5 @@ def test_every_kernel_compiles_and_fits(triton, architecture):
     expected = KERNELS if architecture == 90 else KERNELS - {"matmul_with_tma"}
     assert {binary["kernel"] for binary in compiled} == expected
     assert [binary for binary in compiled if binary["spare_shared_memory"] < 0] == []
+    # Quantized weights are much slower if they do not go from registers straight to the tensor cores.
+    assert [binary for binary in compiled if binary["constants"].get("FORMAT") and binary["stages_operand"]] == []

@@ -12,13 +12,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from preheat.devices.base import DeltaNetWeights, Norm
+from preheat.devices.base import DeltaNetWeights, Norm, Routing
 from preheat.devices.batch import Batch, SamplingStep, SequenceChunk
 from preheat.devices.cuda.context import Card, Context, InterpretedContext
 from preheat.devices.cuda.device import GRAPH_ROWS, CudaDevice
+from preheat.devices.cuda.experts import CudaExperts
+from preheat.devices.cuda.linear import unpack
 from preheat.devices.cuda.sampling import CudaSampler
 from preheat.devices.cuda.tiling import attention_tiles, matmul_tiles
-from preheat.devices.cuda.weights import CudaMatrix
+from preheat.devices.cuda.weights import CudaMatrix, Packing
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
 from preheat.rope import Rope
 
@@ -65,6 +67,8 @@ class CompilingContext(InterpretedContext):
             self.compiled.add(binary.hash)
             spare_bytes = SHARED_MEMORY[self.card.capability] - binary.metadata.shared
             line = {"kernel": kernel.__name__, "spare_shared_memory": spare_bytes, "constants": constants}
+            # Triton has put a computed operand of a product into shared memory.
+            line["stages_operand"] = "ttg.local_alloc %" in binary.asm["ttgir"]
             print(json.dumps(line), flush=True)
 
 
@@ -81,6 +85,32 @@ def launch_products(device):
         weights = context.empty(outputs, inputs, dtype=torch.float16)
         device.linear(x, CudaMatrix(weights, None, gated=True), activation="silu")
         device.linear(x, CudaMatrix(weights, context.empty(outputs), False), residual=context.empty(rows, outputs))
+
+
+def empty_packed_matrix(context, outputs, inputs, code_format, group_size, *, has_zeros=False, gated=False):
+    codes = context.empty(inputs // (64 if code_format == "int4" else 32), outputs, 8, dtype=torch.int32)
+    scales = context.empty(inputs // group_size, outputs, dtype=torch.float16)
+    return CudaMatrix(codes, None, gated, Packing(code_format, inputs, scales, scales if has_zeros else None, 0.5))
+
+
+def launch_quantized_products(device):
+    """Launches Qwen3.5-27B's down projection with the smallest tiles, and with those that take most shared memory."""
+    context = device.context
+    for rows, *scheme in [(1, "fp8", 128), (64, "int4", 32), (128, "int4", 128)]:
+        matrix = empty_packed_matrix(context, 5120, 17408, *scheme, has_zeros=rows > 1)
+        device.linear(context.empty(rows, 17408, dtype=torch.float16), matrix, residual=context.empty(rows, 5120))
+    unpack(context, matrix, context.empty(5120, 17408, dtype=torch.float16))
+
+
+def launch_experts(device):
+    """Launches a layer of Qwen3-30B-A3B, with one matrix quantized and one not."""
+    context = device.context
+    gate_and_up = empty_packed_matrix(context, 128 * 1536, 2048, "int8", 128, gated=True)
+    down = CudaMatrix(context.empty(128 * 2048, 768, dtype=torch.float16), None, False)
+    experts = CudaExperts.of(context, gate_and_up, down, 128)
+    for rows in (1, GRAPH_ROWS[-1]):
+        x = context.empty(rows, 2048)
+        device.mix_experts(x, context.empty(rows, 128), experts, Routing(8, renormalizes=True), x)
 
 
 def launch_attention(device):
@@ -129,6 +159,8 @@ if __name__ == "__main__":
     device = CudaDevice(CompilingContext(CARDS[architecture]))
     device.max_batch_tokens = GRAPH_ROWS[-1]
     launch_products(device)
+    launch_quantized_products(device)
+    launch_experts(device)
     launch_attention(device)
     launch_delta_net(device)
     launch_the_rest(device)
