@@ -1,5 +1,6 @@
 """An engine that tests step by hand, with replies that follow a script and keep their logits."""
 
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,10 @@ from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.scheduler import Scheduler
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.cache import PrefixCache
+from preheat.cache import CostModel, PrefixCache, SnapshotFolder
 from preheat.cache.context import CacheContext
+from preheat.cache.tiers.disk import DiskTier
+from preheat.cache.tiers.ram import RamTier
 from preheat.frontend.engine_request import SequenceFinished
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from tests.support.models import tiny
@@ -97,6 +100,24 @@ class EngineRig:
         sequence = self.submit(prompt, script, tenant)
         self.run()
         return sequence
+
+
+@contextmanager
+def rig_with_disk(family, device, folder, ram=0, **options):
+    """Yields an engine with a disk tier in `folder`, and with a RAM tier if `ram` gives it any bytes.
+
+    Whatever the tiers have is loaded, however the speeds of a tiny model and of the disk compare.
+    """
+    context = CacheContext()
+    tiers = [RamTier(context, ram)] if ram else []
+    tiers.append(DiskTier(context, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
+    cache = PrefixCache(context, tiers)
+    rig = EngineRig(family, device, cache=cache, **options)
+    rig.pool.cost_model = CostModel(fixed_noise=60)
+    try:
+        yield rig
+    finally:
+        cache.close()
 
 
 class Reference:

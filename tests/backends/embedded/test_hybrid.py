@@ -1,38 +1,19 @@
-"""The checkpoints of LFM2's recurrent state. test_logits.py has what it shares with the other families."""
+"""The checkpoints of LFM2's recurrent state. test_checkpoints.py has what it shares with other families."""
 
-import random
-import time
-from contextlib import contextmanager
 
-import numpy as np
 import pytest
 
-from preheat.cache import PrefixCache, SnapshotFolder
-from preheat.cache.context import CacheContext
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.folder import inspect, load
-from preheat.cache.tiers.disk import DiskTier
-from preheat.cache.tiers.ram import RamTier
 from preheat.devices import open_device
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
-from tests.support.engine import IDENTITY, EngineRig, Reference
+from tests.support.engine import EngineRig, Reference, rig_with_disk
 from tests.support.models import HYBRID, tiny
 from tests.support.server import Server, wait_until
 from tests.support.stores import Valkey
 
 REFERENCE = Reference(HYBRID)
 SYSTEM = {"role": "system", "content": words(300, "system")}
-
-
-@contextmanager
-def rig_with_disk(device, folder, ram=0, **options):
-    """Yields an engine with a disk tier in `folder`, and with a RAM tier if `ram` gives it any bytes."""
-    context = CacheContext()
-    tiers = [RamTier(context, ram)] if ram else []
-    tiers.append(DiskTier(context, 1 << 30, SnapshotFolder(folder), 1 << 30, {IDENTITY.tag}))
-    cache = PrefixCache(context, tiers)
-    yield EngineRig(HYBRID, device, cache=cache, **options)
-    cache.close()
 
 
 def cached_tokens(rig, prompt, reply=1, checkpoints=()):
@@ -89,16 +70,16 @@ def test_a_burst_shares_its_prefix_through_a_checkpoint(device):
 
 
 def test_checkpoints_outlive_a_restart_on_another_device(device, tmp_path):
-    with rig_with_disk(open_device("cpu"), tmp_path) as rig:
+    with rig_with_disk(HYBRID, open_device("cpu"), tmp_path) as rig:
         cached_tokens(rig, 127, reply=5, checkpoints=[41, 64])
     for prompt, expected in [(127, 127), (140, 131), (64, 41), (100, 64)]:
-        with rig_with_disk(device, tmp_path) as rig:
+        with rig_with_disk(HYBRID, device, tmp_path) as rig:
             assert cached_tokens(rig, prompt) == expected
 
 
 def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_one_before(tmp_path):
     device = open_device("cpu")
-    with rig_with_disk(device, tmp_path) as rig:
+    with rig_with_disk(HYBRID, device, tmp_path) as rig:
         cached_tokens(rig, 127, checkpoints=[41])
         buffers = rig.store.read_state(0, 0, 1 << 20)().tobytes()
     states = [path for path in tmp_path.glob("*/*.snapshot") if load(path).layout.dtype != "f16"]
@@ -108,38 +89,8 @@ def test_a_snapshot_file_has_the_raw_buffers_and_a_damaged_one_gives_way_to_the_
     assert [layer.TypeTag() for layer in layers] == [1, 1]
     assert b"".join(layer.KDataAsNumpy() for layer in layers) == buffers
     last.write_bytes(last.read_bytes()[:-1] + b"!")
-    with rig_with_disk(device, tmp_path) as rig:
+    with rig_with_disk(HYBRID, device, tmp_path) as rig:
         assert cached_tokens(rig, 127) == 41
-
-
-def test_random_traffic_on_tiny_budgets_gives_cold_logits_and_keeps_within_the_budgets(tmp_path):
-    rng = random.Random(0)
-    device = open_device("cpu")
-    with rig_with_disk(device, tmp_path, ram=30_000, pages=20, max_batch_tokens=32, states=8) as rig:
-        sequences = []
-        for _ in range(150):
-            prompt = []
-            for _ in range(rng.randint(1, 5)):
-                prompt += [rng.randrange(3)] * 13
-            sequence = rig.submit(prompt, [rng.randrange(3)] * rng.randint(1, 20), rng.choice("ab"))
-            sequences.append(sequence)
-            sequence.checkpoints.positions = set(range(13, len(prompt), 26))
-            for _ in range(rng.randrange(12)):
-                rig.engine.step()
-                time.sleep(0)
-            if rng.random() < 0.03:
-                rig.cache.purge("a")
-            assert all(tier.bytes <= tier.capacity_bytes for tier in rig.cache.usage().values())
-        rig.run()
-        assert sum(bool(sequence.prefilled.usage.cached) for sequence in sequences) > 50
-        rig.cache.purge(None)
-        assert [tier.bytes for tier in rig.cache.usage().values()] == [0, 0, 0]
-        assert rig.cache.context.index.size == 0
-    cold = EngineRig(HYBRID, device, pages=2000)
-    for number, sequence in enumerate(sequences):
-        prompt = sequence.tokens[: sequence.prompt_length]
-        expected = cold.answer(prompt, sequence.decoder.script, tenant=str(number)).decoder.logits
-        np.testing.assert_allclose(sequence.decoder.logits, expected, atol=0.02)
 
 
 def serve(*flags):

@@ -138,10 +138,10 @@ def test_a_checkpoint_at_the_replys_end_allows_for_the_step_too_many(eager_cpu, 
     assert_as_if_alone(second, family)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_traffic_in_a_tiny_pool_gets_the_tokens_that_it_would_alone(eager_cpu, seed):
+@pytest.mark.parametrize(("seed", "family"), list(enumerate(["qwen3"] * 6 + ["qwen3.5", "gemma4"])))
+def test_random_traffic_in_a_tiny_pool_gets_the_tokens_that_it_would_alone(eager_cpu, seed, family):
     rng = random.Random(seed)
-    rig = EngineRig("qwen3", eager_cpu, pages=9, max_batch_tokens=24, max_sequences=5)
+    rig = EngineRig(family, eager_cpu, pages=9, max_batch_tokens=24, max_sequences=5, states=6, window_pages=10)
     sequences = []
     for _ in range(30):
         earlier = (
@@ -157,7 +157,7 @@ def test_random_traffic_in_a_tiny_pool_gets_the_tokens_that_it_would_alone(eager
     assert rig.scheduler.preemptions
     for sequence in sequences:
         if not sequence.cancelled:
-            assert_as_if_alone(sequence)
+            assert_as_if_alone(sequence, family)
 
 
 @pytest.mark.parametrize("device", [CUDA], indirect=True)

@@ -198,8 +198,9 @@ class Engine:
             lease.commit(sequence.tokens, end, last_hidden_state.astype(_HIDDEN_STATE_DTYPE).tobytes())
         elif not chunk.wants_logits or end % PAGE_SIZE == 0:
             lease.commit(sequence.tokens, end)
-        if lease.state and (chunk.start < sequence.prompt_length or len(chunk.tokens) > 1):
-            self.scheduler.take_checkpoints(sequence, lease, chunk.start)
+        is_prefill = chunk.start < sequence.prompt_length or len(chunk.tokens) > 1
+        if is_prefill and self.scheduler.checkpointer:
+            self.scheduler.checkpointer.after_chunk(sequence, lease, chunk.start)
 
     def _append_tokens(self, results: dict[EngineSequence, ChunkResult]) -> dict[EngineSequence, _Ending]:
         """Gives each sequence its next token, and returns the endings of those that have finished or failed.

@@ -50,7 +50,7 @@ class OffloadPacer:
     def offload(self, step_seconds: float, *, device_has_work: bool = False) -> bool:
         """Takes a turn, and returns whether anything moved.
 
-        A turn moves one run of pages and one part of a checkpoint, more after a long step, and yet more when overdue.
+        A turn moves one run of pages and one part of a checkpoint, more after a long step, and yet more for late pages.
         """
         pool = self._pool
         moved = False
@@ -68,7 +68,7 @@ class OffloadPacer:
         """Returns how long this turn may go on after its first run, or None to skip it."""
         if self._is_needed:
             return _OVERDUE_TURN_SECONDS
-        if self._pool.offload_lag > _OVERDUE_SECONDS:
+        if self._pool.offload.lag > _OVERDUE_SECONDS:
             return max(step_seconds, _OVERDUE_TURN_SECONDS)
         if device_has_work:
             return step_seconds * _SHARE_OF_A_STEP_IN_FLIGHT

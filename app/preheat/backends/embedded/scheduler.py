@@ -9,7 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from preheat.backends.embedded.checkpoint_plan import step_cost_in_tokens
+from preheat.backends.embedded.checkpointer import Checkpointer
 from preheat.backends.embedded.chunking import MIN_CHUNK_TOKENS, Chunker, Schedule
 from preheat.backends.embedded.sequence import EngineSequence
 from preheat.backends.scheduling import Prefill, TenantTurns
@@ -27,14 +27,13 @@ class Scheduler:
         self.running: dict[EngineSequence, Lease | PendingLoad] = {}
         """These sequences hold pages. The oldest comes first."""
         self.chunker = Chunker(max_batch_tokens)
+        self.checkpointer = Checkpointer(pool.state_pool.kind, max_batch_tokens) if pool.state_pool else None
         self.preemptions = 0
         self.needs_offload = False
         """This is true if this step has left a sequence waiting until more has been offloaded."""
-        self._cache = cache
         self.is_recurrent = pool.state_pool is not None and not pool.state_pool.kind.can_rewind
         """This is true if steps overwrite some of the model's state, so that none can be undone or repeated."""
-        is_state_small = pool.state_pool is not None and pool.state_pool.kind.is_small
-        self._checkpoint_spacing = 0 if is_state_small else step_cost_in_tokens(max_batch_tokens)
+        self._cache = cache
         self._max_sequences = max_sequences
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
         self._exchanges: dict[EngineSequence, Exchange] = {}
@@ -76,24 +75,11 @@ class Scheduler:
         try:
             if isinstance(hold, Lease):
                 hold.commit(sequence.tokens, sequence.computed)
-                if checkpoint and hold.state:
-                    self._take_last_checkpoint(sequence, hold, has_ended=used)
+                if checkpoint and self.checkpointer:
+                    self.checkpointer.stop(sequence, hold, has_ended=used)
         finally:
             del self.running[sequence]
             hold.release(used=used, exchange=exchange)
-
-    def take_checkpoints(self, sequence: EngineSequence, lease: Lease, start: int) -> None:
-        """Takes the checkpoints that lie in the chunk which a sequence has just computed from `start` on."""
-        plan = sequence.checkpoints
-        end = sequence.computed
-        positions = plan.between(start, end)
-        if start < sequence.prompt_length <= end and sequence.prompt_length not in positions:
-            positions.append(sequence.prompt_length)  # This one serves only an exact repeat.
-        if self.is_recurrent:
-            positions = [position for position in positions if position == sequence.state_position]
-        for position in positions:
-            lease.commit(sequence.tokens, end)
-            lease.take_checkpoint(sequence.tokens, position, is_expendable=position not in plan.positions)
 
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
@@ -188,17 +174,6 @@ class Scheduler:
         if state_pool and isinstance(hold, Lease) and hold.state:
             return None if hold.state.grow(sequence.computed, sequence.length) else state_pool.blocks.in_use
         return None
-
-    def _take_last_checkpoint(self, sequence: EngineSequence, lease: Lease, *, has_ended: bool) -> None:
-        """Leaves a stopping sequence's state to the cache.
-
-        A step in flight has advanced recurrent state past the computed tokens, but only by tokens that are now known.
-        """
-        position = sequence.state_position if self.is_recurrent else sequence.computed
-        if position is not None and position <= len(sequence.tokens):
-            lease.commit(sequence.tokens, position)
-            lease.take_checkpoint(sequence.tokens, position, is_last=True)
-            lease.needed_positions = sequence.checkpoints.needed_positions(position, has_ended=has_ended)
 
     def _take_note_of_offload(self) -> bool:
         """Returns whether the state pool has, since the last call, refused blocks that offloading would free."""
@@ -304,15 +279,8 @@ class Scheduler:
         sequence.computed = hold.cached
         if isinstance(hold, Lease):
             sequence.count_hits(hold)
-            if hold.state:
-                sequence.state_position = hold.cached if self.is_recurrent else None
-                sequence.checkpoints.place(
-                    hold.cached,
-                    hold.lookup.known_tokens,
-                    self._checkpoint_spacing,
-                    has_free_cuts=not self.is_recurrent,
-                    max_position=sequence.write_options.max_cached_tokens,
-                )
+            if self.checkpointer:
+                self.checkpointer.start(sequence, hold)
         return True
 
     def _queue_of(self, sequence: EngineSequence) -> deque[EngineSequence]:

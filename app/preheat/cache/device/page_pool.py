@@ -127,10 +127,10 @@ class PagePool:
         return max(self.offload.lag, self.state_pool.offload.lag if self.state_pool else 0.0)
 
     def advance_offload(self, *, wait: bool = False, force: bool = False) -> bool:
-        """Does as `OffloadQueue.advance`, for a run of pages and for a part of a checkpoint."""
+        """Does as `OffloadQueue.advance`, and moves a part of a checkpoint too, for which it never waits."""
         moved = self.offload.advance(wait=wait, force=force)
         if self.state_pool:
-            moved |= self.state_pool.offload.advance(self.offload, wait=wait, force=force)
+            moved |= self.state_pool.offload.advance(self.offload, force=force)
         return moved
 
     def abandon_offload(self) -> None:

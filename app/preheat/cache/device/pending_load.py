@@ -28,8 +28,8 @@ class PendingLoad(PageHold):
         self.loaded: Counter[str] = Counter()
         """This counts the tokens that have arrived, by tier."""
         self._length = plan.length
-        self._last_loaded_page: Node | None = None
-        self._may_lack_hidden_state = pool.state_pool is not None and plan.length == prompt_length
+        self._needs_hidden_state = pool.state_pool is not None and plan.length == prompt_length
+        self._lacks_hidden_state = False
         self._checkpoint = self._reserve_checkpoint(plan)
         try:
             self._reserve(plan.on_device, prompt_length)
@@ -51,12 +51,7 @@ class PendingLoad(PageHold):
         It may if a tier has dropped pages that it could not read, or if the prompt's last page came without the hidden
         state that a checkpoint at its end needs.
         """
-        if self._reads.status == "done" and self._may_lack_hidden_state:
-            last_page = self._last_loaded_page
-            return last_page is not None and self._length - last_page.token_start not in (
-                last_page.last_hidden_states or {}
-            )
-        return self._reads.status == "pages lost"
+        return self._reads.status == "pages lost" or (self._reads.status == "done" and self._lacks_hidden_state)
 
     def advance(self) -> bool:
         """Puts the pages that have arrived on the device, for one turn. Returns whether there were any."""
@@ -122,10 +117,14 @@ class PendingLoad(PageHold):
                 return
             # The read's nodes may have left the index meanwhile, so the pages are published by their tokens.
             published = self._publish(b"".join([node.tokens for node in read.nodes]))
-            self._last_loaded_page = published[-1]
             for node, source in zip(published, read.nodes, strict=True):
                 if node is not source:
                     node.add_last_hidden_states(source.last_hidden_states)
+            if self._needs_hidden_state:
+                last_page = published[-1]
+                self._lacks_hidden_state = self._length - last_page.token_start not in (
+                    last_page.last_hidden_states or {}
+                )
         self.loaded[read.tier.name] += min(read.nodes[-1].token_end, self._length) - read.nodes[0].token_start
 
     def _hand_over(self, path: list[Node], *, used: bool) -> None:

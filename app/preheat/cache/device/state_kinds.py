@@ -90,12 +90,12 @@ class RecurrentStates(StateKind):
     MIN_BLOCKS = 2
     """One is for a sequence, and the other for the checkpoint from which it resumes."""
 
-    def __init__(self, store: StateStore, state_bytes: int, part_bytes: int = PART_BYTES) -> None:
+    def __init__(self, store: StateStore, state_bytes: int) -> None:
         self.store = store
         self.blocks = range(store.states)
         self.block_bytes = state_bytes
         self.max_running_blocks = store.states - max(store.states // _CHECKPOINT_SHARE, 1)
-        self.part_bytes = part_bytes
+        self.part_bytes = PART_BYTES
 
     def blocks_at(self, position: int) -> int:
         return 1
@@ -149,9 +149,7 @@ class SlidingWindows(StateKind):
     name = "pages of sliding windows"
     can_rewind = True
 
-    def __init__(
-        self, store: PageStore, page_bytes: int, layout: RowLayout, window: int, part_bytes: int = PART_BYTES
-    ) -> None:
+    def __init__(self, store: PageStore, page_bytes: int, layout: RowLayout, window: int) -> None:
         self.store = store
         self.blocks = range(1, store.pages)  # The first page stands in for those behind a window.
         self.block_bytes = page_bytes
@@ -163,7 +161,7 @@ class SlidingWindows(StateKind):
         self._window = window
         self._token_bytes = layout.token_bytes
         self._stored_page_bytes = PAGE_SIZE * layout.token_bytes
-        part_pages = min(max(part_bytes // self._stored_page_bytes, 1), layout.run_pages)
+        part_pages = min(max(PART_BYTES // self._stored_page_bytes, 1), layout.run_pages)
         self.part_bytes = part_pages * self._stored_page_bytes
 
     @staticmethod

@@ -48,7 +48,7 @@ class _Copy(NamedTuple):
 
 
 class CheckpointQueue:
-    """It works as an `OffloadQueue` does. While a checkpoint is queued, its pool must keep it or `discard` it."""
+    """It never makes its caller wait. While a checkpoint is queued, its pool must keep it or `discard` it."""
 
     def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], kind: StateKind) -> None:
         self._context = context
@@ -56,6 +56,7 @@ class CheckpointQueue:
         self._kind = kind
         self._jobs: dict[HeldCheckpoint, _Job] = {}  # The oldest comes first.
         self._copies: deque[_Copy] = deque()
+        self._waiting_since: float | None = None
 
     def __contains__(self, checkpoint: object) -> bool:
         return checkpoint in self._jobs
@@ -89,18 +90,25 @@ class CheckpointQueue:
             self._jobs.clear()
             self._copies.clear()
 
-    def advance(self, unsaved_pages: Container[Node], *, wait: bool, force: bool) -> bool:
+    def advance(self, unsaved_pages: Container[Node], *, force: bool) -> bool:
         """Starts to copy one more part, and writes the finished ones to the tiers. Returns whether anything moved.
 
         A tier takes a checkpoint only after the page that it follows, so it waits while that is in `unsaved_pages`.
+        With `force`, it does not hold parts back for a tier that is behind, and that tier may then drop them.
         """
-        is_behind = any(tier.is_behind for tier in self._tiers) and self.lag < MAX_TIER_WAIT_SECONDS
-        started = len(self._copies) < PARTS_AHEAD and (force or not is_behind) and self._start_part(unsaved_pages)
-        finished = False
-        while self._copies and (self._copies[0].page.done() or (wait and not finished)):
+        moved = len(self._copies) < PARTS_AHEAD and self._start_part(unsaved_pages)
+        while self._copies and self._copies[0].page.done() and (force or not self._should_wait_for_a_tier()):
             self._write_to_tiers(self._copies.popleft())
-            finished = True
-        return started or finished
+            moved = True
+        return moved
+
+    def _should_wait_for_a_tier(self) -> bool:
+        """Says whether a tier is behind, but has not stalled. A part that it dropped would spoil the checkpoint."""
+        if not any(tier.is_queue_half_full for tier in self._tiers):
+            self._waiting_since = None
+            return False
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return time.monotonic() - self._waiting_since < MAX_TIER_WAIT_SECONDS
 
     def _start_part(self, unsaved_pages: Container[Node]) -> bool:
         """Starts to copy the next part of the oldest checkpoint that is ready. Returns whether any was."""
@@ -120,7 +128,7 @@ class CheckpointQueue:
         return True
 
     def _write_to_tiers(self, copy: _Copy) -> None:
-        """Waits for a copy, and writes it unless its checkpoint was discarded meanwhile."""
+        """Writes a finished copy, unless its checkpoint was discarded meanwhile."""
         page = copy.page.result()
         with self._context.lock:
             if self._jobs.get(copy.checkpoint) is not copy.job:

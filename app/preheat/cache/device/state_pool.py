@@ -135,9 +135,9 @@ class StatePool:
     ) -> None:
         """Renews those of a prompt's checkpoints that serve the `needed` positions, and marks the expendable ones.
 
-        The deepest checkpoint that several conversations pass is needed too.
+        One at which several conversations part is needed too.
         """
-        needed = {*needed, next((each.position for each in checkpoints if _is_shared(each)), 0)}
+        needed = {*needed, *(checkpoint.position for checkpoint in checkpoints if _is_at_fork(checkpoint))}
         serving, expendable = rank_checkpoints(checkpoints, needed, token_bytes)
         for checkpoint in serving:
             first_part = checkpoint.parts[0]
@@ -208,6 +208,11 @@ class _Matching:
         return isinstance(node, Node) and self._test(node)
 
 
-def _is_shared(checkpoint: Checkpoint) -> bool:
+def _is_at_fork(checkpoint: Checkpoint) -> bool:
+    """Says whether several prompts go on differently from a checkpoint's page.
+
+    One conversation alone can do so in two ways: with its reply as it was generated, and as the template rewrites it.
+    """
     page = checkpoint.parts[0].parent
-    return bool(page and page.reuse and page.reuse.is_shared)
+    assert page
+    return len(page.children) > 2 and not page.children[2].is_checkpoint  # Labels are sorted after all pages.

@@ -61,6 +61,11 @@ class Tier(ABC, Generic[Location]):
         """Says whether pages should wait on the device until this tier's write queue has drained."""
         return False
 
+    @property
+    def is_queue_half_full(self) -> bool:
+        """Says whether checkpoints should wait, so that they leave the rest of the write queue to pages."""
+        return False
+
     def lacks(self, node: Node) -> bool:
         """Says whether the tier has neither this page nor a longer one that starts with the same tokens."""
         locations = self.table.locations

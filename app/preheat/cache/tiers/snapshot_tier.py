@@ -65,6 +65,10 @@ class SnapshotTier(Tier[Stored]):
     def is_queue_full(self) -> bool:
         return self._queued_bytes >= self._max_queued_bytes
 
+    @property
+    def is_queue_half_full(self) -> bool:
+        return 2 * self._queued_bytes >= self._max_queued_bytes
+
     def lacks(self, node: Node) -> bool:
         """Counts a page as lacking only if the tier could take it now, and its retention lets it leave memory."""
         return self.is_writable and node.retention is not None and node.retention.durable and super().lacks(node)
