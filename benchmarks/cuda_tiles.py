@@ -1,18 +1,19 @@
 """Times the ways to cut the CUDA device's kernels into tiles, for devices/cuda/tiling.py.
 
 For each case it prints the time of the present choice, of cuBLAS where that can do the same, and of the fastest tiles.
+benchmarks/cuda_weight_tiles.py does the same for quantized weights and for experts.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 from unittest.mock import patch
 
 import torch
@@ -50,7 +51,7 @@ def device() -> CudaDevice:
 
 def random_halves(*shape: int) -> torch.Tensor:
     """Returns random values, since a card multiplies zeros faster."""
-    return torch.randn(shape, device="cuda", dtype=torch.float16) * 0.05
+    return torch.randn(shape, device=device().context.location, dtype=torch.float16) * 0.05
 
 
 @cache
@@ -175,7 +176,16 @@ class Recurrence(NamedTuple):
         return [lambda layer=layer: step.delta_net(inputs, gates, layer, weights) for layer in range(layers)]
 
 
-Case = Product | Attention | Recurrence
+class Case(Protocol):
+    """One operation at one size. It is a named tuple, whose fields label its results."""
+
+    def __iter__(self) -> Iterator[object]: ...
+
+    def chosen(self) -> Any: ...
+
+    def candidates(self) -> Iterable[Any]: ...
+
+    def launches(self, tiles: Any) -> Launches: ...
 
 
 def cases(arguments: argparse.Namespace) -> Iterator[Case]:
@@ -212,6 +222,8 @@ def microseconds(launches: Launches) -> float:
     except DeviceError:
         return float("inf")
     context = device().context
+    if context.is_interpreted:
+        return 0.0
     replay = context.capture(lambda: [launch() for launch in launches * 2], context.new_graph_memory())
     times = []
     for _ in range(5):
@@ -225,25 +237,19 @@ def microseconds(launches: Launches) -> float:
     return sorted(times)[2]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["1b", "8b"])
-    parser.add_argument("--rows", nargs="*", type=int, default=[8, 64, 128, 256, 512, 2048])
-    parser.add_argument("--no-attention", action="store_true")
-    parser.add_argument("--hybrid", action="store_true", help="time Qwen3.5-27B's DeltaNet and attention too")
-    parser.add_argument("--json", type=Path, help="a file for every time")
-    arguments = parser.parse_args()
-
-    trials = {case: list(dict.fromkeys([case.chosen(), *case.candidates()])) for case in cases(arguments)}
+def sweep(all_cases: Iterable[Case], json_path: Path | None) -> None:
+    """Times each case with each of its tiles, and prints the fastest."""
+    trials = {case: list(dict.fromkeys([case.chosen(), *case.candidates()])) for case in all_cases}
     kernels = {}
     for case, candidates in trials.items():
-        compiled_in = case._replace(rows=0) if isinstance(case, Product) else case
+        compiled_in: object = case._replace(rows=0) if isinstance(case, Product) else case
         if isinstance(case, Attention):
             compiled_in = case._replace(sequences=0, tokens=0, shared=False)
         kernels |= {(compiled_in, tiles): (case, tiles) for tiles in candidates}
-    print(f"Compiling {len(kernels)} kernels", flush=True)
-    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 14)) as pool:
-        pool.starmap(compile_ahead, reversed(kernels.values()), chunksize=1)
+    if not device().context.is_interpreted:
+        print(f"Compiling {len(kernels)} kernels", flush=True)
+        with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, 14)) as pool:
+            pool.starmap(compile_ahead, reversed(kernels.values()), chunksize=1)
 
     results = {}
     for case, candidates in trials.items():
@@ -254,9 +260,20 @@ def main() -> None:
         fastest = sorted(times, key=times.__getitem__)[:3]
         print(line + "".join(f"; {tuple(map(int, tiles))} {times[tiles]:.1f}" for tiles in fastest), flush=True)
         results[str(tuple(case))] = [(*tiles, time) for tiles, time in times.items()]
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results))
+        if json_path:
+            json_path.write_text(json.dumps(results))
         torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["1b", "8b"])
+    parser.add_argument("--rows", nargs="*", type=int, default=[8, 64, 128, 256, 512, 2048])
+    parser.add_argument("--no-attention", action="store_true")
+    parser.add_argument("--hybrid", action="store_true", help="time Qwen3.5-27B's DeltaNet and attention too")
+    parser.add_argument("--json", type=Path, help="a file for every time")
+    arguments = parser.parse_args()
+    sweep(cases(arguments), arguments.json)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ class Mixture:
         context, experts, rows, top_k = self._context, self._experts, self._rows, self._routing.top_k
         groups = context.empty(experts.size, rows, dtype=torch.int32)
         group_sizes = context.empty(experts.size, dtype=torch.int32)
-        arguments = (self._chosen, groups, group_sizes, rows)
+        arguments: tuple[object, ...] = (self._chosen, groups, group_sizes, rows)
         context.launch(group_by_expert, (experts.size,), *arguments, TOP_K=top_k, CHOICES=_SCANNED_CHOICES, num_warps=8)
 
         width = x.shape[1]

@@ -1,7 +1,7 @@
 """Chooses how the matrix products and attention are cut into tiles on a card.
 
-`python -m benchmarks.cuda_tiles` times the alternatives. Cards other than Hopper get tiles that fit in 99 KiB of shared
-memory, which is the least that any supported card has.
+`python -m benchmarks.cuda_tiles` and `benchmarks.cuda_weight_tiles` time the alternatives. Cards other than Hopper get
+tiles that fit in 99 KiB of shared memory, which is the least that any supported card has.
 """
 
 from functools import lru_cache
@@ -132,7 +132,7 @@ def matmul_tiles(card: Card, rows: int, outputs: int, inputs: int) -> MatmulTile
 def packed_tiles(card: Card, rows: int, outputs: int, inputs: int, weight_bits: int) -> MatmulTiles:
     """Returns the tiles for a product of quantized weights."""
     tiles, programs = next((entry for entry in _PACKED_TILES if rows <= entry[0].rows), _PACKED_TILES[-1])
-    tiles = _for_bits(tiles, weight_bits)
+    tiles = for_weight_bits(card, tiles, weight_bits)
     wanted_splits = programs * card.multiprocessors // tiles.count_for(rows, outputs)
     most_splits = min(inputs // (_LEAST_BLOCKS_PER_SPLIT * tiles.inputs), _MAX_PACKED_SPLITS)
     return tiles._replace(splits=max(min(wanted_splits, most_splits), 1))
@@ -151,14 +151,19 @@ def is_worth_unpacking(card: Card, rows: int, outputs: int, inputs: int) -> bool
 def expert_tiles(card: Card, rows: int, rows_per_expert: float, weight_bits: int) -> MatmulTiles:
     """Returns the tiles for either product of a mixture, in which the average expert gets `rows_per_expert`."""
     if rows <= MAX_UNGROUPED_ROWS:
-        return _for_bits(_UNGROUPED_TILES, weight_bits)
+        return for_weight_bits(card, _UNGROUPED_TILES, weight_bits)
     tiles = next((tiles for tiles in _GROUPED_TILES if 2 * rows_per_expert <= tiles.rows), _GROUPED_TILES[-1])
-    return _for_bits(tiles, weight_bits)
+    return for_weight_bits(card, tiles, weight_bits)
 
 
-def _for_bits(tiles: MatmulTiles, weight_bits: int) -> MatmulTiles:
+def for_weight_bits(card: Card, tiles: MatmulTiles, weight_bits: int) -> MatmulTiles:
     """Adapts tiles for 4-bit weights to wider ones, of which fewer fit in shared memory."""
-    return tiles if weight_bits == 4 else tiles._replace(inputs=tiles.inputs // 2)
+    if weight_bits == 4:
+        return tiles
+    if weight_bits == 8 and tiles.warps == 8:
+        # Triton loads scales ahead of the arithmetic only if each thread has two of them to copy.
+        return tiles if card.is_hopper else tiles._replace(inputs=tiles.inputs // 2, warps=4)
+    return tiles._replace(inputs=tiles.inputs // 2)
 
 
 # By whether the card is a Hopper and by the padded head size, these are for up to 16 queries, up to 512, and more.
