@@ -30,8 +30,8 @@ def device_bytes(tensor: StoredTensor, device: AnyDevice, quantize: QuantizeChoi
     if tensor.name.endswith(_SCALES_AND_ZEROS):
         if not device.keeps_weights_packed:
             return 0
-        # A device has a byte for each zero point, where a file may have half of one.
-        return 2 * tensor.byte_count if tensor.name.endswith(("_zero_point", ".qzeros")) else tensor.byte_count
+        # A device has up to two bytes for each zero point, where a file may have half of one.
+        return 4 * tensor.byte_count if tensor.name.endswith(("_zero_point", ".qzeros")) else tensor.byte_count
     if tensor.dtype not in FLOAT_DTYPES:
         if device.keeps_weights_packed:
             return tensor.byte_count

@@ -43,7 +43,7 @@ class Scheme(NamedTuple):
 
     @property
     def bytes_per_weight(self) -> float:
-        return 0.5 + 3 / self.group_size if self.format == "int4" else 1 + 2 / self.group_size
+        return 0.5 + 4 / self.group_size if self.format == "int4" else 1 + 2 / self.group_size
 
 
 def choose_scheme(choice: QuantizeChoice, role: Role, inputs: int) -> Scheme | None:
