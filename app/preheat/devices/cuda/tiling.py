@@ -162,7 +162,7 @@ def for_weight_bits(card: Card, tiles: MatmulTiles, weight_bits: int) -> MatmulT
         return tiles
     if weight_bits == 8 and tiles.warps == 8:
         # Triton loads scales ahead of the arithmetic only if each thread has two of them to copy.
-        return tiles if card.is_hopper else tiles._replace(inputs=tiles.inputs // 2, warps=4)
+        return tiles if card.is_hopper else tiles._replace(rows=64, inputs=tiles.inputs // 2, warps=4)
     return tiles._replace(inputs=tiles.inputs // 2)
 
 
