@@ -5,7 +5,6 @@ The conversations are the three of `benchmarks.agents`. One server runs at a tim
 """
 
 import argparse
-import re
 import shlex
 import signal
 import sys
@@ -15,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-import gguf
-
 from benchmarks import agents
 from benchmarks.agents import AnyServer, Conversation, StartServer
 from benchmarks.devices import DEVICES, KV_ELEMENT_BYTES
@@ -25,7 +22,7 @@ from benchmarks.peer import exit_on_signal, hardware_name
 from benchmarks.results import PREHEAT, Run, ServerResult
 from benchmarks.rows import AGENT_ROWS
 from preheat.backends.embedded.models import describe_model
-from preheat.backends.embedded.weights.files import TensorFiles, weight_files
+from preheat.backends.embedded.weights.files import weight_files
 from preheat.kv_layout import pages_for
 from preheat.utils.hub import read_json
 from preheat.utils.units import format_size, parse_size
@@ -166,20 +163,6 @@ def _checkpoint_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in weight_files(folder))
 
 
-def _describe_checkpoint(folder: Path) -> str:
-    tensors = TensorFiles(folder, weight_files(folder)).tensors.values()
-    ends = {tensor.name: tensor.byte_count for tensor in tensors if re.search("embed_tokens|lm_head", tensor.name)}
-    sizes = ", ".join(f"{name} {format_size(size)}" for name, size in ends.items())
-    return f"The checkpoint takes {format_size(_checkpoint_bytes(folder))}, with {sizes}."
-
-
-def _describe_gguf(path: Path) -> str:
-    """Gives the sizes of the embedding and the head too, since the head is a good part of what a decode step reads."""
-    ends = [tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name in ("token_embd.weight", "output.weight")]
-    sizes = ", ".join(f"{tensor.name} {format_size(tensor.n_bytes)} in {tensor.tensor_type.name}" for tensor in ends)
-    return f"The GGUF takes {format_size(path.stat().st_size)}, with {sizes}."
-
-
 def _size_cell(size: int | None) -> str:
     return "not measured" if size is None else format_size(size)
 
@@ -223,10 +206,10 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, exit_on_signal)
     comparison = Comparison(arguments)
-    print(_describe_checkpoint(arguments.model))
+    print(f"The checkpoint's weights take {format_size(_checkpoint_bytes(arguments.model))}.")
     try:
         if arguments.gguf:
-            print(_describe_gguf(arguments.gguf))
+            print(f"The GGUF takes {format_size(arguments.gguf.stat().st_size)}.")
             for flags, rows in (dict.fromkeys(arguments.llama_flags, AGENT_ROWS) or _PEER_FLAGS).items():
                 if chosen_rows := set(rows) & set(arguments.rows):
                     comparison.measure_peer(flags, chosen_rows)

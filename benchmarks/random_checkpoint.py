@@ -27,7 +27,8 @@ from preheat.utils.units import format_size
 _GROUP_SIZE = 128
 _CODES_PER_WORD = 8
 _CODE_DEVIATION = 2.6  # The largest weight of a normal group, whose code is 7, lies about 2.7 deviations out.
-_UNWANTED_GAIN = 0.05  # This is not 0, since a head may be the embedding too.
+# With this much, no token but a word comes first. It is no less, since a head may be the embedding too.
+_UNWANTED_GAIN = 0.5
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint, tokenizer: Path, template: str | None) -> None:
@@ -87,7 +88,7 @@ def _unquantized(name: str, spec: TensorSpec) -> dict[str, Weights]:
 
 
 def _head(name: str, spec: TensorSpec, is_word: NDArray[np.bool_]) -> dict[str, Weights]:
-    """Gives only whole words large logits, so that a greedy reply is text and never ends."""
+    """Gives whole words the largest logits, so that a greedy reply is text and never ends."""
     [head] = _unquantized(name, spec._replace(deviation=spec.deviation * _UNWANTED_GAIN)).values()
     [words] = _unquantized(name, spec._replace(shape=(np.count_nonzero(is_word), spec.shape[1]))).values()
     head[is_word] = words

@@ -154,7 +154,9 @@ def gemma4(sizes: Config, layers: int | None) -> Checkpoint:
         tensors |= _norms(width, _GEMMA_OUTPUT_GAIN, "post_attention_layernorm", "post_feedforward_layernorm")
         return tensors | {"layer_scalar": TensorSpec((1,), 0.02, mean=1)}
 
-    body = _layers(layers, layer) | _norms(width, 1, "norm") | _head("embed_tokens", parsed.vocab_size, width)
+    # The head is the embedding, so with gains of one sign a token would only ever be followed by itself.
+    final_norm = {"norm.weight": TensorSpec((width,), 1.0)}
+    body = _layers(layers, layer) | final_norm | _head("embed_tokens", parsed.vocab_size, width)
     return Checkpoint(config, _under("model.language_model", body), GEMMA_MARKERS)
 
 

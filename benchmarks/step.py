@@ -10,7 +10,10 @@ import time
 import timeit
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
+
+import numpy as np
 
 from benchmarks.bare_model import LAYERS_HELP, BareModel, open_weights
 from benchmarks.devices import DEVICES
@@ -30,7 +33,7 @@ KERNEL_KINDS = {
     EXPERTS: "expert|route|choice|grouped",
     DELTA_NET: "delta|convolve_heads|roll_buffers|scan_|solve_|gate_blocks",
     ATTENTION: "attend|attention|merge_splits|_cache",
-    PRODUCTS: "matmul|matvec|unpack|finish|gemm|nvjet",
+    PRODUCTS: "matmul|matvec|unpack|finish",
     "other": "",
 }
 
@@ -38,12 +41,24 @@ KERNEL_KINDS = {
 def kernel_milliseconds(context: Context, launches: Sequence[Launch]) -> dict[str, float]:
     """Returns each kernel's time on the GPU, measured by running its launches again by themselves."""
     by_kernel: dict[str, list[Launch]] = {}
-    for launch in launches:
-        by_kernel.setdefault(launch.pipeline.label, []).append(launch)
+    for name, launch in zip(_kernel_names(launches), launches, strict=True):
+        by_kernel.setdefault(name, []).append(launch)
     return {
         name: seconds_on_gpu(context, kernel_launches * KERNEL_REPEATS) * 1000 / KERNEL_REPEATS
         for name, kernel_launches in by_kernel.items()
     }
+
+
+def _kernel_names(launches: Sequence[Launch]) -> list[str]:
+    """Names each launch's kernel. Experts use the other products' shaders, and are known by their place."""
+    names = [launch.pipeline.label for launch in launches]
+    is_among_experts = False
+    for index, name in enumerate(names):
+        if name in ("route_experts", "sum_experts"):
+            is_among_experts = name == "route_experts"
+        elif is_among_experts and name.startswith("mat"):
+            names[index] = f"experts' {name}"
+    return names
 
 
 def seconds_on_gpu(context: Context, launches: list[Launch]) -> float:
@@ -103,6 +118,13 @@ def steps_to_time(bare: BareModel, context: int, prompts: list[int], streams: li
     return {name: Batch(chunks) for name, chunks in steps.items()}
 
 
+def report_head(bare: BareModel, rounds: int) -> None:
+    """Prints the time of the head alone, which is much of a step when only a few layers run."""
+    hidden_states = np.array(bare.runner.run(Batch([bare.chunk([0], 0, [0])])).last_hidden_states)
+    seconds = median(timeit.repeat(partial(bare.runner.logits, hidden_states), number=1, repeat=rounds))
+    print(f"{'the head, for 1 row, with copies':36}{seconds * 1000:9.2f} ms")
+
+
 def report(name: str, run_step: Callable[[], None], device: AnyDevice, rounds: int, limits: dict[str, float]) -> None:
     """Prints the median time of one kind of step, and on a GPU its kernels' times. `limits` are by kind of work."""
     run_step()  # This compiles the kernels.
@@ -159,6 +181,7 @@ def main() -> None:
         limits = {kind: work.milliseconds(peaks) for kind, work in roofline.work(batch).items()} if peaks else {}
         # A new batch each time, since a batch keeps what is computed from it.
         report(name, lambda batch=batch: bare.runner.run(Batch(batch.chunks)), device, arguments.rounds, limits)
+    report_head(bare, arguments.rounds)
 
 
 if __name__ == "__main__":

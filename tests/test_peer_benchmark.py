@@ -2,17 +2,31 @@
 
 import asyncio
 import json
+import math
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
+from benchmarks.bare_model import BareModel, open_weights
 from benchmarks.chart import Panel, gather_panels
+from benchmarks.check_devices import agree
 from benchmarks.contenders import Contender, Setup
+from benchmarks.embedded_agents import table
 from benchmarks.launch import Launch, StartError
+from benchmarks.random_checkpoint import write_checkpoint
+from benchmarks.random_text import whole_words
 from benchmarks.results import Run, ServerResult
+from benchmarks.roofline import ATTENTION, EXPERTS, Roofline
 from benchmarks.rows import ROWS
+from benchmarks.shapes import SHAPES
 from benchmarks.streaming import RequestFailedError, Stream, StreamReader
+from preheat.devices import open_device
+from preheat.devices.batch import Batch
+from preheat.utils.hub import read_json
+from tests.support.gguf_files import CHATML
+from tests.support.models import tiny
 from tests.support.server import wait_until
 
 
@@ -79,6 +93,54 @@ def test_a_ratio_is_against_the_peers_best_flags_for_that_model_in_that_run():
         Panel("cuda", "vLLM", "card"): {("turn", "1b"): 3, ("decode", "1b"): 0.25},
         Panel("gpu", "llama-server", "card"): {("burst", "1b"): 0.5},
     }
+
+
+def test_the_agents_table_sets_times_and_rates_against_the_peers_best():
+    run = run_of(
+        ("27b", "llama-server", "small", {"follow-up": 600, "cold": 2000}),
+        ("27b", "llama-server", "large", {"follow-up": 900, "cold": 2500}),
+        ("27b", "preheat", "cuda", {"follow-up": 100, "cold": 10_000}),
+    )
+    assert "| 600.0 | 900.0 | 100.0 (6.00x) |" in table(run)
+    assert "| 2,000.0 | 2,500.0 | 10,000.0 (4.00x) |" in table(run)
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("qwen3.5-27b", 26.9), ("qwen3-30b-a3b", 30.5), ("gemma4-31b", 30.7)])
+def test_a_published_shape_has_its_text_models_parameters(shape, billions):
+    parameters = sum(math.prod(tensor.shape) for tensor in SHAPES[shape](None).tensors.values())
+    assert round(parameters / 1e9, 1) == billions
+
+
+def random_model(folder, shape, layers=None):
+    """Writes a tiny checkpoint, and returns its weights and its first layers on the CPU device."""
+    write_checkpoint(folder, SHAPES[shape](None), tiny("qwen3"), CHATML)
+    weights = open_weights(str(folder), layers)
+    return weights, BareModel.load(weights, open_device("cpu"), pages=8, sequences=1)
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-tiny", "qwen3-moe-tiny", "gemma4-tiny"])
+def test_a_random_checkpoint_loads_and_halves_the_logits_of_all_but_words(tmp_path, shape):
+    _, bare = random_model(tmp_path, shape)
+    [logits] = bare.runner.run(Batch([bare.chunk(range(20), 0, [0, 1])])).results
+    is_word = whole_words(list(read_json(tmp_path / "tokenizer.json")["model"]["vocab"]))
+    assert logits[~is_word].std() == pytest.approx(0.5, rel=0.2)
+
+
+def test_the_roofline_counts_only_the_chosen_experts_of_the_layers_that_run(tmp_path):
+    weights, bare = random_model(tmp_path, "qwen3-moe-tiny", layers=1)
+    work = Roofline(weights, bare.model.cache_spec).work(Batch([bare.chunk([0], 31, range(8))]))
+    chosen_weights = 2 * 3 * 256 * 128
+    assert work[EXPERTS].multiply_adds == chosen_weights
+    assert work[EXPERTS].moved_bytes == chosen_weights / 2 + chosen_weights / 128 * 2
+    assert work[ATTENTION].moved_bytes == 32 * bare.model.cache_spec.row_layout.token_bytes
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1.001, True), (1.05, False), (np.nan, False)])
+def test_devices_disagree_if_one_row_does(factor, agrees):
+    reference = np.ones((100, 8), np.float32)
+    results = reference.copy()
+    results[37] *= factor
+    assert agree({"KV": results}, {"KV": reference}, max_error=0.01) == agrees
 
 
 def test_a_server_that_fails_to_start_is_reported_and_leaves_no_process():
