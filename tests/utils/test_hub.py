@@ -9,8 +9,9 @@ from preheat.errors import StartupError
 from preheat.utils.hub import find_model, list_files
 from tests.support.chat import ask, text
 from tests.support.hub import Hub, files_in
-from tests.support.models import tiny
+from tests.support.models import altered, tiny
 from tests.support.server import Server
+from tests.support.startup import start
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +34,30 @@ def hub(running_hub, tmp_path, monkeypatch):
     list_files.cache_clear()
     yield running_hub
     list_files.cache_clear()
+
+
+@pytest.mark.parametrize("shard", ["model.safetensors-0000{}-of-00002.safetensors", "layers-{}.safetensors"])
+def test_the_shards_that_the_index_names_are_downloaded_and_no_other_weights(hub, shard):
+    files = files_in(tiny("mistral")) | {"consolidated.safetensors": b"the same weights again"}
+    index = "model.safetensors.index.json"
+    for number in (1, 2):
+        usual_name = f"model-0000{number}-of-00002.safetensors"
+        files[shard.format(number)] = files.pop(usual_name)
+        files[index] = files[index].replace(usual_name.encode(), shard.format(number).encode())
+    hub.publish("owner/x", files)
+    start("owner/x")
+    assert {name for _, name in hub.downloads if name.endswith(".safetensors")} == {shard.format(1), shard.format(2)}
+
+
+@pytest.mark.parametrize(
+    ("method", "quantize", "message"), [("bitsandbytes", None, "bitsandbytes"), ("awq", "int4", "quantized already")]
+)
+def test_a_quantization_is_refused_before_the_weights_are_downloaded(hub, tmp_path, method, quantize, message):
+    hub.publish("owner/x", files_in(altered("qwen3", tmp_path / "x", quantization_config={"quant_method": method})))
+    with pytest.raises(StartupError, match=message):
+        start("owner/x", quantize=quantize)
+    assert ("owner/x", "config.json") in hub.downloads
+    assert ("owner/x", "model.safetensors") not in hub.downloads
 
 
 def files_holding(content, *names):

@@ -1,6 +1,5 @@
 """Starting an embedded model: what is refused and how, and what decides its identity."""
 
-import asyncio
 import json
 from dataclasses import replace
 
@@ -13,20 +12,14 @@ from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.models.llama_config import LlamaConfig
 from preheat.backends.embedded.store_size import StoreSize
 from preheat.backends.embedded.weights import ModelWeights
-from preheat.config import Settings
 from preheat.devices.webgpu.context import Context
 from preheat.devices.webgpu.device import GpuDevice
 from preheat.errors import OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import read_text_model
-from preheat.gateway import Gateway
 from preheat.rope import Rope
 from tests.support.engine import load_model
 from tests.support.models import altered, tiny
-
-
-def start(source, **settings):
-    """Starts a gateway for one model, and closes it again."""
-    asyncio.run(Gateway(Settings(**{"model": str(source), "device": "cpu"} | settings)).close())
+from tests.support.startup import start
 
 
 @pytest.mark.parametrize(

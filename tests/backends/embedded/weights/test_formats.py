@@ -22,7 +22,7 @@ from tests.support.quantized import (
 )
 
 LAYER = "model.layers.0.self_attn.o_proj"
-ONE_OF_EACH_KIND = ["awq-experts", "fp8-fused-experts", "gptq4-desc-act", "compressed-int8-zeros"]
+ONE_OF_EACH_KIND = ["awq-experts", "compressed-fp8-ragged", "gptq8-desc-act"]
 
 
 def assert_reads_the_makers_weights(folder, case):

@@ -5,13 +5,17 @@ from math import prod
 from typing import Any
 
 from preheat.backends.embedded.weights.files import FLOAT_DTYPES, StoredTensor, TensorFiles
-from preheat.backends.embedded.weights.quantizer import Role, choose_scheme
+from preheat.backends.embedded.weights.quantization_config import Quantization
+from preheat.backends.embedded.weights.quantizer import Role, Scheme, choose_scheme
 from preheat.config.settings import QuantizeChoice
 from preheat.devices.base import AnyDevice
 
 _OTHER_MODELS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio", "multi_modal_projector", "mtp"}
 """A tensor with one of these in its name belongs to an encoder of images or sound, or to a head for speculation."""
-_VOCABULARY_MODULES = {"embed_tokens", "embed_tokens_per_layer", "lm_head"}
+_ROLES: dict[str, Role] = {"embed_tokens": "vocabulary", "lm_head": "vocabulary", "embed_tokens_per_layer": "control"}
+"""These are the only large matrices that --quantize does not treat as layers."""
+_SCALE_BYTES = 2  # These are the float16 scales of --quantize.
+_ZERO_POINT_BYTES = 2  # This is the most that a device takes for one.
 _SCALES_AND_ZEROS = ("_scale", "_scale_inv", "_zero_point", "_g_idx", "_shape", ".scales", ".qzeros", ".g_idx")
 
 
@@ -24,21 +28,38 @@ def text_tensors(files: TensorFiles, config: Mapping[str, Any]) -> list[StoredTe
     return tensors
 
 
-def device_bytes(tensor: StoredTensor, device: AnyDevice, quantize: QuantizeChoice | None, packed_bits: int) -> int:
-    """Returns what one tensor will take on the device. A word of packed codes has `packed_bits` for each weight."""
+def device_bytes(
+    tensor: StoredTensor, device: AnyDevice, quantization: Quantization | None, quantize: QuantizeChoice | None
+) -> int:
+    """Returns what one tensor will take on the device."""
+    if quantization and (tensor.dtype not in FLOAT_DTYPES or tensor.name.endswith(_SCALES_AND_ZEROS)):
+        return _quantized_bytes(tensor, device, quantization)
     elements = prod(tensor.shape)
-    if tensor.name.endswith(_SCALES_AND_ZEROS):
-        if not device.keeps_weights_packed:
-            return 0
-        # A device has up to two bytes for each zero point, where a file may have half of one.
-        return 4 * tensor.byte_count if tensor.name.endswith(("_zero_point", ".qzeros")) else tensor.byte_count
-    if tensor.dtype not in FLOAT_DTYPES:
-        if device.keeps_weights_packed:
-            return tensor.byte_count
-        return device.weight_bytes * (elements * 32 // packed_bits if tensor.dtype == "I32" else elements)
     if quantize and device.keeps_weights_packed and len(tensor.shape) > 1:
-        # The few small matrices that stay as they are do not matter here.
-        role: Role = "layer" if _VOCABULARY_MODULES.isdisjoint(tensor.name.split(".")) else "vocabulary"
+        role = next((_ROLES[module] for module in tensor.name.split(".") if module in _ROLES), "layer")
         if scheme := choose_scheme(quantize, role, tensor.shape[-1]):
-            return round(elements * scheme.bytes_per_weight)
+            return _scheme_bytes(scheme, elements)
     return device.weight_bytes * elements
+
+
+def _scheme_bytes(scheme: Scheme, weights: int) -> int:
+    """Returns what so many weights will take on the device once --quantize has packed them."""
+    groups = weights // scheme.group_size
+    if scheme.format == "int4":
+        return weights // 2 + groups * (_SCALE_BYTES + _ZERO_POINT_BYTES)
+    return weights + groups * _SCALE_BYTES
+
+
+def _quantized_bytes(tensor: StoredTensor, device: AnyDevice, quantization: Quantization) -> int:
+    """Returns what a tensor of a quantized layer's codes, scales or zero points will take on the device."""
+    if not device.keeps_weights_packed:
+        if tensor.name.endswith(_SCALES_AND_ZEROS):
+            return 0
+        weights_per_element = 32 // quantization.packed_bits if tensor.dtype == "I32" else 1
+        return device.weight_bytes * weights_per_element * prod(tensor.shape)
+    if tensor.name.endswith(("_zero_point", ".qzeros")):
+        return _ZERO_POINT_BYTES * tensor.byte_count * 8 // quantization.packed_bits
+    if tensor.name.endswith(("_scale", "_scale_inv")):
+        # A device has a copy of a block's scale for each of the block's outputs.
+        return tensor.byte_count * max((outputs for outputs, _ in quantization.blocks), default=1)
+    return tensor.byte_count

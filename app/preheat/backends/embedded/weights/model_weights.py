@@ -52,8 +52,7 @@ class ModelWeights:
 
     def device_bytes(self, device: AnyDevice, quantize: QuantizeChoice | None) -> int:
         """Returns about how much of the device's memory the text model would take, with this value of --quantize."""
-        packed_bits = self.quantization.packed_bits if self.quantization else 32
-        return sum(device_bytes(tensor, device, quantize, packed_bits) for tensor in self._text_tensors)
+        return sum(device_bytes(tensor, device, self.quantization, quantize) for tensor in self._text_tensors)
 
     def begin_loading(self, model_name: str) -> None:
         """Starts to log the progress of the reads that follow, and to take the fingerprint beside them."""

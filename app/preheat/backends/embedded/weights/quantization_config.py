@@ -35,7 +35,7 @@ class Quantization:
     also_quantizes: tuple[str, ...] = ()
     """The checkpoint asks for these to be quantized too, which preheat keeps in 16 bits or more."""
     needs_zero_points: bool = False
-    """This is set if all the layers of compressed-tensors are asymmetric, so that one with no zero points is damaged."""
+    """This is set if all of compressed-tensors' layers are asymmetric, so that one with no zero points is damaged."""
     packed_bits: int = 4
     """Most codes that are packed into words have so many bits. This serves only to estimate the model's size."""
 

@@ -41,10 +41,6 @@ class Scheme(NamedTuple):
     format: QuantizeChoice
     group_size: int
 
-    @property
-    def bytes_per_weight(self) -> float:
-        return 0.5 + 4 / self.group_size if self.format == "int4" else 1 + 2 / self.group_size
-
 
 def choose_scheme(choice: QuantizeChoice, role: Role, inputs: int) -> Scheme | None:
     """Returns the scheme for a matrix, or None if its role or its width leaves it as it is."""
