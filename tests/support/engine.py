@@ -124,6 +124,7 @@ class Reference:
     """The logits that transformers computed in float32 for one sequence of tokens. Their spread is about 1."""
 
     def __init__(self, family):
+        self.family = family
         data = np.load(tiny(family) / "reference.npz")
         self.tokens = data["tokens"].tolist()
         self.logits = dict(zip(data["positions"].tolist(), data["logits"], strict=True))
@@ -138,3 +139,17 @@ class Reference:
             assert len(sequence.decoder.logits) == len(sequence.decoder.script)
             for position, logits in enumerate(sequence.decoder.logits, sequence.prompt_length - 1):
                 np.testing.assert_allclose(logits, self.logits[position], atol=0.02, rtol=0)
+
+    def check_from_lower_tiers(self, device, folder):
+        """Asserts that a prefix gives these logits when it comes from RAM, and from the disk after a restart."""
+        with rig_with_disk(self.family, device, folder, ram=1 << 24, pages=10, states=2, window_pages=8) as rig:
+            self.submit(rig, 100)
+            rig.run()
+            rig.answer([7] * 150)  # This takes the whole device.
+            from_ram = self.submit(rig, 127)
+            rig.run()
+        with rig_with_disk(self.family, device, folder) as rig:
+            from_disk = self.submit(rig, 140)
+            rig.run()
+        self.check(from_ram, from_disk)
+        assert (from_ram.prefilled.usage.hits["ram"], from_disk.prefilled.usage.hits["disk"]) == (100, 127)

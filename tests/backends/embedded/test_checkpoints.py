@@ -99,6 +99,12 @@ def test_a_turn_of_few_tokens_is_not_cut_since_computing_them_again_is_cheaper_t
     assert cuts(6000, cached=1000, known_tokens=3000) == [3000]
 
 
+@pytest.mark.slow
+@both_kinds
+def test_parts_from_ram_and_from_disk_give_the_reference_logits_on_each_device(family, device, tmp_path):
+    Reference(family).check_from_lower_tiers(device, tmp_path)
+
+
 @both_kinds
 def test_checkpoints_outlive_a_restart_and_a_damaged_or_missing_part_gives_way_to_the_one_before(family, tmp_path):
     with rig_with_disk(family, CPU, tmp_path) as rig:

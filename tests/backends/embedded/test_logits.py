@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.engine import EngineRig, Reference, rig_with_disk
+from preheat.devices import open_device
+from tests.support.engine import EngineRig, Reference
 from tests.support.models import CHECKPOINTED, FAMILIES
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
@@ -60,16 +61,5 @@ def test_preempted_sequences_give_the_reference_logits(family, device):
     assert rig.scheduler.preemptions > 0
 
 
-def test_prefixes_from_ram_and_from_disk_give_the_reference_logits(family, device, tmp_path):
-    reference = Reference(family)
-    with rig_with_disk(family, device, tmp_path, ram=1 << 24, pages=10, states=2, window_pages=8) as rig:
-        reference.submit(rig, 100)
-        rig.run()
-        rig.answer([7] * 150)
-        from_ram = reference.submit(rig, 127)
-        rig.run()
-    with rig_with_disk(family, device, tmp_path) as rig:
-        from_disk = reference.submit(rig, 140)
-        rig.run()
-    reference.check(from_ram, from_disk)
-    assert (from_ram.prefilled.usage.hits["ram"], from_disk.prefilled.usage.hits["disk"]) == (100, 127)
+def test_prefixes_from_ram_and_from_disk_give_the_reference_logits(family, tmp_path):
+    Reference(family).check_from_lower_tiers(open_device("cpu"), tmp_path)

@@ -93,7 +93,7 @@ class EngineSequence:
             new_tokens = self.tokens[start:end]
             sampling = self.decoder.sampling_step if wants_logits else None
         ends_prompt = end == self.prompt_length
-        chunk = SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, 0, ends_prompt)
+        chunk = SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, wants_hidden_state=ends_prompt)
         if lease.state:
             return chunk._replace(state_index=lease.state.state_index, window_table=lease.state.window_table)
         return chunk
