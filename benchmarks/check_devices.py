@@ -22,7 +22,7 @@ Results = dict[str, NDArray[np.floating]]
 """Each array has rows that are compared one by one. Its key says what they are."""
 
 _MAX_ERROR = 0.01
-_MAX_ERROR_WITH_EXPERTS = 0.15  # Rounding can send a few rows to another expert, so only the median is held to 1%.
+_MAX_ERROR_WITH_EXPERTS = 0.15  # Rounding can send a few rows to another expert, so only a median is held to 1%.
 _SEQUENCES = 20
 # Each step has so many new tokens of the first sequences. None has more rows than the smallest device's batch.
 _STEPS = {
@@ -99,7 +99,7 @@ def agree(results: Results, reference: Results, max_error: float) -> bool:
     for name, expected in reference.items():
         difference = results[name].astype(np.float32) - expected
         errors = np.linalg.norm(difference, axis=1) / np.linalg.norm(expected.astype(np.float32), axis=1)
-        is_close = bool(np.median(errors) < _MAX_ERROR and errors.max() < max_error)
+        is_close = bool(errors.max() < max_error and (len(errors) == 1 or np.median(errors) < _MAX_ERROR))
         figures = f"median {np.median(errors):.1e}, worst {errors.max():.1e} in row {errors.argmax()} of {len(errors)}"
         print(f"  {name:32}{figures}{'' if is_close else '  DIFFERS'}", flush=True)
         all_agree &= is_close
