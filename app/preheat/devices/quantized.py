@@ -61,6 +61,18 @@ class QuantizedWeights:
         zeros = None if self.zeros is None else self.zeros[outputs]
         return replace(self, codes=self.codes[outputs], scales=self.scales[outputs], zeros=zeros)
 
+    def can_cut_inputs(self, width: int) -> bool:
+        """Says whether parts of so many inputs are whole groups, or else each lie within one."""
+        return width % GROUP_ALIGNMENT == 0 and (width % self.group_size == 0 or self.group_size % width == 0)
+
+    def cut_inputs(self, start: int, width: int) -> Self:
+        """Returns the matrix of so many inputs, from a multiple of that number on."""
+        codes_per_byte = 2 if self.format == "int4" else 1
+        codes = self.codes[:, start // codes_per_byte : (start + width) // codes_per_byte]
+        groups = slice(start // self.group_size, (start + width - 1) // self.group_size + 1)
+        zeros = None if self.zeros is None else self.zeros[:, groups].copy()
+        return replace(self, codes=codes.copy(), scales=self.scales[:, groups].copy(), zeros=zeros)
+
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
         """Joins matrices of one scheme along their outputs."""

@@ -134,3 +134,17 @@ def test_layers_are_computed_together_however_each_is_stored(caplog):
         result = Linear(device, parts)(x, norm=RMSNorm(device, gain, EPSILON))
         np.testing.assert_allclose(result, np.hstack(expected), atol=1e-5)
         assert ("kept in 16 bits" in caplog.text) == is_widened
+
+
+@pytest.mark.parametrize(
+    ("group_size", "width", "stays_packed"), [(32, 64, True), (192, 64, True), (64, 96, False), (32, 16, False)]
+)
+def test_a_quantized_table_is_cut_into_one_for_each_layer(group_size, width, stays_packed, caplog):
+    rng = np.random.default_rng(0)
+    groups = (5, 192 // group_size)
+    codes = rng.integers(256, size=(5, 96), dtype=np.uint8)
+    table = QuantizedWeights("int4", codes, normal(0, *groups), rng.integers(16, size=groups, dtype=np.uint8))
+    parts = list(Projection("table", table).split_inputs(width))
+    assert {isinstance(part.weights, QuantizedWeights) for part in parts} == {stays_packed}
+    assert bool(caplog.text) != stays_packed
+    np.testing.assert_array_equal(np.hstack([part.widened() for part in parts]), table.dequantized())

@@ -1,6 +1,5 @@
 """The checkpoints of LFM2's recurrent state. test_checkpoints.py has what it shares with other families."""
 
-
 import pytest
 
 from preheat.cache.snapshot import snapshot_generated

@@ -36,6 +36,7 @@ GRAPH_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
 """A step is padded to one of these numbers of rows."""
 _INTERPRETED_GRAPH_ROWS = (1, 4, 32, 64, 128, 256)
 _RESERVED_BYTES = 768 * MIB  # for activations, logits and pages in transit
+_WEIGHT_BYTES_PER_RESERVED_BYTE = 32  # A large model's activations need this much more.
 
 
 class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
@@ -69,7 +70,8 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
 
     @cuda_errors
     def room_for_pages(self, weight_bytes: int) -> int:
-        return self.context.free_bytes() - weight_bytes - _RESERVED_BYTES - unpacking_bytes(self.context.card)
+        reserved = _RESERVED_BYTES + weight_bytes // _WEIGHT_BYTES_PER_RESERVED_BYTE
+        return self.context.free_bytes() - weight_bytes - reserved - unpacking_bytes(self.context.card)
 
     @cuda_errors
     def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> CudaMatrix:
@@ -90,7 +92,7 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
 
     def launcher(self, model: Stages, store: AnyStore) -> CudaLauncher:
         assert isinstance(store, CudaStore)
-        logger.info("Preparing the CUDA kernels. The first time for a model, compiling them takes up to a minute.")
+        logger.info("Preparing the CUDA kernels. The first time for a model, compiling them takes a minute or two.")
         return CudaLauncher(model, store, self._graph_rows, self.max_sequences)
 
     @cuda_errors

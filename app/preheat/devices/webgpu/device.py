@@ -23,6 +23,7 @@ from preheat.devices.webgpu.store import GpuStore
 from preheat.devices.webgpu.tensors import Download, GpuTensor, Scratch, ceil_div, row_stride
 from preheat.errors import DeviceError
 from preheat.kv_spec import CacheSpec
+from preheat.utils.units import MIB
 
 _WORKGROUP_COLUMNS = 256  # in elementwise.wgsl and reorder_columns.wgsl
 
@@ -41,7 +42,8 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, GpuExperts]):
             # A software adapter is for tests. It compiles slowly, so it keeps the default warm-up.
             self.max_batch_tokens = 256
         else:
-            self.max_batch_tokens = 2048
+            # With 2,048 rows, a large model's activations take over 128 MiB, which is all that some adapters can bind.
+            self.max_batch_tokens = 2048 if context.binding_limit >= 256 * MIB else 512
             decodes = [(sequences, 1) for sequences in (1, 2, 4, 8, 16, self.max_sequences)]
             self.warm_up_batches = (*decodes, (1, 65), (self.max_sequences, 2))
         self.context = context

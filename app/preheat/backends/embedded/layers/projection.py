@@ -1,7 +1,7 @@
 """A checkpoint's linear layers on the host, where they can still be cut, reordered and joined."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -33,6 +33,17 @@ class Projection(NamedTuple):
     def select(self, outputs: slice | NDArray[np.intp]) -> Self:
         """Returns the layer that has only these outputs, in this order."""
         return self._replace(weights=self.weights[outputs], bias=None if self.bias is None else self.bias[outputs])
+
+    def split_inputs(self, width: int) -> Iterator["Projection"]:
+        """Yields the tables that lie side by side in an embedding, each so wide. They stay packed if they can."""
+        starts = range(0, self.weights.shape[1], width)
+        if isinstance(self.weights, QuantizedWeights):
+            if self.input_order is None and self.weights.can_cut_inputs(width):
+                yield from (Projection(self.name, self.weights.cut_inputs(start, width)) for start in starts)
+                return
+            logger.warning("%s cannot be cut between its groups of weights, so it is kept in 16 bits.", self.name)
+        widened = self.widened()
+        yield from (Projection(self.name, widened[:, start : start + width].copy()) for start in starts)
 
     def widened(self) -> Weights:
         """Returns the weights as plain numbers, with their columns in the inputs' order."""

@@ -98,16 +98,14 @@ class Gemma4(Decoder[Gemma4Config]):
         if not width:
             return
         all_layers_width = config.num_hidden_layers * width
-        name = "embed_tokens_per_layer"
-        tables = loader.tensor(f"{name}.weight", config.vocab_size_per_layer_input, all_layers_width)
+        vocabulary = config.vocab_size_per_layer_input
+        tables = Projection.read(loader, "embed_tokens_per_layer", vocabulary, all_layers_width, role="vocabulary")
         projections = Projection.read(loader, "per_layer_model_projection", all_layers_width, config.hidden_size)
         norm = RMSNorm.load(loader, "per_layer_projection_norm", width, config.norm_epsilon)
-        for index in range(config.num_hidden_layers):
-            part = slice(index * width, (index + 1) * width)
-            table = Linear(device, [Projection(name, np.ascontiguousarray(tables[:, part]))])
-            projection = Linear(device, [projections.select(part)])
+        for index, table in enumerate(tables.split_inputs(width)):
+            projection = projections.select(slice(index * width, (index + 1) * width))
             self._per_layer_embeddings[index] = PerLayerEmbedding(
-                device, width, table, self.embedding, projection, norm
+                device, width, Linear(device, [table]), self.embedding, Linear(device, [projection]), norm
             )
 
     def load_layer(self, loader: Loader, index: int) -> Gemma4Layer:

@@ -12,7 +12,7 @@ from preheat.devices.base import AnyDevice
 
 _OTHER_MODELS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio", "multi_modal_projector", "mtp"}
 """A tensor with one of these in its name belongs to an encoder of images or sound, or to a head for speculation."""
-_ROLES: dict[str, Role] = {"embed_tokens": "vocabulary", "lm_head": "vocabulary", "embed_tokens_per_layer": "control"}
+_ROLES: dict[str, Role] = dict.fromkeys(("embed_tokens", "embed_tokens_per_layer", "lm_head"), "vocabulary")
 """These are the only large matrices that --quantize does not treat as layers."""
 _SCALE_BYTES = 2  # These are the float16 scales of --quantize.
 _ZERO_POINT_BYTES = 2  # This is the most that a device takes for one.
