@@ -78,7 +78,7 @@ def make_the_cpu_a_small_card(monkeypatch):
 
 @pytest.mark.parametrize(
     ("free_bytes", "quantize", "suggested"),
-    [(250_000, None, ["int8", "int4"]), (150_000, None, ["int4"]), (150_000, "int8", ["int4"]), (50_000, None, [])],
+    [(250_000, None, ["int8", "int4"]), (160_000, None, ["int4"]), (160_000, "int8", ["int4"]), (50_000, None, [])],
 )
 def test_a_model_that_does_not_fit_is_told_each_quantize_that_would(
     free_bytes, quantize, suggested, make_the_cpu_a_small_card

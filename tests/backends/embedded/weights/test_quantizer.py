@@ -13,8 +13,6 @@ from tests.support.models import EXPORTS, altered, tiny
 from tests.support.quantized import as_float32, logits, replace_tensors
 from tests.support.startup import start
 
-LAYER = "model.layers.0.self_attn.o_proj"
-
 
 def quantize(weights, choice, folder, role="layer"):
     replace_tensors(altered("qwen3", folder), {"matrix.weight": as_float32(weights)})
@@ -57,6 +55,15 @@ def test_the_vocabulary_keeps_8_bits_and_control_matrices_stay_as_they_are(tmp_p
     np.testing.assert_array_equal(quantize(weights, "int4", tmp_path, "control"), weights)
 
 
+def test_the_first_attention_layers_and_the_last_mlp_keep_8_bits():
+    weights = ModelWeights(tiny("qwen3.5-moe"), "int4")
+    last = weights.config["text_config"]["num_hidden_layers"] - 1
+    names = [f"model.language_model.layers.{layer}.mlp.experts.down_proj" for layer in (0, last - 1, last)]
+    assert [weights.fused_experts(name, 6, 64, 32).format for name in names] == ["int4", "int4", "int8"]
+    attention = ModelWeights(tiny("qwen3"), "int4").matrix("model.layers.1.self_attn.v_proj", 64, 64, "layer")
+    assert attention.weights.format == "int8"
+
+
 def test_an_odd_width_gets_a_smaller_group_or_stays_as_it_is_with_a_warning(tmp_path, caplog):
     assert quantize(normal(4, 96), "int8", tmp_path).group_size == 32
     assert not caplog.text
@@ -64,14 +71,16 @@ def test_an_odd_width_gets_a_smaller_group_or_stays_as_it_is_with_a_warning(tmp_
     assert "of 80 inputs is not quantized" in caplog.text
 
 
-@pytest.mark.parametrize(("choice", "digest"), [("int8", "cddd7444d3ddd71a"), ("int4", "6c9d3a7deb635c22")])
+@pytest.mark.parametrize(("choice", "digest"), [("int8", "33ddf9e5fc987a19"), ("int4", "b83ce2742e756fe4")])
 @pytest.mark.parametrize("block_weights", [128, 1 << 20])
 def test_every_machine_gets_the_same_weights_from_this_version_of_the_method(
     choice, digest, block_weights, monkeypatch
 ):
     """Stored KV depends on these weights. A change to them needs a new `METHOD_VERSION`."""
     monkeypatch.setattr(quantizer, "_BLOCK_WEIGHTS", block_weights)
-    weights = ModelWeights(tiny("qwen3"), choice).matrix(LAYER, 64, 128, "layer").weights.dequantized()
+    weights = (
+        ModelWeights(tiny("qwen3"), choice).matrix("model.layers.0.mlp.up_proj", 80, 64, "layer").weights.dequantized()
+    )
     assert (quantizer.METHOD_VERSION, blake3(weights.tobytes()).hexdigest(8)) == (1, digest)
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from preheat.backends.embedded.weights.files import FLOAT_DTYPES, StoredTensor, TensorFiles
 from preheat.backends.embedded.weights.quantization_config import Quantization
-from preheat.backends.embedded.weights.quantizer import Role, Scheme, choose_scheme
-from preheat.config.settings import QuantizeChoice
+from preheat.backends.embedded.weights.quantizer import Recipe, Role, Scheme
 from preheat.devices.base import AnyDevice
 
 _OTHER_MODELS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio", "multi_modal_projector", "mtp"}
@@ -29,15 +28,15 @@ def text_tensors(files: TensorFiles, config: Mapping[str, Any]) -> list[StoredTe
 
 
 def device_bytes(
-    tensor: StoredTensor, device: AnyDevice, quantization: Quantization | None, quantize: QuantizeChoice | None
+    tensor: StoredTensor, device: AnyDevice, quantization: Quantization | None, recipe: Recipe | None
 ) -> int:
     """Returns what one tensor will take on the device."""
     if quantization and (tensor.dtype not in FLOAT_DTYPES or tensor.name.endswith(_SCALES_AND_ZEROS)):
         return _quantized_bytes(tensor, device, quantization)
     elements = prod(tensor.shape)
-    if quantize and device.keeps_weights_packed and len(tensor.shape) > 1:
+    if recipe and device.keeps_weights_packed and len(tensor.shape) > 1:
         role = next((_ROLES[module] for module in tensor.name.split(".") if module in _ROLES), "layer")
-        if scheme := choose_scheme(quantize, role, tensor.shape[-1]):
+        if scheme := recipe.scheme(tensor, role):
             return _scheme_bytes(scheme, elements)
     return device.weight_bytes * elements
 

@@ -16,7 +16,7 @@ from preheat.backends.embedded.weights.footprint import device_bytes, text_tenso
 from preheat.backends.embedded.weights.gptq import read_gptq
 from preheat.backends.embedded.weights.progress import Progress
 from preheat.backends.embedded.weights.quantization_config import read_quantization
-from preheat.backends.embedded.weights.quantizer import Role
+from preheat.backends.embedded.weights.quantizer import Recipe, Role
 from preheat.backends.embedded.weights.unpacking import QuantizedLayer, StoredMatrix
 from preheat.config.settings import QuantizeChoice
 from preheat.devices.base import AnyDevice, MatrixWeights, Weights
@@ -52,7 +52,8 @@ class ModelWeights:
 
     def device_bytes(self, device: AnyDevice, quantize: QuantizeChoice | None) -> int:
         """Returns about how much of the device's memory the text model would take, with this value of --quantize."""
-        return sum(device_bytes(tensor, device, self.quantization, quantize) for tensor in self._text_tensors)
+        recipe = self._recipe(quantize)
+        return sum(device_bytes(tensor, device, self.quantization, recipe) for tensor in self._text_tensors)
 
     def begin_loading(self, model_name: str) -> None:
         """Starts to log the progress of the reads that follow, and to take the fingerprint beside them."""
@@ -107,15 +108,21 @@ class ModelWeights:
         self._note_loaded(name, *parts)
         return matrix
 
+    def _recipe(self, quantize: QuantizeChoice | None) -> Recipe | None:
+        if quantize is None:
+            return None
+        return Recipe(quantize, int((self.config.get("text_config") or self.config)["num_hidden_layers"]))
+
     def _holds_codes(self, name: str) -> bool:
         return name in self and self._files.tensors[name].dtype not in FLOAT_DTYPES
 
     def _read_floats(self, name: str, shape: tuple[int, ...], role: Role) -> MatrixWeights:
         tensor = self._files.find(name, FLOAT_DTYPES, shape)
         inputs = shape[-1]
-        if self.quantize and (scheme := quantizer.choose_scheme(self.quantize, role, inputs)):
+        recipe = self._recipe(self.quantize)
+        if recipe and (scheme := recipe.scheme(tensor, role)):
             return quantizer.quantize(tensor, scheme)
-        if self.quantize and role != "control" and inputs not in self._unquantized_widths:
+        if recipe and role != "control" and inputs not in self._unquantized_widths:
             self._unquantized_widths.add(inputs)
             logger.warning(
                 "%s and any other matrix of %d inputs is not quantized, since that is no multiple of %d",

@@ -42,12 +42,27 @@ class Scheme(NamedTuple):
     group_size: int
 
 
-def choose_scheme(choice: QuantizeChoice, role: Role, inputs: int) -> Scheme | None:
-    """Returns the scheme for a matrix, or None if its role or its width leaves it as it is."""
-    if role == "control":
-        return None
-    code_format: QuantizeChoice = "int8" if role == "vocabulary" else choice
-    return next((Scheme(code_format, size) for size in _GROUP_SIZES[code_format] if inputs % size == 0), None)
+class Recipe(NamedTuple):
+    """Chooses the scheme for each of one model's matrices."""
+
+    choice: QuantizeChoice
+    layers: int
+
+    def scheme(self, tensor: StoredTensor, role: Role) -> Scheme | None:
+        """Returns None if the matrix's role or its width leaves it as it is."""
+        if role == "control":
+            return None
+        code_format: QuantizeChoice = "int8" if role == "vocabulary" or self._is_sensitive(tensor) else self.choice
+        fitting_sizes = (size for size in _GROUP_SIZES[code_format] if tensor.shape[-1] % size == 0)
+        return next((Scheme(code_format, size) for size in fitting_sizes), None)
+
+    def _is_sensitive(self, tensor: StoredTensor) -> bool:
+        """Says whether a matrix belongs to the first two layers' attention, or to the last layer's MLP.
+
+        In SmolLM2-1.7B these are a twentieth of the weights, and in 4 bits they would cause over a quarter of the loss.
+        """
+        modules = ("layers.0.self_attn.", "layers.1.self_attn.", f"layers.{self.layers - 1}.mlp.")
+        return any(module in tensor.name for module in modules)
 
 
 def quantize(tensor: StoredTensor, scheme: Scheme) -> QuantizedWeights:
