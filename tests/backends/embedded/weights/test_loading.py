@@ -47,7 +47,7 @@ def assert_takes_what_is_expected(weights, keeps_weights_packed):
 
 @pytest.mark.parametrize("keeps_weights_packed", [True, False])
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe", "gemma4-small"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe", "gemma4"])
 def test_the_memory_for_a_16_bit_checkpoint_is_foreseen(family, quantize, keeps_weights_packed):
     assert_takes_what_is_expected(ModelWeights(tiny(family), quantize), keeps_weights_packed)
 

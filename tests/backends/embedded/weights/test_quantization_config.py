@@ -33,6 +33,7 @@ def compressed(weights=None, group=None, **settings):
         ({"quant_method": "gptq", "rotation": "hadamard"}, "hadamard"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
         ({"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
+        ({"quant_method": "auto-round", "backend": "auto_round:exllamav2"}, "exllamav2"),
         (compressed({"type": "float"}, format="nvfp4-pack-quantized"), "nvfp4"),
         (compressed({"type": "float"}, {"format": "mxfp4-pack-quantized"}, format="mixed-precision"), "mxfp4"),
         (compressed({"num_bits": 2}), "2 bits"),

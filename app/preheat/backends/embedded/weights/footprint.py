@@ -11,7 +11,7 @@ from preheat.devices.base import AnyDevice
 
 _OTHER_MODELS = {"visual", "vision_tower", "embed_vision", "audio_tower", "embed_audio", "multi_modal_projector", "mtp"}
 """A tensor with one of these in its name belongs to an encoder of images or sound, or to a head for speculation."""
-_ROLES: dict[str, Role] = dict.fromkeys(("embed_tokens", "embed_tokens_per_layer", "lm_head"), "vocabulary")
+_VOCABULARY_MODULES = {"embed_tokens", "embed_tokens_per_layer", "lm_head"}
 """These are the only large matrices that --quantize does not treat as layers."""
 _SCALE_BYTES = 2  # These are the float16 scales of --quantize.
 _ZERO_POINT_BYTES = 2  # This is the most that a device takes for one.
@@ -35,7 +35,7 @@ def device_bytes(
         return _quantized_bytes(tensor, device, quantization)
     elements = prod(tensor.shape)
     if recipe and device.keeps_weights_packed and len(tensor.shape) > 1:
-        role = next((_ROLES[module] for module in tensor.name.split(".") if module in _ROLES), "layer")
+        role: Role = "layer" if _VOCABULARY_MODULES.isdisjoint(tensor.name.split(".")) else "vocabulary"
         if scheme := recipe.scheme(tensor, role):
             return _scheme_bytes(scheme, elements)
     return device.weight_bytes * elements

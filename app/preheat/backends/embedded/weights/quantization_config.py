@@ -18,6 +18,7 @@ Table = Mapping[str, Any]
 _WHOLE_ROW = -1  # This stands in for a group size where each output has one scale.
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _AUTO_ROUND_PACKINGS: dict[str, Packing] = {
+    "auto": "gptq",
     "auto_round:auto_gptq": "gptq",
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round": "gptq_v2",
@@ -133,11 +134,12 @@ def _read_gptq(settings: Table) -> Quantization:
 
 def _read_auto_round(settings: Table) -> Quantization:
     _require("auto-round", settings, "data_type", "int")
-    _require("auto-round", settings, "packing_format", *_AUTO_ROUND_PACKINGS)
+    packing_key = "packing_format" if settings.get("packing_format") else "backend"  # The second is its former name.
+    _require("auto-round", settings, packing_key, *_AUTO_ROUND_PACKINGS)
     for key in ("rotation_config", "hadamard_config", "transform_config", "spinquant_config"):
         if settings.get(key):
             _refuse(f"auto-round with rotations ({key})")
-    packing = _AUTO_ROUND_PACKINGS[settings.get("packing_format") or "auto_round:auto_gptq"]
+    packing = _AUTO_ROUND_PACKINGS[(settings.get(packing_key) or "auto").lower()]
     quantization = _read_grouped_integers("auto-round", settings, packing)
     return replace(quantization, also_quantizes=("activations",) if (settings.get("act_bits") or 16) < 16 else ())
 

@@ -95,7 +95,7 @@ def quantize(tensor: StoredTensor, scheme: Scheme) -> QuantizedWeights:
 
 def _levels(groups: Floats, scales: Floats, zeros: Floats, highest_code: int) -> Floats:
     """Returns `code - zero` for the code that is nearest to each weight."""
-    levels = groups * (1 / scales)
+    levels: Floats = groups * (np.float32(1) / scales)
     np.rint(levels, out=levels)
     np.maximum(levels, -zeros, out=levels)
     np.minimum(levels, highest_code - zeros, out=levels)

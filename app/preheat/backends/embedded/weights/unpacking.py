@@ -145,7 +145,8 @@ def split_nibbles(packed: Bytes) -> Bytes:
 def join_nibbles(codes: Bytes) -> Bytes:
     """Undoes `split_nibbles`."""
     pairs = np.ascontiguousarray(codes).view("<u2")
-    return (pairs | pairs >> 4).astype(np.uint8)
+    packed: Bytes = (pairs | pairs >> 4).astype(np.uint8)
+    return packed
 
 
 def split_words(code_format: CodeFormat, words: NDArray[np.int32]) -> Bytes:
