@@ -218,5 +218,5 @@ def choice_matmul(
     else:
         tile = row * tl.num_programs(0) + tl.program_id(0)
         if is_last_split(sums * tl.load(shares + choice), exists, partial_sums, arrivals, tile, choice % TOP_K, TOP_K):
-            total = add_splits(exists, partial_sums, tile, OUTPUTS, TOP_K)
+            total = add_splits(exists, partial_sums, arrivals, tile, OUTPUTS, TOP_K)
             finish(total, row, tl.program_id(0) * OUTPUTS, None, residual, result, row + 1, outputs, False, None)

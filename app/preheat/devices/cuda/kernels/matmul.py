@@ -80,6 +80,15 @@ def finish(
 
 
 @triton.jit
+def _first_split(
+    partial_sums: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr
+) -> tl.tensor:
+    """Returns where a tile's first split has its sums. Those of the other splits follow."""
+    within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    return partial_sums + tile * (SPLITS * ROWS * OUTPUTS) + within_tile
+
+
+@triton.jit
 def is_last_split(
     sums: tl.tensor,
     row_exists: tl.tensor,
@@ -92,22 +101,25 @@ def is_last_split(
     """Stores one split's sums of a tile, and says whether all the other splits have stored theirs."""
     ROWS: tl.constexpr = sums.shape[0]
     OUTPUTS: tl.constexpr = sums.shape[1]
-    within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    tl.store(partial_sums + (tile * SPLITS + split) * (ROWS * OUTPUTS) + within_tile, sums, row_exists[:, None])
+    tile_sums = _first_split(partial_sums, tile, ROWS, OUTPUTS, SPLITS)
+    tl.store(tile_sums + split * (ROWS * OUTPUTS), sums, row_exists[:, None])
     tl.debug_barrier()
-    is_last = tl.atomic_add(arrivals + tile, 1) == SPLITS - 1
-    tl.store(arrivals + tile, 0, is_last)
-    return is_last
+    return tl.atomic_add(arrivals + tile, 1) >= SPLITS - 1
 
 
 @triton.jit
 def add_splits(
-    row_exists: tl.tensor, partial_sums: tl.tensor, tile: tl.tensor, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr
+    row_exists: tl.tensor,
+    partial_sums: tl.tensor,
+    arrivals: tl.tensor,
+    tile: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the total of what the splits of a tile have stored, which is always added up in the same order."""
+    """Resets a tile's counter, and returns the total of its splits, which is always added up in the same order."""
+    tl.store(arrivals + tile, 0)
     ROWS: tl.constexpr = row_exists.shape[0]
-    within_tile = tl.arange(0, ROWS)[:, None] * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
-    tile_sums = partial_sums + tile * (SPLITS * ROWS * OUTPUTS) + within_tile
+    tile_sums = _first_split(partial_sums, tile, ROWS, OUTPUTS, SPLITS)
     sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
     for split in tl.static_range(SPLITS):
         sums += tl.load(tile_sums + split * (ROWS * OUTPUTS), row_exists[:, None], 0.0, cache_modifier=".cg")
@@ -209,7 +221,7 @@ def matmul(
     if SPLITS > 1:
         if not is_last_split(sums, row < rows, partial_sums, arrivals, tile, tl.program_id(1), SPLITS):
             return
-        sums = add_splits(row < rows, partial_sums, tile, OUTPUTS, SPLITS)
+        sums = add_splits(row < rows, partial_sums, arrivals, tile, OUTPUTS, SPLITS)
     finish(sums, row_tile * ROWS, column_tile * OUTPUTS, bias, residual, result, rows, outputs, GATED, ACTIVATION)
 
 
@@ -252,7 +264,7 @@ def packed_matmul(
     if SPLITS > 1:
         if not is_last_split(sums, row < rows, partial_sums, arrivals, tile, split, SPLITS):
             return
-        sums = add_splits(row < rows, partial_sums, tile, OUTPUTS, SPLITS)
+        sums = add_splits(row < rows, partial_sums, arrivals, tile, OUTPUTS, SPLITS)
     finish(sums, row_tile * ROWS, column_tile * OUTPUTS, bias, residual, result, rows, outputs, GATED, ACTIVATION)
 
 
