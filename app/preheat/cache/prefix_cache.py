@@ -45,7 +45,7 @@ class PrefixCache(CacheFigures):
         self, store: PageStore, page_bytes: int, layout: RowLayout, states: StateKind | None = None
     ) -> PagePool:
         """Adds one model's pages to the device tier, and the blocks of any state that it keeps only at checkpoints."""
-        state_pool = StatePool(self.context, self.tiers, states) if states else None
+        state_pool = StatePool(self.context, self.tiers, states, layout.token_bytes) if states else None
         pool = PagePool(self.context, self.tiers, store, page_bytes, layout, state_pool)
         self._pools.append(pool)
         return pool

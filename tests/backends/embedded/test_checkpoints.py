@@ -150,6 +150,32 @@ def test_a_prompt_waits_for_a_checkpoint_to_be_saved_before_it_takes_its_blocks(
 
 
 @both_kinds
+def test_a_hit_counts_for_the_tier_that_had_the_checkpoint_though_the_device_had_the_pages(family, tmp_path):
+    with rig_with_disk(family, CPU, tmp_path, **SMALLEST) as rig:
+        for first in range(3):
+            rig.answer([first] * 70)
+        assert +Counter(rig.answer([0] * 71).prefilled.usage.hits) == {"disk": 70}
+
+
+def test_an_exact_repeat_runs_no_layer_though_the_reply_had_to_evict_window_pages():
+    rig = EngineRig(WINDOWED, CPU, window_pages=9)
+    for first in range(2):
+        sequence = rig.submit([first] * 28, [1] * 40)
+        sequence.checkpoints = CheckpointPlan(28, PromptLandmarks(transient_tokens=2))
+        rig.run()
+    assert rig.answer([1] * 28).prefilled.usage.cached == 28
+
+
+def test_a_prompt_is_not_looked_up_at_each_step_while_others_hold_every_recurrent_state(monkeypatch):
+    rig = EngineRig(RECURRENT, CPU, states=2)
+    rig.submit([1] * 5, [1] * 9)
+    rig.engine.step()
+    rig.submit([2] * 5)
+    monkeypatch.setattr(rig.cache, "acquire", lambda *arguments, **options: pytest.fail("the prompt was looked up"))
+    rig.engine.step()
+
+
+@both_kinds
 def test_no_state_is_moved_under_the_caches_lock(family, tmp_path):
     with rig_with_disk(family, CPU, tmp_path, **SMALLEST) as rig:
         calls = Counter()

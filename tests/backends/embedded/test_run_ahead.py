@@ -198,6 +198,32 @@ def test_where_no_step_can_shrink_the_tenant_with_the_most_sequences_loses_one(e
         assert_as_if_alone(sequence)
 
 
+def test_one_tenants_long_prompt_that_finds_no_memory_fails_no_sequence_of_a_hybrid_model(eager_cpu):
+    rig = EngineRig("qwen3.5", eager_cpu)
+    decoding = submit(rig, tokens(5), 9)
+    for _ in range(3):
+        rig.engine.step()
+    eager_cpu.latest.max_tokens = 20
+    long = submit(rig, tokens(60, seed=1), 2, tenant="b")
+    rig.run()
+    assert_as_if_alone(decoding, "qwen3.5")
+    assert_as_if_alone(long, "qwen3.5")
+
+
+@pytest.mark.parametrize("room", [{"max_sequences": 2}, {"pages": 3}])
+def test_a_hybrid_models_sequence_that_is_preempted_in_decode_computes_no_token_twice(eager_cpu, room):
+    rig = EngineRig("qwen3.5", eager_cpu, **room)
+    sequences = [submit(rig, tokens(5, seed), 14) for seed in range(2)]
+    for _ in range(9):
+        rig.engine.step()
+    if "max_sequences" in room:
+        sequences.append(submit(rig, tokens(5, seed=2), 2, tenant="b"))
+    rig.run()
+    assert rig.scheduler.preemptions
+    assert rig.runner.computed_tokens <= sum(len(sequence.tokens) for sequence in sequences)
+    assert_as_if_alone(sequences[1], "qwen3.5")
+
+
 def test_a_hybrid_models_step_that_finds_no_memory_fails_and_leaves_no_checkpoint(eager_cpu):
     rig = EngineRig(HYBRID, eager_cpu)
     failed = submit(rig, tokens(20), 9)

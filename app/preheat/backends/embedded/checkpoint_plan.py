@@ -29,20 +29,21 @@ class CheckpointPlan:
         """The sequence takes a checkpoint at each of these."""
         self._prompt_length = prompt_length
         self._landmarks = landmarks
-        self._history_length = prompt_length - landmarks.transient_tokens
-        self._branches = {landmarks.system_length, self._history_length}  # Later prompts are expected to branch here.
+        self.history_length = prompt_length - landmarks.transient_tokens
+        """The conversation's next turn shares at least this many of the prompt's tokens."""
+        self._branches = {landmarks.system_length, self.history_length}  # Later prompts are expected to branch here.
 
     def place(self, cached: int, known_tokens: int, spacing: int, *, has_free_cuts: bool, max_position: int) -> None:
         """Adds the positions that lie at least `spacing` tokens after the checkpoint before, as a sequence starts.
 
         The cache has seen `known_tokens` of the prompt. Where it branches off an earlier one, a later prompt may too.
-        Nothing may be cached after `max_position`.
+        Nothing may be cached after `max_position`. A model `has_free_cuts` if a checkpoint costs it no extra step.
         """
         if known_tokens > cached:
             self._branches.add(min(known_tokens, self._prompt_length))
         for position in sorted(self._branches):
             previous = max([cached, *(each for each in self.positions if each <= position)])
-            is_free = position == self._prompt_length or (has_free_cuts and position == self._history_length)
+            is_free = position == self._prompt_length or (has_free_cuts and position == self.history_length)
             if is_free or position - previous >= max(min(spacing, max(previous, _MIN_FIRST_SPACING)), 1):
                 self.positions.add(position)
         self.positions = {position for position in self.positions if position <= max_position}
@@ -54,4 +55,4 @@ class CheckpointPlan:
     def needed_positions(self, length: int, *, has_ended: bool) -> set[int]:
         """Returns where later prompts are expected to branch off a sequence that stops after `length` tokens."""
         is_end_needed = not has_ended or self._landmarks.keeps_reply or length < self._prompt_length
-        return {*self.positions, *self._branches, length if is_end_needed else 0}
+        return self.positions | self._branches | ({length} if is_end_needed else set())

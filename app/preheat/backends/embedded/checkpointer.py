@@ -34,7 +34,9 @@ class Checkpointer:
             positions = [position for position in positions if position == end == sequence.state_position]
         for position in positions:
             lease.commit(sequence.tokens, end)
-            lease.take_checkpoint(sequence.tokens, position, is_expendable=position not in plan.positions)
+            # A window's checkpoint at the prompt's end shares nearly all its pages, so evicting it first gains nothing.
+            is_expendable = self._is_recurrent and position not in plan.positions
+            lease.take_checkpoint(sequence.tokens, position, is_expendable=is_expendable)
 
     def stop(self, sequence: EngineSequence, lease: Lease, *, has_ended: bool) -> None:
         """Leaves the state of a sequence that has ended, or is preempted, to the cache.
@@ -44,6 +46,8 @@ class Checkpointer:
         """
         position = sequence.state_position if self._is_recurrent else sequence.computed
         if position is not None and position <= len(sequence.tokens):
+            needed = sequence.checkpoints.needed_positions(position, has_ended=has_ended)
             lease.commit(sequence.tokens, position)
-            lease.take_checkpoint(sequence.tokens, position, is_last=True)
-            lease.needed_positions = sequence.checkpoints.needed_positions(position, has_ended=has_ended)
+            lease.take_checkpoint(sequence.tokens, position, is_last=True, is_expendable=position not in needed)
+            lease.needed_positions = needed
+            lease.history_length = sequence.checkpoints.history_length if has_ended else None

@@ -84,6 +84,7 @@ class Engine:
             self._compute(schedule)
         else:
             self._finish_flight()
+        scheduler.pool.end_deferrals(only_due=True)
         pacer.note_step(computed=bool(schedule), is_needed=scheduler.needs_offload)
         if not schedule or pacer.is_busy:
             # No next step is about to flush the outbox.
@@ -96,15 +97,20 @@ class Engine:
             return Progress.WORKED
         if pacer.is_busy or list(scheduler):
             return Progress.WAITING
-        return Progress.RESTING if scheduler.pool.has_unsaved else Progress.IDLE
+        return Progress.RESTING if scheduler.pool.has_unsaved or scheduler.pool.has_deferred else Progress.IDLE
 
     def fail_all(self, error: RequestError, *, trust_device: bool) -> None:
-        """Ends every sequence with an error. Without `trust_device`, it reads nothing more from the device."""
+        """Ends every sequence with an error. Without `trust_device`, it reads nothing more from the device.
+
+        With it, as at shutdown, the next steps offload all that the lower tiers should have.
+        """
         self._flight = None
         for sequence in self.scheduler:
             self._end(sequence, error, trust_device=trust_device)
         self.outbox.flush()
-        if not trust_device:
+        if trust_device:
+            self.scheduler.pool.end_deferrals(only_due=False)
+        else:
             self.scheduler.pool.abandon_offload()
 
     def _answer_exact_repeats(self) -> None:
@@ -169,16 +175,15 @@ class Engine:
     def _recover_memory(self, schedule: Schedule, error: OutOfDeviceMemory) -> None:
         """Makes the next step smaller than this one, for which the device had no memory: with less prefill if it can.
 
-        Otherwise a sequence of the tenant that has the most in the step fails. With recurrent layers they all do, since
-        the step may have advanced some of their state.
+        Otherwise a sequence of the tenant that has the most in the step fails. The step may have advanced some of the
+        others' recurrent state, so they are preempted, and resume from a checkpoint.
         """
         scheduler = self.scheduler
         has_shrunk = scheduler.chunker.shrink_steps(schedule)
-        failed = [sequence for sequence in schedule if sequence in scheduler.running]
-        if not scheduler.is_recurrent:
-            sequences_by_tenant = Counter(sequence.tenant for sequence in failed)
-            failed.sort(key=lambda sequence: sequences_by_tenant[sequence.tenant])
-            failed = [] if has_shrunk else failed[-1:]
+        affected = [sequence for sequence in schedule if sequence in scheduler.running]
+        sequences_by_tenant = Counter(sequence.tenant for sequence in affected)
+        affected.sort(key=lambda sequence: sequences_by_tenant[sequence.tenant])
+        failed = [] if has_shrunk else affected[-1:]
         logger.warning(
             "The device has no memory for a step of %d tokens, so it is made smaller, and %d requests fail: %s",
             sum(schedule.values()),
@@ -187,6 +192,10 @@ class Engine:
         )
         for sequence in failed:
             self._end(sequence, out_of_memory(), trust_device=False)
+        if scheduler.is_recurrent:
+            for sequence in reversed(affected):
+                if sequence not in failed:
+                    scheduler.preempt(sequence)
         self.outbox.flush()
 
     def _commit(

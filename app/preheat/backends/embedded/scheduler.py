@@ -35,6 +35,9 @@ class Scheduler:
         """This is true if steps overwrite some of the model's state, so that none can be undone or repeated."""
         self._cache = cache
         self._max_sequences = max_sequences
+        if pool.state_pool and self.is_recurrent:  # Each running sequence holds one state.
+            self._max_sequences = min(max_sequences, pool.state_pool.kind.max_running_blocks)
+        self._waits_for_flight = False  # If true, a preemption waits for the step in flight, and none may follow that.
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
         self._exchanges: dict[EngineSequence, Exchange] = {}
         self._turns = TenantTurns()
@@ -81,6 +84,14 @@ class Scheduler:
             del self.running[sequence]
             hold.release(used=used, exchange=exchange)
 
+    def preempt(self, victim: EngineSequence) -> None:
+        """Puts a running sequence first in its queue. It later resumes from whichever of its pages are still cached."""
+        exchange = self._exchanges[victim]
+        self.remove(victim, used=False)
+        self._exchanges[victim] = exchange
+        self._queue_of(victim).appendleft(victim)
+        self.preemptions += 1
+
     def admit(self) -> None:
         """Starts waiting sequences. Tenants take turns, and the one with the fewest running sequences goes first.
 
@@ -88,6 +99,7 @@ class Scheduler:
         one's wait is over.
         """
         self.needs_offload = False
+        self._waits_for_flight = False
         if not self._waiting:
             return
         for follower in self.followers_to_start():
@@ -134,7 +146,7 @@ class Scheduler:
                 pending.release(used=False)
                 del self.running[sequence]
                 if not self._acquire_pages(sequence, load=pending.may_retry):
-                    self._take_note_of_offload()
+                    self._collect_offload_request()
                     self._queue_of(sequence).appendleft(sequence)
         return progressed
 
@@ -144,11 +156,13 @@ class Scheduler:
         Decoding has been stalled for `stalled_seconds` already, for example while room was made for a long prompt.
         """
         self._grow_leases()
+        if self._waits_for_flight:
+            return {}
         leases = self.leases
         schedule = self.chunker.schedule(leases, stalled_seconds)
         if self.pool.state_pool and not self.is_recurrent:
             schedule = _within_window_pages(schedule, leases)
-            self._take_note_of_offload()
+            self._collect_offload_request()
         return schedule
 
     def record_step(self, schedule: Schedule, seconds: float) -> None:
@@ -163,7 +177,8 @@ class Scheduler:
             # The sequence may itself be preempted, here or for an earlier one.
             while sequence in self.running and (in_use := self._grow(sequence)):
                 [(largest_tenant, _)] = in_use.most_common(1)
-                self._preempt(self._newest_of(largest_tenant))
+                if not self._try_to_preempt(self._newest_of(largest_tenant)):
+                    return
 
     def _grow(self, sequence: EngineSequence) -> Counter[str] | None:
         """Makes room for a sequence's next token. If a pool has none, it returns what each tenant holds of it."""
@@ -175,8 +190,8 @@ class Scheduler:
             return None if hold.state.grow(sequence.computed, sequence.length) else state_pool.blocks.in_use
         return None
 
-    def _take_note_of_offload(self) -> bool:
-        """Returns whether the state pool has, since the last call, refused blocks that offloading would free."""
+    def _collect_offload_request(self) -> bool:
+        """Sets `needs_offload`, and returns True, if the state pool has just refused blocks that offloading frees."""
         state_pool = self.pool.state_pool
         if not (state_pool and state_pool.needs_offload):
             return False
@@ -240,13 +255,14 @@ class Scheduler:
         sequence.waiting_for.intersection_update(self.running)
         sequence.overtakers.intersection_update(self.running)
         while not self._start(sequence):
-            if self._take_note_of_offload():
+            if self._collect_offload_request():
                 return False
             victim = self._victim_for(sequence, running_by_tenant)
             if victim is None:
                 sequence.waiting_for = sequence.waiting_for or set(self.running)
                 return False
-            self._preempt(victim)
+            if not self._try_to_preempt(victim):
+                return False
             running_by_tenant[victim.tenant] -= 1
         sequence.wanted_room_at = None
         sequence.waiting_for.clear()
@@ -295,13 +311,17 @@ class Scheduler:
     def _newest_of(self, tenant: str) -> EngineSequence:
         return next(sequence for sequence in reversed(self.running) if sequence.tenant == tenant)
 
-    def _preempt(self, victim: EngineSequence) -> None:
-        """Puts a running sequence first in its queue. It later resumes from whichever of its pages are still cached."""
-        exchange = self._exchanges[victim]
-        self.remove(victim, used=False)
-        self._exchanges[victim] = exchange
-        self._queue_of(victim).appendleft(victim)
-        self.preemptions += 1
+    def _try_to_preempt(self, victim: EngineSequence) -> bool:
+        """Preempts a sequence and returns True, unless the step in flight must be finished first.
+
+        That step takes recurrent state past the sequence's last known token. Without the token that it samples, the
+        sequence could not resume from that state, and would compute its whole reply again.
+        """
+        if self.is_recurrent and victim.logit_row is not None:
+            self._waits_for_flight = True
+            return False
+        self.preempt(victim)
+        return True
 
 
 def _within_window_pages(schedule: Schedule, leases: dict[EngineSequence, Lease]) -> Schedule:

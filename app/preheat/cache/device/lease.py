@@ -6,7 +6,7 @@ from preheat.cache.device.page_hold import PageHold
 from preheat.cache.device.page_pool import PagePool
 from preheat.cache.device.resuming import ResumePoint
 from preheat.cache.device.state_hold import StateHold, hold_state
-from preheat.cache.device.state_offload import HeldCheckpoint
+from preheat.cache.device.state_offload import HeldCheckpoint, Turn
 from preheat.cache.device.state_pool import StatePool
 from preheat.cache.eviction.exchanges import Exchange
 from preheat.cache.index.chain import PACKED_PAGE_BYTES
@@ -42,6 +42,9 @@ class Lease(PageHold):
         """A model with a state pool has the sequence's blocks here."""
         self.needed_positions: Collection[int] = ()
         """Later prompts are expected to branch at these positions. Set them before the release."""
+        self.history_length: int | None = None
+        """Checkpoints from here on are only for the conversation's next turn. Set it if the request has ended."""
+        self._turn = Turn(resume_point.prompt_length)
         self._write_options = write_options
         self._committed = self.cached
         self._checkpoints: list[HeldCheckpoint] = []  # The sequence has resumed from these, or taken them.
@@ -59,8 +62,12 @@ class Lease(PageHold):
             if self.state:
                 self.state.release()
             raise
-        if resume_point.checkpoint:
-            self._checkpoints.append(resume_point.checkpoint)
+        if pool.state_pool and (source := resume_point.checkpoint):
+            self._checkpoints.append(source)
+            retention = write_options.retention
+            is_kept_as_long = retention.widened(source.parts[0].retention) == retention
+            if is_kept_as_long and resume_point.prompt_length <= write_options.max_cached_tokens:
+                pool.state_pool.supersede_turn(source, resume_point.prompt_length)
 
     def take_checkpoint(
         self, tokens: Sequence[int], position: int, *, is_last: bool = False, is_expendable: bool = False
@@ -160,6 +167,8 @@ class Lease(PageHold):
         retention = self._write_options.retention
         held = [checkpoint for checkpoint in self._checkpoints if state_pool.holds(checkpoint)]
         for checkpoint in held:
+            if checkpoint.is_new and self.history_length is not None and checkpoint.position >= self.history_length:
+                checkpoint.turn = self._turn
             checkpoint.is_new = False
         renew_checkpoint(self._context, self._pool.tiers, [part for each in held for part in each.parts], retention)
 
@@ -174,7 +183,7 @@ class Lease(PageHold):
             if has_pins:
                 self._pin_checkpoints(checkpoints, path)
             if is_ranked:
-                state_pool.rank(checkpoints, self.needed_positions, self._pool.layout.token_bytes, retention)
+                state_pool.rank(checkpoints, self.needed_positions, retention)
         for checkpoint in held:
             state_pool.queue_for_offload(checkpoint)
 

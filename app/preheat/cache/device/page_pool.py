@@ -114,12 +114,26 @@ class PagePool:
         while used_bytes[tenant] > quota and (node := next(victims, None)):
             self._evict(node, (used_bytes[tenant] - quota) / self.page_bytes)
 
-    # These four treat the queues of pages and of checkpoints as one. Call them without the lock.
+    # The methods below treat the queues of pages and of checkpoints as one. Call them without the lock.
 
     @property
     def has_unsaved(self) -> bool:
         """Says whether anything is on its way to the lower tiers."""
         return bool(self.offload or (self.state_pool and self.state_pool.offload))
+
+    @property
+    def has_deferred(self) -> bool:
+        """Says whether any checkpoint is to be offloaded later."""
+        return bool(self.state_pool and self.state_pool.deferred)
+
+    def end_deferrals(self, *, only_due: bool) -> None:
+        """Queues the checkpoints whose offload was deferred: those that are due, or all, as is needed at shutdown."""
+        if self.state_pool and self.state_pool.deferred:
+            with self.context.lock:
+                if only_due:
+                    self.state_pool.end_due_deferrals()
+                else:
+                    self.state_pool.end_all_deferrals()
 
     @property
     def offload_lag(self) -> float:
@@ -137,6 +151,8 @@ class PagePool:
         """Gives up on all that is queued, as is needed when the device is lost."""
         self.offload.clear()
         if self.state_pool:
+            with self.context.lock:
+                self.state_pool.deferred.clear()
             self.state_pool.offload.clear()
 
     def _evict(self, leaf: Node, max_pages: float) -> None:

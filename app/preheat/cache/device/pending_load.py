@@ -26,7 +26,8 @@ class PendingLoad(PageHold):
         """Takes the room and starts the reads, or raises `PoolFull`. The caller holds the cache's lock."""
         super().__init__(pool, namespace, plan.on_device.tokens_to_skip(prompt_length))
         self.loaded: Counter[str] = Counter()
-        """This counts the tokens that have arrived, by tier."""
+        """This counts the tokens that have arrived, by tier, and those that only a loaded checkpoint made usable."""
+        self._gained_tokens = plan.length - plan.resumable
         self._length = plan.length
         self._needs_hidden_state = pool.state_pool is not None and plan.length == prompt_length
         self._lacks_hidden_state = False
@@ -102,6 +103,7 @@ class PendingLoad(PageHold):
         with self._pool.cost_model.upload.measuring(page.nbytes):
             state_pool.kind.write_part(checkpoint.blocks, part.tokens, page)
         if part is checkpoint.parts[-1]:
+            self.loaded[read.tier.name] += max(self._gained_tokens - self.loaded.total(), 0)
             with self._context.lock:
                 if not self.is_purged:
                     state_pool.blocks.retain(checkpoint.blocks)

@@ -42,6 +42,8 @@ class LoadPlan(NamedTuple):
     length: int
     checkpoint: Checkpoint | None = None
     """If this checkpoint has to be loaded, the last reads are of its parts."""
+    resumable: int = 0
+    """Without the checkpoint, the prompt would resume after this many tokens."""
 
     @property
     def nodes(self) -> list[Node]:
@@ -117,7 +119,8 @@ def _plan_load_of_checkpoint(
 
         size = len(pages) * PAGE_SIZE * pool.layout.token_bytes + (kind.stored_bytes(match.length) if parts else 0)
         if pool.cost_model.favour_loading(size, match.length - resumable, sum(read.seconds for read in reads)):
-            return LoadPlan(_whole_pages(match, pages_on_device), reads, match.length, checkpoint if parts else None)
+            shared_pages = _whole_pages(match, pages_on_device)
+            return LoadPlan(shared_pages, reads, match.length, checkpoint if parts else None, resumable)
         decline_reads(reads)
     return None
 

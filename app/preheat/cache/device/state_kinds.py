@@ -36,7 +36,10 @@ class StateKind(ABC):
     block_bytes: int
     max_running_blocks: int
     """Running sequences may hold this many blocks together."""
+    request_blocks: int
+    """A new request needs about this many blocks to get through its prompt."""
     part_bytes: int
+    """Every part of a checkpoint but the last has this many bytes."""
     can_rewind = False
     """If set, a checkpoint can be taken at any position in the last step, and not only at that step's end."""
     name: str
@@ -87,6 +90,7 @@ class RecurrentStates(StateKind):
     """A checkpoint's bytes are those of one state of the store."""
 
     name = "recurrent states"
+    request_blocks = 3  # One runs, and the others are for the checkpoints before and after the generation prompt.
     MIN_BLOCKS = 2
     """One is for a sequence, and the other for the checkpoint from which it resumes."""
 
@@ -156,6 +160,7 @@ class SlidingWindows(StateKind):
         self.max_running_blocks = len(self.blocks)
         self.working_pages = self.min_blocks(window) - 1
         """With this many pages, a sequence of any length can go on."""
+        self.request_blocks = self.working_pages
         self.max_chunk_tokens = max(window * 3 // 4, _CHUNK_BYTES // page_bytes * PAGE_SIZE)
         """A sequence has pages for at most this many tokens that it has not computed."""
         self._window = window

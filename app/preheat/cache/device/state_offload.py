@@ -17,6 +17,13 @@ from preheat.kv_layout import Rows
 
 
 @dataclass(eq=False)
+class Turn:
+    """This stands for one request, whose last checkpoints are there for its conversation's next turn."""
+
+    prompt_length: int
+
+
+@dataclass(eq=False)
 class HeldCheckpoint:
     """This is a state pool's record of one checkpoint that is on the device."""
 
@@ -28,6 +35,9 @@ class HeldCheckpoint:
     is_new: bool = False
     """The request that took it is still running, so it cannot be offloaded yet."""
     is_expendable: bool = False
+    """No later prompt is expected to need it, so it is among the first of its tenant's to be evicted."""
+    turn: Turn | None = None
+    """The checkpoint is one of this turn's last, and the next turn has not begun."""
 
     @property
     def tenant(self) -> str:
@@ -35,12 +45,16 @@ class HeldCheckpoint:
 
 
 class _Job(NamedTuple):
+    """This is what remains to be done for one queued checkpoint."""
+
     queued_at: float
     unstarted: deque[Node]
     tiers: Sequence[AnyTier]
 
 
 class _Copy(NamedTuple):
+    """This is one part on its way from the device to the host."""
+
     checkpoint: HeldCheckpoint
     job: _Job
     part: Node
@@ -48,7 +62,7 @@ class _Copy(NamedTuple):
 
 
 class CheckpointQueue:
-    """It never makes its caller wait. While a checkpoint is queued, its pool must keep it or `discard` it."""
+    """The queue never makes its caller wait. While a checkpoint is queued, its pool must keep it or `discard` it."""
 
     def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], kind: StateKind) -> None:
         self._context = context
@@ -71,14 +85,15 @@ class CheckpointQueue:
             oldest = next(iter(self._jobs.values()), None)
         return time.monotonic() - oldest.queued_at if oldest else 0.0
 
+    def is_wanted(self, checkpoint: HeldCheckpoint) -> bool:
+        """Says whether `add` would find any part to copy."""
+        return bool(self._new_job(checkpoint).unstarted)
+
     def add(self, checkpoint: HeldCheckpoint) -> None:
-        """Queues the parts that some tier lacks. A tier that could never hold them all is given none."""
-        size = self._kind.stored_bytes(checkpoint.position)
-        quota = self._context.quotas.get(checkpoint.tenant, inf)
-        tiers = [tier for tier in self._tiers if size <= min(tier.table.capacity, quota)]
-        lacking = deque(part for part in checkpoint.parts if any(tier.lacks(part) for tier in tiers))
-        if lacking and checkpoint not in self._jobs:
-            self._jobs[checkpoint] = _Job(time.monotonic(), lacking, tiers)
+        """Queues the parts that some tier lacks."""
+        job = self._new_job(checkpoint)
+        if job.unstarted:
+            self._jobs.setdefault(checkpoint, job)
 
     def discard(self, checkpoint: HeldCheckpoint) -> None:
         """Takes a checkpoint out of the queue. Parts that are being copied will not be written."""
@@ -101,6 +116,14 @@ class CheckpointQueue:
             self._write_to_tiers(self._copies.popleft())
             moved = True
         return moved
+
+    def _new_job(self, checkpoint: HeldCheckpoint) -> _Job:
+        """Returns a job for the parts that some tier lacks. A tier that could never hold them all is given none."""
+        size = self._kind.stored_bytes(checkpoint.position)
+        quota = self._context.quotas.get(checkpoint.tenant, inf)
+        tiers = [tier for tier in self._tiers if size <= min(tier.table.capacity, quota)]
+        lacking = deque(part for part in checkpoint.parts if any(tier.lacks(part) for tier in tiers))
+        return _Job(time.monotonic(), lacking, tiers)
 
     def _should_wait_for_a_tier(self) -> bool:
         """Says whether a tier is behind, but has not stalled. A part that it dropped would spoil the checkpoint."""

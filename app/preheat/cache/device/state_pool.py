@@ -2,6 +2,9 @@
 
 Running sequences and checkpoints share the pool's blocks. A checkpoint gives way to a running sequence, but if it is
 on its way to the lower tiers, a sequence that has not started waits for it to get there.
+
+Each turn of a conversation leaves large checkpoints that the next turn supersedes. So the offload of such a checkpoint
+is *deferred*: it starts only after a while, when the pool is getting full, or at shutdown.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -23,22 +26,29 @@ from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import AnyTier
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
-from preheat.utils.units import MIB
+from preheat.utils.units import GIB, MIB
 
-_MAX_EXPENDABLE_OFFLOAD_BYTES = 4 * MIB  # An expendable checkpoint that is larger than this stays on the device.
+_LARGE_CHECKPOINT_BYTES = 4 * MIB  # Up to this size, every checkpoint is offloaded, and none is deferred.
+_DEFERRAL_SECONDS = 30.0
+_MAX_DEFERRED_BYTES = 4 * GIB  # This bounds what a shutdown has to write.
+_HEADROOM_SHARE = 4  # Deferred checkpoints leave at least one in this many blocks to new sequences.
 
 
 class StatePool:
     """The pool hands out blocks, and evicts checkpoints to do so. Its callers hold the cache's lock."""
 
-    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], kind: StateKind) -> None:
+    def __init__(self, context: CacheContext, tiers: Sequence[AnyTier], kind: StateKind, token_bytes: int) -> None:
         self.context = context
         self.kind = kind
+        self.token_bytes = token_bytes
+        """One token takes this many bytes in the model's pages, against which a checkpoint's size is weighed."""
         self.table: TierTable[HeldCheckpoint] = TierTable(context, len(kind.blocks) * kind.block_bytes)
         """A checkpoint is evicted whole, so only its first part is listed here."""
         self.table.slow_to_evict = _Matching(lambda node: self._is_unsaved(self.table.locations[node]))
         self.blocks = Blocks(kind.blocks, lambda tenant, count: self.table.charge(tenant, count * kind.block_bytes))
         self.offload = CheckpointQueue(context, tiers, kind)
+        self.deferred: dict[HeldCheckpoint, float] = {}
+        """Each of these checkpoints joins the `offload` queue at this time, or sooner. The oldest comes first."""
         self.needs_offload = False
         """This is set when blocks were refused that offloading would free. The scheduler resets it."""
         self._tiers = tiers
@@ -62,9 +72,8 @@ class StatePool:
         """
         if not self.has_room_to_run(count):
             return None
-        if not self._make_room(tenant, count, lambda victim: victim not in self.offload, must_fit=True):
-            if may_wait and self.offload:
-                self.needs_offload = True
+        if not self._make_room(tenant, count, lambda victim: not self._awaits_offload(victim), must_fit=True):
+            if may_wait and self._hurry_offload():
                 return None
             if not self._make_room(tenant, count, lambda victim: True, must_fit=True):
                 return None
@@ -78,7 +87,7 @@ class StatePool:
             return not is_needed and self.blocks.count_idle(victim.blocks) > 0
 
         if not self._make_room(tenant, count, may_evict, must_fit=False):
-            self.needs_offload |= bool(self.offload)
+            self._hurry_offload()
         return self._take_to_run(tenant, min(count, len(self.blocks.free)))
 
     def allocate_for_checkpoint(self, tenant: str, saved_tokens: int) -> list[int] | None:
@@ -112,7 +121,7 @@ class StatePool:
     def drop(self, first_part: Node) -> None:
         """Removes a checkpoint without offloading it."""
         checkpoint = self.table.remove(first_part)
-        self.offload.discard(checkpoint)
+        self._cancel_offload(checkpoint)
         self._held_parts.difference_update(checkpoint.parts)
         self.blocks.release(checkpoint.tenant, checkpoint.blocks)
         for part in checkpoint.parts:
@@ -122,7 +131,7 @@ class StatePool:
         return self.table.locations.get(checkpoint.parts[0]) is checkpoint
 
     def set_expendable(self, parts: Sequence[Node], is_expendable: bool) -> None:
-        """Says whether a checkpoint is among the first of its tenant's to leave the device."""
+        """Sets whether a checkpoint is among the first of its tenant's to leave the device, if it is there."""
         if held := self.table.locations.get(parts[0]):
             held.is_expendable = is_expendable
             if is_expendable:
@@ -130,15 +139,13 @@ class StatePool:
             else:
                 self.table.unmark_expendable(parts[:1])
 
-    def rank(
-        self, checkpoints: Sequence[Checkpoint], needed: Collection[int], token_bytes: int, retention: Retention
-    ) -> None:
+    def rank(self, checkpoints: Sequence[Checkpoint], needed: Collection[int], retention: Retention) -> None:
         """Renews those of a prompt's checkpoints that serve the `needed` positions, and marks the expendable ones.
 
         One at which several conversations part is needed too.
         """
         needed = {*needed, *(checkpoint.position for checkpoint in checkpoints if _is_at_fork(checkpoint))}
-        serving, expendable = rank_checkpoints(checkpoints, needed, token_bytes)
+        serving, expendable = rank_checkpoints(checkpoints, needed, self.token_bytes)
         for checkpoint in serving:
             first_part = checkpoint.parts[0]
             renew_checkpoint(self.context, self._tiers, checkpoint.parts, retention)
@@ -150,16 +157,79 @@ class StatePool:
                 tier.table.mark_expendable(checkpoint.parts)
         for checkpoint in (*serving, *expendable):
             held = self.table.locations.get(checkpoint.parts[0])
-            if held and (held in self.offload or not held.is_expendable):
+            if held and (self._awaits_offload(held) or not held.is_expendable):
                 self.queue_for_offload(held)
 
+    def supersede_turn(self, source: HeldCheckpoint, prompt_length: int) -> None:
+        """Cancels the deferred offloads of a turn, if the prompt that resumes from `source` is the next turn's.
+
+        That prompt's lease queues `source` again when it is released, unless a later checkpoint then serves as well.
+        """
+        turn = source.turn
+        if turn is None or prompt_length <= turn.prompt_length:
+            return
+        source.turn = None
+        self.deferred.pop(source, None)
+        for checkpoint in [each for each in self.deferred if each.turn is turn and not self._is_pinned(each)]:
+            del self.deferred[checkpoint]
+            self.set_expendable(checkpoint.parts, True)
+
+    # Offloading.
+
     def queue_for_offload(self, checkpoint: HeldCheckpoint) -> None:
-        """Has a checkpoint copied to the lower tiers, unless it is large and saves too little for that."""
-        is_large = self.kind.stored_bytes(checkpoint.position) > _MAX_EXPENDABLE_OFFLOAD_BYTES
-        if is_large and checkpoint.is_expendable and checkpoint.parts[0].pinned_until <= self.context.clock():
-            self.offload.discard(checkpoint)
-        elif not checkpoint.is_new:
+        """Has a checkpoint copied to the lower tiers, unless it is large and expendable.
+
+        The copy is deferred if the checkpoint is larger than the pages that it saves, since `rank` will find it
+        expendable as soon as its conversation has a later one.
+        """
+        size = self.kind.stored_bytes(checkpoint.position)
+        is_large = size > _LARGE_CHECKPOINT_BYTES
+        if is_large and checkpoint.is_expendable and not self._is_pinned(checkpoint):
+            self._cancel_offload(checkpoint)
+            return
+        if checkpoint.is_new or self._awaits_offload(checkpoint):
+            return
+        if is_large and size > checkpoint.saved_tokens * self.token_bytes and self.offload.is_wanted(checkpoint):
+            self.deferred[checkpoint] = self.context.clock() + _DEFERRAL_SECONDS
+        else:
             self.offload.add(checkpoint)
+
+    def end_due_deferrals(self) -> None:
+        """Queues the deferred checkpoints that have waited for long enough, or whose blocks will soon be needed."""
+        while self.deferred and (next(iter(self.deferred.values())) <= self.context.clock() or self._defers_too_much()):
+            self._end_oldest_deferral()
+
+    def end_all_deferrals(self) -> None:
+        while self.deferred:
+            self._end_oldest_deferral()
+
+    def _end_oldest_deferral(self) -> None:
+        oldest = next(iter(self.deferred))
+        del self.deferred[oldest]
+        self.offload.add(oldest)
+
+    def _defers_too_much(self) -> bool:
+        """Says whether a new sequence might have to wait for a deferred checkpoint, or a shutdown take too long."""
+        if sum(self.kind.stored_bytes(checkpoint.position) for checkpoint in self.deferred) > _MAX_DEFERRED_BYTES:
+            return True
+        new = [each for each in self.table.locations.values() if each.is_new and not each.is_expendable]
+        unsaved_blocks = {block for checkpoint in (*self.deferred, *new) for block in checkpoint.blocks}
+        all_blocks = len(self.kind.blocks)
+        headroom = all_blocks - self.blocks.in_use.total() - self.blocks.count_idle(unsaved_blocks)
+        return headroom < max(self.kind.request_blocks, all_blocks // _HEADROOM_SHARE)
+
+    def _hurry_offload(self) -> bool:
+        """Asks for offloading to go first, since blocks are wanted. Returns whether there is anything to offload."""
+        while self.deferred and not self.offload:
+            self._end_oldest_deferral()
+        self.needs_offload |= bool(self.offload)
+        return bool(self.offload)
+
+    def _cancel_offload(self, checkpoint: HeldCheckpoint) -> None:
+        self.deferred.pop(checkpoint, None)
+        self.offload.discard(checkpoint)
+
+    # Eviction.
 
     def _take_to_run(self, tenant: str, count: int) -> list[int]:
         blocks = self.blocks.take(tenant, count)
@@ -189,11 +259,17 @@ class StatePool:
         return True
 
     def _is_unsaved(self, checkpoint: HeldCheckpoint) -> bool:
-        return checkpoint.is_new or checkpoint in self.offload
+        return checkpoint.is_new or self._awaits_offload(checkpoint)
+
+    def _awaits_offload(self, checkpoint: HeldCheckpoint) -> bool:
+        return checkpoint in self.offload or checkpoint in self.deferred
+
+    def _is_pinned(self, checkpoint: HeldCheckpoint) -> bool:
+        return checkpoint.parts[0].pinned_until > self.context.clock()
 
     def _has_only_copy_of_pin(self, checkpoint: HeldCheckpoint) -> bool:
         """Says whether evicting a checkpoint would break a pin."""
-        if checkpoint.parts[0].pinned_until <= self.context.clock():
+        if not self._is_pinned(checkpoint):
             return False
         return not all(any(part in tier.table.locations for tier in self._tiers) for part in checkpoint.parts)
 
