@@ -149,6 +149,17 @@ def test_a_prompt_waits_for_a_checkpoint_to_be_saved_before_it_takes_its_blocks(
         assert [rig.answer([*prompt, 9]).prefilled.usage.cached for prompt in prompts] == [70] * 4
 
 
+def test_a_prompt_that_preempts_its_overtaker_and_then_waits_for_an_offload_gets_the_room(tmp_path):
+    with rig_with_disk(WINDOWED, CPU, tmp_path, pages=9, window_pages=6) as rig:
+        [disk] = rig.cache.tiers
+        disk.make_room = lambda *arguments: False  # So a checkpoint is queued again whenever it has been used.
+        sequences = [rig.submit([1] * 20, [1] * 5), rig.submit([2] * 125), rig.submit([3] * 20, [3] * 12)]
+        while not all(sequence.decoder.ending for sequence in sequences):
+            rig.engine.step()
+            assert rig.scheduler.preemptions <= 1
+        assert rig.scheduler.preemptions
+
+
 @both_kinds
 def test_a_hit_counts_for_the_tier_that_had_the_checkpoint_though_the_device_had_the_pages(family, tmp_path):
     with rig_with_disk(family, CPU, tmp_path, **SMALLEST) as rig:

@@ -38,6 +38,7 @@ class Scheduler:
         if pool.state_pool and self.is_recurrent:  # Each running sequence holds one state.
             self._max_sequences = min(max_sequences, pool.state_pool.kind.max_running_blocks)
         self._waits_for_flight = False  # If true, a preemption waits for the step in flight, and none may follow that.
+        self._room_owner: EngineSequence | None = None  # It has preempted others, and waits for their offload.
         self._waiting: dict[str, deque[EngineSequence]] = {}  # by tenant; no queue is empty
         self._exchanges: dict[EngineSequence, Exchange] = {}
         self._turns = TenantTurns()
@@ -106,6 +107,8 @@ class Scheduler:
             follower.leader = None
         reserved = 0  # pages, for the sequences that wait for offloading
         running_by_tenant = Counter(sequence.tenant for sequence in self.running)
+        if not self._start_room_owner(running_by_tenant):
+            return
         untried = {tenant: deque(queue) for tenant, queue in self._waiting.items()}
         blocked: list[EngineSequence] = []  # These did not fit, and each is at most half as long as the one before.
         while untried:
@@ -127,7 +130,7 @@ class Scheduler:
                 self._turns.record_turn(tenant)
                 for overtaken in blocked:
                     overtaken.overtakers.add(sequence)
-            elif len(self.running) == self._max_sequences:
+            elif self._room_owner or len(self.running) == self._max_sequences:
                 return
             else:
                 blocked.append(sequence)
@@ -250,12 +253,31 @@ class Scheduler:
                     leaders[other] = shared
         return leaders
 
+    def _start_room_owner(self, running_by_tenant: Counter[str]) -> bool:
+        """Starts the sequence for which others were preempted, if there is one. Returns False while it has to wait.
+
+        No other may start meanwhile. The preempted ones would take the room back, only to be preempted again.
+        """
+        owner = self._room_owner
+        if owner is None:
+            return True
+        if self._start(owner):
+            running_by_tenant[owner.tenant] += 1
+            self._turns.record_turn(owner.tenant)
+        elif self._collect_offload_request():
+            return False
+        self._room_owner = None
+        return True
+
     def _start_by_making_room(self, sequence: EngineSequence, running_by_tenant: Counter[str]) -> bool:
         """Starts a sequence, preempting others where that is fair. It takes those off `running_by_tenant`."""
         sequence.waiting_for.intersection_update(self.running)
         sequence.overtakers.intersection_update(self.running)
+        has_preempted = False
         while not self._start(sequence):
             if self._collect_offload_request():
+                if has_preempted:
+                    self._room_owner = sequence
                 return False
             victim = self._victim_for(sequence, running_by_tenant)
             if victim is None:
@@ -263,10 +285,8 @@ class Scheduler:
                 return False
             if not self._try_to_preempt(victim):
                 return False
+            has_preempted = True
             running_by_tenant[victim.tenant] -= 1
-        sequence.wanted_room_at = None
-        sequence.waiting_for.clear()
-        sequence.overtakers.clear()
         return True
 
     def _victim_for(self, sequence: EngineSequence, running_by_tenant: Counter[str]) -> EngineSequence | None:
@@ -284,6 +304,9 @@ class Scheduler:
         if len(self.running) == self._max_sequences or not self._acquire_pages(sequence, load=True):
             return False
         self._stop_waiting(sequence)
+        sequence.wanted_room_at = None
+        sequence.waiting_for.clear()
+        sequence.overtakers.clear()
         return True
 
     def _acquire_pages(self, sequence: EngineSequence, *, load: bool) -> bool:
@@ -304,6 +327,8 @@ class Scheduler:
         return self._waiting.setdefault(sequence.tenant, deque())
 
     def _stop_waiting(self, sequence: EngineSequence) -> None:
+        if sequence is self._room_owner:
+            self._room_owner = None
         self._waiting[sequence.tenant].remove(sequence)
         if not self._waiting[sequence.tenant]:
             del self._waiting[sequence.tenant]
