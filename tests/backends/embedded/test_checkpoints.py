@@ -130,6 +130,17 @@ def test_a_stored_checkpoint_at_the_prompts_end_without_its_hidden_state_gives_w
 
 
 @both_kinds
+def test_a_stored_last_page_is_not_loaded_for_ever_where_the_device_has_a_longer_one(family, tmp_path):
+    with rig_with_disk(family, CPU, tmp_path) as rig:
+        rig.answer([1] * 20, [1] * 6)
+        rig.submit([1] * 28).write_options = WriteOptions(Retention(durable=False))
+        rig.run()
+        sequence = rig.submit([1] * 25)  # This ends at the first reply's checkpoint, which has no hidden state.
+        rig.engine.step()
+        assert sequence.prefilled.usage.cached == 20
+
+
+@both_kinds
 def test_a_checkpoint_is_not_loaded_where_computing_is_faster(family, tmp_path):
     with rig_with_disk(family, CPU, tmp_path) as rig:
         cached_tokens(rig, family, 100)

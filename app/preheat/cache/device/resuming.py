@@ -89,7 +89,7 @@ def usable_checkpoints(
     none, loading the last page may still bring one, since a snapshot's hidden states are read only with its KV.
     """
     assert pool.state_pool
-    if match.length == len(tokens) and not match.last_hidden_state and match.nodes[-1] in pool.table.locations:
+    if match.length == len(tokens) and not match.last_hidden_state and _is_covered(pool, match.nodes[-1]):
         match = match.up_to(len(tokens) - 1)
     return pool.state_pool.along(namespace, pack_tokens(tokens), match, in_any_tier=True)
 
@@ -123,6 +123,12 @@ def _plan_load_of_checkpoint(
             return LoadPlan(shared_pages, reads, match.length, checkpoint if parts else None, resumable)
         decline_reads(reads)
     return None
+
+
+def _is_covered(pool: PagePool, page: Node) -> bool:
+    """Says whether the device has this page, or a longer one that would stand in for it if it were loaded."""
+    assert page.parent
+    return any(each in pool.table.locations for each in page.parent.extensions(page.tokens))
 
 
 def _count_pages_on_device(pool: PagePool, match: Match) -> int:
