@@ -104,8 +104,25 @@ def test_a_large_checkpoint_that_serves_only_an_exact_repeat_is_not_offloaded():
     while not sequence.decoder.ending:
         rig.engine.step()
     states = rig.pool.state_pool
-    is_queued = {held.position: held in states.offload for held in states.table.locations.values()}
-    assert is_queued == {1000: True, 1998: True, 2000: False, 2004: False}
+    is_deferred = {held.position: held in states.deferred for held in states.table.locations.values()}
+    assert is_deferred == {1000: True, 1998: True, 2000: False, 2004: False}
+    assert [held for held in states.table.locations.values() if held in states.offload] == []
+
+
+@pytest.mark.parametrize(("spec", "budget"), [(QWEN_3_5_27B, 5 * GIB), (GEMMA_4_31B, 6 * GIB)])
+def test_an_agents_loop_at_a_real_shape_never_waits_and_offloads_only_a_few_checkpoints(spec, budget):
+    rig = CountingRig(spec, budget, ram=64 * GIB)
+    offloaded = set()
+    rig.pool.offload.add = lambda path: None
+    rig.pool.state_pool.offload.add = lambda checkpoint: offloaded.add(checkpoint.position)
+    history = list(range(12_000))
+    for turn in range(12):
+        sequence = rig.add([*history, 8, 9], 100, PromptLandmarks(11_000, transient_tokens=2))
+        while not sequence.decoder.ending:
+            assert rig.engine.step() == Progress.WORKED
+        assert not turn or sequence.prefilled.usage.cached == len(history) - 301
+        history = [*sequence.tokens, *[turn] * 300]
+    assert offloaded == {11_000}
 
 
 @pytest.mark.parametrize(
