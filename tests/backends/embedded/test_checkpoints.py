@@ -23,7 +23,7 @@ from preheat.identity import STATE_MARK, CacheScope, derive_namespace
 from preheat.utils.tokens import pack_tokens
 from tests.support.chat import ask, cached, explain, fresh_key, prompt_tokens, text, user, words
 from tests.support.engine import IDENTITY, EngineRig, Reference, rig_with_disk
-from tests.support.models import HYBRID, altered
+from tests.support.models import CHECKPOINTED, HYBRID, altered
 from tests.support.server import Server
 from tests.support.stores import Valkey
 from tests.support.templates import makers_template
@@ -100,7 +100,7 @@ def test_a_turn_of_few_tokens_is_not_cut_since_computing_them_again_is_cheaper_t
 
 
 @pytest.mark.slow
-@both_kinds
+@pytest.mark.parametrize("family", [*sorted(CHECKPOINTED), "qwen3-moe"])
 def test_parts_from_ram_and_from_disk_give_the_reference_logits_on_each_device(family, device, tmp_path):
     Reference(family).check_from_lower_tiers(device, tmp_path)
 

@@ -85,9 +85,8 @@ def split_budget(spec: CacheSpec, budget: int, element_bytes: int, max_sequences
         size = StoreSize(0, 0, bytes_for(window_bytes, _MAX_WINDOW_SHARE) // window_page_bytes)
     elif spec.state_layers:
         states = bytes_for(spec.state_bytes, _MAX_RECURRENT_SHARE) // spec.state_bytes
-        if has_only_convolutions(
-            spec
-        ):  # Each message has a checkpoint, and running sequences must not take their room.
+        if has_only_convolutions(spec):
+            # Each message has a checkpoint, and running sequences must not take their room.
             states = min(states + max_sequences, bytes_for(budget, _MAX_CONVOLUTION_SHARE) // spec.state_bytes)
         size = StoreSize(0, min(states, _MAX_STATES))
     size = size.at_least(smallest)
