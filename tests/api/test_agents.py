@@ -159,6 +159,7 @@ def test_the_agents_sdk_runs_a_tool_and_gets_structured_output(checker, model_cl
     assert isinstance(asyncio.run(converse()), Report)
 
 
+@pytest.mark.slow
 def test_langchain_calls_tools_and_reports_the_cache_hit(checker):
     model = ChatOpenAI(
         **checker.client_options, http_client=checker.http_client(), temperature=0, max_tokens=60, stream_usage=True

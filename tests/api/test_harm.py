@@ -232,6 +232,7 @@ def random_schema(rng, depth=0):
     return {key: random_schema(rng, depth + 1) for key in rng.sample(SCHEMA_KEYS, rng.randrange(4))}
 
 
+@pytest.mark.slow
 def test_any_schema_gets_an_answer_or_a_400(local_server):
     rng = random.Random(0)
     statuses = Counter()

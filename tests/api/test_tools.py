@@ -203,6 +203,7 @@ def test_reasoning_is_set_apart_and_the_schema_holds_after_it(formats_server, mo
 
 
 @pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.slow
 def test_llama_server_gets_each_formats_prompt_and_gives_calls(llama_server, tmp_path, format_):
     model = write_tiny(tmp_path / "model.gguf", template=template(format_), markers=MARKERS)
     with Server(model, "--llama-args", "-np 1 -t 1") as server:
@@ -264,6 +265,7 @@ def test_a_template_that_ignores_tools_has_them_in_its_system_prompt(local_serve
     assert (divergence["place"], divergence["after"][:5]) == ("tools[0]", "down.")
 
 
+@pytest.mark.slow
 def test_fifty_sampled_answers_follow_the_schema(local_server):
     answer = ask(local_server, response_format=strict_format(ORDER), n=50, temperature=1.5, seed=0, max_tokens=300)
     choices = answer["choices"]

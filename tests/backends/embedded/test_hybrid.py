@@ -132,6 +132,7 @@ def test_a_breakpoint_gets_a_checkpoint_and_its_pin_keeps_it():
 
 
 @pytest.mark.parametrize("ending", ["Hello", "Goodbye"])
+@pytest.mark.slow
 def test_checkpoints_reach_another_replica(valkey_server, ending):
     with Valkey(valkey_server) as store:
         flags = ("--shared-cache", store.url, "--shared-timeout", "5s")

@@ -119,6 +119,7 @@ def test_pages_are_stored_once_beside_a_few_checkpoints(gguf, tmp_path, architec
 
 
 @hybrid_and_windowed
+@pytest.mark.slow
 def test_the_system_prompt_and_tools_still_hit_after_a_long_conversation(gguf, tmp_path, architecture):
     """llama-server keeps only so many checkpoints in a slot, and drops the oldest."""
     fields = {"tools": [WEATHER], "max_tokens": 1}
@@ -162,6 +163,7 @@ def test_quick_turns_are_not_saved_and_an_idle_slot_is(gguf, tmp_path):
 
 
 @hybrid_and_windowed
+@pytest.mark.slow
 def test_a_burst_on_one_system_prompt_computes_it_once(gguf, tmp_path, architecture):
     system = {"role": "system", "content": words(3000, 1)}
     with serve(gguf[architecture], tmp_path) as server, ThreadPoolExecutor(6) as threads:
@@ -171,6 +173,7 @@ def test_a_burst_on_one_system_prompt_computes_it_once(gguf, tmp_path, architect
 
 
 @hybrid_and_windowed
+@pytest.mark.slow
 def test_explain_counts_up_to_a_checkpoint_and_a_purge_removes_only_its_tenants(gguf, tmp_path, architecture):
     question = words(900, 0)
     asked = [SYSTEM, *user(question)]
@@ -190,6 +193,7 @@ def test_explain_counts_up_to_a_checkpoint_and_a_purge_removes_only_its_tenants(
 
 
 @hybrid_and_windowed
+@pytest.mark.slow
 def test_a_breakpoint_gets_a_checkpoint_that_is_pinned_through_a_flood(gguf, tmp_path, architecture):
     manual = {"type": "text", "text": words(300, "manual"), "cache_control": {"type": "ephemeral", "ttl": "1h"}}
     with serve(gguf[architecture], tmp_path, "-np 1", *SMALL_CACHE) as server:
@@ -220,6 +224,7 @@ def test_a_quota_holds_and_what_it_keeps_out_is_reported(gguf, tmp_path):
         assert text(ask(server, "small", messages=user(words(3000, 0)))) == text(answer)
 
 
+@pytest.mark.slow
 def test_a_full_tier_drops_a_conversations_old_checkpoints_before_its_pages(gguf, tmp_path):
     conversation = Conversation(0, **LOGPROBS)
     with serve(gguf["qwen35"], tmp_path, "--ctx-checkpoints 0", *SMALL_CACHE) as server:  # so that each turn is saved

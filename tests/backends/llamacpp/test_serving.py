@@ -63,6 +63,7 @@ def test_six_conversations_share_two_slots_and_outlive_a_restart(gguf, tmp_path,
         assert text(conversation.cold(server)) == text(answer)
 
 
+@pytest.mark.slow
 def test_latent_attention_is_cut_into_pages(gguf, tmp_path):
     conversations = [Conversation(number, **LOGPROBS) for number in range(2)]
     for conversation in conversations:
@@ -223,6 +224,7 @@ def test_a_failed_self_test_falls_back_to_safe_serving(gguf, tmp_path, fault, re
     assert not list(tmp_path.rglob("*.snapshot"))
 
 
+@pytest.mark.slow
 def test_other_weights_or_flags_never_hit(tmp_path):
     model = tmp_path / "sha256-0123"  # as Ollama names its files
     messages = [SYSTEM, *user("Hello")]

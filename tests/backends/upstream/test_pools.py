@@ -89,6 +89,7 @@ def test_in_front_of_preheat_replicas_turns_hit_and_tenants_stay_apart(tmp_path,
 
 @pytest.mark.parametrize("clients", [1, 16])
 @pytest.mark.parametrize("order", ["round by round", "one after another"])
+@pytest.mark.slow
 def test_four_replicas_keep_conversations_and_share_them_evenly(clients, order):
     conversations = range(48)
     turns = range(4)
