@@ -9,8 +9,8 @@ from preheat.backends.embedded.models.base import Model
 from preheat.backends.embedded.runner import Runner
 from preheat.backends.embedded.weights import ModelWeights
 from preheat.devices.base import AnyDevice
-from preheat.devices.batch import NULL_PAGE, SequenceChunk
-from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.devices.batch import SequenceChunk
+from preheat.kv_layout import NULL_PAGE, PAGE_SIZE, pages_for
 from preheat.utils.hub import find_model
 
 LAYERS_HELP = "run only the first layers: a multiple of 4 for Qwen3.5, or of 6 for Gemma"

@@ -12,6 +12,8 @@ from preheat.utils.units import MIB
 
 PAGE_SIZE = 16
 """A page holds the KV of this many tokens."""
+NULL_PAGE = 0
+"""No sequence owns this page of a store's `windows`. It has finite numbers, so a kernel may read it and mask them."""
 
 # State of these dtypes is cut into rows only to fit the snapshot format. Its rows do not stand for tokens.
 OPAQUE = "opaque"

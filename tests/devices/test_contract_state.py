@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from preheat.devices.base import DeltaNetWeights, Norm
-from preheat.devices.batch import NULL_PAGE, Batch, SequenceChunk
+from preheat.devices.batch import Batch, SequenceChunk
+from preheat.kv_layout import NULL_PAGE
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
 from preheat.rope import Rope
 from tests.support.contract import (

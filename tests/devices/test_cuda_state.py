@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from preheat.devices.base import DeltaNetWeights, Norm
-from preheat.devices.batch import NULL_PAGE, Batch, SequenceChunk
+from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.uniform import UnsupportedSpec
+from preheat.kv_layout import NULL_PAGE
 from preheat.kv_spec import AttentionSpec, CacheSpec, DeltaNetSpec
 from tests.support.contract import chunk_of
 from tests.support.kernels import ATTENTION_TOLERANCE, CPU, ONE_HEAD, assert_alike, attend, normal, qkv_width, store_of

@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from preheat.devices.batch import NULL_PAGE, Batch, SequenceChunk
+from preheat.devices.batch import Batch, SequenceChunk
 from preheat.devices.uniform import UniformSpec, UnsupportedSpec
 from preheat.devices.webgpu import states
 from preheat.devices.webgpu.attention import prefill_tiling
 from preheat.devices.webgpu.context import Context
 from preheat.devices.webgpu.device import GpuDevice
 from preheat.devices.webgpu.plan import Planner
-from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.kv_layout import NULL_PAGE, PAGE_SIZE, pages_for
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
 from preheat.utils.units import MIB
 from tests.devices.test_webgpu import WEBGPU_DEFAULTS

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 
 from preheat.kv_layout import PAGE_SIZE, pages_for
 
-NULL_PAGE = 0
-"""No sequence owns this page of a store's `windows`. It has finite numbers, so a kernel may read it and mask them."""
-
 Floats = NDArray[np.float32]
 TokenSet = NDArray[np.bool_]
 """A set has an entry for each token of the vocabulary, and perhaps more."""

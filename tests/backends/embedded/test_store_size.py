@@ -15,11 +15,11 @@ from preheat.backends.embedded.store_size import split_budget
 from preheat.cache import PrefixCache
 from preheat.cache.context import CacheContext
 from preheat.cache.tiers.ram import RamTier
-from preheat.devices.batch import NULL_PAGE, ModelOutput, PendingOutput
+from preheat.devices.batch import ModelOutput, PendingOutput
 from preheat.errors import StartupError
 from preheat.frontend.landmarks import PromptLandmarks
 from preheat.identity import CacheScope, derive_namespace
-from preheat.kv_layout import PAGE_SIZE, pages_for
+from preheat.kv_layout import NULL_PAGE, PAGE_SIZE, pages_for
 from preheat.kv_spec import AttentionSpec, CacheSpec, ConvolutionSpec, DeltaNetSpec
 from preheat.utils.units import GIB, KIB, MIB
 from tests.support.engine import IDENTITY, ScriptedReply

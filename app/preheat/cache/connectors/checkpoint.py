@@ -9,7 +9,6 @@ from preheat.cache.index.checkpoints import (
     Checkpoint,
     checkpoints_along,
     label_parts,
-    pin_checkpoint,
     rank_checkpoints,
     renew_checkpoint,
 )
@@ -141,14 +140,7 @@ class CheckpointConnector(PagedConnector):
         self, write_context: WriteContext, tokens: Sequence[int], path: list[Node], needed_positions: set[int]
     ) -> None:
         """Renews the checkpoint that serves each needed position, and marks those that save too few tokens."""
-        context = self._context
-        tiers = self._cache.tiers
         checkpoints = list(self._checkpoints_along(write_context.namespace, tokens, Match(path, len(tokens))))
-        serving, expendable = rank_checkpoints(checkpoints, needed_positions, self._layout.token_bytes)
-        for checkpoint in serving:
-            first_part = checkpoint.parts[0]
-            renew_checkpoint(context, tiers, checkpoint.parts, write_context.write_options.retention)
-            pin_checkpoint(context, checkpoint, (first_part.parent or first_part).pinned_until)
-        for checkpoint in expendable:
-            for tier in tiers:
-                tier.table.mark_expendable(checkpoint.parts)
+        token_bytes = self._layout.token_bytes
+        retention = write_context.write_options.retention
+        rank_checkpoints(self._context, self._cache.tiers, checkpoints, needed_positions, token_bytes, retention)

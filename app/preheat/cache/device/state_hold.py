@@ -8,9 +8,7 @@ from preheat.cache.device.page_hold import PoolFull
 from preheat.cache.device.state_kinds import RecurrentStates, SlidingWindows
 from preheat.cache.device.state_offload import HeldCheckpoint
 from preheat.cache.device.state_pool import StatePool
-from preheat.kv_layout import PAGE_SIZE, pages_for
-
-_NULL_PAGE = 0  # A window's page table has this for the pages that it has left behind.
+from preheat.kv_layout import NULL_PAGE, PAGE_SIZE, pages_for
 
 
 class StateHold(ABC):
@@ -108,7 +106,7 @@ class WindowHold(StateHold):
         whole_pages = source.blocks[: position // PAGE_SIZE - self._first] if source else []
         self._partial_page = source.blocks[-1] if source and position % PAGE_SIZE else None
         self._partial_place = position // PAGE_SIZE
-        self.window_table = array("I", [_NULL_PAGE]) * self._first + array("I", whole_pages)
+        self.window_table = array("I", [NULL_PAGE]) * self._first + array("I", whole_pages)
         pool.blocks.retain(whole_pages)
         pool.blocks.start_using(tenant, whole_pages)
         if not self._add_working_pages(length, may_wait=True):
@@ -126,7 +124,7 @@ class WindowHold(StateHold):
             return True
         with self._lock:
             self._pool.blocks.stop_using(self._tenant, self.window_table[self._first : first])
-            self.window_table[self._first : first] = array("I", [_NULL_PAGE]) * (first - self._first)
+            self.window_table[self._first : first] = array("I", [NULL_PAGE]) * (first - self._first)
             self._first = first
             return self._add_working_pages(length, may_wait=False)
 

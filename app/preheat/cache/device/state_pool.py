@@ -18,9 +18,7 @@ from preheat.cache.eviction.tier_table import TierTable
 from preheat.cache.index.checkpoints import (
     Checkpoint,
     checkpoints_along,
-    pin_checkpoint,
     rank_checkpoints,
-    renew_checkpoint,
 )
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.tiers.base import AnyTier
@@ -145,16 +143,13 @@ class StatePool:
         One at which several conversations part is needed too.
         """
         needed = {*needed, *(checkpoint.position for checkpoint in checkpoints if _is_at_fork(checkpoint))}
-        serving, expendable = rank_checkpoints(checkpoints, needed, self.token_bytes)
+        serving, expendable = rank_checkpoints(
+            self.context, self._tiers, checkpoints, needed, self.token_bytes, retention
+        )
         for checkpoint in serving:
-            first_part = checkpoint.parts[0]
-            renew_checkpoint(self.context, self._tiers, checkpoint.parts, retention)
-            pin_checkpoint(self.context, checkpoint, (first_part.parent or first_part).pinned_until)
             self.set_expendable(checkpoint.parts, False)
         for checkpoint in expendable:
             self.set_expendable(checkpoint.parts, True)
-            for tier in self._tiers:
-                tier.table.mark_expendable(checkpoint.parts)
         for checkpoint in (*serving, *expendable):
             held = self.table.locations.get(checkpoint.parts[0])
             if held and (self._awaits_offload(held) or not held.is_expendable):

@@ -59,9 +59,14 @@ def checkpoints_along(
 
 
 def rank_checkpoints(
-    deepest_first: Sequence[Checkpoint], needed_positions: Collection[int], token_bytes: int
+    context: CacheContext,
+    tiers: Sequence[AnyTier],
+    deepest_first: Sequence[Checkpoint],
+    needed_positions: Collection[int],
+    token_bytes: int,
+    retention: Retention,
 ) -> tuple[list[Checkpoint], list[Checkpoint]]:
-    """Returns those of a prompt's checkpoints that serve a needed position, and those that are expendable.
+    """Renews a prompt's checkpoints that serve a needed position, marks the expendable ones, and returns both.
 
     A conversation leaves a checkpoint behind at each turn. If one is larger than the pages since the checkpoint
     before it, it saves fewer tokens for each byte than they do, so it is the first to go when room is needed.
@@ -72,11 +77,16 @@ def rank_checkpoints(
     expendable = []
     last_kept_position = 0
     for checkpoint in reversed(deepest_first):
+        first_part = checkpoint.parts[0]
         page_bytes_since_kept = (checkpoint.position - last_kept_position) * token_bytes
         if checkpoint.position in serving_positions:
             serving.append(checkpoint)
-        elif PartLabel.unpack(checkpoint.parts[0].tokens).total_bytes > page_bytes_since_kept:
+            renew_checkpoint(context, tiers, checkpoint.parts, retention)
+            pin_checkpoint(context, checkpoint, (first_part.parent or first_part).pinned_until)
+        elif PartLabel.unpack(first_part.tokens).total_bytes > page_bytes_since_kept:
             expendable.append(checkpoint)
+            for tier in tiers:
+                tier.table.mark_expendable(checkpoint.parts)
             continue
         last_kept_position = checkpoint.position
     return serving, expendable

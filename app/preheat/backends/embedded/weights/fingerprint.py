@@ -1,12 +1,12 @@
 """Hashes a checkpoint's files, while its weights are loading."""
 
-import threading
 from concurrent.futures import Future
 from pathlib import Path
 
 from blake3 import blake3
 
 from preheat.errors import StartupError
+from preheat.utils.executor import DaemonExecutor
 
 _CHUNK_BYTES = 8 << 20
 
@@ -19,15 +19,16 @@ class FileHashes:
         self._versions_at_open = self._versions()
         self._hashes: Future[list[bytes]] | None = None
 
-    def start(self) -> "Future[list[bytes]]":
+    def start(self) -> Future[list[bytes]]:
         """Begins to hash on a thread, unless that has begun. The thread does not keep a failed start-up from exiting.
 
         The hashing and the loading then read the files at about the same time, so that one of them finds them in the
         system's page cache.
         """
         if self._hashes is None:
-            self._hashes = Future()
-            threading.Thread(target=self._hash_files, args=[self._hashes], name="fingerprint", daemon=True).start()
+            executor = DaemonExecutor("fingerprint", 1)
+            self._hashes = executor.submit(lambda: [_hash_file(path) for path in self._paths])
+            executor.shutdown(wait=False)
         return self._hashes
 
     def result(self) -> list[bytes]:
@@ -39,12 +40,6 @@ class FileHashes:
         if self._versions() != self._versions_at_open:
             raise StartupError(f"The files in {self._paths[0].parent} changed while they were loading. Start again.")
         return hashes
-
-    def _hash_files(self, hashes: "Future[list[bytes]]") -> None:
-        try:
-            hashes.set_result([_hash_file(path) for path in self._paths])
-        except Exception as error:
-            hashes.set_exception(error)
 
     def _versions(self) -> list[tuple[int, int, int]]:
         """Returns each file's inode, size and time of modification."""
