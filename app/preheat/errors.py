@@ -76,3 +76,10 @@ class BadGateway(RequestError):
 
 class Unavailable(RequestError):
     """The model or the server cannot answer now, through no fault of the request (HTTP 503)."""
+
+
+class EngineLost(Unavailable):
+    """The connection to a managed engine has failed, which means that its process has ended."""
+
+    def __init__(self, engine: str) -> None:
+        super().__init__(f"{engine} has stopped, and is being restarted. Try again shortly.", code="engine_lost")

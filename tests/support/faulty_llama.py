@@ -16,7 +16,7 @@ from unittest.mock import AsyncMock, patch
 
 from preheat.backends.llamacpp.http.client import LlamaClient
 from preheat.backends.llamacpp.probe import Probe
-from preheat.backends.llamacpp.server import supervisor
+from preheat.backends.managed import supervisor
 from preheat.cache.index import checkpoints
 from preheat.cli import main
 

@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from preheat.backends.llamacpp.http.client import BlockingLlamaClient, EngineLost
+from preheat.backends.llamacpp.http.client import BlockingLlamaClient
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
+from preheat.errors import EngineLost
 from tests.support.pages import namespace_of
 
 STALLED_CALLS = 40  # more than the event loop's shared pool has threads

@@ -8,7 +8,7 @@ from typing import Any
 from preheat.backends.base import Capabilities, StoredState
 from preheat.backends.llamacpp.http.bodies import prompt_body, sampling_body, stops_of_our_own
 from preheat.backends.llamacpp.http.chunks import ReplyReader
-from preheat.backends.llamacpp.http.client import EngineLost
+from preheat.backends.llamacpp.http.client import ENGINE_NAME
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
@@ -21,7 +21,7 @@ from preheat.backends.llamacpp.slots.transfers import COUNTERS
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult
 from preheat.chat import OutputConstraint
-from preheat.errors import RequestError, Unavailable
+from preheat.errors import EngineLost, RequestError, Unavailable
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.identity import ModelIdentity, Namespace
@@ -188,7 +188,7 @@ class LlamaBackend(TokenBackend):
         """Starts a generation, and yields its outputs. Closing the generator tells the generation to stop."""
         self._server.raise_if_unavailable()
         if generation.slot_cache is not self._slot_cache:  # it was made for a llama-server that has since been replaced
-            raise EngineLost
+            raise EngineLost(ENGINE_NAME)
         earlier = list(self._generations)
         self._generations.append(generation)
         try:

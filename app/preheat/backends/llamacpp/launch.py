@@ -13,7 +13,7 @@ from preheat.backends.llamacpp.model.identity import first_release_identity, mod
 from preheat.backends.llamacpp.probe import PROBE_LENGTH, Probe, ProbeResult
 from preheat.backends.llamacpp.server import flags as flag_names
 from preheat.backends.llamacpp.server.flags import Flags
-from preheat.backends.llamacpp.server.process import free_device_memory
+from preheat.backends.llamacpp.server.program import free_device_memory
 from preheat.backends.llamacpp.server.sizing import (
     AGENT_CONTEXT,
     MAX_SLOTS,

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from preheat.backends.llamacpp.http.bodies import prefill_body
-from preheat.backends.llamacpp.http.client import EngineLost, LlamaClient
+from preheat.backends.llamacpp.http.client import LlamaClient
 from preheat.backends.llamacpp.slot_file.format import SlotFormat
 from preheat.backends.llamacpp.slot_file.parser import SavedSlot, UnknownSlotFile, parse_slot_file
 from preheat.backends.llamacpp.slot_file.staging import Staging
 from preheat.backends.llamacpp.slot_file.writer import SlotWriter
-from preheat.errors import RequestError
+from preheat.errors import EngineLost, RequestError
 from preheat.kv_layout import Chunks, Rows
 from preheat.utils.throughput import MedianThroughput, Throughput
 from preheat.utils.units import MIB

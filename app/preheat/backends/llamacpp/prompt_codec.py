@@ -9,9 +9,9 @@ from blake3 import blake3
 
 from preheat.backends.llamacpp.codec_jobs import CodecJobs, JobMemory
 from preheat.backends.llamacpp.http.bodies import messages_body
-from preheat.backends.llamacpp.http.client import BlockingLlamaClient, EngineLost
+from preheat.backends.llamacpp.http.client import BlockingLlamaClient
 from preheat.chat import Conversation
-from preheat.errors import InvalidRequest, RequestError, Unavailable
+from preheat.errors import EngineLost, InvalidRequest, RequestError, Unavailable
 from preheat.frontend.blocking import Arguments, Result
 from preheat.frontend.prompt_codec import PromptCodec
 from preheat.identity import Namespace

@@ -8,7 +8,7 @@ from preheat.backends.llamacpp.model.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.model.sources import find_gguf
 from preheat.backends.llamacpp.pooling import LlamaPoolingBackend
 from preheat.backends.llamacpp.server.flags import EMBEDDINGS, RERANK, Flags
-from preheat.backends.llamacpp.server.process import find_program
+from preheat.backends.llamacpp.server.program import find_program
 from preheat.backends.llamacpp.server.supervisor import LlamaServer
 from preheat.config import ModelSettings, Settings
 

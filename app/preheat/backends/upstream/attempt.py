@@ -1,21 +1,18 @@
 """This module sends one request to one replica, and turns the replica's answer into events for the client."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
 
-import aiohttp
-
 from preheat.backends.relay import RawRequest
-from preheat.backends.upstream.replica import CONNECTION_ERRORS, Replica, describe_connection_error
-from preheat.backends.upstream.rewriter import RequestRewriter, select_headers
+from preheat.backends.relaying.answers import CONNECTION_ERRORS, read_answer
+from preheat.backends.upstream.replica import Replica, describe_connection_error
+from preheat.backends.upstream.rewriter import RequestRewriter
 from preheat.errors import BadGateway
 from preheat.events import RelayedBody, RelayedEvent, RelayEvent, UpstreamUsage
 from preheat.frontend.blocking import run_blocking
 from preheat.utils.fair_lru import FairLRU
-from preheat.utils.safe_json import LARGE_BYTES
-from preheat.utils.sse import event_data, split_events
-
-_RELAYED_RESPONSE_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-request-id")
+from preheat.utils.sse import event_data
 
 
 class AttemptFailed(Exception):
@@ -68,30 +65,21 @@ class Attempt:
             async with replica.request(request.method, request.path, body, headers) as response:
                 if response.ok:
                     replica.has_answered = True
-                is_stream = response.status == 200 and response.content_type == "text/event-stream"
-                if not is_stream:
-                    answer = await _read_whole_answer(response)
-                    replica.requests += 1
-                    if response.ok:
-                        await run_blocking(reader.read_body, answer.content, inline=len(answer.content) <= LARGE_BYTES)
+                async with aclosing(read_answer(response, reader)) as events:
+                    async for event in events:
                         self._remember_response_id()
-                        yield replace(self._usage(), request_id=answer.headers.get("x-request-id"))
-                    yield answer
-                    return
-
-                async for event in split_events(response.content.iter_any()):
-                    await run_blocking(reader.read_event, event, inline=len(event) <= LARGE_BYTES)
-                    if reader.has_ended and not reader.is_complete:
-                        break  # the client would hang up at this event, and miss the error
-                    self._remember_response_id()
-                    if not has_sent_data and event_data(event):
-                        has_sent_data = True
-                        replica.requests += 1
-                    # Clients hang up at the last event, so the usage must be counted before that one is sent.
-                    if reader.has_ended and not has_sent_usage:
-                        has_sent_usage = True
-                        yield self._usage()
-                    yield RelayedEvent(event)
+                        if isinstance(event, RelayedBody):
+                            _check_status(event)
+                            replica.requests += 1
+                            yield event
+                            return
+                        if isinstance(event, UpstreamUsage):
+                            has_sent_usage = True
+                            event = self._with_real_counts(event)
+                        elif not has_sent_data and isinstance(event, RelayedEvent) and event_data(event.content):
+                            has_sent_data = True
+                            replica.requests += 1
+                        yield event
             problem = "its stream ended with no finish reason"
         except CONNECTION_ERRORS as error:
             problem = describe_connection_error(error)
@@ -100,7 +88,7 @@ class Attempt:
         if not has_sent_data:
             raise AttemptFailed(problem)
         if not has_sent_usage:
-            yield self._usage()
+            yield self._with_real_counts(reader.usage)
         if not reader.is_complete:
             raise BadGateway(f"The upstream did not finish its answer: {problem}.", code="upstream_failed")
 
@@ -114,17 +102,16 @@ class Attempt:
         if self._reader.response_id:
             self._response_holders.put(self._tenant, self._reader.response_id, self._replica)
 
-    def _usage(self) -> UpstreamUsage:
-        """Returns the answer's usage, without the cached tokens if this kind of server does not really count them."""
+    def _with_real_counts(self, usage: UpstreamUsage) -> UpstreamUsage:
+        """Returns the usage, without the cached tokens if this kind of server does not really count them."""
         if self._replica.kind in self._request.rules.kinds_without_hit_counts:
-            return replace(self._reader.usage, cached=None)
-        return self._reader.usage
+            return replace(usage, cached=None)
+        return usage
 
 
-async def _read_whole_answer(response: aiohttp.ClientResponse) -> RelayedBody:
-    """Reads an answer that is not streamed. Raises `AttemptFailed` if its status says that the replica is at fault."""
-    status = response.status
-    answer = RelayedBody(status, select_headers(response.headers, _RELAYED_RESPONSE_HEADERS), await response.read())
+def _check_status(answer: RelayedBody) -> None:
+    """Raises `AttemptFailed` if an answer's status says that the replica is at fault."""
+    status = answer.status
     # The client never sees these two answers. They are no fault of its own, and their text may quote preheat's key.
     if status == 401:
         raise AttemptFailed("it refuses preheat's key")
@@ -132,4 +119,3 @@ async def _read_whole_answer(response: aiohttp.ClientResponse) -> RelayedBody:
         raise AttemptFailed("it redirects elsewhere")
     if status == 429 or status >= 500:
         raise AttemptFailed(f"it answers {status}", answer)
-    return answer

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from preheat.backends.base import Backend, Capabilities, Isolation, RelayingBackend
 from preheat.backends.relay import PromptPart, RawRequest
+from preheat.backends.relaying.requests import check_isolation, with_sorted_tools
 from preheat.backends.upstream.attempt import Attempt, AttemptFailed
 from preheat.backends.upstream.prefixes import prefix_keys, prompt_root
 from preheat.backends.upstream.prompt_history import PromptHistory, prompt_parts
 from preheat.backends.upstream.replica import Replica
-from preheat.backends.upstream.rewriter import RequestRewriter, check_isolation
+from preheat.backends.upstream.rewriter import RequestRewriter
 from preheat.backends.upstream.router import Router
 from preheat.backends.upstream.salt import Salts
 from preheat.chat import unknown_response
@@ -48,6 +49,7 @@ class UpstreamBackend(RelayingBackend):
         """If `name` is None, the backend offers whichever models its replicas list."""
         self._name = name
         self._salts = salts
+        self._sorts_tools = model.sort_tools
         self._rewriter = RequestRewriter(name, model, salts)
         self._history = PromptHistory(settings.cache_max_age)
         distinct_urls = dict.fromkeys(model.source)
@@ -202,7 +204,8 @@ class UpstreamBackend(RelayingBackend):
 
     def _read_prompt(self, request: RawRequest) -> tuple[RawRequest, list[PromptPart]]:
         """Returns the request with its tools in the order in which they will be sent, and the parts of its prompt."""
-        request = self._rewriter.with_sorted_tools(request)
+        if self._sorts_tools:
+            request = with_sorted_tools(request)
         return request, prompt_parts(request)
 
     def _with_miss_cause(

@@ -9,19 +9,18 @@ from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlencode
 
-import aiohttp  # it takes less time than httpx for each request, and its pool does not slow down as it grows
+import aiohttp
 from yarl import URL
 
+from preheat.backends.relaying.answers import CONNECTION_ERRORS, KEEP_ALIVE_SECONDS
 from preheat.backends.upstream.kinds import TRAITS, Traits, detect_kind
 from preheat.config import ModelSettings
 from preheat.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError)
 _CONNECT_TIMEOUT_SECONDS = 5
 _HEALTH_CHECK_TIMEOUT_SECONDS = 5
-_KEEP_ALIVE_SECONDS = 4  # servers commonly close an idle connection after 5 seconds
 
 
 class Replica:
@@ -173,7 +172,7 @@ class Replica:
         """Returns the HTTP session. It is created at the first request, because aiohttp needs a running event loop."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),  # cookies would pass between tenants
                 headers=self._headers,
                 proxy=self._proxy,

@@ -1,19 +1,11 @@
 """This module decides what a replica is sent: the client's body with a few fields changed, and few of its headers."""
 
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-
 from preheat.backends.relay import RawRequest
+from preheat.backends.relaying.requests import dump_body, relayed_headers
 from preheat.backends.upstream.replica import Replica
 from preheat.backends.upstream.salt import Salts
-from preheat.chat import sorted_keys
 from preheat.config import ModelSettings
-from preheat.errors import InvalidRequest
 from preheat.identity import CacheScope
-from preheat.utils.safe_json import dump_large_json
-
-_RELAYED_REQUEST_HEADERS = ("accept", "openai-beta", "traceparent", "tracestate")
 
 
 class RequestRewriter:
@@ -22,7 +14,6 @@ class RequestRewriter:
     def __init__(self, pool_name: str | None, model: ModelSettings, salts: Salts) -> None:
         self._pool_name = pool_name
         self._upstream_model = model.upstream_model
-        self._sorts_tools = model.sort_tools
         self._salts = salts
         self.tenant_authorizations: dict[str, str] = {}
         """This has the Authorization header of each tenant that has a key of its own at the upstream."""
@@ -33,17 +24,9 @@ class RequestRewriter:
             tenant: f"Bearer {key.get_secret_value()}" for tenant, key in model.tenant_keys.items()
         }
 
-    def with_sorted_tools(self, request: RawRequest) -> RawRequest:
-        """Sorts the tools and their keys if `sort_tools` is set, so that the same tools make the same prefix."""
-        tools = request.fields.get("tools")
-        if not self._sorts_tools or not isinstance(tools, list):
-            return request
-        sorted_tools = sorted(sorted_keys(tools), key=_tool_sort_key)
-        return replace(request, fields={**request.fields, "tools": sorted_tools})
-
     def headers(self, request: RawRequest, tenant: str) -> dict[str, str]:
-        """Returns the headers to send. The client's own key and cookies are never among them."""
-        headers = select_headers(request.headers, _RELAYED_REQUEST_HEADERS)
+        """Returns the headers to send, with the tenant's key for the upstream if it has one."""
+        headers = relayed_headers(request)
         if tenant in self.tenant_authorizations:
             headers["authorization"] = self.tenant_authorizations[tenant]
         return headers
@@ -65,9 +48,7 @@ class RequestRewriter:
                 salt = self._salts.derive(CacheScope(salt, fields[salt_field]), [])
             fields[salt_field] = salt
 
-        if request.is_large:
-            return dump_large_json(fields)
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return dump_body(fields, is_large=request.is_large)
 
     def _model_name(self, requested: object, replica: Replica) -> object:
         """Returns the name under which the replica knows the model. A replica with one model serves any name."""
@@ -77,31 +58,3 @@ class RequestRewriter:
         if name not in replica.models and len(replica.models) == 1:
             return replica.models[0]
         return name
-
-
-def check_isolation(request: RawRequest) -> None:
-    """Refuses a request with a field that could reach another tenant's state in the upstream."""
-    fields = request.fields
-    vllm_arguments = fields.get("vllm_xargs")
-    has_nested_transfer = isinstance(vllm_arguments, dict) and vllm_arguments.get("kv_transfer_params")
-    if fields.get("kv_transfer_params") or has_nested_transfer:
-        message = "kv_transfer_params would reach the upstream's KV connector, which serves every tenant. Leave it out."
-        raise InvalidRequest(message, param="kv_transfer_params")
-    request.rules.check_isolation(fields)
-
-
-def select_headers(headers: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    """Returns those of the named headers that are present, and safe to send on because they are printable ASCII."""
-    selected = {}
-    for name in names:
-        value = headers.get(name)
-        if value is not None and value.isascii() and value.isprintable():
-            selected[name] = value
-    return selected
-
-
-def _tool_sort_key(tool: object) -> str:
-    """Orders tools by name, and then by their whole text. The body is not validated, so a tool can be any JSON."""
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    name = function.get("name") if isinstance(function, dict) else ""
-    return f"{name}\0{tool}"

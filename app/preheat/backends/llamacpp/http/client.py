@@ -13,8 +13,10 @@ import httpx
 
 from preheat.backends.llamacpp.http.bodies import prefill_body
 from preheat.backends.llamacpp.slot_file.staging import StagedFile
-from preheat.errors import InvalidRequest, RequestError, Unavailable
+from preheat.errors import EngineLost, InvalidRequest, RequestError, Unavailable
 from preheat.utils.sse import event_data, split_events
+
+ENGINE_NAME = "llama-server"
 
 # Threads start only as they are needed. There are so many that one tenant's long prompts do not queue up another's.
 _MAX_BLOCKING_CALLS = 256
@@ -22,13 +24,6 @@ _MAX_BLOCKING_CALLS = 256
 
 class NotText(Unavailable):
     """llama-server has given up on a reply, at the first bytes that cannot be UTF-8 or that break its format."""
-
-
-class EngineLost(Unavailable):
-    """The connection to llama-server has failed, which means that its process has ended."""
-
-    def __init__(self) -> None:
-        super().__init__("llama-server has stopped, and is being restarted. Try again shortly.", code="engine_lost")
 
 
 class BlockingLlamaClient:
@@ -151,4 +146,4 @@ def _detect_engine_loss() -> Iterator[None]:
     try:
         yield
     except (httpx.TransportError, http.client.HTTPException, OSError) as error:
-        raise EngineLost from error
+        raise EngineLost(ENGINE_NAME) from error

@@ -6,13 +6,13 @@ from typing import Any
 
 from preheat.backends.llamacpp.http.bodies import prefill_body
 from preheat.backends.llamacpp.http.chunks import Chunk, stop_reason, tokens_so_far
-from preheat.backends.llamacpp.http.client import EngineLost, LlamaClient, NotText
+from preheat.backends.llamacpp.http.client import LlamaClient, NotText
 from preheat.backends.llamacpp.probe import ProbeResult
 from preheat.backends.llamacpp.slots.checkpoints import CheckpointRules, InSlotCheckpoints
 from preheat.backends.llamacpp.slots.costs import Costs
 from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.cache import PurgeToken
-from preheat.errors import RequestError
+from preheat.errors import EngineLost, RequestError
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 

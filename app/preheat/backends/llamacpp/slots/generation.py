@@ -8,14 +8,14 @@ from typing import Any
 
 from preheat.backends.llamacpp.http.bodies import prefill_body
 from preheat.backends.llamacpp.http.chunks import Chunk, ReplyReader, tokens_so_far
-from preheat.backends.llamacpp.http.client import EngineLost
+from preheat.backends.llamacpp.http.client import ENGINE_NAME
 from preheat.backends.llamacpp.slots.cache import SlotCache
 from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG, MIN_SPACING
 from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.slots.save_policy import has_checkpoint_just_before
 from preheat.backends.scheduling import Prefill
 from preheat.cache import LookupResult
-from preheat.errors import RequestError, Unavailable
+from preheat.errors import EngineLost, RequestError, Unavailable
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import (
     EngineOutput,
@@ -279,7 +279,7 @@ class SlotGeneration:
                     if isinstance(output, SequenceFinished):
                         return output
                     self.events.put_nowait(output)
-        raise EngineLost
+        raise EngineLost(ENGINE_NAME)
 
     async def _rewind_to_cache_limit(self, slot: Slot) -> None:
         """Drops the tokens after the request's last explicit breakpoint, which must not hit.

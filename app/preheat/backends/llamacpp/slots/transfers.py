@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from preheat.backends.llamacpp.http.client import EngineLost
 from preheat.backends.llamacpp.slot_file.parser import SavedSlot, UnknownSlotFile
 from preheat.backends.llamacpp.slot_file.staging import StagedFile, Staging
 from preheat.backends.llamacpp.slots.engine import SlotEngine
 from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.backends.llamacpp.slots.store import RestoreFile, SlotStore
 from preheat.cache import PrefixCache, WriteContext
-from preheat.errors import RequestError
+from preheat.errors import EngineLost, RequestError
 from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
