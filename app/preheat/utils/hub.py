@@ -1,5 +1,6 @@
 """These functions find a model's files: in a folder, on the Hugging Face hub, or in the hub's offline cache."""
 
+import glob
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,9 @@ from preheat.errors import StartupError
 _REVISION = r"refs/(?:pr|convert)/[\w.-]+|[\w.%-]+"  # any other slash is written as %2F, since a file may follow
 HUB_ID = re.compile(rf"\w[\w.-]*(/\w[\w.-]*)?(@({_REVISION}))?")
 """This matches the name of a repository on the hub, with or without its owner, and with or without a revision."""
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 _LISTING_TIMEOUT_SECONDS = 10
 _PIN = re.compile(rf"@(?:{_REVISION})(?<!\.gguf)(?<!\.onnx)(?=[/:]|$)")
@@ -109,3 +113,16 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def weight_patterns(folder: Path) -> list[str]:
+    """Returns the globs for a model's weights, given a folder with its index if it has one. Shards have any names."""
+    return [SINGLE_FILE, *map(glob.escape, shard_names(folder))]
+
+
+def shard_names(folder: Path) -> list[str]:
+    """Returns the files that the folder's index names, or none if it has no index."""
+    weight_map = read_json(folder / INDEX_FILE, required=False).get("weight_map", {})
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise StartupError(f"In {folder / INDEX_FILE}, weight_map must give a file's name for each tensor.")
+    return sorted(set(weight_map.values()))

@@ -10,7 +10,7 @@ from preheat.backends.embedded.allocation import allocate
 from preheat.backends.embedded.backend import EmbeddedBackend, LoadedModel
 from preheat.backends.embedded.models import describe_model
 from preheat.backends.embedded.outbox import Outbox
-from preheat.backends.embedded.weights import INDEX_FILE, ModelWeights, read_quantization, weight_patterns
+from preheat.backends.embedded.weights import ModelWeights, read_quantization
 from preheat.backends.embedded.worker import Worker
 from preheat.config import ModelSettings, Settings
 from preheat.config.settings import QuantizeChoice
@@ -19,7 +19,7 @@ from preheat.devices.base import AnyDevice
 from preheat.devices.uniform import UnsupportedSpec
 from preheat.errors import DeviceError, OutOfDeviceMemory, StartupError
 from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
-from preheat.utils.hub import find_model, read_json
+from preheat.utils.hub import INDEX_FILE, find_model, read_json, weight_patterns
 from preheat.utils.units import format_size
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,8 @@
 """Reads a Hugging Face checkpoint's configuration and weights, quantized or not, and quantizes them if it is asked."""
 
-from preheat.backends.embedded.weights.files import INDEX_FILE, weight_patterns
 from preheat.backends.embedded.weights.model_weights import ModelWeights
 from preheat.backends.embedded.weights.quantization_config import read_quantization
 from preheat.backends.embedded.weights.quantizer import Role
 from preheat.backends.embedded.weights.unpacking import StoredMatrix
 
-__all__ = ["INDEX_FILE", "ModelWeights", "Role", "StoredMatrix", "read_quantization", "weight_patterns"]
+__all__ = ["ModelWeights", "Role", "StoredMatrix", "read_quantization"]

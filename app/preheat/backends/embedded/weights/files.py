@@ -4,7 +4,6 @@ The files are read and not mapped. The pages of a mapped file would count as thi
 and safetensors' own reader gives NumPy no 8-bit floats.
 """
 
-import glob
 import json
 import logging
 from collections.abc import Collection
@@ -17,14 +16,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from preheat.errors import StartupError
-from preheat.utils.hub import read_json
+from preheat.utils.hub import INDEX_FILE, SINGLE_FILE, shard_names
 
 logger = logging.getLogger(__name__)
 
 FLOAT_DTYPES = ("BF16", "F16", "F32")
-INDEX_FILE = "model.safetensors.index.json"
 
-_SINGLE_FILE = "model.safetensors"
 _NUMPY_NAMES = {
     "BF16": "bfloat16",
     "F16": "float16",
@@ -98,7 +95,7 @@ class TensorFiles:
 
 def weight_files(folder: Path) -> list[Path]:
     """Returns the folder's one safetensors file, or else the shards that its index names, as transformers does."""
-    single_file = folder / _SINGLE_FILE
+    single_file = folder / SINGLE_FILE
     index = folder / INDEX_FILE
     if single_file.exists():
         if index.exists():
@@ -112,19 +109,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [single_file]
     if not index.exists():
         raise StartupError(f"{folder} has no model.safetensors or {index.name}; preheat reads no other weights.")
-    return [folder / name for name in _shard_names(folder)]
-
-
-def weight_patterns(folder: Path) -> list[str]:
-    """Returns the globs for a model's weights, given a folder with its index if it has one. Shards have any names."""
-    return [_SINGLE_FILE, *map(glob.escape, _shard_names(folder))]
-
-
-def _shard_names(folder: Path) -> list[str]:
-    weight_map = read_json(folder / INDEX_FILE, required=False).get("weight_map", {})
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise StartupError(f"In {folder / INDEX_FILE}, weight_map must give a file's name for each tensor.")
-    return sorted(set(weight_map.values()))
+    return [folder / name for name in shard_names(folder)]
 
 
 def _list_tensors(path: Path) -> list[StoredTensor]:

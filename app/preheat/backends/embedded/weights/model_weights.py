@@ -11,13 +11,13 @@ from preheat.backends.embedded.weights import quantizer
 from preheat.backends.embedded.weights.awq import read_awq
 from preheat.backends.embedded.weights.compressed_tensors import read_compressed_tensors
 from preheat.backends.embedded.weights.files import FLOAT_DTYPES, TensorFiles, weight_files
-from preheat.backends.embedded.weights.fingerprint import FileHashes
 from preheat.backends.embedded.weights.footprint import device_bytes, text_tensors
 from preheat.backends.embedded.weights.gptq import read_gptq
 from preheat.backends.embedded.weights.progress import Progress
 from preheat.backends.embedded.weights.quantization_config import read_quantization
 from preheat.backends.embedded.weights.quantizer import Recipe, Role
 from preheat.backends.embedded.weights.unpacking import QuantizedLayer, StoredMatrix
+from preheat.backends.fingerprint import FileHashes
 from preheat.config.settings import QuantizeChoice
 from preheat.devices.base import AnyDevice, MatrixWeights, Weights
 from preheat.devices.quantized import GROUP_ALIGNMENT
