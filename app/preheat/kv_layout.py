@@ -17,7 +17,7 @@ NULL_PAGE = 0
 
 # State of these dtypes is cut into rows only to fit the snapshot format. Its rows do not stand for tokens.
 OPAQUE = "opaque"
-"""This is the dtype of a part of an engine's own checkpoint, or of a whole llama.cpp slot."""
+"""This is the dtype of a part of an engine's own checkpoint, of a span of vLLM's, or of a whole llama.cpp slot."""
 CONVOLUTION = "convolution-f32"
 """This is the dtype of the rolling buffers of the embedded engine's convolution layers."""
 CROSS_ATTENTION = "cross-attention"
@@ -86,6 +86,13 @@ class Chunks:
         offset = 0
         for array in self.arrays:
             target[offset : offset + array.size] = array
+            offset += array.size
+
+    def copy_from(self, source: Rows) -> None:
+        """Overwrites all the bytes with those at the start of a flat array."""
+        offset = 0
+        for array in self.arrays:
+            array[:] = source[offset : offset + array.size]
             offset += array.size
 
 

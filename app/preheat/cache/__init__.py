@@ -19,6 +19,8 @@ from preheat.cache.connectors.checkpoint import CheckpointConnector
 from preheat.cache.connectors.encoder import EncoderConnector
 from preheat.cache.connectors.loading import Load, LoadFailed
 from preheat.cache.connectors.paged import PagedConnector
+from preheat.cache.connectors.span_load import SpanLoad
+from preheat.cache.connectors.spans import SpanConnector
 from preheat.cache.connectors.whole_slots import WholeSlotReader
 from preheat.cache.connectors.writing import WriteContext
 from preheat.cache.device.lease import Lease
@@ -61,6 +63,8 @@ __all__ = [
     "Retention",
     "SlidingWindows",
     "SnapshotFolder",
+    "SpanConnector",
+    "SpanLoad",
     "StateKind",
     "WholeSlotReader",
     "WriteContext",

@@ -1,12 +1,12 @@
 """The `PagedConnector` caches attention KV for an engine that keeps its own memory, and can import and export KV."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from preheat.cache.connectors.base import Connector
 from preheat.cache.connectors.loading import Load, LoadFailed
 from preheat.cache.connectors.writing import TierWriter, WriteContext
 from preheat.cache.index.lookup import LookupResult
@@ -15,7 +15,6 @@ from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.tiers.cost_model import CostModel, plan_reads
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
-from preheat.utils.tokens import pack_tokens
 
 ExportRows = Callable[[slice], Rows]
 """It returns the KV of a range of token positions, from the engine's memory."""
@@ -34,17 +33,12 @@ class LoadedPages:
         return self.hits.total()
 
 
-class PagedConnector:
-    """This connector is for state that can be cut at any token. It uses only the tiers under the device.
-
-    Its methods wait and copy large arrays, so call them from a worker thread.
-    """
+class PagedConnector(Connector):
+    """This connector is for state that can be cut at any token."""
 
     def __init__(self, cache: PrefixCache, layout: RowLayout, cost_model: CostModel) -> None:
-        self._cache = cache
-        self._context = cache.context
+        super().__init__(cache, cost_model)
         self._layout = layout
-        self._cost_model = cost_model
 
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
         """Reports what the cache has of a prompt, and changes nothing."""
@@ -97,42 +91,9 @@ class PagedConnector:
         with self._indexed_path(write_context, tokens[: write_context.write_options.max_cached_tokens]) as path:
             self._write_pages(TierWriter(self._cache, write_context), path, rows)
 
-    @contextmanager
-    def _indexed_path(self, write_context: WriteContext, tokens: Sequence[int]) -> Iterator[list[Node]]:
-        """Adds the tokens' pages to the index as used, and keeps them there while the caller writes them.
-
-        It yields their nodes, or none if the tenant has been purged.
-        """
-        context = self._context
-        packed = pack_tokens(tokens)
-        path: list[Node] = []
-        anchor = None
-        with context.lock:
-            if tokens and write_context.purge_token.is_current:
-                path = context.index.add_pages(context.index.root(write_context.namespace), packed)
-                # Retaining the last page itself would let it match before any tier has it. An empty child does not.
-                anchor = context.index.add(path[-1], b"")
-                context.index.retain(anchor)
-                context.record_request(path, write_context.exchange)
-                context.apply_retention(path, write_context.write_options)
-                context.apply_pins(write_context.namespace.tenant, path, write_context.write_options)
-                self._touch(path)
-        try:
-            yield path
-        finally:
-            if anchor:
-                with context.lock:
-                    context.index.release(anchor)
-
     def _write_pages(self, writer: TierWriter, path: Sequence[Node], rows: ExportRows) -> None:
         """Exports and writes a path one run at a time, and skips the runs that no tier wants."""
         for start in range(0, len(path), self._layout.run_pages):
             run = path[start : start + self._layout.run_pages]
             if writer.wants(run):
                 writer.write(run, [rows(slice(node.token_start, node.token_end)) for node in run], self._layout)
-
-    def _touch(self, pages: Sequence[Node]) -> None:
-        """Marks pages as used, in the index and in every tier."""
-        self._context.mark_used(pages)
-        for tier in self._cache.tiers:
-            tier.touch(pages)

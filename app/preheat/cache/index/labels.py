@@ -107,13 +107,11 @@ class PartLabel(NamedTuple):
 
     @property
     def layout(self) -> RowLayout:
-        return _opaque_layout(self.size)
+        return opaque_layout(self.size)
 
     def as_page(self, content: Chunks) -> Rows:
         """Copies this part's bytes into a new page of its layout."""
-        page = np.zeros((PAGE_SIZE, self.layout.token_bytes), np.uint8)
-        content.copy_to(page.reshape(-1))
-        return page
+        return opaque_page(content, self.layout)
 
     def content_of(self, page: Rows) -> Rows:
         """Returns this part's bytes from its page, without the padding."""
@@ -157,13 +155,21 @@ class WholeSlotLabel(NamedTuple):
 
     @property
     def layout(self) -> RowLayout:
-        return _opaque_layout(self.file_bytes)
+        return opaque_layout(self.file_bytes)
 
 
-def _opaque_layout(size: int) -> RowLayout:
+def opaque_layout(size: int) -> RowLayout:
     """Returns the layout of `size` bytes that are padded with zeros to 16 equal rows, to pass for a page."""
     row_bytes = -(-size // PAGE_SIZE)
     return RowLayout(OPAQUE, ((row_bytes, 0),))
+
+
+def opaque_page(content: Chunks, layout: RowLayout) -> Rows:
+    """Copies bytes into a new page of their opaque layout."""
+    page = np.empty((PAGE_SIZE, layout.token_bytes), np.uint8)
+    content.copy_to(page.reshape(-1))
+    page.reshape(-1)[content.size :] = 0
+    return page
 
 
 def _tail(tokens: bytes, position: int) -> bytes:

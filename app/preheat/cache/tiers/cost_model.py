@@ -75,10 +75,12 @@ def plan_reads(
     layout: RowLayout,
     cost_model: CostModel,
     held_tokens: int = 0,
+    page_tokens: int = PAGE_SIZE,
 ) -> list[TierRead]:
     """Returns the reads for these pages, up to the point where loading saves the most time over computing.
 
     The prompt can use the pages' first `num_tokens` tokens, of which the engine has the first `held_tokens` already.
+    Each page holds the state of `page_tokens` tokens.
     """
     reads = reads_from_fastest_tiers(tiers, nodes, layout)
     seconds_per_token = cost_model.compute.seconds_for(1)
@@ -89,9 +91,8 @@ def plan_reads(
     tokens_read = 0
     loading_seconds = 0.0
     for read in reads:
-        read_tokens = len(read.nodes) * PAGE_SIZE
-        tokens_read += read_tokens
-        loading_seconds += read.seconds + cost_model.upload_seconds(read_tokens * layout.token_bytes)
+        tokens_read += len(read.nodes) * page_tokens
+        loading_seconds += read.seconds + cost_model.upload_seconds(len(read.nodes) * PAGE_SIZE * layout.token_bytes)
         computing_seconds = (min(tokens_read, num_tokens) - held_tokens) * seconds_per_token
         seconds_saved.append(computing_seconds - loading_seconds)
     most_saved = max(seconds_saved)
