@@ -56,8 +56,8 @@ class Logprob:
 
 
 @dataclass(frozen=True)
-class Accepted:
-    """A backend that tokenizes yields this before its answer, as soon as it knows the prompts to be valid."""
+class PromptFacts:
+    """Says what is known of a request's prompts once they have been tokenized."""
 
     prompt_tokens: int
     prompt_key: bytes
@@ -66,7 +66,13 @@ class Accepted:
     lifetimes: Mapping[int, float]
     """The cache has promised to keep the first prompt's first so many tokens for so many seconds."""
     skipped: Sequence[str]
-    """These are the JSON paths of the texts for which the chat template has no place."""
+    """These are the JSON paths of what the answer does without, such as texts for which the template has no place."""
+
+
+@dataclass(frozen=True)
+class Accepted(PromptFacts):
+    """A backend that tokenizes yields this before its answer, as soon as it knows the prompts to be valid."""
+
     explain: Callable[[], Awaitable["Explanation"]]
     """Says how much of the first prompt the cache held before this request. It answers even during the prefill."""
     count_generated: Callable[[], int]
@@ -170,6 +176,8 @@ class UpstreamUsage:
     """This is the upstream's own id for an answer that is passed on with its headers."""
     explanation: "Explanation | None" = None
     """This compares the prompt with those that were relayed before it."""
+    tier: str = "upstream"
+    """The cached tokens count for this tier."""
 
 
 @dataclass(frozen=True)
@@ -184,8 +192,8 @@ class Pooled:
 Delta = TextDelta | ReasoningDelta | ToolCallStarted | ArgumentsDelta
 ChatEvent = Started | Delta | ChoiceEnded | Finished
 """A backend that generates yields these."""
-RelayEvent = RelayedBody | RelayedEvent | UpstreamUsage
-"""A backend that relays yields these."""
+RelayEvent = PromptFacts | Started | RelayedBody | RelayedEvent | UpstreamUsage
+"""A backend that relays yields these. Only one that keeps its server's state knows enough to yield the first two."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A namespace's key hashes all that decides the state apart from the tokens. Each 
 key and its own tokens, so it stands for the whole prefix that ends with that page.
 """
 
+import secrets
 from dataclasses import dataclass
 from typing import NewType
 
@@ -73,6 +74,11 @@ def derive_namespace(model: ModelIdentity, scope: CacheScope) -> Namespace:
         # Without the length, the same bytes cut into other fields would give the same key.
         hasher.update(len(field).to_bytes(8, "little") + field)
     return Namespace(Key(hasher.digest()), scope.tenant, model.tag)
+
+
+def private_namespace(model: ModelIdentity, tenant: str) -> Namespace:
+    """Returns a random namespace, in which a prompt that is not to be cached shares nothing with any other."""
+    return derive_namespace(model, CacheScope(tenant, salt=secrets.token_hex(16)))
 
 
 def page_key(parent: Key, tokens: bytes) -> Key:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from preheat.chat import GenerationRequest
 from preheat.errors import PromptTooLong, RequestError
-from preheat.events import Accepted, ChatEvent, Pooled
+from preheat.events import ChatEvent, Pooled, PromptFacts
 
 if TYPE_CHECKING:
     from preheat.api.openai.responses.store import ResponseHistory
@@ -60,7 +60,7 @@ class GenerationTranslator(Translator, ABC):
     def chunks(self, event: ChatEvent) -> list[Json]:
         """Returns the server-sent events that stand for one of the backend's events."""
 
-    def accept(self, accepted: Accepted) -> None:
+    def accept(self, accepted: PromptFacts) -> None:
         """Learns what is known of the prompt before its prefill. An upstream tells nothing that early."""
 
     def keep_alive(self) -> list[Json]:

@@ -8,7 +8,7 @@ from preheat.backends.base import Backend
 from preheat.backends.llamacpp.model.sources import is_gguf
 from preheat.backends.onnx.files import is_onnx
 from preheat.config import ModelSettings, Settings
-from preheat.config.settings import is_url
+from preheat.config.settings import is_url, is_vllm
 from preheat.errors import StartupError
 
 Opener = Callable[[Mapping[str, ModelSettings], Settings], Mapping[str, Backend]]
@@ -29,6 +29,7 @@ class BackendKind(NamedTuple):
 
 
 KINDS = [
+    BackendKind(is_vllm, "preheat.backends.vllm.startup:open_vllm", ("vllm_args",)),
     BackendKind(
         is_url,
         "preheat.backends.upstream.backend:open_upstreams",

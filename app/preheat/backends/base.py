@@ -49,6 +49,10 @@ class Capabilities:
     stored_state: StoredState = StoredState.PAGES
     routes_by_tokens: bool = False
     """Whether it chooses a replica by a prompt's tokens, and so needs `RawRequest.conversation`."""
+    relayed_routes: Collection[str] | None = None
+    """If it relays only some of the APIs that can be relayed, these are their routes. The others are bridged."""
+    keeps_relayed_state: bool = False
+    """Whether it keeps in the cache what its server computes, and so needs `RawRequest.parsed`."""
     follows_purge_marks: bool = False
     """Whether its requests depend on the marks of purges, which must then outlive a restart even with no disk tier."""
 
@@ -162,8 +166,12 @@ class RelayingBackend(Backend):
 
     @abstractmethod
     async def explain(self, request: RawRequest, scope: CacheScope) -> Explanation:
-        """Says how much of the prompt was relayed lately, and where it differs. It sends and changes nothing."""
+        """Says how much of the prompt would hit, or was relayed lately, and where it differs. It changes nothing."""
 
-    @abstractmethod
+    async def count_tokens(self, request: RawRequest) -> int | None:
+        """Returns the length of a chat request's prompt, or None if only an answer's usage can tell."""
+        return None
+
     def knows_response(self, tenant: str, response_id: str) -> bool:
         """Says whether one of its servers has stored this response for this tenant."""
+        return False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from preheat.chat import Conversation
+from preheat.chat import Conversation, GenerationRequest
 from preheat.config.settings import UpstreamKind
 from preheat.events import UpstreamUsage
 
@@ -34,6 +34,8 @@ class UsageReader(ABC):
         """It is set if the upstream has stored the answer, so that later requests can refer to it."""
         self.has_ended = False
         """Whether the last event has come. Clients hang up at it, and do not wait for the upstream to."""
+        self.has_failed = False
+        """Whether the upstream has reported an error in place of an answer's end."""
         self._unfinished_choices = choices
 
     @property
@@ -84,3 +86,5 @@ class RawRequest:
     """Whether the body is so large that even one pass over it would hold up the event loop."""
     conversation: Conversation | None = None
     """The parsed prompt. It is given only to an upstream that routes by tokens, and only if it can be parsed."""
+    parsed: GenerationRequest | None = None
+    """It is given only to a backend that keeps its server's state. It has no prompts if preheat cannot read those."""

@@ -58,7 +58,10 @@ def _find_value_help(annotation: Any) -> ValueHelp | None:
 @click.option("--config", metavar="FILE", help="A TOML file of settings, models and tenants.")
 @_with_settings_options
 def serve(config: str | None, **flags: Any) -> None:
-    """Serve each MODEL: a Hugging Face id, a folder, a GGUF, an ONNX export, or an OpenAI-compatible server's URL."""
+    """Serve each MODEL: a Hugging Face id, a folder, a GGUF, an ONNX export, or an OpenAI-compatible server's URL.
+
+    vllm:MODEL serves an id or a folder on vLLM.
+    """
     given_flags = {key: value for key, value in flags.items() if value not in (None, ())}
     read_settings = partial(load_settings, given_flags, config)  # the server calls it again for each reload
     settings = read_settings()

@@ -26,6 +26,8 @@ from preheat.utils.units import DAY, GIB, MIB
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 UNNAMED_POOL = "upstream"
 """The URLs among the MODEL arguments form one pool of upstreams, which has this name."""
+VLLM_PREFIX = "vllm:"
+"""A source that starts with this is served by a vLLM that preheat runs."""
 RESERVED_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 DeviceChoice = Literal["auto", "cuda", "gpu", "cpu"]
@@ -42,6 +44,10 @@ def default_cache_dir() -> Path:
 
 def is_url(source: str) -> bool:
     return "://" in source
+
+
+def is_vllm(source: str) -> bool:
+    return source.startswith(VLLM_PREFIX) and not is_url(source)
 
 
 class _SettingsTable(BaseModel):
@@ -115,7 +121,7 @@ class ModelSettings(_SettingsTable):
     """These are the settings of one model, from its table `[models.NAME]`."""
 
     source: Annotated[list[Text], ONE_OR_MANY, Field(min_length=1)]
-    """This is a Hugging Face id, a path, or the URLs of a pool of upstreams."""
+    """This is a Hugging Face id or a path, either of which may follow `vllm:`; or the URLs of a pool of upstreams."""
     api_key: Secret | None = None
     """This key is sent to the upstreams."""
     tenant_keys: dict[Text, Secret] = {}
@@ -128,6 +134,8 @@ class ModelSettings(_SettingsTable):
     """With the upstream model's tokenizer, from a folder or the hub, the router compares prompts by their tokens."""
     llama_args: ProgramFlags = []
     """These flags go to this model's llama-server, after those for all models."""
+    vllm_args: ProgramFlags = []
+    """These flags go to this model's vLLM, after those for all models."""
     quantize: Annotated[QuantizeChoice, one_of(QuantizeChoice)] | None = None
     """This model's weights are quantized as they load. It takes the place of the setting for all models."""
     sort_tools: bool = False
@@ -194,6 +202,8 @@ class Settings(_SettingsTable):
         "llama-server", description="The program that runs GGUF models."
     )
     llama_args: ProgramFlags = Field([], description='More flags for llama-server, such as "-np 8 -c 65536".')
+    vllm: Annotated[Text, ValueHelp("PATH")] = Field("vllm", description="The program that runs vllm: models.")
+    vllm_args: ProgramFlags = Field([], description='More flags for vLLM, such as "--tensor-parallel-size 2".')
     upstream_timeout: Duration = Field(600, gt=0, description="How long an upstream may stay silent.")
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
@@ -277,8 +287,9 @@ class Settings(_SettingsTable):
             elif source in self.models:
                 served[source] = self.models[source]
             else:
-                short_name = _short_name(source)
-                name = source if short_name in served else short_name
+                short_name = _short_name(source.removeprefix(VLLM_PREFIX))
+                is_taken = short_name in served or (is_vllm(source) and short_name in sources)
+                name = source if is_taken else short_name
                 served[name] = ModelSettings(source=[source])
         return served
 

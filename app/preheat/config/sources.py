@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from preheat.config.settings import Settings, default_cache_dir
+from preheat.config.settings import VLLM_PREFIX, is_vllm, Settings, default_cache_dir
 from preheat.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -103,6 +103,7 @@ def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
         values["cache_dir"] = str(folder / os.path.expanduser(values["cache_dir"]))
     _resolve_if_it_exists(values, "model", folder)
     _resolve_if_it_exists(values, "llama_server", folder)
+    _resolve_if_it_exists(values, "vllm", folder)
     models = values.get("models")
     if isinstance(models, dict):
         for model in models.values():
@@ -114,8 +115,11 @@ def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
 def _resolve_if_it_exists(table: dict[str, Any], key: str, folder: Path) -> None:
     """Resolves a value only if the folder has such a file, since it may also be a hub id, a URL or a program's name."""
     value = table.get(key)
-    if isinstance(value, str) and value and os.path.exists(folder / value):
-        table[key] = os.path.abspath(folder / value)
+    if isinstance(value, str):
+        prefix = VLLM_PREFIX if is_vllm(value) else ""
+        path = value.removeprefix(prefix)
+        if path and os.path.exists(folder / path):
+            table[key] = prefix + os.path.abspath(folder / path)
 
 
 def _check_for_misspelt_variables(file_contents: str) -> None:

@@ -1,7 +1,6 @@
 """Turns a request into engine requests: each prompt's tokens, and what the cache is to keep of them."""
 
 import logging
-import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +22,7 @@ from preheat.frontend.landmarks import find_landmarks
 from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
-from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace
+from preheat.identity import CacheScope, ModelIdentity, Namespace, derive_namespace, private_namespace
 from preheat.text.grammar import needs_constraint
 from preheat.text.source_map import PromptSpan, SourceMap
 from preheat.text.tool_format import ToolFormat
@@ -147,18 +146,18 @@ class InputProcessor:
 
     def _with_cache_control(self, engine_request: EngineRequest, scope: CacheScope) -> EngineRequest:
         """Adds what the request asks of the cache: its breakpoints, its retention, and how much may be stored."""
-        pins = self._breakpoint_pins(engine_request)
-        write_options = _write_options(engine_request.request.caching, pins, len(engine_request.tokens))
+        pins = self.breakpoint_pins(engine_request)
+        write_options = write_options_for(engine_request.request.caching, pins, len(engine_request.tokens))
         breakpoints = tuple(pin.length for pin in pins)
         if write_options != engine_request.write_options:
             engine_request = replace(engine_request, write_options=write_options, breakpoints=breakpoints)
         if not write_options.max_cached_tokens:
-            return replace(engine_request, namespace=self._private_namespace(scope))
+            return replace(engine_request, namespace=private_namespace(self._identity, scope.tenant))
         if self._former_identity:
             return replace(engine_request, former_namespace=derive_namespace(self._former_identity, scope))
         return engine_request
 
-    def _breakpoint_pins(self, engine_request: EngineRequest) -> list[Pin]:
+    def breakpoint_pins(self, engine_request: EngineRequest) -> list[Pin]:
         """Returns a pin for each cache breakpoint that counts."""
         conversation = engine_request.conversation
         if conversation is None:
@@ -172,10 +171,6 @@ class InputProcessor:
             if length := self.codec.tokens_before(offset, rendered, tokens, namespace):
                 pins.append(Pin(length, ttl))
         return pins
-
-    def _private_namespace(self, scope: CacheScope) -> Namespace:
-        """Returns a random namespace, in which a prompt that is not to be cached shares nothing with any other."""
-        return derive_namespace(self._identity, replace(scope, salt=secrets.token_hex(16)))
 
 
 def _check_combinations(request: GenerationRequest) -> None:
@@ -205,7 +200,7 @@ def _sort_tools(prompt: Prompt) -> Prompt:
     return replace(prompt, tools=tuple(sorted(tools, key=lambda tool: tool.name)))
 
 
-def _write_options(caching: CacheControl, pins: list[Pin], prompt_length: int) -> WriteOptions:
+def write_options_for(caching: CacheControl, pins: list[Pin], prompt_length: int) -> WriteOptions:
     """Translates a request's cache controls, and the pins of its breakpoints, into the cache's options."""
     if caching == CacheControl() and not pins:
         return WriteOptions()

@@ -21,6 +21,34 @@ def prompt_key(engine_request: EngineRequest) -> bytes:
     return blake3(pack_tokens(engine_request.tokens)).digest()
 
 
+def may_have_diverged(lookup: LookupResult, length: int, max_cached: int) -> bool:
+    """Says whether the cache holds a prompt that goes on in another way, within what this one would store."""
+    return bool(lookup.other_continuation) and lookup.known_tokens < min(max_cached, length)
+
+
+def count_lost(
+    lookup: LookupResult, length: int, cached: int, max_cached: int, *, has_diverged: bool
+) -> dict[Cause, int]:
+    """Counts the tokens that missed, by cause, for a prompt of `length` tokens of which `cached` hit.
+
+    The causes are consecutive stretches of the prompt, and are returned in that order:
+
+        0 ... cached ........... held_end ........... known_end ...................... written_end ......... length
+         hit        recomputed            lookup.loss           diverged or first_seen            not_written
+    """
+    held_end = max(lookup.cached, cached)
+    known_end = max(lookup.known_tokens, held_end)
+    written_end = max(min(max_cached, length), known_end)
+    cause_of_new_tokens: Cause = "diverged" if has_diverged else "first_seen"
+    lost: dict[Cause, int] = {
+        "recomputed": held_end - cached,
+        lookup.loss: known_end - held_end,
+        cause_of_new_tokens: written_end - known_end,
+        "not_written": length - written_end,
+    }
+    return {cause: tokens for cause, tokens in lost.items() if tokens > 0}
+
+
 class MissDiagnosis:
     """Diagnoses one prompt. It starts as soon as the engine has looked the prompt up, and so overlaps the prefill."""
 
@@ -38,8 +66,8 @@ class MissDiagnosis:
             return
         self.lookup = lookup
         self._divergence = None  # a keep-alive may be waiting for the old one, so that is left to finish
-        cacheable = min(self._engine_request.write_options.max_cached_tokens, len(self._engine_request.tokens))
-        if lookup.other_continuation and lookup.known_tokens < cacheable:
+        prompt = self._engine_request
+        if may_have_diverged(lookup, len(prompt.tokens), prompt.write_options.max_cached_tokens):
             self._divergence = asyncio.create_task(self._locate(lookup))
 
     def cancel(self) -> None:
@@ -49,28 +77,13 @@ class MissDiagnosis:
     async def result(
         self, lookup: LookupResult, length: int, cached: int
     ) -> tuple[dict[Cause, int], Divergence | None]:
-        """Counts the tokens that missed, by cause, for a prompt of `length` tokens of which `cached` hit.
-
-        The causes are consecutive stretches of the prompt, and are returned in that order:
-
-            0 ... cached ........... held_end ........... known_end ...................... written_end ......... length
-             hit        recomputed            lookup.loss           diverged or first_seen            not_written
-        """
+        """Counts the tokens that missed, by cause, for a prompt of `length` tokens of which `cached` hit."""
         self.start(lookup)
-        held_end = max(lookup.cached, cached)
-        known_end = max(lookup.known_tokens, held_end)
-        written_end = max(min(self._engine_request.write_options.max_cached_tokens, length), known_end)
         divergence = None
-        if self._divergence and known_end == lookup.known_tokens:
+        if self._divergence and max(lookup.cached, cached) <= lookup.known_tokens:
             divergence = await asyncio.shield(self._divergence)  # another caller may still need it
-        cause_of_new_tokens: Cause = "diverged" if divergence else "first_seen"
-        lost: dict[Cause, int] = {
-            "recomputed": held_end - cached,
-            lookup.loss: known_end - held_end,
-            cause_of_new_tokens: written_end - known_end,
-            "not_written": length - written_end,
-        }
-        return {cause: tokens for cause, tokens in lost.items() if tokens > 0}, divergence
+        max_cached = self._engine_request.write_options.max_cached_tokens
+        return count_lost(lookup, length, cached, max_cached, has_diverged=divergence is not None), divergence
 
     async def _locate(self, lookup: LookupResult) -> Divergence | None:
         processor = self._input_processor

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from preheat.cache import TIER_NAMES
 from preheat.events import (
-    Accepted,
+    PromptFacts,
+    RelayedBody,
     ChatEvent,
     Finished,
     Pooled,
@@ -51,6 +52,7 @@ class RequestStats:
     was_refused: bool = False
     _choices: int = 1
     _has_ended: bool = False
+    _is_prompt_reported: bool = False
 
     @property
     def estimated_prompt_tokens(self) -> int:
@@ -83,7 +85,7 @@ class RequestStats:
             return "unknown"
         return "warm" if 2 * self.cached_tokens >= (self.prompt_tokens or 1) else "cold"
 
-    def observe_accepted(self, accepted: Accepted) -> None:
+    def observe_accepted(self, accepted: PromptFacts) -> None:
         self.skipped += accepted.skipped
         self.lifetime = max(accepted.lifetimes.values(), default=None)
 
@@ -111,11 +113,21 @@ class RequestStats:
         elif isinstance(event, UpstreamUsage):
             self.was_refused = False  # an earlier try may have been
             self.id = event.request_id or self.id
-            self.prompt_tokens = event.tokens
-            self.hits = None if event.cached is None else {"upstream": event.cached}
-            self._end(self.completion_tokens if event.completion is None else event.completion, choices=1)
-        else:
+            if self._is_prompt_reported:
+                self.prompt_tokens = event.tokens or self.prompt_tokens
+            else:
+                self.prompt_tokens = event.tokens
+                self.hits = None if event.cached is None else {event.tier: event.cached}
+            self._end(self.completion_tokens if event.completion is None else event.completion, self._choices)
+        elif isinstance(event, RelayedBody):
             self.was_refused = event.status >= 400
+        elif isinstance(event, Started):  # it comes with an answer's first piece, which may be all of it
+            self.prompt_tokens = event.usage.tokens
+            self.hits = event.usage.hits
+            self._choices = event.choices
+            self._is_prompt_reported = True
+        else:
+            self.observe_accepted(event)
 
     def _end(self, completion_tokens: int, choices: int) -> None:
         self.completion_tokens = completion_tokens

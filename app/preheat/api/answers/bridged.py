@@ -17,7 +17,7 @@ from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
 from preheat.chat import GenerationRequest, OutputConstraint
 from preheat.errors import BadGateway, InvalidRequest, PromptTooLong, RequestError
-from preheat.events import ChatEvent, Explanation, Finished
+from preheat.events import ChatEvent, Explanation, Finished, PromptFacts, Started
 from preheat.frontend.blocking import run_blocking
 from preheat.gateway import Gateway
 from preheat.utils.safe_json import LARGE_BYTES
@@ -37,6 +37,7 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
         super().__init__(gateway, routed)
         self._backend = backend
         self._headers = headers
+        self._translator: GenerationTranslator | None = None
         self._is_large = routed.stats.body_bytes > LARGE_BYTES
 
     async def explain(self) -> Explanation:
@@ -45,7 +46,9 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
             return await self._backend.explain(await self._as_chat(request), self._routed.scope)
 
     async def _count_tokens(self, request: GenerationRequest) -> int:
-        """Asks for a reply of one token and reads its usage, which is the one way that every upstream has."""
+        """If the backend cannot count, this asks for a reply of one token, whose usage every upstream reports."""
+        if (tokens := await self._backend.count_tokens(await self._as_chat(request))) is not None:
+            return tokens
         shortest = replace(request, max_tokens=1, constraint=OutputConstraint(request.constraint.tools))
         *_, finished = [event async for event in self._upstream_events(shortest)]
         assert isinstance(finished, Finished)
@@ -54,6 +57,7 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
         return finished.prompt.tokens
 
     def _events(self, translator: GenerationTranslator, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
+        self._translator = translator
         return self._upstream_events(request)
 
     async def _upstream_events(self, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
@@ -94,8 +98,14 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
         reader = ChatReplyReader(request, repeats_prefill="llama.cpp" in self._backend.server_kinds)
         async with aclosing(self._relay(self._backend, await self._as_chat(request))) as pieces:
             async for piece in pieces:
-                for event in await run_blocking(reader.read, piece, inline=len(piece.content) <= LARGE_BYTES):
-                    yield event
+                if isinstance(piece, PromptFacts):
+                    if self._translator:
+                        self._translator.accept(piece)
+                elif isinstance(piece, Started):
+                    reader.reported_start = piece
+                else:
+                    for event in await run_blocking(reader.read, piece, inline=len(piece.content) <= LARGE_BYTES):
+                        yield event
         for event in reader.finish():
             yield event
 
@@ -105,9 +115,12 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
         routed = self._routed
         write = partial(chat_body, request, routed.body.fields, self._backend.server_kinds, stream=routed.wants_stream)
         fields, skipped = await run_blocking(write, inline=not self._is_large)
-        routed.stats.skipped += skipped
+        keeps_state = self._backend.capabilities.keeps_relayed_state
+        routed.stats.skipped += [name for name in skipped if not (keeps_state and name == "cache_control")]
         # The prompt's parts keep their places in the client's own body, by which a miss is reported.
         rules = replace(COMPLETION_RULES, prompt_parts=lambda _, dump: conversation_parts(conversation, dump))
         headers = {name: value for name, value in self._headers.items() if name != "accept"}
         raw = RawRequest("POST", "chat/completions", fields, headers, rules, is_large=self._is_large)
+        if keeps_state:
+            return replace(raw, parsed=request)
         return replace(raw, conversation=conversation) if self._backend.capabilities.routes_by_tokens else raw

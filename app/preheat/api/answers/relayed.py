@@ -11,10 +11,13 @@ from preheat.api.answers.base import BackendAnswer, RoutedRequest
 from preheat.api.delivery import EventStream
 from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
-from preheat.chat import Conversation
+from preheat.chat import Conversation, GenerationRequest
 from preheat.errors import BadGateway, RequestError
-from preheat.events import Cause, Explanation, RelayedBody, RelayedEvent, UpstreamUsage
+from preheat.events import Cause, Explanation, PromptFacts, RelayedBody, RelayedEvent, Started, UpstreamUsage
 from preheat.gateway import Gateway
+from preheat.frontend.blocking import run_blocking
+from preheat.frontend.input_processor import with_sorted_tools
+from preheat.api.openai.fields import read_cache_options
 
 _QUOTED_BYTES = 2000  # of an upstream's answer, in an error's message
 
@@ -24,17 +27,23 @@ class UpstreamAnswer(BackendAnswer):
 
     async def _relay(
         self, backend: RelayingBackend, raw: RawRequest
-    ) -> AsyncGenerator[RelayedBody | RelayedEvent, None]:
-        """Yields what the upstream sends."""
+    ) -> AsyncGenerator[PromptFacts | Started | RelayedBody | RelayedEvent, None]:
+        """Yields what the upstream sends, after whatever the backend knows of the prompt."""
         stats = self._routed.stats
         is_counted = not (raw.rules.is_follow_up or self._routed.protocol.token_count_json)
+        facts: PromptFacts | None = None
         async with aclosing(backend.relay(raw, self._routed.scope)) as events:
             async for event in events:
                 if is_counted:
                     stats.observe_relayed(event)
+                if isinstance(event, PromptFacts):
+                    facts = event
+                elif isinstance(event, Started) and facts:
+                    self._gateway.totals.record(stats, event.lost)
+                    self._record_miss(facts.prompt_key, event.usage.tokens, event.lost, event.divergence)
                 if not isinstance(event, UpstreamUsage):
                     yield event
-                elif is_counted:
+                elif is_counted and not facts:
                     self._gateway.totals.record(stats, event.lost)
                     if found := event.explanation:
                         self._record_miss(found.prompt_key, event.tokens, _lost(event, found), found.divergence)
@@ -71,17 +80,24 @@ class RelayedAnswer(UpstreamAnswer):
 
     async def explain(self) -> Explanation:
         with self._admit(1):
-            return await self._backend.explain(await self._with_deferred_lines(), self._routed.scope)
+            return await self._backend.explain(await self._prepared(), self._routed.scope)
 
     async def _pieces(self) -> AsyncGenerator[RelayedBody | RelayedEvent, None]:
         """Admits the request, and yields what is to reach the client."""
         with self._admit(self._raw.choices):
-            raw = await self._with_deferred_lines()
+            raw = await self._prepared()
             if self._backend.capabilities.routes_by_tokens and raw.rules.prompt_parts:
                 raw = replace(raw, conversation=await asyncio.to_thread(self._read_conversation, raw))
             async with aclosing(self._relay(self._backend, raw)) as pieces:
                 async for piece in pieces:
-                    yield piece
+                    if isinstance(piece, RelayedBody | RelayedEvent):
+                        yield piece
+
+    async def _prepared(self) -> RawRequest:
+        raw = await self._with_deferred_lines()
+        if not self._backend.capabilities.keeps_relayed_state:
+            return raw
+        return replace(raw, parsed=await run_blocking(self._read_cached_request, raw, inline=self._may_block))
 
     async def _with_deferred_lines(self) -> RawRequest:
         defer_in_body = self._routed.protocol.defer_in_body
@@ -93,10 +109,18 @@ class RelayedAnswer(UpstreamAnswer):
 
     def _read_conversation(self, raw: RawRequest) -> Conversation | None:
         """Returns None for a body that preheat cannot read, such as one with media. The upstream may still take it."""
+        request = self._try_to_parse(raw)
+        prompt = request.prompts[0] if request else None
+        return prompt if isinstance(prompt, Conversation) and not prompt.has_media else None
+
+    def _read_cached_request(self, raw: RawRequest) -> GenerationRequest:
+        """Parses the request. Of a body that only the server can read, it still reads what is asked of the cache."""
+        request = self._try_to_parse(raw) or read_cache_options(raw.fields)
+        return with_sorted_tools(request) if self._gateway.sorts_tools(self._routed.model) else request
+
+    def _try_to_parse(self, raw: RawRequest) -> GenerationRequest | None:
         with suppress(RequestError):
-            prompt = self._routed.protocol.translator(replace(self._routed.body, fields=raw.fields)).request.prompts[0]
-            if isinstance(prompt, Conversation) and not prompt.has_media:
-                return prompt
+            return self._routed.protocol.translator(replace(self._routed.body, fields=raw.fields)).request
         return None
 
 

@@ -9,7 +9,7 @@ from preheat.api.openai.fields import check_message_count
 from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.events import (
-    Accepted,
+    PromptFacts,
     ArgumentsDelta,
     ChatEvent,
     ChoiceEnded,
@@ -51,7 +51,7 @@ class MessagesTranslator(GenerationTranslator):
         self._open_texts: list[str] = []
         self._ended = ChoiceEnded(0, "stop")
 
-    def accept(self, accepted: Accepted) -> None:
+    def accept(self, accepted: PromptFacts) -> None:
         self._context = accepted.context
         self._lifetimes = accepted.lifetimes
         self._prompt = PromptUsage(accepted.prompt_tokens, {}, 0)

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from preheat.chat import CacheControl, Sampling, Source
+from preheat.chat import CacheControl, GenerationRequest, Sampling, Source
 from preheat.config.settings import RESERVED_TEMPLATE_VARIABLES, PartitionField
 from preheat.errors import InvalidRequest
 from preheat.utils.units import DAY, parse_duration
@@ -264,6 +264,13 @@ def cache_control_for(retention: RetentionName | None) -> CacheControl:
     if retention == "24h":
         return CacheControl(max_age=DAY)
     return CacheControl(in_memory=True)
+
+
+def read_cache_options(fields: Mapping[str, Any]) -> GenerationRequest:
+    """Returns a request with no prompts, and with only the fields that control caching. No others are validated."""
+    names = ("prompt_cache_options", "prompt_cache_retention", "cache_control")
+    body = GenerationBody.read({name: fields.get(name) for name in names})
+    return GenerationRequest([], **body.request_options(max_tokens=None))
 
 
 def count_choices(fields: Mapping[str, Any]) -> int:

@@ -33,7 +33,8 @@ class OpenAIUsageReader(UsageReader):
             message = load_json(content)
         except (ValueError, RecursionError):
             return
-        if _get(message, "error") or _get(message, "type") in _LAST_RESPONSE_EVENTS:
+        self.has_failed = bool(_get(message, "error"))
+        if self.has_failed or _get(message, "type") in _LAST_RESPONSE_EVENTS:
             self._unfinished_choices = 0
             self.has_ended = True
         choices = _get(message, "choices")

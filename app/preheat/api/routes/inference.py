@@ -173,7 +173,8 @@ class InferenceRoutes:
         if isinstance(backend, PoolingBackend):
             return PooledAnswer(self._gateway, routed, backend)
         assert isinstance(backend, RelayingBackend)
-        if routed.protocol.is_bridged:
+        relayed_routes = backend.capabilities.relayed_routes
+        if routed.protocol.is_bridged or (relayed_routes is not None and routed.protocol.route not in relayed_routes):
             return BridgedAnswer(self._gateway, routed, backend, request.headers)
         assert routed.protocol.relay, "`_route` refuses an API that cannot be relayed"
         raw = RawRequest(

@@ -3,12 +3,16 @@
 import json
 import re
 import secrets
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from preheat import errors
 from preheat.api.openai.fields import WireModel
 from preheat.chat import GenerationRequest
 from preheat.events import (
+    MIN_LOGPROB,
+    Logprob,
     ArgumentsDelta,
     ChatEvent,
     ChoiceEnded,
@@ -59,7 +63,23 @@ class _Delta(WireModel):
     tool_calls: list[_Call] = []
 
 
+class _Logprob(WireModel):
+    token: str = ""
+    logprob: float = MIN_LOGPROB
+    token_bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = Field(None, alias="bytes")
+    top_logprobs: list["_Logprob"] = []
+
+    def to_logprob(self) -> Logprob:
+        token = self.token.encode() if self.token_bytes is None else bytes(self.token_bytes)
+        return Logprob(token, self.logprob, [alternative.to_logprob() for alternative in self.top_logprobs])
+
+
+class _Logprobs(WireModel):
+    content: list[_Logprob] = []
+
+
 class _Choice(WireModel):
+    logprobs: _Logprobs = _Logprobs()
     delta: _Delta | None = None
     message: _Delta = _Delta()
     finish_reason: str = ""
@@ -96,6 +116,8 @@ class ChatReplyReader:
 
     def __init__(self, request: GenerationRequest, *, repeats_prefill: bool) -> None:
         """`repeats_prefill` says that the reply starts with the text that it continues, as llama-server's does."""
+        self.reported_start: Started | None = None
+        """A backend that has seen the prompt's tokens sets this before the first piece."""
         self._request = request
         self._has_started = False
         self._usage = _Usage()
@@ -129,7 +151,7 @@ class ChatReplyReader:
             if choice.finish_reason:
                 self._last_choice = choice
             if self._request.max_tokens != 0:
-                events += self._read_delta(choice.delta or choice.message)
+                events += self._read_delta(choice.delta or choice.message, choice.logprobs)
         return events
 
     def finish(self) -> list[ChatEvent]:
@@ -148,6 +170,8 @@ class ChatReplyReader:
 
     @property
     def _prompt(self) -> PromptUsage:
+        if self.reported_start:
+            return self.reported_start.usage
         details = self._usage.prompt_tokens_details
         return PromptUsage(self._usage.prompt_tokens, {"upstream": details.cached_tokens}, details.cache_write_tokens)
 
@@ -155,15 +179,15 @@ class ChatReplyReader:
         if self._has_started:
             return []
         self._has_started = True
-        return [Started(self._prompt, lost={}, prompt=(), choices=1)]
+        return [self.reported_start or Started(self._prompt, lost={}, prompt=(), choices=1)]
 
-    def _read_delta(self, delta: _Delta) -> list[ChatEvent]:
+    def _read_delta(self, delta: _Delta, logprobs: _Logprobs) -> list[ChatEvent]:
         events: list[ChatEvent] = []
         texts = self._held_text if self._call_indexes else events
         if reasoning := delta.reasoning_content or delta.reasoning:
             texts.append(ReasoningDelta(0, reasoning))
         if text := delta.content or delta.refusal:
-            texts.append(TextDelta(0, text.removeprefix(self._prefill)))
+            texts.append(TextDelta(0, text.removeprefix(self._prefill), [each.to_logprob() for each in logprobs.content]))
             self._prefill = ""
         for position, call in enumerate(delta.tool_calls):
             events += self._read_call(call, position)

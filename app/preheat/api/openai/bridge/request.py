@@ -54,6 +54,9 @@ def chat_body(
     if conversation.tools:
         body["tools"] = [_tool_json(tool, kinds) for tool in conversation.tools]
         body |= _tool_choice_fields(request.constraint, len(conversation.tools))
+        is_named = request.constraint.must_call and len(request.constraint.tools) == 1
+        if 0 < len(request.constraint.tools) < len(conversation.tools) and not is_named:
+            skipped.append("tool_choice.tools")  # few servers can narrow the tools that a reply may call
     if request.constraint.schema is not None:
         json_schema = {"name": "response", "schema": request.constraint.schema, "strict": True}
         body["response_format"] = {"type": "json_schema", "json_schema": json_schema}
@@ -75,6 +78,8 @@ def chat_body(
     body |= {name: value for name, value in asdict(request.sampling).items() if value != neutral[name]}
     if request.max_tokens is not None:
         body["max_completion_tokens" if kinds == {"openai"} else "max_tokens"] = max(request.max_tokens, 1)
+    if request.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": request.logprobs}
     if request.stop:
         body["stop"] = request.stop
     if stream:
@@ -128,7 +133,7 @@ def _tool_choice_fields(constraint: OutputConstraint, offered: int) -> Json:
         return {"tool_choice": "none"}
     if not constraint.must_call:
         return fields
-    if len(constraint.tools) == offered:  # llama-server takes no named tool, so this form is better where it will do
+    if len(constraint.tools) > 1 or offered == 1:  # llama-server takes no named tool, so this is better where it will do
         return fields | {"tool_choice": "required"}
     return fields | {"tool_choice": {"type": "function", "function": {"name": constraint.tools[0].name}}}
 

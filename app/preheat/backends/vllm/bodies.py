@@ -1,0 +1,128 @@
+"""Writes the bodies that vLLM is sent, and refuses the fields that could reach another tenant or preheat's module."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from blake3 import blake3
+
+from preheat.backends.relay import RawRequest
+from preheat.backends.relaying.requests import check_isolation, dump_body
+from preheat.backends.vllm.chunks import Ticket
+from preheat.backends.vllm.server.client import ticket_fields
+from preheat.errors import InvalidRequest
+
+Fields = Mapping[str, Any]
+
+_REFUSED_FIELDS = {
+    "ec_transfer_params": "would reach vLLM's connectors, which serve every tenant",
+    "request_id": "would choose the name under which vLLM knows the request, which could be another tenant's",
+    "priority": "would let one tenant's requests hold back another's",
+}
+_MEDIA_URL_KEYS = ("image_url", "audio_url", "video_url")
+_BREAKPOINT_KEYS = ("cache_control", "prompt_cache_breakpoint")
+_PROMPT_FIELDS = (
+    "messages",
+    "prompt",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "add_special_tokens",
+    "continue_final_message",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "response_format",
+)
+
+
+def check_request(request: RawRequest, *, fetches_media: bool) -> None:
+    """Refuses a request that could reach what is not its tenant's.
+
+    `fetches_media` says that the operator has given vLLM a list of the domains from which it may fetch.
+    """
+    check_isolation(request)
+    fields = request.fields
+    extra_arguments = fields.get("vllm_xargs")
+    for name, reason in _REFUSED_FIELDS.items():
+        if fields.get(name) or (isinstance(extra_arguments, dict) and extra_arguments.get(name)):
+            raise InvalidRequest(f"{name} {reason}. Leave it out.", param=name)
+    for json_path, part in _content_parts(fields):
+        if part.get("uuid") is not None:
+            message = f"{json_path}.uuid would name a medium in a cache that all tenants share. Leave it out."
+            raise InvalidRequest(message, param=f"{json_path}.uuid")
+        if not fetches_media and not all(url.startswith("data:") for url in _media_urls(part)):
+            message = (
+                f"{json_path} must hold its data itself, as a data: URL, unless vLLM's --allowed-media-domains is set."
+            )
+            raise InvalidRequest(message, param=json_path)
+
+
+def engine_body(request: RawRequest, model: str, ticket: Ticket) -> bytes:
+    """Returns the JSON to send. Fields that preheat does not know pass unchanged."""
+    fields = {**request.fields, "model": model, **ticket_fields(ticket)}
+    if has_media(fields):
+        fields["messages"] = [_with_named_media(message, ticket.cache_salt) for message in fields["messages"]]
+    if fields.get("stream"):
+        options = fields.get("stream_options") or {}
+        fields["stream_options"] = {**options, "include_usage": True} if isinstance(options, dict) else options
+    if request.parsed and request.parsed.max_tokens == 0:  # vLLM cannot compute a prompt and generate nothing
+        fields = {name: value for name, value in fields.items() if name not in ("max_completion_tokens", "min_tokens")}
+        fields["max_tokens"] = 1
+    return dump_body(fields, is_large=request.is_large)
+
+
+def wants_streamed_usage(fields: Fields) -> bool:
+    options = fields.get("stream_options")
+    return isinstance(options, dict) and bool(options.get("include_usage"))
+
+
+def prompt_fields(fields: Fields) -> dict[str, Any]:
+    """Returns the fields that decide a request's tokens, as /tokenize takes them."""
+    return {name: fields[name] for name in _PROMPT_FIELDS if fields.get(name) is not None}
+
+
+def has_media(fields: Fields) -> bool:
+    return any(_media_urls(part) or "input_audio" in part for _, part in _content_parts(fields))
+
+
+def has_breakpoints(fields: Fields) -> bool:
+    """Says whether a message, a part or a tool has a cache breakpoint, in a body that has not been validated."""
+    holders = [*_objects(fields.get("messages")), *_objects(fields.get("tools"))]
+    holders += [part for _, part in _content_parts(fields)]
+    return any(holder.get(key) is not None for holder in holders for key in _BREAKPOINT_KEYS)
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _content_parts(fields: Fields) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each part of the messages' content, with its JSON path."""
+    messages = fields.get("messages")
+    for index, message in enumerate(messages if isinstance(messages, list) else ()):
+        content = message.get("content") if isinstance(message, dict) else None
+        if isinstance(content, list):
+            for position, part in enumerate(content):
+                if isinstance(part, dict):
+                    yield f"messages[{index}].content[{position}]", part
+
+
+def _media_urls(part: Fields) -> list[str]:
+    """Returns a part's URLs. vLLM takes each alone or in an object, and whatever the part's type."""
+    values = [part[key] for key in _MEDIA_URL_KEYS if part.get(key) is not None]
+    return [str(value.get("url") if isinstance(value, dict) else value) for value in values]
+
+
+def _with_named_media(message: Any, salt: str) -> Any:
+    """Names each medium by its data and the salt.
+
+    vLLM would name it by its data alone, in caches whose speed would show one tenant what another has sent.
+    """
+    if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
+        return message
+    parts = []
+    for part in message["content"]:
+        urls = _media_urls(part) if isinstance(part, dict) else []
+        if urls and all(url.startswith("data:") for url in urls):  # what another URL leads to may change
+            part = {**part, "uuid": blake3("\n".join([salt, *urls]).encode()).hexdigest()}
+        parts.append(part)
+    return {**message, "content": parts}

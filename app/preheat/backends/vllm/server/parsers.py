@@ -1,0 +1,58 @@
+"""Chooses the parsers with which vLLM finds tool calls and reasoning in a reply, where the chat template shows them."""
+
+from typing import NamedTuple
+
+# A template that has all of a row's markers writes calls as that parser reads them. The first such row counts.
+_TOOL_PARSERS = (
+    (("<seed:tool_call>",), "seed_oss"),
+    (("<minimax:tool_call>",), "minimax_m2"),
+    (("<tool_call>", "<function=", "<parameter="), "qwen3_xml"),
+    (("<tool_call>", "<arg_key>"), "glm47"),
+    (("<tool_call>", '"arguments"'), "hermes"),
+    (("<tool_call>", '\\"arguments\\"'), "hermes"),
+    (("<|tool_call>",), "gemma4"),
+    (("<|tool_call_start|>",), "lfm2"),
+    (("<|tool_list_start|>",), "lfm2"),
+    (("<|tool_calls_section_begin|>",), "kimi_k2"),
+    (("[TOOL_CALLS]",), "mistral"),
+    (("<|channel|>", "<|call|>"), "openai"),
+    (("<|start_header_id|>", "ipython", '"parameters"'), "llama3_json"),
+)
+# These parsers are for a family's models that reason, and `model_type` starts with the family's name.
+_REASONING_PARSERS = {
+    "qwen3": "qwen3",
+    "glm4": "glm45",
+    "deepseek_v3": "deepseek_r1",
+    "minimax_m2": "minimax_m2",
+    "nemotron_h": "nemotron_v3",
+}
+
+
+class Parsers(NamedTuple):
+    """These are vLLM's names for a model's parsers. None means that it has none, or that none is known."""
+
+    tools: str | None
+    reasoning: str | None
+
+
+def choose_parsers(template: str, model_type: str) -> Parsers:
+    tools = next((name for markers, name in _TOOL_PARSERS if all(marker in template for marker in markers)), None)
+    return Parsers(tools, _reasoning_parser(template, model_type))
+
+
+def _reasoning_parser(template: str, model_type: str) -> str | None:
+    """Goes by the template's opening of a new turn, since a parser can take a plain model's whole reply for reasoning.
+
+    A family's plain models often have the markers too, in the part of the template that renders earlier turns.
+    """
+    if "<|channel>" in template:
+        return "gemma4"
+    _, _, new_turn = template.rpartition("add_generation_prompt")
+    if "<think>" not in new_turn:
+        return None
+    if model_type.startswith("deepseek") and "</think>" in new_turn:  # the request says whether it reasons
+        return "deepseek_v3"
+    for family, parser in _REASONING_PARSERS.items():
+        if model_type.startswith(family):
+            return parser
+    return None if "</think>" in new_turn else "deepseek_r1"
