@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from preheat.config.settings import VLLM_PREFIX, is_vllm, Settings, default_cache_dir
+from preheat.config.settings import VLLM_PREFIX, Settings, default_cache_dir, is_vllm
 from preheat.errors import StartupError
 
 logger = logging.getLogger(__name__)

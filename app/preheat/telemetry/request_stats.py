@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from preheat.cache import TIER_NAMES
 from preheat.events import (
-    PromptFacts,
-    RelayedBody,
     ChatEvent,
     Finished,
     Pooled,
+    PromptFacts,
+    RelayedBody,
     RelayedEvent,
     RelayEvent,
     Started,

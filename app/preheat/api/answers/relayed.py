@@ -9,15 +9,15 @@ from fastapi.responses import Response
 
 from preheat.api.answers.base import BackendAnswer, RoutedRequest
 from preheat.api.delivery import EventStream
+from preheat.api.openai.fields import read_cache_options
 from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
 from preheat.chat import Conversation, GenerationRequest
 from preheat.errors import BadGateway, RequestError
 from preheat.events import Cause, Explanation, PromptFacts, RelayedBody, RelayedEvent, Started, UpstreamUsage
-from preheat.gateway import Gateway
 from preheat.frontend.blocking import run_blocking
 from preheat.frontend.input_processor import with_sorted_tools
-from preheat.api.openai.fields import read_cache_options
+from preheat.gateway import Gateway
 
 _QUOTED_BYTES = 2000  # of an upstream's answer, in an error's message
 

@@ -9,11 +9,11 @@ from preheat.api.openai.fields import check_message_count
 from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.events import (
-    PromptFacts,
     ArgumentsDelta,
     ChatEvent,
     ChoiceEnded,
     Finished,
+    PromptFacts,
     PromptUsage,
     ReasoningDelta,
     Started,

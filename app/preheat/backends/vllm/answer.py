@@ -53,7 +53,7 @@ class Engine:
 
 
 class VllmAnswer:
-    """Relays one request. Nothing here waits for vLLM before the request is sent, unless its system prompt is primed."""
+    """Relays one request. It makes no other call to vLLM first, unless its system prompt is to be primed."""
 
     def __init__(self, engine: Engine, prefixes: PrefixCache, request: RawRequest, namespace: Namespace) -> None:
         assert request.parsed, "a backend that keeps the cache is given the parsed request"

@@ -12,12 +12,12 @@ from preheat.api.openai.fields import WireModel
 from preheat.chat import GenerationRequest
 from preheat.events import (
     MIN_LOGPROB,
-    Logprob,
     ArgumentsDelta,
     ChatEvent,
     ChoiceEnded,
     Finished,
     FinishReason,
+    Logprob,
     PromptUsage,
     ReasoningDelta,
     RelayedBody,
@@ -187,7 +187,9 @@ class ChatReplyReader:
         if reasoning := delta.reasoning_content or delta.reasoning:
             texts.append(ReasoningDelta(0, reasoning))
         if text := delta.content or delta.refusal:
-            texts.append(TextDelta(0, text.removeprefix(self._prefill), [each.to_logprob() for each in logprobs.content]))
+            texts.append(
+                TextDelta(0, text.removeprefix(self._prefill), [each.to_logprob() for each in logprobs.content])
+            )
             self._prefill = ""
         for position, call in enumerate(delta.tool_calls):
             events += self._read_call(call, position)

@@ -133,7 +133,9 @@ def _tool_choice_fields(constraint: OutputConstraint, offered: int) -> Json:
         return {"tool_choice": "none"}
     if not constraint.must_call:
         return fields
-    if len(constraint.tools) > 1 or offered == 1:  # llama-server takes no named tool, so this is better where it will do
+    if (
+        len(constraint.tools) > 1 or offered == 1
+    ):  # llama-server takes no named tool, so this is better where it will do
         return fields | {"tool_choice": "required"}
     return fields | {"tool_choice": {"type": "function", "function": {"name": constraint.tools[0].name}}}
 
