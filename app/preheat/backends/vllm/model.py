@@ -15,9 +15,10 @@ from preheat.utils.hub import find_model, read_json, shard_names, weight_pattern
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = (*TEXT_FILES, "*.json", "*.py", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja")
+_CONFIG_FILES = ("config.json", "params.json")
+_SMALL_FILES = ("*.json", "*.py", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja")
 _WEIGHTS_BY_PREFERENCE = ("*.safetensors", "*.bin", "*.pt")
-_FILES_THAT_CHANGE_KV = ("config.json", "params.json", "*quant*config.json", "*.index.json", "*.py")
+_FILES_THAT_CHANGE_KV = (*_CONFIG_FILES, "*quant*config.json", "*.index.json", "*.py")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,13 @@ class ModelFiles:
     def fetch(cls, source: str, flags: Flags) -> Self:
         if Path(source).expanduser().is_file():
             raise StartupError(f"{source} is a file. After vllm:, name a folder or a Hugging Face id.")
-        folder = find_model(source, _SMALL_FILES)
-        if not any((folder / name).exists() for name in ("config.json", "params.json")):
+        folder = find_model(source, _CONFIG_FILES)
+        if not any((folder / name).exists() for name in _CONFIG_FILES):
             raise StartupError(f"{source} has no config.json, so vLLM cannot serve it.")
+        try:
+            find_model(source, _SMALL_FILES)
+        except StartupError as error:  # an earlier download by vLLM itself has only the files that it needs
+            logger.info("vLLM will do with the files that were downloaded before. %s", error)
         has_random_weights = flags.value(LOAD_FORMAT) == "dummy"
         if not has_random_weights:
             folder = _fetch_weights(source, folder)
@@ -72,7 +77,7 @@ def fingerprint(hashes: FileHashes) -> bytes:
 def _fetch_weights(source: str, folder: Path) -> Path:
     """Downloads one set of weights, since a repository may hold the same ones in several formats."""
     for patterns in (weight_patterns(folder), *([pattern] for pattern in _WEIGHTS_BY_PREFERENCE)):
-        folder = find_model(source, [*_SMALL_FILES, *patterns])
+        folder = find_model(source, patterns)
         if _weight_files(folder):
             return folder
     raise StartupError(f"{source} has no weights: vLLM reads {', '.join(_WEIGHTS_BY_PREFERENCE)}.")

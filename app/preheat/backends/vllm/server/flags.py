@@ -26,15 +26,15 @@ CHAT_TEMPLATE = "--chat-template"
 _REFUSED_BY_REASON = {
     "preheat sets it": (
         "--host --port --uds --api-key --root-path --ssl-keyfile --ssl-certfile --ssl-ca-certs --served-model-name "
-        "--no-enable-prompt-tokens-details --disable-prompt-tokens-details --sse-keep-alive-interval"
+        "--disable-prompt-tokens-details --sse-keep-alive-interval"
     ),
     "name the model as vllm:MODEL, or vllm:owner/name@REVISION": (
-        "--model --model-weights --revision --hf-config-path --download-dir"
+        "--model --revision --hf-config-path --download-dir"
     ),
     "preheat moves the KV itself, and another connector would keep it where no purge reaches": (
         "--kv-transfer-config --kv-offloading-backend --ec-transfer-config --ec-manager-config"
     ),
-    "preheat's tiers depend on vLLM's prefix cache": "--no-enable-prefix-caching --disable-prefix-caching",
+    "preheat's tiers depend on vLLM's prefix cache": "--disable-prefix-caching",
     "it changes the weights while the cache holds their state": "--weight-transfer-config",
     "requests cannot name an adapter, so merge it into the weights": "--enable-lora --lora-modules",
     "it lets a request run its own template, or send tensors that other tenants' requests are batched with": (
@@ -42,8 +42,7 @@ _REFUSED_BY_REASON = {
     ),
     "it opens files, tools or the network to requests": "--allowed-local-media-path --tool-server --middleware",
     "it writes prompts to a log or a socket": (
-        "--enable-log-requests --no-disable-log-requests --enable-log-outputs --no-disable-log-outputs "
-        "--kv-events-config --ec-events-config"
+        "--enable-log-requests --enable-log-outputs --kv-events-config --ec-events-config"
     ),
     "preheat needs vLLM's HTTP server and its tokenizer": (
         "--headless --grpc --grpc-port --omni --tokens-only --skip-tokenizer-init --help"
@@ -75,7 +74,13 @@ _KV_NEUTRAL = (
     "--chat-template-content-format --default-chat-template-kwargs --structured-outputs-config --generation-config "
     "--override-generation-config --disable-log-stats --log-level --uvicorn-log-level --otlp-traces-endpoint --hf-token"
 )
-_REFUSAL_REASONS = {name: reason for reason, names in _REFUSED_BY_REASON.items() for name in names.split()}
+# vLLM takes --no-disable-X for --enable-X, and --no-enable-X for --disable-X.
+_REFUSAL_REASONS = {
+    spelling: reason
+    for reason, names in _REFUSED_BY_REASON.items()
+    for name in names.split()
+    for spelling in (name, name.replace("--enable-", "--no-disable-"), name.replace("--disable-", "--no-enable-"))
+}
 _KNOWN_NAMES = (*_KV_NEUTRAL.split(), LOAD_FORMAT, *_REFUSED_VALUES, *_REFUSAL_REASONS)
 
 

@@ -18,7 +18,7 @@ class OutputReader:
 
     def __init__(self) -> None:
         self.latest = ""
-        """This is the last line, without vLLM's prefix."""
+        """This is the last line but for warnings, without vLLM's prefix."""
         self._exceptions: deque[str] = deque(maxlen=_KEPT_EXCEPTIONS)
         self._logs_every_line = "VLLM_LOGGING_LEVEL" in os.environ
 
@@ -36,6 +36,8 @@ class OutputReader:
             logger.info("vLLM: %s", line)
         line = line.rpartition("\r")[2]  # a progress bar draws over itself
         prefix = _PREFIX.match(line)
+        if prefix and "WARNING" in prefix[0]:  # vLLM warns, with a traceback, of each optional package that it lacks
+            return
         text = line[prefix.end() if prefix else 0 :][:_MAX_LINE_CHARACTERS]
         self.latest = text.strip() or self.latest
         if _EXCEPTION.match(text) and text not in self._exceptions:
