@@ -60,9 +60,9 @@ def faulty_submit_step(runner, batch):
     return PendingOutput(run_step)
 
 
-def faulty_load_snapshot(path):
+def faulty_load_snapshot(path, buffers):
     wait_while("slow")
-    return real_load_snapshot(path)
+    return real_load_snapshot(path, buffers)
 
 
 def faulty_push_token(detokenizer, token):

@@ -251,6 +251,11 @@ class PrefixCache(CacheFigures):
                     if context.is_expired(node, now):  # A request may have used it while the lock was free.
                         self._drop_everywhere(node)
 
+    def measure_reads(self) -> None:
+        """Has each tier time a few reads, which may take seconds. Until then, their speeds are cautious guesses."""
+        for tier in self.tiers:
+            tier.measure_reads()
+
     def start_upkeep(self) -> None:
         """Starts the thread that maintains the tiers and sweeps out expired pages, until the cache is closed."""
         threading.Thread(target=self._run_upkeep, name="cache-upkeep", daemon=True).start()

@@ -229,7 +229,7 @@ def test_writes_are_dropped_and_counted_when_the_disk_cannot_keep_up(tmp_path, m
 def test_a_read_that_hangs_or_fails_is_a_miss_and_the_file_stays(tmp_path, files, monkeypatch, fault):
     is_test_over = threading.Event()
 
-    def faulty_load(path):
+    def faulty_load(path, buffers):
         if fault == "slow_reads":
             is_test_over.wait()
         raise os_error(errno.EMFILE)

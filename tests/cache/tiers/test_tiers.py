@@ -259,11 +259,11 @@ def test_an_eviction_between_look_up_and_load_is_a_miss_and_no_fault(start_bench
     bench = start_bench(disk=500)
     real_load = disk.load
 
-    def evict_then_load(path):
+    def evict_then_load(path, buffers):
         with bench.context.lock:
             bench.disk.make_room("a", 500 * PAGE_BYTES)
         bench.disk.flush()
-        return real_load(path)
+        return real_load(path, buffers)
 
     monkeypatch.setattr(disk, "load", evict_then_load)
     assert bench.serve("a", pages(4, 1)) == 0

@@ -100,8 +100,9 @@ class SnapshotEncoder:
         builder = self._builder
         builder.Clear()
         run = snapshot.run
-        rows = np.concatenate(snapshot.rows)
-        planes = [self._add_plane(rows[:, columns]) for columns in snapshot.layout.columns]
+        # It is quicker to join the pieces once than to cut each into many planes.
+        pieces = [np.concatenate(snapshot.rows)] if len(snapshot.layout.layers) > 1 else snapshot.rows
+        planes = [self._add_plane([piece[:, columns] for piece in pieces]) for columns in snapshot.layout.columns]
         layers = [
             self._add_table("LayerData", TypeTag=_type_tag(snapshot.layout.dtype), KData=keys, VData=values)
             for keys, values in zip(planes[::2], planes[1::2], strict=True)
@@ -136,12 +137,14 @@ class SnapshotEncoder:
             getattr(schema, f"{name}Add{field}")(self._builder, value)
         return int(getattr(schema, f"{name}End")(self._builder))
 
-    def _add_plane(self, plane: Rows) -> int:
+    def _add_plane(self, pieces: Sequence[Rows]) -> int:
         """Adds a vector of bytes, and returns its offset. NumPy copies the plane straight into the builder's buffer."""
         builder = self._builder
-        builder.StartVector(1, plane.size, ALIGNMENT_BYTES)
-        builder.head -= plane.size
-        np.frombuffer(builder.Bytes, np.uint8, plane.size, builder.head).reshape(plane.shape)[:] = plane
+        size = sum(piece.size for piece in pieces)
+        builder.StartVector(1, size, ALIGNMENT_BYTES)
+        builder.head -= size
+        plane = np.frombuffer(builder.Bytes, np.uint8, size, builder.head)
+        np.concatenate(pieces, out=plane.reshape(sum(map(len, pieces)), pieces[0].shape[1]))
         return int(builder.EndVector())
 
 
@@ -185,7 +188,9 @@ def _parse_body(body: memoryview, header_run: PageRun) -> Snapshot:
 
     tables = (entry.LastActivations(number) for number in range(entry.LastActivationsLength()))
     last_hidden_states = {table.Length(): table.DataAsNumpy().tobytes() for table in tables}
-    return Snapshot(run, layout, [np.concatenate(planes, axis=1)], last_hidden_states)
+    # Opaque state has all its bytes in one plane, which can serve as the rows with no copy.
+    rows = planes[0] if row_bytes[0] == sum(row_bytes) else np.concatenate(planes, axis=1)
+    return Snapshot(run, layout, [rows], last_hidden_states)
 
 
 def _type_tag(dtype: str) -> int:

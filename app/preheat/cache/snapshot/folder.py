@@ -16,12 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from blake3 import blake3
 from filelock import FileLock, Timeout
 
 from preheat.cache.snapshot.codec import Snapshot, decode
 from preheat.cache.snapshot.header import DamagedSnapshot, Header, NewerSnapshot, read_header
+from preheat.utils.buffers import BufferPool
 
 PURGES_FILE = "purges.json"
 PARTIAL_SUFFIX = ".partial"
@@ -182,11 +182,10 @@ def inspect(path: str) -> tuple[Header, os.stat_result]:
     return header, status
 
 
-def load(path: str) -> Snapshot:
-    """Reads, checks and decodes a whole snapshot file."""
+def load(path: str, buffers: BufferPool | None = None) -> Snapshot:
+    """Reads, checks and decodes a whole snapshot file, through one of the `buffers` if there are any."""
     with open(path, "rb", buffering=0) as file:
-        # NumPy asks the system for huge pages, which fill faster than the memory of a `bytes`.
-        buffer = np.empty(os.fstat(file.fileno()).st_size, np.uint8).data
+        buffer = (buffers or BufferPool(0)).take(os.fstat(file.fileno()).st_size)
         bytes_read = file.readinto(buffer)
         return decode(buffer[:bytes_read])
 

@@ -30,6 +30,8 @@ class TierRead:
     start: Callable[[], ReadFuture]
     stored_bytes: int = 0
     """It fetches this many bytes from outside the process."""
+    seconds_alone: float = 0
+    """`seconds` is its share of the time of several reads that run at once. From its start to its end it takes this."""
 
 
 class Tier(ABC, Generic[Location]):
@@ -139,6 +141,9 @@ class Tier(ABC, Generic[Location]):
 
     def maintain(self) -> None:
         """Does the tier's upkeep. It is called every few seconds without the lock, and may wait."""
+
+    def measure_reads(self) -> None:
+        """Times some reads, so that even the first load is planned from a measurement. It waits, without the lock."""
 
     def close(self) -> None:
         """Waits for the queued writes, and stops the tier's threads. It is called without the lock."""

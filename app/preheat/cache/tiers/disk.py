@@ -11,7 +11,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from heapq import nlargest
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from preheat.cache.context import CacheContext
@@ -25,10 +27,12 @@ from preheat.cache.tiers.snapshot_tier import SnapshotTier, StoredSnapshot
 from preheat.cache.write_options import Retention
 from preheat.identity import Key
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
+from preheat.utils.buffers import BufferPool
 
 logger = logging.getLogger(__name__)
 
 _READER_THREADS = min(os.cpu_count() or 1, 8)
+_MEASURING_SECONDS = 2
 # After a restart, a file's modification time is its pages' last use. It may lag by the smaller of these two.
 _MAX_MTIME_LAG_SECONDS = 60
 _MAX_MTIME_LAG_OF_MAX_AGE = 1 / 100
@@ -61,6 +65,7 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
         """Indexes the folder, which takes a moment. `model_tags` are those of the models that are being served."""
         super().__init__(context, capacity, max_queued_bytes, _READER_THREADS)
         self.folder = folder
+        self._read_buffers = BufferPool(3 * _READER_THREADS)  # Some are being read, and others copied out.
         self._owns_folder = False
         self._model_tags = model_tags
         self._files: dict[str, _SnapshotFile] = {}
@@ -124,7 +129,8 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
         return self._writer.submit(partial(self.folder.purge, tenant))
 
     def maintain(self) -> None:
-        """Tries to become the folder's writer, deletes expired orphans, and saves the pins."""
+        """Tries to become the folder's writer, deletes expired orphans, saves the pins, and frees idle buffers."""
+        self._read_buffers.trim()
         if not self._owns_folder:
             with suppress(OSError):
                 self.folder.acquire()
@@ -136,6 +142,20 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
                 if self._is_expired(file):
                     self._remove_snapshot(file)
             self._write_pins()
+
+    def measure_reads(self) -> None:
+        """Times the files that were used last. The first round also pays for its buffers, so the second replaces it."""
+        with self.context.lock:
+            written = (file for file in self._files.values() if not file.unwritten)
+            files = nlargest(3 * _READER_THREADS, written, attrgetter("last_used"))
+
+        def read(file: _SnapshotFile) -> bool:
+            return bool(load(file.path, self._read_buffers))
+
+        for sample in (files[:_READER_THREADS], files[_READER_THREADS:]):
+            if sample:
+                starts = [partial(self._readers.submit, read, file) for file in sample]
+                self.read_rate.time_reads(starts, sum(file.size for file in sample), _MEASURING_SECONDS)
 
     def close(self) -> None:
         with self.context.lock:
@@ -261,7 +281,7 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
     def _fetch(self, file: _SnapshotFile, layout: RowLayout) -> Snapshot | None:
         try:
             with self.read_rate.measuring(file.size):
-                snapshot = load(file.path)
+                snapshot = load(file.path, self._read_buffers)
             if snapshot.run != file.run or snapshot.layout != layout:
                 raise DamagedSnapshot("it holds other tokens or rows than it did")
         except FileNotFoundError:

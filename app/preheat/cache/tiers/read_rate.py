@@ -1,9 +1,10 @@
 """A `ReadRate` estimates how fast one tier's snapshots can be read, even while no request reads them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from math import inf
+from typing import Any
 
 from preheat.cache.tiers.base import TierRead
 from preheat.utils.executor import DaemonExecutor
@@ -38,15 +39,17 @@ class ReadRate(Throughput):
         now = time.monotonic()
         if reads and now - self._last_probe >= _PROBE_INTERVAL_SECONDS:
             self._last_probe = now
-            _probe_thread.submit(self._time_reads, reads)
+            size = sum(read.stored_bytes for read in reads)
+            _probe_thread.submit(self.time_reads, [read.start for read in reads], size, _PROBE_TIMEOUT_SECONDS)
 
-    def _time_reads(self, reads: Sequence[TierRead]) -> None:
-        """Replaces the estimate if all the reads succeed. The tier itself reports those that fail."""
-        size = sum(read.stored_bytes for read in reads)
-        expected_seconds = sum(read.seconds for read in reads)
+    def time_reads(self, starts: Sequence[Callable[[], futures.Future[Any]]], size: int, timeout: float) -> None:
+        """Starts reads of `size` bytes in all, and replaces the estimate if all of them succeed in time."""
+        expected_seconds = self.seconds_for(size) or 0.0
         started = time.monotonic()
-        done, pending = futures.wait([read.start() for read in reads], _PROBE_TIMEOUT_SECONDS)
+        done, pending = futures.wait([start() for start in starts], timeout)
         seconds = time.monotonic() - started
+        for future in pending:
+            future.cancel()
         if pending or not all(not future.exception() and future.result() for future in done):
             return
         # Small reads can show that a tier is faster than it seemed, but not that it is slower.

@@ -52,6 +52,7 @@ class SnapshotTier(Tier[Stored]):
         self.read_rate = ReadRate(reader_threads)
         self._max_queued_bytes = max_queued_bytes
         self._queued_bytes = 0
+        self._reader_count = reader_threads
         self._encoder = SnapshotEncoder()
         self._writer = DaemonExecutor(f"{self.name}-write", 1)
         self._readers = DaemonExecutor(f"{self.name}-read", reader_threads)
@@ -92,7 +93,7 @@ class SnapshotTier(Tier[Stored]):
             else:
                 start = partial(self._readers.submit, partial(self._read_pages, stored, pages, layout))
                 seconds = self.read_rate.seconds_for(stored.size) or 0.0
-                reads.append(TierRead(self, wanted, seconds, start, stored.size))
+                reads.append(TierRead(self, wanted, seconds, start, stored.size, seconds * self._reader_count))
         return reads
 
     def note_declined(self, reads: Sequence[TierRead]) -> None:
