@@ -84,28 +84,21 @@ class SpanConnector(Connector):
             positions = [checkpoint.position for checkpoint in filter(is_stored, checkpoints)]
             return StoredPrefix(length - length % self._span_tokens, positions)
 
-    def plan(self, namespace: Namespace, tokens: Sequence[int], held: int, min_tokens: int = 1) -> SpanLoad | None:
+    def plan(self, namespace: Namespace, tokens: Sequence[int], held: int, fixed_tokens: int = 0) -> SpanLoad | None:
         """Plans to load what follows the engine's first `held` tokens, as far as that is faster than computing it.
 
-        It plans no load that would spare the engine fewer than `min_tokens`.
+        However small it is, a load takes the engine as long as computing `fixed_tokens`.
         """
         with self._context.lock:
             match = self._cache.match(namespace, tokens)
-            for checkpoint in self._checkpoints_of(namespace, tokens, match):
-                if checkpoint.position - held < min_tokens:
-                    return None
-                if load := self._plan_checkpoint(match, checkpoint, held):
+            if not self._has_checkpoints:
+                return self._plan_spans(match, held, fixed_tokens)
+            for checkpoint in self._checkpoints_along(namespace, tokens, match):
+                if checkpoint.position <= held + fixed_tokens:
+                    break
+                if load := self._plan_checkpoint(match, checkpoint, held, fixed_tokens):
                     return load
-            pages = self._last_pages(match, held, match.length)
-            if self._has_checkpoints or not pages or pages[-1].token_end - held < min_tokens:
-                return None
-            span_tokens = self._span_tokens
-            tiers = self._cache.tiers
-            reads = plan_reads(tiers, pages, len(pages) * span_tokens, self._layout, self._cost_model, 0, span_tokens)
-            length = reads[-1].nodes[-1].token_end if reads else 0
-            if length - held < min_tokens:
-                return None
-            return SpanLoad(held, length, span_tokens, reads, self._cost_model)
+        return None
 
     def store(
         self, write_context: WriteContext, tokens: Sequence[int], spans: SpanMemory, checkpoints: Mapping[int, Chunks]
@@ -153,17 +146,40 @@ class SpanConnector(Connector):
         first = (held // self._span_tokens + 1) * span_pages - 1
         return match.nodes[first : length // PAGE_SIZE : span_pages] if self._span_bytes else []
 
-    def _plan_checkpoint(self, match: Match, checkpoint: Checkpoint, held: int) -> SpanLoad | None:
+    def _plan_spans(self, match: Match, held: int, fixed_tokens: int) -> SpanLoad | None:
+        span_tokens = self._span_tokens
+        pages = self._last_pages(match, held, match.length)
+        tiers = self._cache.tiers
+        reads = plan_reads(tiers, pages, len(pages) * span_tokens, self._layout, self._cost_model, 0, span_tokens)
+        if not reads:
+            return None
+        load = SpanLoad(held, reads[-1].nodes[-1].token_end, span_tokens, reads, self._cost_model)
+        size = sum(len(read.nodes) for read in reads) * self._span_bytes
+        return load if self._is_worth_it(load, size, fixed_tokens) else None
+
+    def _plan_checkpoint(self, match: Match, checkpoint: Checkpoint, held: int, fixed_tokens: int) -> SpanLoad | None:
         pages = self._last_pages(match, held, checkpoint.position)
         reads = reads_from_fastest_tiers(self._cache.tiers, pages, self._layout) + self._reads_of_checkpoint(checkpoint)
         if sum(len(read.nodes) for read in reads) < len(pages) + len(checkpoint.parts):
             return None
+        load = SpanLoad(held, checkpoint.position, self._span_tokens, reads, self._cost_model)
         size = len(pages) * self._span_bytes + PartLabel.unpack(checkpoint.parts[0].tokens).total_bytes
-        if not self._cost_model.favour_loading(size, checkpoint.position - held, sum(read.seconds for read in reads)):
-            decline_reads(reads)
+        if not self._is_worth_it(load, size, fixed_tokens):
             return None
         self._touch_checkpoint(checkpoint)
-        return SpanLoad(held, checkpoint.position, self._span_tokens, reads, self._cost_model)
+        return load
+
+    def _is_worth_it(self, load: SpanLoad, size: int, fixed_tokens: int) -> bool:
+        """Weighs a load of `size` bytes against computing. A load of few reads cannot keep all the readers busy."""
+        spared_tokens = load.length - load.start - fixed_tokens
+        if spared_tokens <= 0:
+            return False
+        idle_seconds = max(read.seconds_alone - read.seconds for read in load.reads)
+        reading_seconds = sum(read.seconds for read in load.reads) + idle_seconds
+        if self._cost_model.favour_loading(size, spared_tokens, reading_seconds):
+            return True
+        decline_reads(load.reads)
+        return False
 
     def _pages_in_every_tier(self, path: Sequence[Node]) -> int:
         """Counts the leading pages that no tier lacks."""

@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Awaitable, Callable
-from math import ceil
 
 from preheat.cache import CostModel
 from preheat.utils.throughput import MedianThroughput, Throughput
@@ -33,10 +32,10 @@ class Costs:
         self.model = CostModel(self._prefill, Throughput(16 * MIB, 16 * MIB / _UPLOAD_BYTES_PER_SECOND))
 
     @property
-    def min_load_tokens(self) -> int:
-        """Returns the fewest tokens that take longer to compute than any load takes."""
+    def round_trip_tokens(self) -> int:
+        """Returns how many tokens vLLM computes in the time that even the smallest load takes."""
         seconds_per_token = self._prefill.seconds_for(1)
-        return ceil(_ROUND_TRIP_SECONDS / seconds_per_token) if seconds_per_token else 1
+        return int(_ROUND_TRIP_SECONDS / seconds_per_token) if seconds_per_token else 0
 
     def load_seconds(self, tokens: int) -> float:
         """Returns how long vLLM is to wait for a load. preheat gives a slow one up sooner, unless it has stalled."""

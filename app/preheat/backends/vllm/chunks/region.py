@@ -19,8 +19,9 @@ class Region:
         """Maps the region's files, of which all but the last have the same size. The caller may then close them."""
         self._layout = layout
         mappings = (mmap.mmap(descriptor, 0, _MAP_FLAGS) for descriptor in descriptors)
-        self._segments = [np.frombuffer(mapping, np.uint8).reshape(-1, layout.chunk_bytes) for mapping in mappings]
-        self._discarded = np.empty(layout.chunk_bytes, np.uint8)
+        self._segments = [np.frombuffer(mapping, np.uint8).reshape(-1, layout.slot_bytes) for mapping in mappings]
+        self._discarded = np.empty(layout.slot_bytes, np.uint8)
+        self._extents = {group.number: group.extents for group in layout.groups}
 
     @property
     def slot_count(self) -> int:
@@ -28,7 +29,11 @@ class Region:
 
     def memory_of(self, chunks: Sequence[Chunk], slots: Mapping[Chunk, int]) -> Chunks:
         """Returns these chunks' bytes, end to end. What is written to a chunk that has no slot is discarded."""
-        return Chunks([self._slot(slots[chunk]) if chunk in slots else self._discarded for chunk in chunks])
+        views = []
+        for chunk in chunks:
+            slot = self._slot(slots[chunk]) if chunk in slots else self._discarded
+            views += [slot[start:stop] for start, stop in self._extents[chunk.group]]
+        return Chunks(views)
 
     def memory_of_spans(self, slots: Mapping[Chunk, int], start: int, end: int) -> dict[int, Chunks]:
         """Returns the bytes of each span between two positions that has a chunk in a slot, by the span's end."""

@@ -75,8 +75,8 @@ class ChunkServer:
         self._session: Session | None = None
         """This is the one that `facts` describe, until it ends."""
         self._threads: list[threading.Thread] = []
-        self._socket_path = str(folder / "chunks.sock")
-        self._listener = socket.create_server(self._socket_path, family=socket.AF_UNIX)
+        self.socket_path = str(folder / "chunks.sock")
+        self._listener = socket.create_server(self.socket_path, family=socket.AF_UNIX)
         self._listener.setblocking(False)
         self._acceptor = self._loop.create_task(self._accept())
 
@@ -84,10 +84,11 @@ class ChunkServer:
         """Returns the value of vLLM's `--kv-transfer-config`."""
         module = f"{_MODULE_NAME}.connector"
         offloading = {
-            "spec_name": "TieringOffloadingSpec",
+            "spec_name": "PreheatSpec",
+            "spec_module_path": module,
             "cpu_bytes_to_use": region_bytes,
             "offload_prompt_only": False,
-            "secondary_tiers": [{"type": "PreheatTier", "module_path": module, "socket_path": self._socket_path}],
+            "secondary_tiers": [{"type": "PreheatTier", "module_path": module, "socket_path": self.socket_path}],
         }
         config = {
             "engine_id": engine_id,
@@ -123,7 +124,9 @@ class ChunkServer:
         return self.facts
 
     def attach(self, cache: Cache) -> None:
+        """Takes the cache, and times its disk, since a GPU outruns the speed that is guessed for that."""
         self._cache = cache
+        cache.prefixes.measure_reads()
 
     async def calibrate(self, prefill: Callable[[list[int], Ticket], Awaitable[None]], max_tokens: int) -> None:
         """Measures the speed of prefill. `prefill` has vLLM answer a prompt of at most `max_tokens` with one token."""
@@ -209,7 +212,7 @@ class ChunkServer:
         return self._session
 
     def _new_ticket(self) -> Ticket:
-        ticket = Ticket(self.costs.min_load_tokens, self._retire)
+        ticket = Ticket(self.costs.round_trip_tokens, self._retire)
         self._tickets[ticket.id] = _OpenTicket(ticket, self._session, itertools.count())
         if self._session is None:
             ticket.close()

@@ -109,10 +109,13 @@ class Session:
     @property
     def connector(self) -> SpanConnector:
         layout = self.layout
-        span_bytes = len(layout.span_chunks(layout.span_tokens)) * layout.chunk_bytes
         cost_model = self._host.costs.model
         return SpanConnector(
-            self._host.prefixes, cost_model, layout.span_tokens, span_bytes, has_checkpoints=layout.has_checkpoints
+            self._host.prefixes,
+            cost_model,
+            layout.span_tokens,
+            layout.span_bytes,
+            has_checkpoints=layout.has_checkpoints,
         )
 
     def serve(self, lines: BinaryIO) -> None:
@@ -188,9 +191,14 @@ class Session:
             length = self._plan(request) if opened.is_waiting else 0
             store_limit = request.store_limit if self._host.prefixes.has_lower_tiers else 0
             load_seconds = self._host.costs.load_seconds(length - opened.held)
-            return protocol.Offer(opened.request, length, load_seconds, store_limit, *stored)
+            return protocol.Offer(opened.request, length, load_seconds, store_limit, *stored, self._junction(lookup))
         finally:
             request.lookup.set_result(lookup)
+
+    def _junction(self, lookup: LookupResult) -> int:
+        """Returns where a checkpoint would have served a prompt that leaves a cached one, or else 0."""
+        position = self.layout.hit_position(self.layout.span_start(lookup.known_tokens))
+        return position if lookup.other_continuation and position > lookup.cached else 0
 
     def _plan(self, request: _Request) -> int:
         """Plans the request's next load, and returns the position that it would reach, or else 0."""
@@ -199,8 +207,8 @@ class Session:
             # vLLM can compute the last token again from its KV, but not from a checkpoint after it.
             limit = min(self.region_tokens, len(request.prompt) - self.layout.has_checkpoints)
             tokens = request.named_prompt[:limit]
-            min_tokens = self._host.costs.min_load_tokens
-            request.load = self.connector.plan(context.namespace, tokens, request.opened.held, min_tokens)
+            fixed_tokens = self._host.costs.round_trip_tokens
+            request.load = self.connector.plan(context.namespace, tokens, request.opened.held, fixed_tokens)
         return request.load.length if request.load else 0
 
     def _load(self, request: _Request, message: protocol.Load, asked_at: float) -> protocol.Loaded:

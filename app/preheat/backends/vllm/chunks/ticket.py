@@ -28,7 +28,7 @@ class PromptReport:
 class Ticket:
     """One ticket serves all the choices and prompts of a request. Only the event loop calls it."""
 
-    def __init__(self, min_load_tokens: int, on_close: Callable[["Ticket"], None]) -> None:
+    def __init__(self, round_trip_tokens: int, on_close: Callable[["Ticket"], None]) -> None:
         """Makes a ticket under which nothing is cached, until `bind` is called."""
         self.id = secrets.token_hex(16)
         self.cache_salt = secrets.token_hex(16)
@@ -41,7 +41,7 @@ class Ticket:
         """Each of vLLM's requests has a place here, in the order of their arrival, which its report fills."""
         self.prefill_seconds: float | None = None
         self.is_closed = False
-        self._stub = TicketStub(self.id, min_load_tokens)
+        self._stub = TicketStub(self.id, round_trip_tokens)
         self._on_close = on_close
         self._prefixes: PrefixCache | None = None
         self._write_context: WriteContext | None = None

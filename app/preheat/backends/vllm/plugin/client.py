@@ -128,6 +128,11 @@ class TierClient:
             request.waits_until = request.length_to_load = 0
         return bool(request.waits_until)
 
+    def offered_junction(self, request_id: str) -> int:
+        """Returns the position at which preheat has seen a request's prompt branch off another, or else 0."""
+        request = self._requests.get(request_id)
+        return request.offer.junction if request and request.offer else 0
+
     def note_hit(self, request_id: str, on_device: int, from_region: int) -> None:
         """Takes note of what vLLM's own caches have. The first time, it asks preheat for more."""
         request = self._requests.get(request_id)
@@ -142,7 +147,7 @@ class TierClient:
         request.opened_at = self._clock()
         loadable = scheduled.prompt_length if scheduled.named_length is None else scheduled.named_length
         gain = self._layout.hit_position(loadable) - request.held
-        is_waiting = scheduled.may_load and gain >= max(request.stub.min_load_tokens, 1)
+        is_waiting = scheduled.may_load and gain > request.stub.round_trip_tokens
         if is_waiting:
             request.waits_until = request.opened_at + OFFER_SECONDS
         tokens = protocol.encode_tokens(scheduled.tokens[:])
@@ -272,7 +277,8 @@ class TierClient:
         if not self._layout.has_checkpoints:
             return []
         scheduled = request.scheduled
-        lengths = [request.cached, scheduled.junction, scheduled.prompt_length - 1, scheduled.prompt_length]
+        junction = self._layout.span_start(scheduled.junction)
+        lengths = [request.cached, junction, scheduled.prompt_length - 1, scheduled.prompt_length]
         if request.is_finished:
             lengths.append(len(scheduled.tokens) - 1)
         return sorted(set(map(self._layout.hit_position, lengths)) - request.stored_checkpoints - {0})

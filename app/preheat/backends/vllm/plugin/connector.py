@@ -1,8 +1,8 @@
-"""vLLM loads these two classes by name. They join a `TierClient` to its scheduler and to its offloading."""
+"""vLLM loads these three classes by name. They join a `TierClient` to its scheduler and to its offloading."""
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,16 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import LookupResult, Medium, OffloadKey, ReqContext, ScheduleEndContext, make_offload_key
+from vllm.v1.kv_offload.base import (
+    CanonicalKVCaches,
+    LookupResult,
+    Medium,
+    OffloadingWorker,
+    OffloadKey,
+    ReqContext,
+    ScheduleEndContext,
+    make_offload_key,
+)
 from vllm.v1.kv_offload.tiering.base import (
     JobResult,
     ParentManager,
@@ -19,13 +28,22 @@ from vllm.v1.kv_offload.tiering.base import (
     TransferJob,
 )
 from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
+from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 from vllm.v1.request import Request
 
 from .channel import Channel
 from .client import TierClient
-from .greeting import build_greeting
+from .greeting import WorkerExtents, build_greeting
 from .layout import Chunk
-from .protocol import PARAMS_KEY, TicketStub
+from .protocol import PARAMS_KEY, Greeting, TicketStub
+
+
+class PreheatSpec(TieringOffloadingSpec):
+    """In a worker, this subclass notes which bytes of a slot the worker fills."""
+
+    def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
+        self.extents = WorkerExtents.of(self, kv_caches)
+        return super().get_worker(kv_caches)
 
 
 class PreheatConnector(OffloadingConnector):
@@ -35,7 +53,16 @@ class PreheatConnector(OffloadingConnector):
         super().__init__(vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._tier: PreheatTier = self.scheduler.manager.secondary_tiers[0]
-            self._tier.connect(vllm_config, kv_cache_config, self.scheduler.manager)
+
+    def get_handshake_metadata(self) -> WorkerExtents:
+        """Each worker answers this once it has mapped the region."""
+        extents: WorkerExtents = self.connector_worker.spec.extents
+        return extents
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[object, WorkerExtents]) -> None:
+        """The scheduler gets the workers' answers here, before its first step."""
+        greeting = build_greeting(self._vllm_config, self._kv_cache_config, self._tier.spec, list(metadata.values()))
+        self._tier.connect(greeting, self.scheduler.manager)
 
     def on_new_request(self, request: Request) -> None:
         self._tier.arriving = request
@@ -52,6 +79,9 @@ class PreheatConnector(OffloadingConnector):
         from_region, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
         if from_region is not None:
             client.note_hit(request.request_id, num_computed_tokens, from_region)
+            junction = client.offered_junction(request.request_id)
+            if junction > max(request.shared_prefix_boundary, num_computed_tokens + from_region):
+                request.shared_prefix_boundary = junction
         return (None, False) if client.is_waiting(request.request_id) else (from_region, is_async)
 
 
@@ -116,22 +146,19 @@ class PreheatTier(SecondaryTierManager):
 
     def __init__(self, socket_path: str, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.spec: PreheatSpec = arguments["offloading_spec"]
         self.arriving: Request | None = None
         """The connector puts a request here while vLLM announces it."""
         self._socket_path = socket_path
         self._requests: dict[str, _OffloadedRequest] = {}
         self._loading_keys: dict[int, dict[Chunk, OffloadKey]] = {}
 
-    def connect(self, config: VllmConfig, kv_cache_config: KVCacheConfig, manager: TieringOffloadingManager) -> None:
-        """Hands the region to preheat, and unlinks its files so that no KV outlives the processes.
-
-        The workers have all mapped it by now, since the scheduler is made only once they have their caches.
-        """
+    def connect(self, greeting: Greeting, manager: TieringOffloadingManager) -> None:
+        """Hands the region to preheat, and unlinks its files so that no KV outlives the processes."""
         self._manager = manager
-        greeting = build_greeting(config, kv_cache_config, self._offloading_spec)
         with ExitStack() as files:
             descriptors = []
-            for path in _segment_paths(self._offloading_spec._scheduler_mmap.mmap_path):
+            for path in _segment_paths(self.spec._scheduler_mmap.mmap_path):
                 descriptors.append(files.enter_context(open(path, "r+b", buffering=0)).fileno())
                 os.unlink(path)
             self.client = TierClient(Channel(self._socket_path, greeting, descriptors), greeting.layout)
@@ -140,7 +167,7 @@ class PreheatTier(SecondaryTierManager):
         stub = (req_context.kv_transfer_params or {}).get(PARAMS_KEY)
         if not (stub and self.arriving):
             return SecondaryTierRequestContext(receives_stores=False)
-        hash_tokens = self._offloading_spec.tokens_per_hash
+        hash_tokens = self.spec.tokens_per_hash
         request = _OffloadedRequest(self.arriving, req_context, self._manager, hash_tokens)
         self._requests[request.id] = request
         self.client.add(request, TicketStub(**stub))
@@ -188,7 +215,8 @@ class PreheatTier(SecondaryTierManager):
         self.client.drain()
 
     def shutdown(self) -> None:
-        self.client.close()
+        if hasattr(self, "client"):  # vLLM may have failed before the handshake.
+            self.client.close()
 
 
 def _named_prefix(request: Request) -> tuple[int | None, str | None]:

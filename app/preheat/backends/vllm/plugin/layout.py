@@ -1,12 +1,16 @@
 """A `ChunkLayout` says which of vLLM's chunks make up a stretch of a prompt, and which make up a checkpoint."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 PAGE_TOKENS = 16
 """preheat's index has a node for every so many tokens."""
+
+Extent = tuple[int, int]
+"""An extent is the start and the stop of a stretch of bytes."""
 
 
 class Chunk(NamedTuple):
@@ -23,6 +27,12 @@ class Group(NamedTuple):
     chunk_tokens: int
     window_chunks: int | None
     """To resume, the group needs only its last so many chunks. It is 1 for recurrent state, and None to need all."""
+    extents: Sequence[Extent]
+    """The group's layers fill only these parts of a slot. The rest has whatever another request left there."""
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(stop - start for start, stop in self.extents)
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ class ChunkLayout:
     """
 
     groups: tuple[Group, ...]
-    chunk_bytes: int
+    slot_bytes: int
     hit_tokens: int
     """vLLM resumes only at multiples of this."""
 
@@ -44,6 +54,10 @@ class ChunkLayout:
     @cached_property
     def span_tokens(self) -> int:
         return math.lcm(PAGE_TOKENS, *(group.chunk_tokens for group in self.full_groups))
+
+    @cached_property
+    def span_bytes(self) -> int:
+        return sum(group.stored_bytes * (self.span_tokens // group.chunk_tokens) for group in self.full_groups)
 
     @property
     def has_checkpoints(self) -> bool:
@@ -80,6 +94,17 @@ class ChunkLayout:
         """Returns the chunks that take an engine on from its first `held` tokens to this position."""
         span_ends = range(self.span_start(held) + self.span_tokens, position + 1, self.span_tokens)
         return [*(chunk for end in span_ends for chunk in self.span_chunks(end)), *self.checkpoint_chunks(position)]
+
+
+def merge_extents(extents: Iterable[Extent]) -> list[Extent]:
+    """Returns the fewest extents that cover the same bytes, in order."""
+    merged: list[Extent] = []
+    for start, stop in sorted(extents):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], stop))
+        else:
+            merged.append((start, stop))
+    return merged
 
 
 def _chunks_between(group: Group, start: int, end: int) -> list[Chunk]:

@@ -36,8 +36,8 @@ class TicketStub(NamedTuple):
     """This is the part of a ticket that travels through vLLM's API with the request."""
 
     ticket: str
-    min_load_tokens: int
-    """vLLM computes fewer tokens than this sooner than it could load them, so it does not wait for an offer."""
+    round_trip_tokens: int
+    """vLLM computes so many tokens in the time of the smallest load. A prompt that lacks no more waits for no offer."""
 
 
 class Greeting(NamedTuple):
@@ -47,12 +47,12 @@ class Greeting(NamedTuple):
     """This spells out whatever else in vLLM's configuration decides the bytes of a chunk."""
     context: int
     groups: Sequence[Group]
-    chunk_bytes: int
+    slot_bytes: int
     hit_tokens: int
 
     @property
     def layout(self) -> ChunkLayout:
-        return ChunkLayout(tuple(Group(*group) for group in self.groups), self.chunk_bytes, self.hit_tokens)
+        return ChunkLayout(tuple(Group(*group) for group in self.groups), self.slot_bytes, self.hit_tokens)
 
 
 class Opened(NamedTuple):
@@ -83,6 +83,8 @@ class Offer(NamedTuple):
     """No tier lacks any span before this position."""
     stored_checkpoints: Sequence[int] = ()
     """Nor does any lack the checkpoints at these."""
+    junction: int = 0
+    """A cached prompt branches off after this position, so vLLM is to keep a checkpoint here."""
 
 
 class Load(NamedTuple):
