@@ -6,28 +6,17 @@ The module's client, the socket, the region and the tiers are real, and vLLM's s
 import argparse
 import asyncio
 import random
-import tempfile
 import time
 from collections.abc import Awaitable
-from pathlib import Path
 from statistics import median
 
 from benchmarks.tiers import forget_files
-from preheat.backends.vllm.chunks import ChunkServer
-from preheat.cache import WriteOptions, open_cache
-from preheat.config import Settings
-from preheat.identity import CacheScope, derive_namespace
 from preheat.utils.memory import share_one_heap
 from preheat.utils.units import GIB, KIB
-from tests.support.simulated_vllm import STEP_SECONDS, SimulatedVllm, dense_layout
+from tests.support.chunk_rig import SLOW_PREFILL_SECONDS, ChunkRig
+from tests.support.simulated_vllm import STEP_SECONDS, dense_layout
 
 _CHUNK_TOKENS = 16
-_PREFILL_SECONDS = 600
-"""Prefill is made to look this slow, so that every tier is worth reading."""
-
-
-class _NoListener:
-    """Nothing is purged here."""
 
 
 async def longest_stall(work: Awaitable[object]) -> float:
@@ -42,67 +31,28 @@ async def longest_stall(work: Awaitable[object]) -> float:
     return longest
 
 
-async def measure(arguments: argparse.Namespace, folder: Path) -> None:
-    size = arguments.tokens * arguments.token_kib * KIB
-    layout = dense_layout(arguments.token_kib * KIB * _CHUNK_TOKENS)
-    prompt = random.choices(range(1000), k=arguments.tokens)
-    server = ChunkServer(folder)
-    engine = SimulatedVllm(server.socket_path, layout, 2 * arguments.tokens // _CHUNK_TOKENS, context=len(prompt))
-    identity = (await server.greeted(bytes(32))).identity
-    namespace = derive_namespace(identity, CacheScope("benchmark"))
+def show(case: str, size: int, seconds: float, note: str = "") -> None:
+    print(f"{case:32} {seconds * 1000:7.0f} ms {size / GIB / seconds:6.2f} GiB/s  {note}", flush=True)
 
-    def show(case: str, seconds: float, note: str = "") -> None:
-        print(f"{case:32} {seconds * 1000:7.0f} ms {size / GIB / seconds:6.2f} GiB/s  {note}", flush=True)
 
-    async def answer() -> dict[str, int]:
-        """Sends the prompt to an engine whose region is empty, and returns its hits by tier."""
-        engine.forget()
-        ticket = server.open_ticket(namespace, WriteOptions())
-        await engine.answer(prompt, ticket, prefill_seconds=_PREFILL_SECONDS)
-        report = await ticket.report()
-        assert report
-        return dict(report.hits)
-
-    async def time_loads(case: str, tier: str, *, is_cold: bool = False) -> None:
-        timings = []
-        for _ in range(arguments.rounds):
-            if is_cold:
-                forget_files(str(folder))
-            hits = await answer()
-            assert hits == {tier: len(prompt) - 1}, hits
-            timings.append(engine.seconds_to_hit)
-            await engine.settle()
-        show(case, median(timings), f"the first in {timings[0] * 1000:.0f} ms")
-
-    def reopen(**settings: object):
-        cache = open_cache(
-            Settings(cache_dir=folder / "cache", **settings), [identity], _NoListener(), has_upstreams=False
-        )
-        server.attach(cache)
-        return cache
-
-    cache = reopen(ram_cache=2 * size, disk_cache=2 * size, shared_cache=arguments.shared_cache)
-    await answer()
+def time_store(rig: ChunkRig, prompt: list[int], size: int) -> None:
+    rig.run(rig.engine.answer(prompt, rig.ticket(), prefill_seconds=SLOW_PREFILL_SECONDS))
     start = time.perf_counter()
-    stall = await longest_stall(engine.settle())
-    show(
-        "store, until the slots are free", time.perf_counter() - start, f"the event loop late by {stall * 1000:.1f} ms"
-    )
-    while any(tier.details.get("queued_bytes") for tier in cache.prefixes.usage().values()):
-        await asyncio.sleep(STEP_SECONDS)
-    show("store, until it is written", time.perf_counter() - start)
-    await time_loads("load from RAM", "ram")
-    await cache.close()
+    stall = rig.run(longest_stall(rig.engine.settle()))
+    note = f"the event loop was late by at most {stall * 1000:.1f} ms"
+    show("store, until the slots are free", size, time.perf_counter() - start, note)
+    while any(tier.details.get("queued_bytes") for tier in rig.cache.prefixes.usage().values()):
+        time.sleep(STEP_SECONDS)
+    show("store, until it is written", size, time.perf_counter() - start)
 
-    cache = reopen(ram_cache=0, disk_cache=2 * size)
-    await time_loads("load from the page cache", "disk")
-    await time_loads("load from the disk", "disk", is_cold=True)
-    await cache.close()
-    if arguments.shared_cache:
-        cache = reopen(ram_cache=0, disk_cache=0, shared_cache=arguments.shared_cache)
-        await time_loads("load from Valkey", "shared")
-        await cache.close()
-    await server.close()
+
+def time_load(rig: ChunkRig, prompt: list[int], tier: str, *, is_cold: bool) -> float:
+    """Returns the seconds from a request's arrival until its chunks are in the region."""
+    if is_cold:
+        forget_files(str(rig.cache_dir))
+    hits = rig.ask(prompt).hits
+    assert hits == {tier: len(prompt) - 1}, hits
+    return rig.engine.seconds_to_hit
 
 
 def main() -> None:
@@ -113,8 +63,28 @@ def main() -> None:
     parser.add_argument("--shared-cache", metavar="URL", help="a Valkey with room for the prompt, to measure too")
     arguments = parser.parse_args()
     share_one_heap()  # as the server does
-    with tempfile.TemporaryDirectory() as folder:
-        asyncio.run(measure(arguments, Path(folder)))
+    prompt = random.choices(range(1000), k=arguments.tokens)
+    size = len(prompt) * arguments.token_kib * KIB
+    room = 2 * size
+    cases = [
+        ("load from RAM", "ram", None),
+        ("load from the page cache", "disk", {"ram_cache": 0, "disk_cache": room}),
+        ("load from the disk", "disk", None),
+    ]
+    if arguments.shared_cache:
+        only_shared = {"ram_cache": 0, "disk_cache": 0, "shared_cache": arguments.shared_cache}
+        cases.append(("load from Valkey", "shared", only_shared))
+
+    layout = dense_layout(arguments.token_kib * KIB * _CHUNK_TOKENS)
+    tiers = {"ram_cache": room, "disk_cache": room, "shared_cache": arguments.shared_cache}
+    with ChunkRig(layout, 2 * len(prompt) // _CHUNK_TOKENS, len(prompt), **tiers) as rig:
+        time_store(rig, prompt, size)
+        for case, tier, settings_after_restart in cases:
+            if settings_after_restart:
+                rig.open_cache(**settings_after_restart)
+            is_cold = case == "load from the disk"
+            timings = [time_load(rig, prompt, tier, is_cold=is_cold) for _ in range(arguments.rounds)]
+            show(case, size, median(timings), f"the first took {timings[0] * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import itertools
 import mmap
 import os
 import time
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class SimulatedRequest:
     def pin(self, chunks):
         job = next(self._engine.numbers)
         self._engine.jobs[job] = {}
+        self._engine.pinned_jobs.add(job)
         return job, [self._engine.ready[self.key(chunk)[0]] for chunk in chunks]
 
     def reserve(self, chunks):
@@ -81,11 +83,13 @@ class SimulatedVllm:
         self.reservations = []
         self.jobs = {}
         """For each unfinished job, this has the key and the slot of each chunk that it loads."""
+        self.pinned_jobs = set()
         self.held_back = []
         """These are the events and the slots of the loads that were given up."""
         self.skew = 0
         """A test adds to this to make time pass."""
         self.seconds_to_hit = 0
+        self._stopped_at = None
         self._pattern = np.arange(layout.slot_bytes // 8)
         self._groups = {group.number: group for group in layout.groups}
         self._slots = []
@@ -104,6 +108,13 @@ class SimulatedVllm:
         """Empties the region, as if vLLM had evicted everything."""
         self.free_slots += self.ready.values()
         self.ready.clear()
+
+    @contextmanager
+    def stopped_clock(self):
+        """Lets no time pass but `skew`, so that a prefill takes exactly the seconds that it is given."""
+        self._stopped_at = time.monotonic()
+        yield
+        self._stopped_at = None
 
     async def answer(self, prompt, ticket, reply=(7,), named_length=None, prefill_seconds=0):
         """Answers a request, and returns how many tokens it did not compute. Their bytes must be right."""
@@ -152,10 +163,11 @@ class SimulatedVllm:
             await self.step()
 
     def _now(self):
-        return time.monotonic() + self.skew
+        return (self._stopped_at or time.monotonic()) + self.skew
 
     def _end_jobs(self):
         for job, loaded, released in self.client.take_finished_jobs():
+            self.pinned_jobs.discard(job)
             failed = []
             for chunk, (key, slot) in self.jobs.pop(job).items():
                 if loaded is None or chunk in loaded:

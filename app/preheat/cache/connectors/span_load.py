@@ -11,7 +11,7 @@ from preheat.cache.index.labels import PartLabel
 from preheat.cache.index.tree import Node
 from preheat.cache.tiers.base import TierRead
 from preheat.cache.tiers.cost_model import CostModel
-from preheat.cache.tiers.read_ahead import ReadAhead
+from preheat.cache.tiers.read_ahead import MAX_STARTED_READS, ReadAhead
 from preheat.kv_layout import Chunks, Rows
 from preheat.utils.executor import DaemonExecutor
 
@@ -66,7 +66,7 @@ class SpanLoad:
         started = time.monotonic()
         reads = ReadAhead(wanted, self.cost_model, indivisible_tokens=self.length - self.start)
         copies: deque[futures.Future[None]] = deque()
-        pages_left = page_count = sum(len(read.nodes) for read in wanted)
+        taken = 0
         try:
             while arrived := reads.take(wait=True):
                 read, pages = arrived
@@ -74,8 +74,10 @@ class SpanLoad:
                     copies.popleft().result()
                 copies.append(_copy_threads.submit(_copy_pages, read.nodes, pages, spans, checkpoint))
                 self._count(read, spans, result)
-                pages_left -= len(read.nodes)
-                if pages_left and self._is_too_slow(time.monotonic() - started, pages_left / page_count, patience()):
+                taken += 1
+                # Reads that started together end together, so the pace shows only at the end of such a round.
+                is_between_rounds = taken % MAX_STARTED_READS == 0 and taken < len(wanted)
+                if is_between_rounds and self._is_too_slow(time.monotonic() - started, wanted, taken, patience()):
                     read.tier.faults.report("slow_reads", f"The {read.tier.name} tier is slow, so a prompt is computed")
                     break
         finally:
@@ -94,11 +96,12 @@ class SpanLoad:
             result.length = read.nodes[-1].token_end
             result.hits[read.tier.name] += self.span_tokens * sum(bool(spans(node.token_end)) for node in read.nodes)
 
-    def _is_too_slow(self, elapsed: float, share_left: float, patience: float) -> bool:
+    def _is_too_slow(self, elapsed: float, reads: Sequence[TierRead], taken: int, patience: float) -> bool:
         """Says whether the rest of the load, at its pace so far, would take longer than what it spares."""
         computing_seconds = self.cost_model.compute.seconds_for(self.length - self.start)
         if computing_seconds is None or elapsed < max(computing_seconds * _TRIAL_SHARE, _MIN_TRIAL_SECONDS):
             return False
+        share_left = sum(len(read.nodes) for read in reads[taken:]) / sum(len(read.nodes) for read in reads)
         spared_seconds = computing_seconds if self.has_checkpoint else computing_seconds * share_left
         return elapsed * share_left / (1 - share_left) > spared_seconds * patience
 

@@ -10,7 +10,7 @@ from preheat.cache.tiers.base import ReadFuture, TierRead
 from preheat.cache.tiers.cost_model import CostModel
 from preheat.kv_layout import PAGE_SIZE, Rows
 
-_MAX_STARTED_READS = 8
+MAX_STARTED_READS = 8
 _MIN_TIMEOUT_SECONDS = 1.0
 _MAX_TIMEOUT_SECONDS = 10.0
 
@@ -81,6 +81,6 @@ class ReadAhead:
         return min(max(computing_seconds, _MIN_TIMEOUT_SECONDS), _MAX_TIMEOUT_SECONDS)
 
     def _start_more(self) -> None:
-        while self._unstarted and len(self._started) < _MAX_STARTED_READS:
+        while self._unstarted and len(self._started) < MAX_STARTED_READS:
             read = self._unstarted.popleft()
             self._started.append((read, read.start()))

@@ -128,8 +128,8 @@ class ChunkServer:
         self._cache = cache
         cache.prefixes.measure_reads()
 
-    async def calibrate(self, prefill: Callable[[list[int], Ticket], Awaitable[None]], max_tokens: int) -> None:
-        """Measures the speed of prefill. `prefill` has vLLM answer a prompt of at most `max_tokens` with one token."""
+    async def calibrate(self, prefill: Callable[[list[int], Ticket], Awaitable[None]], context: int) -> None:
+        """Measures the speed of prefill. `prefill` has vLLM answer a prompt with one token."""
 
         async def time_prefill(tokens: list[int]) -> float | None:
             ticket = self._new_ticket()
@@ -141,7 +141,7 @@ class ChunkServer:
                 ticket.close()
             return ticket.prefill_seconds
 
-        await self.costs.calibrate(time_prefill, max_tokens)
+        await self.costs.calibrate(time_prefill, context - 1)
 
     def open_ticket(self, namespace: Namespace, write_options: WriteOptions) -> Ticket:
         """Returns the ticket of a request that begins now. The namespace must be of the identity in `facts`."""

@@ -21,8 +21,10 @@ from .layout import Chunk, ChunkLayout
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM prints only the loggers under its own.
 
-OFFER_SECONDS = 2.0
+_OFFER_SECONDS = 2.0
 """A request waits this long for its offer."""
+_LATE_OFFER_SECONDS = 10.0
+"""Only the offer says what to store, so the record of a request that has ended waits this long for it."""
 _MIN_STORE_TOKENS = 256
 """A running request's spans are sent once they have so many tokens, since each store makes a snapshot."""
 
@@ -69,7 +71,6 @@ class _Request:
     stub: protocol.TicketStub
     sent_tokens: int = 0
     """preheat has been told so many tokens. It is 0 until the request has been opened."""
-    opened_at: float = 0
     held: int = 0
     from_region: int = 0
     waits_until: float = 0
@@ -80,7 +81,11 @@ class _Request:
     stored_length: int = 0
     stored_checkpoints: set[int] = field(default_factory=set)
     cached: int = 0
-    is_finished: bool = False
+    finished_at: float = math.inf
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finished_at < math.inf
 
 
 class _PendingLoad(NamedTuple):
@@ -144,12 +149,11 @@ class TierClient:
         scheduled = request.scheduled
         request.held = on_device + from_region
         request.sent_tokens = len(scheduled.tokens)
-        request.opened_at = self._clock()
         loadable = scheduled.prompt_length if scheduled.named_length is None else scheduled.named_length
         gain = self._layout.hit_position(loadable) - request.held
         is_waiting = scheduled.may_load and gain > request.stub.round_trip_tokens
         if is_waiting:
-            request.waits_until = request.opened_at + OFFER_SECONDS
+            request.waits_until = self._clock() + _OFFER_SECONDS
         tokens = protocol.encode_tokens(scheduled.tokens[:])
         naming = (scheduled.named_length, scheduled.uncached_reason)
         self._ask(protocol.Opened(request_id, request.stub.ticket, tokens, *naming, request.held, is_waiting))
@@ -176,7 +180,7 @@ class TierClient:
     def finish(self, request_id: str) -> None:
         """Takes note that a request has ended, and that all its chunks have reached the region."""
         if request := self._requests.get(request_id):
-            request.is_finished = True
+            request.finished_at = self._clock()
             self._due[request_id] = request
 
     def load(self, job: int, request_id: str, chunks: Sequence[Chunk], slots: Sequence[int]) -> None:
@@ -222,8 +226,9 @@ class TierClient:
                 del self._requests[request.scheduled.id]
             return True
         if request.offer is None:
-            if self._clock() <= request.opened_at + OFFER_SECONDS:
+            if self._clock() <= request.finished_at + _LATE_OFFER_SECONDS:
                 return False
+            logger.warning("preheat did not answer in time, so a prompt is not stored")
         elif request.length_to_load and not request.is_finished:
             if self._finished_jobs:  # vLLM still counts the chunks of a load that has failed as on their way.
                 return False

@@ -28,9 +28,7 @@ _REFUSED_BY_REASON = {
         "--host --port --uds --api-key --root-path --ssl-keyfile --ssl-certfile --ssl-ca-certs --served-model-name "
         "--disable-prompt-tokens-details --sse-keep-alive-interval"
     ),
-    "name the model as vllm:MODEL, or vllm:owner/name@REVISION": (
-        "--model --revision --hf-config-path --download-dir"
-    ),
+    "name the model as vllm:MODEL, or vllm:owner/name@REVISION": ("--model --revision --hf-config-path --download-dir"),
     "preheat moves the KV itself, and another connector would keep it where no purge reaches": (
         "--kv-transfer-config --kv-offloading-backend --ec-transfer-config --ec-manager-config"
     ),
