@@ -143,8 +143,8 @@ class VllmAnswer:
             return None
         if self._usage is None or (found := _CACHED_TOKENS.search(event.content)) is None:
             return event
-        # vLLM takes a system prompt that was computed for this very request for a hit.
-        cached = self._usage.cached if self._primed.report else int(found[1])
+        # vLLM takes a system prompt that was computed for this very request for a hit, and counts only one prompt's.
+        cached = self._usage.cached if self._primed.report or len(self._parsed.prompts) > 1 else int(found[1])
         counts = f'{cached},"cache_write_tokens":{self._usage.written}'.encode()
         return replace(event, content=event.content[: found.start(1)] + counts + event.content[found.end(1) :])
 

@@ -155,7 +155,7 @@ class VllmBackend(RelayingBackend):
         launched = await self._launcher.launch(server, chunks)
         self.context = launched.context
         self.identity = launched.facts.identity
-        prompts = await asyncio.to_thread(PromptReader, self._launcher.files.text, self.identity, self.context)
+        prompts = await asyncio.to_thread(PromptReader, self._launcher.files.text, launched.facts, self.context)
         self._engine = Engine(self._name, server, chunks, launched, prompts, Primer(server.client, chunks))
 
     def _checked(self, request: RawRequest) -> RawRequest:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from blake3 import blake3
 
+from preheat.backends.vllm.chunks import EngineFacts
 from preheat.cache import LookupResult, Pin, WriteOptions
 from preheat.chat import Conversation, GenerationRequest
 from preheat.errors import RequestError
@@ -22,7 +23,7 @@ from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor, write_options_for
 from preheat.frontend.misses import count_lost, may_have_diverged
 from preheat.frontend.text_model import TextModel
-from preheat.identity import ModelIdentity, Namespace
+from preheat.identity import Namespace
 from preheat.text.tool_format import ToolFormat
 from preheat.utils.tokens import pack_tokens
 
@@ -33,8 +34,9 @@ WHOLE_PROMPT = sys.maxsize
 class PromptReader:
     """Without the model's tokenizer, it finds no places, and takes a breakpoint for one at the prompt's end."""
 
-    def __init__(self, text: TextModel | None, identity: ModelIdentity, context: int) -> None:
-        self._processor = InputProcessor(text, identity, context, engine_parses_chat=True) if text else None
+    def __init__(self, text: TextModel | None, facts: EngineFacts, context: int) -> None:
+        self._processor = InputProcessor(text, facts.identity, context, engine_parses_chat=True) if text else None
+        self._hit_tokens = facts.hit_tokens
 
     async def write_options(self, request: GenerationRequest, namespace: Namespace) -> tuple[WriteOptions, bool]:
         """Returns what the request asks of the cache, and whether its breakpoints, if any, could be placed."""
@@ -56,7 +58,14 @@ class PromptReader:
         divergence = None
         if may_have_diverged(lookup, length, max_cached) and cached <= lookup.known_tokens:
             divergence = await run_blocking(self._locate, prompt, lookup, inline=False)
-        return count_lost(lookup, length, cached, max_cached, has_diverged=divergence is not None), divergence
+        # vLLM hits in whole blocks, so no checkpoint would have saved the start of the next one.
+        if lookup.loss == "no_snapshot" and lookup.known_tokens - cached <= self._hit_tokens:
+            lookup = replace(lookup, tokens_by_tier={"device": lookup.known_tokens})
+        lost = count_lost(lookup, length, cached, max_cached, has_diverged=divergence is not None)
+        # Nor is a prompt's last block stored unless it is whole, so the cache cannot tell if it has been sent before.
+        if cached and length - cached <= self._hit_tokens and "first_seen" in lost:
+            lost = {"recomputed": length - cached}
+        return lost, divergence
 
     def _pins(self, request: GenerationRequest, namespace: Namespace) -> list[Pin] | None:
         """Returns a pin for each breakpoint, or None if preheat cannot render the prompt."""
