@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from tests.support.chat import ask, fresh_key, user, words
 from tests.support.server import Server
@@ -24,6 +25,14 @@ def with_fault(fault):
 def details(server):
     """Returns what `/cache/stats` says of the server's first model."""
     return next(iter(server.stats()["models"].values()))
+
+
+def is_running(process):
+    """Says whether a process is alive. An orphan that has ended may never be reaped, in a container."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def assert_same_logprobs(warm, cold):

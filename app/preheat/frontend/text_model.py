@@ -152,6 +152,12 @@ def read_text_model(folder: Path, vocabulary: int = 2**32) -> TextModel:
     )
 
 
+def read_template_for_tools(folder: Path) -> str:
+    """Returns the source of the template that renders a conversation with tools, or nothing if the model has none."""
+    sources = _read_template_sources(folder, read_json(folder / "tokenizer_config.json", required=False))
+    return sources.get("tool_use") or sources.get("default") or ""
+
+
 def _special_spellings(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
     """Returns the spelling of each named special token, such as `eos_token`. A config gives a string or an object."""
     spellings = {}

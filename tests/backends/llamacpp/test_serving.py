@@ -27,7 +27,16 @@ from tests.support.chat import (
 )
 from tests.support.gguf_files import convert, write_tiny
 from tests.support.llama import PlainLlama
-from tests.support.managed import LOGPROBS, SYSTEM, Conversation, assert_same_logprobs, details, serve, with_fault
+from tests.support.managed import (
+    LOGPROBS,
+    SYSTEM,
+    Conversation,
+    assert_same_logprobs,
+    details,
+    is_running,
+    serve,
+    with_fault,
+)
 from tests.support.models import FIXTURES
 from tests.support.server import Server, bearer, wait_until
 
@@ -300,10 +309,3 @@ def test_llama_server_is_private_and_leaves_nothing_behind(gguf, tmp_path, endin
 
 def wait_for_restart(server):
     wait_until(lambda: details(server)["restarts"] and server.http.get("/health").status_code == 200)
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

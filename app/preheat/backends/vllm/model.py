@@ -10,7 +10,7 @@ from blake3 import blake3
 from preheat.backends.fingerprint import FileHashes
 from preheat.backends.vllm.server.flags import CHAT_TEMPLATE, LOAD_FORMAT, TOKENIZER, Flags
 from preheat.errors import StartupError
-from preheat.frontend.text_model import TEXT_FILES, TextModel, read_text_model
+from preheat.frontend.text_model import TEXT_FILES, TextModel, read_template_for_tools, read_text_model
 from preheat.utils.hub import find_model, read_json, shard_names, weight_patterns
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class ModelFiles:
         """Returns the source of the chat template that vLLM will use, or nothing if that is not known."""
         given = flags.value(CHAT_TEMPLATE)
         if given is None:
-            return self.text.template if self.text else ""
+            return read_template_for_tools(self.folder)
         try:
             return Path(given).read_text(errors="replace")
         except (OSError, ValueError):  # the flag also takes the template itself

@@ -7,8 +7,9 @@ _TOOL_PARSERS = (
     (("<seed:tool_call>",), "seed_oss"),
     (("<minimax:tool_call>",), "minimax_m2"),
     (("<tool_call>", "<function=", "<parameter="), "qwen3_xml"),
-    (("<tool_call>", "<arg_key>"), "glm47"),
-    (("<tool_call>", "arguments"), "hermes"),
+    (("<tool_call>", "<arg_key>", "<|observation|>"), "glm47"),
+    (("<tool_call>", '"arguments'), "hermes"),
+    (("<tool_call>", "'arguments'"), "hermes"),
     (("<|tool_call>",), "gemma4"),
     (("<|tool_call_start|>",), "lfm2"),
     (("<|tool_list_start|>",), "lfm2"),
@@ -20,7 +21,7 @@ _TOOL_PARSERS = (
 # These parsers are for a family's models that reason, and `model_type` starts with the family's name.
 _REASONING_PARSERS = {
     "qwen3": "qwen3",
-    "glm4": "glm45",
+    "glm": "glm47",
     "deepseek_v3": "deepseek_r1",
     "minimax_m2": "minimax_m2",
     "nemotron_h": "nemotron_v3",
@@ -34,7 +35,18 @@ class Parsers(NamedTuple):
     reasoning: str | None
 
 
+# vLLM renders these models' prompts with code of its own, and no template.
+_PARSERS_BY_MODEL_TYPE = {
+    "deepseek_v32": Parsers("deepseek_v32", "deepseek_v3"),
+    "deepseek_v4": Parsers("deepseek_v4", "deepseek_v4"),
+    "deepseek_v41": Parsers("deepseek_v41", "deepseek_v41"),
+    "kimi_k3": Parsers("kimi_k3", "kimi_k3"),
+}
+
+
 def choose_parsers(template: str, model_type: str) -> Parsers:
+    if model_type in _PARSERS_BY_MODEL_TYPE:
+        return _PARSERS_BY_MODEL_TYPE[model_type]
     tools = next((name for markers, name in _TOOL_PARSERS if all(marker in template for marker in markers)), None)
     return Parsers(tools, _reasoning_parser(template, model_type))
 

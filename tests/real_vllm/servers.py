@@ -1,0 +1,48 @@
+"""Starts a real preheat that manages a real vLLM, and looks at that vLLM's processes."""
+
+from pathlib import Path
+
+import psutil
+
+from tests.support import cpu_vllm
+from tests.support.chat import explain
+from tests.support.managed import details, is_running
+from tests.support.models import tiny
+from tests.support.server import Server, wait_until
+
+BLOCK = 16
+
+
+def serve(family, cache_dir, *arguments, vllm_args="", **options):
+    flags = ["--vllm", cpu_vllm.PROGRAM, "--vllm-args", f"{cpu_vllm.FLAGS} --kv-offloading-size 0.125 {vllm_args}"]
+    environment = cpu_vllm.ENVIRONMENT | options.pop("env", {})
+    return Server(f"vllm:{tiny(family)}", "--cache-dir", cache_dir, *flags, *arguments, env=environment, **options)
+
+
+def whole_blocks(tokens):
+    return tokens // BLOCK * BLOCK
+
+
+def wait_until_stored(server, key, messages):
+    """Waits until the tiers have all of a prompt that vLLM hands over, which it does after the answer."""
+    wait_until(lambda: explain(server, key, messages=messages)["reason"] is None)
+
+
+def engine_core(server):
+    children = psutil.Process(details(server)["pid"]).children()
+    return next(child for child in children if "EngineCore" in child.name() + "".join(child.cmdline()))
+
+
+class Traces:
+    """These are the processes that a server has started, and all their files in shared memory."""
+
+    def __init__(self, server):
+        self.processes = psutil.Process(server.process.pid).children(recursive=True)
+        mapped = {region.path for process in self.processes for region in process.memory_maps()}
+        self.files = {Path(path) for path in mapped if path.startswith("/dev/shm/") and Path(path).exists()}
+        socket = psutil.Process(details(server)["pid"]).cmdline()[-1].removeprefix("--uds=")
+        self.folder = Path(socket).parents[1]
+
+    def wait_until_gone(self):
+        wait_until(lambda: not any(map(is_running, self.processes)) and not self.folder.exists())
+        assert [path for path in self.files if path.exists()] == []
