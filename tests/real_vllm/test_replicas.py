@@ -27,7 +27,7 @@ from tests.support.chat import (
     user,
     words,
 )
-from tests.support.commands import preheat
+from tests.support.commands import run_client
 from tests.support.managed import LOGPROBS, assert_same_logprobs, details, is_running
 from tests.support.server import START_SECONDS, bearer, wait_until
 from tests.support.stores import Valkey
@@ -207,7 +207,7 @@ def test_in_memory_retention_holds_even_for_a_body_that_only_vllm_can_read(serve
 def test_preheat_warm_fills_the_cache(server, tmp_path):
     key, file = fresh_key(), tmp_path / "request.json"
     file.write_text(json.dumps({"messages": chat("Hello")}))
-    result = preheat("warm", file, "--url", server.url, "--key", key)
+    result = run_client("warm", server.url, key, file)
     assert result.exit_code == 0, result.output
     assert cached(ask(server, key, messages=chat("Goodbye"))) > 800
 

@@ -10,6 +10,8 @@ from fastapi.responses import Response
 from preheat.api.answers.base import BackendAnswer, RoutedRequest
 from preheat.api.delivery import EventStream
 from preheat.api.openai.fields import read_cache_options
+from preheat.api.openai.unsupported import without_engine_fields
+from preheat.api.protocol import Fields
 from preheat.backends.base import RelayingBackend
 from preheat.backends.relay import RawRequest
 from preheat.chat import Conversation, GenerationRequest
@@ -109,18 +111,18 @@ class RelayedAnswer(UpstreamAnswer):
 
     def _read_conversation(self, raw: RawRequest) -> Conversation | None:
         """Returns None for a body that preheat cannot read, such as one with media. The upstream may still take it."""
-        request = self._try_to_parse(raw)
+        request = self._try_to_parse(raw.fields)
         prompt = request.prompts[0] if request else None
         return prompt if isinstance(prompt, Conversation) and not prompt.has_media else None
 
     def _read_cached_request(self, raw: RawRequest) -> GenerationRequest:
         """Parses the request. Of a body that only the server can read, it still reads what is asked of the cache."""
-        request = self._try_to_parse(raw) or read_cache_options(raw.fields)
+        request = self._try_to_parse(without_engine_fields(raw.fields)) or read_cache_options(raw.fields)
         return with_sorted_tools(request) if self._gateway.sorts_tools(self._routed.model) else request
 
-    def _try_to_parse(self, raw: RawRequest) -> GenerationRequest | None:
+    def _try_to_parse(self, fields: Fields) -> GenerationRequest | None:
         with suppress(RequestError):
-            return self._routed.protocol.translator(replace(self._routed.body, fields=raw.fields)).request
+            return self._routed.protocol.translator(replace(self._routed.body, fields=fields)).request
         return None
 
 

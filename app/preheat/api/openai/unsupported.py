@@ -56,3 +56,8 @@ def refuse_unsupported(fields: Mapping[str, Any], unsupported: Unsupported) -> N
             code="unsupported_parameter",
             param=name,
         )
+
+
+def without_engine_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a body without the other engines' fields, for reading the prompt of a request that is relayed."""
+    return {name: value for name, value in fields.items() if name not in _ENGINE_FIELDS}
