@@ -8,7 +8,7 @@ from tests.support import cpu_vllm
 from tests.support.chat import explain
 from tests.support.managed import details, is_running
 from tests.support.models import tiny
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, bearer, wait_until
 
 BLOCK = 16
 
@@ -21,6 +21,21 @@ def serve(family, cache_dir, *arguments, vllm_args="", **options):
 
 def whole_blocks(tokens):
     return tokens // BLOCK * BLOCK
+
+
+def tenant_of(server, key):
+    response = server.http.post("/cache/explain", json={"prompt": [1]}, headers=bearer(key))
+    return response.headers["x-preheat-tenant"]
+
+
+def stats_of(server, key):
+    """Returns the figures of this key's tenant alone. In open mode, every key sees all of them."""
+    return server.stats()["tenants"][tenant_of(server, key)]
+
+
+def system_tokens(server, system):
+    """Returns about how many tokens a prompt has up to the end of this system text: at most one block fewer."""
+    return explain(server, prompt=system)["prompt_tokens"]
 
 
 def wait_until_stored(server, key, messages):

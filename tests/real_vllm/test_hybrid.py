@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.real_vllm.servers import BLOCK, engine_core, serve, wait_until_stored
+from tests.real_vllm.servers import BLOCK, engine_core, serve, system_tokens, wait_until_stored
 from tests.support.chat import ask, cached, fresh_key, post, prompt_tokens, refusal, text, user, words
 from tests.support.cpu_vllm import LFM2_FLAGS
 from tests.support.managed import LOGPROBS, assert_same_logprobs, is_running
 from tests.support.server import wait_until
 
-SYSTEM = {"role": "system", "content": words(2000, "system")}
+SYSTEM = {"role": "system", "content": words(1000, "system")}
 REPLY = {"max_tokens": 8, "ignore_eos": True} | LOGPROBS
 WITH_SHORT_STUCK_TIME = (
     "from preheat.backends.managed import supervisor; supervisor.STUCK_SECONDS = 30; "
@@ -21,7 +21,7 @@ WITH_SHORT_STUCK_TIME = (
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Serves with so few blocks that one long prompt pushes all others out of vLLM's own memory."""
-    flags = f"{LFM2_FLAGS} --max-model-len 3200 --num-gpu-blocks-override 240"
+    flags = f"{LFM2_FLAGS} --max-model-len 1600 --num-gpu-blocks-override 120"
     program = ["-c", WITH_SHORT_STUCK_TIME]
     with serve("lfm2", tmp_path_factory.mktemp("cache"), vllm_args=flags, program=program) as server:
         yield server
@@ -34,7 +34,7 @@ def opening(question):
 def assert_hit_from_the_tiers(server, key, messages, at_least):
     """Checks the hit after vLLM's own memory has been flushed, against the answer that a new tenant gets."""
     for seed in range(2):
-        ask(server, fresh_key(), messages=user(words(3100, seed)), max_tokens=1)
+        ask(server, fresh_key(), messages=user(words(1580, seed)), max_tokens=1)
     response = post(server, key, messages=messages, **REPLY)
     warm, cold = response.json(), ask(server, fresh_key(), messages=messages, **REPLY)
     assert cached(warm) >= at_least
@@ -58,7 +58,7 @@ def test_a_new_conversation_hits_its_system_prompt_and_the_first_claims_no_hit(s
     assert (cached(response.json()), response.headers["x-preheat-cached-tokens"]) == (0, "0")
     assert response.headers["x-preheat-miss-reason"] == "first_seen"
     wait_until_stored(server, key, opening("one"))
-    assert_hit_from_the_tiers(server, key, opening("two"), len(SYSTEM["content"]) - BLOCK)
+    assert_hit_from_the_tiers(server, key, opening("two"), system_tokens(server, SYSTEM["content"]) - BLOCK)
 
 
 def test_conversations_that_arrive_together_compute_their_system_prompt_once(server):
@@ -67,7 +67,7 @@ def test_conversations_that_arrive_together_compute_their_system_prompt_once(ser
         answers = list(threads.map(lambda seed: ask(server, key, messages=opening(seed)), range(4)))
     first, *others = sorted(map(cached, answers))
     assert first == 0
-    assert min(others) >= len(SYSTEM["content"]) - BLOCK
+    assert min(others) >= system_tokens(server, SYSTEM["content"]) - BLOCK
 
 
 def test_an_engine_core_that_hangs_behind_a_live_http_server_is_ended(server):

@@ -10,7 +10,17 @@ import psutil
 import pytest
 
 from preheat.cache import SnapshotFolder
-from tests.real_vllm.servers import BLOCK, Traces, engine_core, serve, wait_until_stored, whole_blocks
+from tests.real_vllm.servers import (
+    BLOCK,
+    Traces,
+    engine_core,
+    serve,
+    stats_of,
+    system_tokens,
+    tenant_of,
+    wait_until_stored,
+    whole_blocks,
+)
 from tests.support import messages as anthropic
 from tests.support.chat import (
     ask,
@@ -84,7 +94,7 @@ def test_a_second_replica_hits_with_the_same_tokens_and_another_tenant_does_not(
     assert cached(cold) == 0
     wait_until_stored(team.second, key, messages)
     assert_whole_hit(post(team.second, key, messages=messages, **REPLY), cold, "shared")
-    assert team.second.stats(key)["tiers"]["shared"]["hit_tokens"] == whole_blocks(prompt_tokens(cold))
+    assert stats_of(team.second, key)["tiers"]["shared"]["hit_tokens"] == whole_blocks(prompt_tokens(cold))
     for server in (team.first, team.second):
         assert cached(ask(server, fresh_key(), messages=messages)) == 0
     assert cached(ask(team.first, key, messages=messages, cache_salt="another")) == 0
@@ -99,7 +109,7 @@ def test_a_purge_makes_the_tiers_and_vllms_own_caches_miss_on_every_replica(team
             ask(server, key, messages=messages)
             assert cached(ask(server, key, messages=messages)) > 0
             wait_until_stored(server, key, messages)
-    team.first.http.delete("/cache", headers=bearer(purged)).raise_for_status()
+    team.first.http.delete("/cache", params={"tenant": tenant_of(team.first, purged)}).raise_for_status()
     for server, messages in zip(servers, prompts, strict=True):
         assert cached(ask(server, purged, messages=messages)) == 0
         assert cached(ask(server, kept, messages=messages)) > 0
@@ -107,13 +117,14 @@ def test_a_purge_makes_the_tiers_and_vllms_own_caches_miss_on_every_replica(team
 
 def test_a_reply_is_stored_for_the_next_turn(team):
     key, prompt = fresh_key(), [ord(letter) for letter in words(2000, "reply")]
-    client = sdk(team.first, key)
-    extra = {"ignore_eos": True, "return_token_ids": True}
-    reply = client.completions.create(model="any", prompt=prompt, max_tokens=70, temperature=0, extra_body=extra)
-    longer = [*prompt, *reply.choices[0].token_ids, 1, 2, 3]
+
+    def complete(server, **fields):
+        return server.http.post("/v1/completions", json=fields, headers=bearer(key)).raise_for_status().json()
+
+    reply = complete(team.first, prompt=prompt, max_tokens=70, ignore_eos=True, return_token_ids=True)
+    longer = [*prompt, *reply["choices"][0]["token_ids"], 1, 2, 3]
     wait_until(lambda: explain(team.second, key, prompt=longer)["cached_tokens"] == whole_blocks(2069))
-    answer = sdk(team.second, key).completions.create(model="any", prompt=longer, max_tokens=1)
-    assert answer.usage.prompt_tokens_details.cached_tokens == whole_blocks(2069)
+    assert cached(complete(team.second, prompt=longer, max_tokens=1)) == whole_blocks(2069)
 
 
 def test_a_miss_is_explained_in_real_tokens_before_and_after_it_is_sent(server):
@@ -146,7 +157,7 @@ def test_a_stream_has_its_hit_in_the_headers_and_its_usage_only_if_asked(server)
     options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 2, "n": 2}
     *_, last = sdk(server, key).chat.completions.create(model="any", messages=chat("Hello"), **options)
     assert last.usage.prompt_tokens_details.cached_tokens == whole_blocks(prompt_tokens(whole))
-    totals = server.stats(key)
+    totals = stats_of(server, key)
     assert (totals["requests"], totals["prompt_tokens"]) == (3, 3 * prompt_tokens(whole))
 
 
@@ -168,14 +179,14 @@ def test_messages_are_counted_cached_and_pinned_at_their_breakpoint(server):
     key = fresh_key()
     system = [{"type": "text", "text": SYSTEM, "cache_control": {"type": "ephemeral", "ttl": "1h"}}]
     counted = anthropic.sdk(server, key).messages.count_tokens(model="any", system=system, messages=user("Hello"))
-    assert server.stats(key)["requests"] == 0
+    assert tenant_of(server, key) not in server.stats()["tenants"]
     response = anthropic.send(server, key, system=system)
     usage = response.json()["usage"]
     assert usage["input_tokens"] + usage["cache_creation_input_tokens"] == counted.input_tokens
     assert usage["cache_creation"]["ephemeral_1h_input_tokens"] > 800
     assert response.headers["x-preheat-cache-ttl"] == "3600"
     assert "x-preheat-skipped" not in response.headers
-    wait_until(lambda: server.stats(key)["pins"]["active"])
+    wait_until(lambda: stats_of(server, key)["pins"]["active"])
     warm = anthropic.stream(server, key, system=system)
     assert warm.usage.cache_read_input_tokens == whole_blocks(counted.input_tokens)
     assert warm.content[0].text == response.json()["content"][0]["text"]
@@ -186,11 +197,11 @@ def test_explicit_mode_stores_up_to_the_last_breakpoint_and_without_one_nothing_
     for _ in range(2):
         response = post(server, key, messages=chat("Hello"), **explicit)
         assert (cached(response.json()), response.headers["x-preheat-miss-reason"]) == (0, "not_written")
-    assert server.stats(key)["tiers"]["ram"]["bytes"] == 0
+    assert stats_of(server, key)["tiers"]["ram"]["bytes"] == 0
     marked = chat(words(400, "private"), [{"type": "text", "text": SYSTEM, "prompt_cache_breakpoint": {}}])
     ask(server, key, messages=marked, **explicit)
     stored = wait_until(lambda: explain(server, key, messages=marked)["cached_tokens"])
-    assert len(SYSTEM) - 2 * BLOCK < stored < len(SYSTEM) + BLOCK
+    assert abs(stored - system_tokens(server, SYSTEM)) <= BLOCK
 
 
 def test_in_memory_retention_holds_even_for_a_body_that_only_vllm_can_read(server):
@@ -200,8 +211,8 @@ def test_in_memory_retention_holds_even_for_a_body_that_only_vllm_can_read(serve
     wait_until_stored(server, key, messages)
     durable = fresh_key()
     ask(server, durable, messages=messages)
-    wait_until(lambda: server.stats(durable)["tiers"]["disk"]["bytes"])
-    assert server.stats(key)["tiers"]["disk"]["bytes"] == 0
+    wait_until(lambda: stats_of(server, durable)["tiers"]["disk"]["bytes"])
+    assert stats_of(server, key)["tiers"]["disk"]["bytes"] == 0
 
 
 def test_preheat_warm_fills_the_cache(server, tmp_path):
@@ -231,7 +242,8 @@ def aftermath(team):
         before = set(SnapshotFolder(team.second_folder).scan().snapshots)
         ask(second, key, messages=messages, **REPLY)
         wait_until_stored(second, key, messages)
-        wait_until(lambda: len({second.stats(key)["tiers"][tier]["bytes"] // 4096 for tier in ("ram", "disk")}) == 1)
+        in_ram = stats_of(second, key)["tiers"]["ram"]["bytes"]
+        wait_until(lambda: stats_of(second, key)["tiers"]["disk"]["bytes"] >= in_ram)
         wait_until(lambda: not second.stats()["tiers"]["disk"]["queued_bytes"])
         return set(SnapshotFolder(team.second_folder).scan().snapshots) - before
 
@@ -253,7 +265,16 @@ def aftermath(team):
         last_event = payloads(lines)[-1]
     restarted = team.stack.enter_context(serve("qwen3", team.second_folder))
     wait_until(lambda: details(first)["restarts"] and first.http.get("/health").status_code == 200, START_SECONDS)
-    return SimpleNamespace(**locals())
+    return SimpleNamespace(
+        first=first,
+        restarted=restarted,
+        keys=keys,
+        messages=messages,
+        cold=cold,
+        traces=traces,
+        old_processes=old_processes,
+        last_event=last_event,
+    )
 
 
 def test_vllm_is_restarted_after_kill_9_and_hits_with_the_same_tokens(aftermath):

@@ -18,7 +18,7 @@ class OutputReader:
 
     def __init__(self) -> None:
         self.latest = ""
-        """This is the last line but for warnings, without vLLM's prefix."""
+        """This is the last line of news or of a progress bar, without vLLM's prefix."""
         self._exceptions: deque[str] = deque(maxlen=_KEPT_EXCEPTIONS)
         self._logs_every_line = "VLLM_LOGGING_LEVEL" in os.environ
 
@@ -39,6 +39,7 @@ class OutputReader:
         if prefix and "WARNING" in prefix[0]:  # vLLM warns, with a traceback, of each optional package that it lacks
             return
         text = line[prefix.end() if prefix else 0 :][:_MAX_LINE_CHARACTERS]
-        self.latest = text.strip() or self.latest
+        if (prefix and "INFO" in prefix[0]) or "%" in text:
+            self.latest = text.strip()
         if _EXCEPTION.match(text) and text not in self._exceptions:
             self._exceptions.append(text)

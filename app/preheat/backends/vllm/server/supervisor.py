@@ -114,5 +114,5 @@ class VllmServer(Supervisor):
         began = time.monotonic()
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
-            latest = self._output.latest[:_PROGRESS_CHARACTERS] or "it has printed nothing yet"
+            latest = self._output.latest[:_PROGRESS_CHARACTERS] or "it is importing its libraries"
             logger.info("vLLM has been loading %s for %d s: %s", self._model_name, time.monotonic() - began, latest)
