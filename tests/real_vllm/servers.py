@@ -15,7 +15,8 @@ BLOCK = 16
 
 def serve(family, cache_dir, *arguments, vllm_args="", **options):
     flags = ["--vllm", cpu_vllm.PROGRAM, "--vllm-args", f"{cpu_vllm.FLAGS} --kv-offloading-size 0.125 {vllm_args}"]
-    environment = cpu_vllm.ENVIRONMENT | options.pop("env", {})
+    # Without its bytecode cache, each of vLLM's processes would compile PyTorch's modules again.
+    environment = cpu_vllm.ENVIRONMENT | {"PYTHONDONTWRITEBYTECODE": ""}
     return Server(f"vllm:{tiny(family)}", "--cache-dir", cache_dir, *flags, *arguments, env=environment, **options)
 
 

@@ -59,8 +59,8 @@ def check_request(request: RawRequest, *, fetches_media: bool) -> None:
 def engine_body(request: RawRequest, model: str, ticket: Ticket) -> bytes:
     """Returns the JSON to send. Fields that preheat does not know pass unchanged."""
     fields = {**request.fields, "model": model, **ticket_fields(ticket)}
-    if has_media(fields):
-        fields["messages"] = [_with_named_media(message, ticket.cache_salt) for message in fields["messages"]]
+    if any(_content_parts(fields)):
+        fields["messages"] = [_with_engine_parts(message, ticket.cache_salt) for message in fields["messages"]]
     if fields.get("stream"):
         options = fields.get("stream_options") or {}
         fields["stream_options"] = {**options, "include_usage": True} if isinstance(options, dict) else options
@@ -77,7 +77,10 @@ def wants_streamed_usage(fields: Fields) -> bool:
 
 def prompt_fields(fields: Fields) -> dict[str, Any]:
     """Returns the fields that decide a request's tokens, as /tokenize takes them."""
-    return {name: fields[name] for name in _PROMPT_FIELDS if fields.get(name) is not None}
+    chosen = {name: fields[name] for name in _PROMPT_FIELDS if fields.get(name) is not None}
+    if any(_content_parts(chosen)):
+        chosen["messages"] = [_with_engine_parts(message, salt="") for message in chosen["messages"]]
+    return chosen
 
 
 def has_media(fields: Fields) -> bool:
@@ -112,17 +115,20 @@ def _media_urls(part: Fields) -> list[str]:
     return [str(value.get("url") if isinstance(value, dict) else value) for value in values]
 
 
-def _with_named_media(message: Any, salt: str) -> Any:
-    """Names each medium by its data and the salt.
-
-    vLLM would name it by its data alone, in caches whose speed would show one tenant what another has sent.
-    """
+def _with_engine_parts(message: Any, salt: str) -> Any:
     if not (isinstance(message, dict) and isinstance(message.get("content"), list)):
         return message
-    parts = []
-    for part in message["content"]:
-        urls = _media_urls(part) if isinstance(part, dict) else []
-        if urls and all(url.startswith("data:") for url in urls):  # what another URL leads to may change
-            part = {**part, "uuid": blake3("\n".join([salt, *urls]).encode()).hexdigest()}
-        parts.append(part)
+    parts = [_engine_part(part, salt) if isinstance(part, dict) else part for part in message["content"]]
     return {**message, "content": parts}
+
+
+def _engine_part(part: Fields, salt: str) -> Fields:
+    """Takes a part's breakpoint off, which vLLM would refuse or hand to the template, and names its medium.
+
+    vLLM would name a medium by its data alone, in caches whose speed would show one tenant what another has sent.
+    """
+    part = {key: value for key, value in part.items() if key not in _BREAKPOINT_KEYS}
+    urls = _media_urls(part)
+    if urls and all(url.startswith("data:") for url in urls):  # what another URL leads to may change
+        part["uuid"] = blake3("\n".join([salt, *urls]).encode()).hexdigest()
+    return part

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from preheat.backends.vllm.bodies import prompt_fields
+from preheat.backends.vllm.bodies import has_media, prompt_fields
 from preheat.backends.vllm.chunks import ChunkServer, PromptReport
 from preheat.backends.vllm.server.client import VllmClient
 from preheat.cache import PurgeToken, WriteOptions
@@ -139,7 +139,8 @@ def _opening_of(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     if not (instructions or fields.get("tools")):
         return None
     turn_fields = {"messages": instructions, "add_generation_prompt": True, "continue_final_message": False}
-    return prompt_fields(fields) | turn_fields
+    opening = prompt_fields({**fields, **turn_fields})
+    return None if has_media(opening) else opening
 
 
 def _is_later_turn(fields: Mapping[str, Any]) -> bool:
