@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import mmap
 import os
+import random
 import time
 from contextlib import contextmanager
 
@@ -79,7 +80,7 @@ class SimulatedVllm:
         self.numbers = itertools.count()
         self.ready = {}
         """This has the slot of each chunk that the region holds."""
-        self.free_slots = list(range(slot_count))[::-1]
+        self.free_slots = random.Random(0).sample(range(slot_count), slot_count)
         self.reservations = []
         self.jobs = {}
         """For each unfinished job, this has the key and the slot of each chunk that it loads."""
