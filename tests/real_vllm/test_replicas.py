@@ -52,7 +52,11 @@ def team(valkey_server, tmp_path_factory):
     with ExitStack() as stack, ThreadPoolExecutor() as threads:
         store = stack.enter_context(Valkey(valkey_server))
         shared = ["--shared-cache", store.url, "--shared-timeout", "10s"]
-        first, second = threads.map(lambda folder: stack.enter_context(serve("qwen3", folder, *shared)), folders)
+
+        def start(folder, with_worker):
+            return stack.enter_context(serve("qwen3", folder, *shared, with_worker=with_worker))
+
+        first, second = threads.map(start, folders, (False, True))
         yield SimpleNamespace(first=first, second=second, second_folder=folders[1], stack=stack)
 
 
@@ -285,7 +289,7 @@ def test_vllm_is_restarted_after_kill_9_and_hits_with_the_same_tokens(aftermath)
 
 
 def test_kill_9_of_preheat_leaves_no_process_and_no_shared_memory(aftermath):
-    assert len(aftermath.traces.processes) > 2
+    assert aftermath.traces.files
     aftermath.traces.wait_until_gone()
 
 

@@ -40,8 +40,12 @@ _DEFAULT_VARIABLES = {
 
 
 def find_program(configured: str) -> Path:
-    """Returns the path of a vLLM whose version is not known to be wrong, or raises a `StartupError`."""
-    found = shutil.which(os.path.expanduser(configured))
+    """Returns the path of a vLLM whose version is not known to be wrong, or raises a `StartupError`.
+
+    `configured` names the program, or the environment that has it.
+    """
+    path = os.path.expanduser(configured)
+    found = shutil.which(path) or shutil.which(os.path.join(path, "bin", "vllm"))
     if not found:
         raise StartupError(f"A vllm: model needs vLLM, and {configured} was not found. {_INSTALL_ADVICE}")
     program = Path(found).absolute()
