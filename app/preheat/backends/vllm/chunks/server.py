@@ -80,6 +80,11 @@ class ChunkServer:
         self._listener.setblocking(False)
         self._acceptor = self._loop.create_task(self._accept())
 
+    @property
+    def is_linked(self) -> bool:
+        """Says whether the vLLM that `facts` describe is still connected. It never connects a second time."""
+        return self._session is not None
+
     def transfer_config(self, engine_id: str, region_bytes: int) -> str:
         """Returns the value of vLLM's `--kv-transfer-config`."""
         module = f"{_MODULE_NAME}.connector"
