@@ -196,6 +196,12 @@ def test_messages_are_counted_cached_and_pinned_at_their_breakpoint(server):
     assert warm.content[0].text == response.json()["content"][0]["text"]
 
 
+@pytest.mark.parametrize("limit", [4000, 32000])
+def test_an_agents_limit_on_the_reply_may_be_more_than_the_context_has_room_for(server, limit):
+    fields = {"system": SYSTEM, "max_tokens": limit, "temperature": 1, "seed": 0, "stop_sequences": list("aeio")}
+    assert anthropic.create(server, **fields).stop_reason in ("stop_sequence", "end_turn")
+
+
 def test_explicit_mode_stores_up_to_the_last_breakpoint_and_without_one_nothing_hits(server):
     key, explicit = fresh_key(), {"prompt_cache_options": {"mode": "explicit"}}
     for _ in range(2):
@@ -230,6 +236,7 @@ def test_preheat_warm_fills_the_cache(server, tmp_path):
 def test_a_field_that_could_reach_the_module_is_refused_and_vllms_own_errors_pass(server):
     assert refusal(post(server, kv_transfer_params={"max_offload_tokens": 1}))["param"] == "kv_transfer_params"
     assert "maximum context length" in refusal(post(server, messages=user(words(5000, 0))))["message"]
+    assert "tokens are 0 to" in refusal(server.http.post("/cache/explain", json={"prompt": [10**12]}))["message"]
     assert "prompt is too long" in anthropic.send(server, messages=user(words(5000, 0))).text
 
 

@@ -23,7 +23,7 @@ from preheat.gateway import Gateway
 from preheat.utils.safe_json import LARGE_BYTES
 
 _IMAGE_WORDS = re.compile(r"image|multimodal|vision", re.IGNORECASE)
-_LIMIT_WORDS = re.compile(r"max_(completion_)?tokens\W* is too large")
+_LIMIT_WORDS = re.compile(r"max_(completion_)?tokens[\W\d]* (is too large|cannot be greater)")
 
 
 class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
@@ -62,6 +62,9 @@ class BridgedAnswer(TranslatedAnswer, UpstreamAnswer):
 
     async def _upstream_events(self, request: GenerationRequest) -> AsyncGenerator[ChatEvent, None]:
         """Asks the upstream, and asks again if it refuses something that the request can do without."""
+        context = self._backend.context
+        if context and request.max_tokens and request.max_tokens >= context:  # agents send one limit to every model
+            request = replace(request, max_tokens=None)
         while True:
             has_answered = False
             try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -88,8 +89,12 @@ class Supervisor(ABC):
             if await self._answers_within("/health", _HEALTH_CHECK_SECONDS):
                 return
         if self.pid == pid and self._process.cpu_seconds == cpu_seconds:
-            logger.error("%s has done nothing for %d s, so it is ended", self.name, probes * _HEALTH_CHECK_SECONDS)
-            self._process.abort()
+            self.abort(f"has done nothing for {probes * _HEALTH_CHECK_SECONDS} s")
+
+    def abort(self, fault: str) -> None:
+        """Ends the process as a crash would, so that it is restarted. `fault` says what it has done."""
+        logger.error("%s %s, so it is ended", self.name, fault)
+        self._process.abort()
 
     def stop_supervising(self) -> None:
         """Begins the shutdown. New requests are refused, but the process stays up so that its state can be saved."""
@@ -167,9 +172,9 @@ class Supervisor(ABC):
             if self.unavailable_reason or not is_in_use():
                 continue
             pid = self.pid
+            began = time.monotonic()
             if await self._is_stuck(STUCK_SECONDS) and self.pid == pid:
-                logger.error("%s has finished no batch for %d s, so it is ended", self.name, STUCK_SECONDS)
-                self._process.abort()
+                self.abort(f"has finished no batch for {time.monotonic() - began:.0f} s")
 
     async def _answers_within(self, path: str, seconds: float) -> bool:
         """Says whether a GET of the path ends in time. An error counts as an answer too."""

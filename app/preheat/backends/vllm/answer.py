@@ -144,7 +144,9 @@ class VllmAnswer:
         if self._usage is None or (found := _CACHED_TOKENS.search(event.content)) is None:
             return event
         # vLLM takes a system prompt that was computed for this very request for a hit, and counts only one prompt's.
-        cached = self._usage.cached if self._primed.report or len(self._parsed.prompts) > 1 else int(found[1])
+        cached = self._usage.cached
+        if not (self._primed.report or len(self._parsed.prompts) > 1):
+            cached = min(int(found[1]), self._usage.tokens - 1)  # it computes the last token, even if that has hit
         counts = f'{cached},"cache_write_tokens":{self._usage.written}'.encode()
         return replace(event, content=event.content[: found.start(1)] + counts + event.content[found.end(1) :])
 

@@ -1,6 +1,7 @@
 """Answers chat and completions through a managed vLLM."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 
@@ -18,10 +19,12 @@ from preheat.cache import Cache
 from preheat.config.settings import UpstreamKind
 from preheat.errors import EngineLost, InvalidRequest, Unavailable
 from preheat.events import Explanation, PromptUsage, RelayEvent
+from preheat.frontend.prompt_codec import checked_array
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from preheat.utils.units import format_size
 
 _SHUTDOWN_DRAIN_SECONDS = 30
+_UNLINKED_SECONDS = 10  # a vLLM whose engine core has died gets this long to say why, and to end by itself
 
 
 class VllmBackend(RelayingBackend):
@@ -50,6 +53,7 @@ class VllmBackend(RelayingBackend):
         self._fetches_media = fetches_media
         self._chunks: ChunkServer | None = None
         self._in_flight = 0
+        self._last_linked = 0.0
         self._closing: asyncio.Task[None] | None = None
 
     @property
@@ -124,10 +128,13 @@ class VllmBackend(RelayingBackend):
             raise InvalidRequest("Only one prompt, with no media, can be explained.", param=request.parsed.prompt_field)
         namespace = derive_namespace(self.identity, scope)
         tokens = await self._tokenize(request)
+        if not tokens:
+            raise InvalidRequest("The model makes no tokens of the prompt.", param=request.parsed.prompt_field)
         options, _ = await engine.prompts.write_options(request.parsed, namespace)
         lookup = await engine.chunks.find(namespace, tokens)
         hit_tokens = engine.launched.facts.hit_tokens
         cached = min(lookup.cached, len(tokens)) // hit_tokens * hit_tokens if options.max_cached_tokens else 0
+        cached = min(cached, len(tokens) - 1)
         hits = PromptUsage.of(len(tokens), cached, lookup.tokens_by_tier, 0).hits
         prompt = engine_prompt(request.parsed, tokens, namespace, options)
         lost, divergence = await engine.prompts.diagnose(prompt, lookup, cached)
@@ -169,13 +176,17 @@ class VllmBackend(RelayingBackend):
         if request.parsed and request.parsed.prompts:
             prompt = request.parsed.prompts[0]
             if isinstance(prompt, tuple):
-                return prompt
+                return checked_array(prompt, self._launcher.files.vocabulary, "prompt")
             if isinstance(prompt, str):  # the body may have it in a list
                 fields["prompt"] = prompt
         return await self._server.client.tokenize(fields, is_large=request.is_large)
 
     def _on_tick(self) -> None:
         self._engine.primer.expire(self.cache.prefixes.max_age)
+        if self._engine.chunks.is_linked:
+            self._last_linked = time.monotonic()
+        elif time.monotonic() - self._last_linked > _UNLINKED_SECONDS:
+            self._server.abort("has lost its link to the cache")
 
     def _is_in_use(self) -> bool:
         return self._in_flight > 0 or self._engine.primer.is_busy

@@ -51,6 +51,11 @@ class ModelFiles:
     def model_type(self) -> str:
         return str(read_json(self.folder / "config.json", required=False).get("model_type", ""))
 
+    @property
+    def vocabulary(self) -> int:
+        """Token ids are below this. Without the tokenizer, it is only as many as the cache can hold."""
+        return self.text.vocabulary if self.text else 1 << 32
+
     def template(self, flags: Flags) -> str:
         """Returns the source of the chat template that vLLM will use, or nothing if that is not known."""
         given = flags.value(CHAT_TEMPLATE)

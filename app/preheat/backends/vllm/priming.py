@@ -22,7 +22,7 @@ from preheat.backends.vllm.chunks import ChunkServer, PromptReport
 from preheat.backends.vllm.server.client import VllmClient
 from preheat.cache import PurgeToken, WriteOptions
 from preheat.chat import INSTRUCTION_ROLES
-from preheat.errors import InvalidRequest
+from preheat.errors import RequestError
 from preheat.identity import Namespace
 from preheat.utils.fair_lru import FairLRU
 from preheat.utils.tokens import common_prefix
@@ -76,7 +76,7 @@ class Primer:
             self._remember(key, known.tokens, namespace, purge_token)
             return Primed(len(known.tokens))
         task = self._running[key] = asyncio.create_task(self._prime(key, opening, namespace, options, purge_token))
-        task.add_done_callback(lambda _: self._finish(key))
+        task.add_done_callback(lambda _: self._running.pop(key))
         return await asyncio.shield(task)
 
     def forget(self, tenant: str | None) -> None:
@@ -89,7 +89,7 @@ class Primer:
     async def _prime(
         self, key: bytes, opening: dict[str, Any], namespace: Namespace, options: WriteOptions, purge_token: PurgeToken
     ) -> Primed:
-        with suppress(InvalidRequest):  # the request itself will be told what is wrong with it
+        with suppress(RequestError):  # the request itself will be told what is wrong, with it or with vLLM
             known = self._known.get(namespace.tenant, key)
             tokens = known.tokens if known else await self._shared_tokens(opening)
             if len(tokens) <= options.max_cached_tokens:
@@ -123,11 +123,6 @@ class Primer:
     def _remember(self, key: bytes, tokens: Sequence[int], namespace: Namespace, purge_token: PurgeToken) -> None:
         if purge_token.is_current:
             self._known.put(namespace.tenant, key, _SystemPrompt(tokens, time.monotonic()), len(tokens) + 1)
-
-    def _finish(self, key: bytes) -> None:
-        task = self._running.pop(key)
-        if not task.cancelled():
-            task.exception()  # asyncio would log a failure that no request is left to see
 
 
 def _opening_of(fields: Mapping[str, Any]) -> dict[str, Any] | None:
