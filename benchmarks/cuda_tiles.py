@@ -121,7 +121,8 @@ class Attention(NamedTuple):
     def candidates(self) -> Iterator[AttentionTiles]:
         heights = [(16, 4)] if self._queries <= 16 else [(64, 4), (128, 4), (128, 8)]
         for (queries, warps), keys, programs in product(heights, [32, 64, 128], [1, 2, 3]):
-            if programs * warps <= 16 and programs * keys * self.head_size <= 16384:
+            sums_fit_registers = programs * queries * self.head_size <= 128 * 256
+            if sums_fit_registers and programs * warps <= 16 and programs * keys * self.head_size <= 16384:
                 for stages in [2, 3] if self.head_size > 128 else [3]:
                     yield AttentionTiles(queries, keys, warps, stages, programs)
 

@@ -191,7 +191,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-flags", nargs="+", default=[], help="sets of flags for every row; the best counts")
     parser.add_argument("--rows", nargs="+", choices=AGENT_ROWS, default=list(AGENT_ROWS))
     parser.add_argument("--gpu-memory", type=parse_size, default="24GiB", help="preheat must stay within this")
-    parser.add_argument("--reserve", type=parse_size, default="2GiB", help="of that, for the driver and activations")
+    parser.add_argument("--reserve", type=parse_size, default="2.5GiB", help="of that, for the driver and activations")
     agents.add_conversation_arguments(parser)
     parser.add_argument("--reply", type=int, default=128, help="tokens in the one stream")
     parser.add_argument("--json", type=Path, help="a file for the figures, which is written after every row")

@@ -50,14 +50,14 @@ def kernel_milliseconds(context: Context, launches: Sequence[Launch]) -> dict[st
 
 
 def _kernel_names(launches: Sequence[Launch]) -> list[str]:
-    """Names each launch's kernel. Experts use the other products' shaders, and are known by their place."""
-    names = [launch.pipeline.label for launch in launches]
-    is_among_experts = False
-    for index, name in enumerate(names):
-        if name in ("route_experts", "sum_experts"):
-            is_among_experts = name == "route_experts"
-        elif is_among_experts and name.startswith("mat"):
-            names[index] = f"experts' {name}"
+    """Names each launch's kernel. A mixture's count as one, since its products do only the work that routing left."""
+    names = []
+    is_in_mixture = False
+    for launch in launches:
+        name = launch.pipeline.label
+        is_in_mixture |= name == "route_experts"
+        names.append("mixture of experts" if is_in_mixture else name)
+        is_in_mixture &= name != "sum_experts"
     return names
 
 

@@ -107,7 +107,8 @@ def test_a_plan_at_published_shapes_fits_its_buffers(layer, lengths):
         first_visible_page = (start - layer.window) // PAGE_SIZE
         table[:first_visible_page] = [NULL_PAGE] * first_visible_page
     shape = UniformSpec(CacheSpec((layer,), layer.window))
-    planner = Planner(shape, prefill_tiling(layer.head_size), 2048, 64, 200 if layer.window else len(table))
+    tiling = prefill_tiling(layer.head_size, binding_limit=256 << 20)
+    planner = Planner(shape, tiling, 2048, 64, 200 if layer.window else len(table))
     plan = planner.plan(Batch([SequenceChunk([0] * length, start, table, True) for length in lengths]))
     assert len(plan.words) <= planner.max_words
     # The header of 7 words is followed by a record of 5 for each row, which ends with the row's KV splits.

@@ -96,7 +96,7 @@ def empty_packed_matrix(context, outputs, inputs, code_format, group_size, *, ha
 def launch_quantized_products(device):
     """Launches Qwen3.5-27B's down projection with the smallest tiles, and with those that take most shared memory."""
     context = device.context
-    for rows, *scheme in [(1, "fp8", 128), (64, "int4", 32), (128, "int4", 128)]:
+    for rows, *scheme in [(1, "fp8", 128), (64, "int4", 32), (128, "int4", 128), (256, "int4", 32)]:
         matrix = empty_packed_matrix(context, 5120, 17408, *scheme, has_zeros=rows > 1)
         device.linear(context.empty(rows, 17408, dtype=torch.float16), matrix, residual=context.empty(rows, 5120))
     unpack(context, matrix, context.empty(5120, 17408, dtype=torch.float16))

@@ -81,13 +81,14 @@ MAX_SPLIT_TILES_PER_MULTIPROCESSOR = 8
 # A product of quantized weights takes the first of these that has its rows, or else the last. Beside each is how many
 # programs a multiprocessor should get, for which the inputs are split. The inputs are for 4-bit weights.
 _PACKED_TILES = (
-    (MatmulTiles(8, 64, 256, warps=2, stages=3), 6),
+    (MatmulTiles(8, 128, 128, warps=2, stages=4), 12),
     (MatmulTiles(16, 128, 128, warps=2, stages=4), 5),
     (MatmulTiles(32, 128, 128, warps=4, stages=4), 3),
     (MatmulTiles(64, 128, 128, warps=8, stages=4), 1),
     (MatmulTiles(128, 128, 128, warps=8, stages=3), 1),
 )
-_MAX_PACKED_SPLITS = 8
+_TALL_PACKED_ROWS = 256  # Tiles of so many rows unpack each weight half as often, but fit only on Hopper, in 4 bits.
+_MAX_PACKED_SPLITS = 16
 _LEAST_BLOCKS_PER_SPLIT = 2
 _LEAST_UNPACKED_ROWS = 640
 _MAX_UNPACKED_BYTES = 448 * MIB  # Gemma 4 31B's gate and up projection fit.
@@ -133,6 +134,8 @@ def packed_tiles(card: Card, rows: int, outputs: int, inputs: int, weight_bits: 
     """Returns the tiles for a product of quantized weights."""
     tiles, programs = next((entry for entry in _PACKED_TILES if rows <= entry[0].rows), _PACKED_TILES[-1])
     tiles = for_weight_bits(card, tiles, weight_bits)
+    if card.is_hopper and weight_bits == 4 and rows % _TALL_PACKED_ROWS == 0:
+        tiles = tiles._replace(rows=_TALL_PACKED_ROWS)
     wanted_splits = programs * card.multiprocessors // tiles.count_for(rows, outputs)
     most_splits = min(inputs // (_LEAST_BLOCKS_PER_SPLIT * tiles.inputs), _MAX_PACKED_SPLITS)
     return tiles._replace(splits=max(min(wanted_splits, most_splits), 1))
@@ -167,9 +170,9 @@ def for_weight_bits(card: Card, tiles: MatmulTiles, weight_bits: int) -> MatmulT
 
 
 # By whether the card is a Hopper and by the padded head size, these are for up to 16 queries, up to 512, and more.
-# They are about the largest that fit in shared memory and in registers, and have not been timed.
+# Hopper's for heads of 256 are timed. The others are about the largest that fit in shared memory and in registers.
 _TILES_OF_LARGE_HEADS = {
-    (True, 256): (AttentionTiles(16, 32, 4, 3, 2), AttentionTiles(64, 32, 4, 3, 1), AttentionTiles(128, 64, 8, 2, 1)),
+    (True, 256): (AttentionTiles(16, 64, 4, 3, 1), AttentionTiles(128, 32, 8, 3, 1), AttentionTiles(128, 64, 8, 2, 1)),
     (True, 512): (AttentionTiles(16, 32, 8, 3, 1), AttentionTiles(64, 32, 8, 2, 1), AttentionTiles(64, 32, 8, 2, 1)),
     (False, 256): (AttentionTiles(16, 32, 4, 3, 1), AttentionTiles(64, 32, 4, 2, 1), AttentionTiles(64, 32, 4, 2, 1)),
     (False, 512): (AttentionTiles(16, 32, 8, 2, 1), AttentionTiles(32, 32, 8, 2, 1), AttentionTiles(32, 32, 8, 2, 1)),

@@ -16,6 +16,7 @@ from preheat.devices.webgpu.pages import PagedKV, Shard
 from preheat.devices.webgpu.plan import Plan, Tiling
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch, ceil_div
 from preheat.errors import DeviceError
+from preheat.utils.units import MIB
 
 _MAX_HEAD_SIZE = 512
 _MAX_DIMENSIONS_PER_LANE = 16  # in attention_prefill.wgsl
@@ -28,9 +29,11 @@ def require_head_size(head_size: int) -> None:
         raise DeviceError(f"head_dim is {head_size}, and the GPU kernels need a multiple of 8, up to {_MAX_HEAD_SIZE}")
 
 
-def prefill_tiling(head_size: int) -> Tiling:
+def prefill_tiling(head_size: int, binding_limit: int) -> Tiling:
     """Returns how attention_prefill.wgsl wants its work cut up."""
-    return Tiling(queries=32, min_split_keys=128, full_grid=8192 // _team_size(head_size))
+    full_grid = 8192 // _team_size(head_size)
+    waves = 4 if binding_limit >= 256 * MIB else 1  # The partial results of each take up to 16 MiB of one buffer.
+    return Tiling(queries=32, min_split_keys=128, full_grid=full_grid, balanced_grid=waves * full_grid)
 
 
 def _team_size(head_size: int) -> int:

@@ -19,6 +19,9 @@ TILE_OUTPUTS = 64
 _TILE_BYTES = TILE_ROWS * TILE_OUTPUTS * WORD_BYTES
 _FULL_GRID = 512  # So many workgroups of matmul keep a large GPU busy.
 _MAX_SPLITS = 16
+# Long sums are split for a larger grid, whose last wave leaves less of the GPU idle. Merging those costs little.
+_BALANCED_GRID = 2048
+_LONG_SPLIT_INPUTS = 1280
 _MERGE_OUTPUTS = 256  # in a workgroup of matmul_merge.wgsl
 
 
@@ -34,14 +37,14 @@ class MatvecShape(NamedTuple):
     """More lanes keep more reads in flight, but add to the final sums."""
 
 
-_MANY_OUTPUTS = {"16-bit": 4096, "quantized": 8192}
+_MANY_OUTPUTS = {"16-bit": 4096, "quantized": 5120}
 # For each kind of weights and number of rows: the shape for up to _MANY_OUTPUTS outputs, and the shape for more.
 _MATVEC_SHAPES = {
     ("16-bit", 1): (MatvecShape(1, 256), MatvecShape(1, 128)),
     ("16-bit", 2): (MatvecShape(1, 256), MatvecShape(1, 128)),
     ("16-bit", 4): (MatvecShape(1, 64), MatvecShape(1, 64)),
     ("16-bit", 8): (MatvecShape(1, 64), MatvecShape(1, 64)),
-    ("quantized", 1): (MatvecShape(2, 256), MatvecShape(4, 128)),
+    ("quantized", 1): (MatvecShape(2, 256), MatvecShape(2, 128)),
     ("quantized", 2): (MatvecShape(2, 128), MatvecShape(4, 64)),
     ("quantized", 4): (MatvecShape(2, 128), MatvecShape(2, 64)),
     ("quantized", 8): (MatvecShape(2, 64), MatvecShape(2, 64)),
@@ -85,7 +88,7 @@ class Projector:
     def __init__(self, context: Context, scratch: Scratch) -> None:
         self._context = context
         self._scratch = scratch
-        self._partial_sums = context.allocate(min(_FULL_GRID * _TILE_BYTES, context.binding_limit))
+        self._partial_sums = context.allocate(min(_BALANCED_GRID * _TILE_BYTES, context.binding_limit))
         self._split_counts = [context.integer(splits) for splits in range(_MAX_SPLITS + 1)]
         self._launches: dict[tuple[object, ...], list[Launch]] = {}
 
@@ -162,8 +165,7 @@ class Projector:
         row_tiles = projection.rows // TILE_ROWS
         for slab in matrix.slabs:
             output_tiles = ceil_div(slab.outputs, TILE_OUTPUTS)
-            splits_that_fit = self._partial_sums.size // (row_tiles * output_tiles * _TILE_BYTES)
-            splits = max(min(splits_that_fit, matrix.inputs // (2 * INPUT_ALIGNMENT), _MAX_SPLITS), 1)
+            splits = self._splits(row_tiles * output_tiles, matrix.inputs)
             epilogue = _epilogue_constants(projection, slab)
             outputs = _epilogue_buffers(projection, slab)
             buffers = (*outputs, *slab.bindings, projection.x, self._partial_sums)
@@ -173,6 +175,13 @@ class Projector:
                 buffers = (*outputs, self._partial_sums, self._split_counts[splits])
                 merge = self._context.kernel("matmul_merge", epilogue, *buffers)
                 yield merge.over(ceil_div(slab.outputs, _MERGE_OUTPUTS), projection.rows)
+
+    def _splits(self, tiles: int, inputs: int) -> int:
+        """Returns how many workgroups share the inputs of each of a product's tiles."""
+        to_fill_the_gpu = min(_FULL_GRID // tiles, inputs // (2 * INPUT_ALIGNMENT))
+        to_balance_it = min(_BALANCED_GRID // tiles, inputs // _LONG_SPLIT_INPUTS)
+        that_fit = self._partial_sums.size // (tiles * _TILE_BYTES)
+        return max(min(max(to_fill_the_gpu, to_balance_it), that_fit, _MAX_SPLITS), 1)
 
 
 def require_gain(norm: Norm[Buffer], size: int) -> None:

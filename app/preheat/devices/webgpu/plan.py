@@ -23,6 +23,7 @@ from preheat.kv_layout import PAGE_SIZE, pages_for
 Words: TypeAlias = "array[int]"
 
 _MAX_KV_SPLITS = 64  # of one segment
+_LONG_SPLIT_KEYS = 1024
 _KEY_ALIGNMENT = 128  # A segment begins at a multiple of this.
 
 # These are the sizes of the plan's records, in words.
@@ -42,9 +43,11 @@ class Tiling(NamedTuple):
     """One split-KV partition has at least this many keys."""
     full_grid: int
     """So many workgroups keep a large GPU busy."""
+    balanced_grid: int
+    """Long ranges of keys are split for this larger grid, whose last wave leaves less of the GPU idle."""
 
 
-_DECODE_TILING = Tiling(queries=4, min_split_keys=128, full_grid=1024)
+_DECODE_TILING = Tiling(queries=4, min_split_keys=128, full_grid=1024, balanced_grid=1024)
 
 
 class Grid(NamedTuple):
@@ -89,8 +92,8 @@ class Planner:
         self._prefill_tiling = prefill_tiling
         # Every row is in one segment, and a decoding row in one more for each level of the cascade.
         max_segment_rows = max_batch_tokens + max_sequences * Cascade.MAX_LEVELS
-        queries_in_full_grids = sum(tiling.full_grid * tiling.queries for tiling in (prefill_tiling, _DECODE_TILING))
-        self.max_splits = max_segment_rows + ceil_div(queries_in_full_grids, shape.heads)
+        queries_in_grids = sum(tiling.balanced_grid * tiling.queries for tiling in (prefill_tiling, _DECODE_TILING))
+        self.max_splits = max_segment_rows + ceil_div(queries_in_grids, shape.heads)
         """The rows of one step have at most this many KV splits together."""
         words_per_row = _ROW_WORDS + _CHUNK_PLACE_WORDS + shape.head_size
         words_per_segment_row = 1 + shape.group_size * _TILE.size // WORD_BYTES
@@ -164,8 +167,9 @@ class Planner:
             total_work += tiles * (segment.end_key - segment.first_key) * self._shape.kv_heads
         for segment in segments:
             keys = segment.end_key - segment.first_key
-            even_splits = keys * tiling.full_grid // total_work
-            segment.kv_splits = max(min(even_splits, keys // tiling.min_split_keys, _MAX_KV_SPLITS), 1)
+            to_fill_the_gpu = min(keys * tiling.full_grid // total_work, keys // tiling.min_split_keys)
+            to_balance_it = min(keys * tiling.balanced_grid // total_work, keys // _LONG_SPLIT_KEYS)
+            segment.kv_splits = max(min(max(to_fill_the_gpu, to_balance_it), _MAX_KV_SPLITS), 1)
 
 
 class _PlanWriter:

@@ -42,7 +42,8 @@ class GpuStore(KVStore[GpuTensor, GpuMatrix, Buffer]):
         self.scratch = scratch
         self.kv = PagedKV(context, shape, pages)
         self.pages = self.kv.pages
-        self.planner = Planner(shape, prefill_tiling(shape.head_size), max_batch_tokens, max_sequences, self.pages)
+        tiling = prefill_tiling(shape.head_size, context.binding_limit)
+        self.planner = Planner(shape, tiling, max_batch_tokens, max_sequences, self.pages)
         self.plan_buffer = context.allocate(self.planner.max_words * WORD_BYTES)
         """This buffer holds the present step's plan, from which kernels learn all about the batch."""
         self.kernels = KernelCache(context)
