@@ -56,7 +56,7 @@ class ModelRun:
         self.setup = Setup(model, arguments.length)
         self._arguments = arguments
         self._prompts = Prompts(model, "hits")
-        # Sent in this order, each prompt has left vLLM's own caches before it comes again, if there are 3 rounds.
+        # At the default sizes, each prompt has left vLLM's own caches before it comes again.
         lengths = [LONG_PROMPT_FACTOR * arguments.length, arguments.length, arguments.length // 4] * arguments.rounds
         self._conversations: list[tuple[int, Messages]] = [
             (length, *self._prompts.branches(length - _QUESTION_TOKENS, _QUESTION_TOKENS, 1)) for length in lengths
@@ -141,7 +141,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm", metavar="PATH", required=True)
     parser.add_argument("--vllm-args", metavar="FLAGS", default="", help="more flags, for both servers")
     parser.add_argument("--length", type=int, default=8192, help="tokens in a prompt; a long one has 4 times as many")
-    parser.add_argument("--rounds", type=int, default=3, help="with fewer than 3, vLLM's own caches hit instead")
+    parser.add_argument("--rounds", type=int, default=3, help="with fewer, vLLM's own caches hit in the place of RAM")
     parser.add_argument("--start-patience", type=float, default=600, help="the most seconds that a start may take")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
     return parser.parse_args()

@@ -4,16 +4,18 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 
+from preheat.backends.vllm.plugin.layout import ChunkLayout
 from preheat.cache import CostModel
 from preheat.utils.throughput import MedianThroughput, Throughput
-from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
-_ROUND_TRIP_SECONDS = 0.008
-"""However small it is, a load costs a request this long: a step each to ask, to fill the region and to empty it."""
-_UPLOAD_BYTES_PER_SECOND = 10e9
-"""A load's bytes are copied to the region and then to the GPU at about this rate, with the scheduler's work on them."""
+_ROUND_TRIP_SECONDS = 0.01
+"""However small it is, a load takes a few of vLLM's idle steps: to ask, to fill the region, and to empty it."""
+_COPY_BYTES_PER_SECOND = 16e9
+"""A load's bytes go to the region, on several threads, and then over the bus to the GPU, at about this rate in all."""
+_SECONDS_PER_CHUNK = 50e-6
+"""The scheduler and the session spend about this long on each chunk that is loaded."""
 _MAX_LOAD_SECONDS = 60
 
 _FIRST_PROBE_TOKENS = 64
@@ -29,7 +31,11 @@ class Costs:
     def __init__(self) -> None:
         self._prefill = MedianThroughput()
         self._min_measured_tokens = _MAX_PROBE_TOKENS
-        self.model = CostModel(self._prefill, Throughput(16 * MIB, 16 * MIB / _UPLOAD_BYTES_PER_SECOND))
+
+    def model_for(self, layout: ChunkLayout) -> CostModel:
+        chunk_bytes = max(group.stored_bytes for group in layout.groups)
+        upload = Throughput(chunk_bytes, chunk_bytes / _COPY_BYTES_PER_SECOND + _SECONDS_PER_CHUNK)
+        return CostModel(self._prefill, upload)
 
     @property
     def round_trip_tokens(self) -> int:

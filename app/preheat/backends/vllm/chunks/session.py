@@ -7,7 +7,6 @@ spans reach the tiers in order.
 import logging
 import socket
 import threading
-import time
 from array import array
 from collections import Counter
 from collections.abc import Callable
@@ -109,7 +108,7 @@ class Session:
     @property
     def connector(self) -> SpanConnector:
         layout = self.layout
-        cost_model = self._host.costs.model
+        cost_model = self._host.costs.model_for(layout)
         return SpanConnector(
             self._host.prefixes,
             cost_model,
@@ -139,7 +138,7 @@ class Session:
             case protocol.Opened():
                 self._open(message)
             case protocol.Load(job):
-                work = partial(self._load, self._requests[message.request], message, time.monotonic())
+                work = partial(self._load, self._requests[message.request], message)
                 self._loads.submit(self._answer, work, protocol.Loaded(job, is_whole=False))
             case protocol.Store(job):
                 self._queued_slots[job] = len(message.placements)
@@ -211,11 +210,9 @@ class Session:
             request.load = self.connector.plan(context.namespace, tokens, request.opened.held, fixed_tokens)
         return request.load.length if request.load else 0
 
-    def _load(self, request: _Request, message: protocol.Load, asked_at: float) -> protocol.Loaded:
+    def _load(self, request: _Request, message: protocol.Load) -> protocol.Loaded:
         load, request.load = request.load, None
-        assert load
-        deadline = asked_at + self._host.costs.load_seconds(load.length - load.start)
-        if request.write_context is None or time.monotonic() > deadline:
+        if load is None or request.write_context is None:  # vLLM has gone on without it, or the tenant was purged.
             return protocol.Loaded(message.job, is_whole=False)
 
         slots = protocol.slots_by_chunk(message.placements)
