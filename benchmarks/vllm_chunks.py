@@ -13,7 +13,7 @@ from statistics import median
 from benchmarks.tiers import forget_files
 from preheat.utils.memory import share_one_heap
 from preheat.utils.units import GIB, KIB
-from tests.support.chunk_rig import SLOW_PREFILL_SECONDS, ChunkRig
+from tests.support.chunk_rig import ChunkRig
 from tests.support.simulated_vllm import STEP_SECONDS, dense_layout
 
 _CHUNK_TOKENS = 16
@@ -36,7 +36,7 @@ def show(case: str, size: int, seconds: float, note: str = "") -> None:
 
 
 def time_store(rig: ChunkRig, prompt: list[int], size: int) -> None:
-    rig.run(rig.engine.answer(prompt, rig.ticket(), prefill_seconds=SLOW_PREFILL_SECONDS))
+    rig.run(rig.answer(prompt, rig.ticket()))
     start = time.perf_counter()
     stall = rig.run(longest_stall(rig.engine.settle()))
     note = f"the event loop was late by at most {stall * 1000:.1f} ms"

@@ -34,7 +34,7 @@ class ChunkRig:
         self._runner = asyncio.Runner()
         self._engine_options = {"layout": layout, "slot_count": slot_count, "context": context, "segments": segments}
         self.cache_dir = Path(self._folder.name) / "cache"
-        self.server = self._call(ChunkServer, Path(self._folder.name))
+        self.server = self.call(ChunkServer, Path(self._folder.name))
         self.cache = None
         self.start_engine()
         self.open_cache(**settings)
@@ -51,7 +51,7 @@ class ChunkRig:
         if self.cache:
             self.run(self.cache.close())
         settings = Settings(**{"cache_dir": self.cache_dir, "ram_cache": 64 * MIB, "disk_cache": 64 * MIB} | settings)
-        self.cache = self._call(open_cache, settings, [self.facts.identity], _NothingElsewhere(), has_upstreams=False)
+        self.cache = self.call(open_cache, settings, [self.facts.identity], _NothingElsewhere(), has_upstreams=False)
         self.server.attach(self.cache)
         self.engine.forget()
 
@@ -99,7 +99,7 @@ class ChunkRig:
         found = [(path, inspect(str(path))[0].run) for path in self.cache_dir.rglob("*.snapshot")]
         return sorted(found, key=lambda snapshot: snapshot[1].token_start)
 
-    def _call(self, function, *arguments, **options):
+    def call(self, function, *arguments, **options):
         """Calls a function on the event loop."""
 
         async def call():

@@ -1,6 +1,7 @@
 """Tests that a fault on either side of the socket is a miss. The engine checks every byte of each hit."""
 
 import asyncio
+import gc
 import threading
 import time
 from contextlib import contextmanager
@@ -53,7 +54,9 @@ async def answer_late(rig, is_waiting, ticket):
     answer = asyncio.create_task(rig.engine.answer(PROMPT, ticket))
     await asyncio.to_thread(is_waiting.wait)
     rig.engine.skew += 1000
-    return await answer
+    hit = await answer
+    ticket.close()
+    return hit
 
 
 @pytest.mark.parametrize(
@@ -194,6 +197,7 @@ def test_the_server_outlives_an_engine_and_unmaps_its_region():
     with ChunkRig(DENSE) as rig:
         rig.ask(PROMPT)
         ticket = rig.ticket()
+        gc.collect()  # Earlier tests may have left mappings.
         mapped_by_both = mapped_regions()
         rig.engine.client.close()
         assert rig.run(ticket.report()) is None
@@ -210,6 +214,9 @@ def test_an_engine_with_other_settings_cannot_use_the_last_ones_chunks_or_ticket
         ticket = rig.ticket()
         rig.engine.client.close()
         rig.run(ticket.report())
+        ticket_between_runs = rig.call(rig.ticket)
         rig.start_engine(settings='{"ranks": 2}')
-        assert rig.run(rig.engine.answer(PROMPT, ticket)) == 0
+        for old_ticket in (ticket, ticket_between_runs):
+            rig.engine.forget()
+            assert rig.run(rig.engine.answer(PROMPT, old_ticket)) == 0
         assert rig.ask(PROMPT).hits == {}

@@ -8,7 +8,7 @@ import pytest
 
 from preheat.backends.vllm import plugin
 from preheat.backends.vllm.plugin.layout import ChunkLayout, Group
-from preheat.cache import Pin, Retention
+from preheat.cache import Pin, Retention, WriteOptions
 from preheat.cache.tiers import read_rate
 from preheat.utils.units import KIB
 from tests.support.chunk_rig import ChunkRig
@@ -145,6 +145,19 @@ def test_a_pinned_prompt_outlasts_later_ones(layout):
         assert rig.ask(PROMPT).hits == {"ram": 656}
         pins = rig.cache.prefixes.pins()
         assert (pins.active, pins.broken) == (1, 0)
+
+
+def test_a_pin_counts_if_it_is_placed_after_the_engine_has_answered():
+    with ChunkRig(DENSE) as rig:
+        ticket = rig.ticket()
+        rig.run(rig.engine.answer(PROMPT, ticket))
+        rig.run(rig.engine.settle())
+        rig.run(rig.answer(pages(3, 2), rig.ticket()))  # Its store comes after all the first request's messages.
+        rig.run(rig.engine.settle())
+        ticket.write_options = WriteOptions(pins=(Pin(100, 300),))
+        rig.call(ticket.close)
+        rig.settle()
+        assert rig.cache.prefixes.pins().active == 1
 
 
 def test_write_options_limit_what_is_stored_and_where():

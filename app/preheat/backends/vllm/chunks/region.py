@@ -13,7 +13,7 @@ _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class Region:
-    """The memory is unmapped when the last view of it has gone."""
+    """The memory is unmapped once the region has been closed, and the last view of it has gone."""
 
     def __init__(self, descriptors: Sequence[int], layout: ChunkLayout) -> None:
         """Maps the region's files, of which all but the last have the same size. The caller may then close them."""
@@ -44,6 +44,10 @@ class Region:
             if not slots.keys().isdisjoint(chunks):
                 spans[span_end] = self.memory_of(chunks, slots)
         return spans
+
+    def close(self) -> None:
+        """Gives the memory up now. Otherwise it might wait for the garbage collector, while a new vLLM needs it."""
+        self._segments.clear()
 
     def _slot(self, slot: int) -> Rows:
         segment, row = divmod(slot, len(self._segments[0]))

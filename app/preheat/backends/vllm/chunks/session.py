@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from preheat.backends.vllm.chunks.costs import Costs
 from preheat.backends.vllm.chunks.region import Region
@@ -128,6 +128,7 @@ class Session:
             for threads in (self._lookups, self._loads, self._stores):
                 threads.shutdown()
             self._requests.clear()
+            self._region.close()
 
     def stop(self) -> None:
         with suppress(OSError):
@@ -147,12 +148,14 @@ class Session:
             case protocol.Admitted() if request := self._requests.get(message.request):
                 if not request.is_admitted:  # A request that was preempted is admitted again.
                     request.is_admitted = True
-                    request.lookup.add_done_callback(partial(self._report, request, message))
+                    _after(request.lookup, partial(self._report, request, message))
             case protocol.Prefilled() if request := self._requests.get(message.request):
                 self._host.costs.record_prefill(message.computed, message.seconds)
                 self._host.call_soon(partial(request.ticket.add_prefill, message.seconds))
             case protocol.Closed() if request := self._requests.get(message.request):
-                request.lookup.add_done_callback(lambda _: self._stores.submit(self._close, request, message))
+                # The backend may be placing the request's pins until it closes the ticket.
+                record = partial(self._stores.submit, self._close, request, message)
+                _after(request.lookup, partial(_after, request.ticket.closed, record))
 
     def _answer(self, work: Callable[[], protocol.Message], fallback: protocol.Message) -> None:
         """Sends the result of some work. vLLM needs an answer even if that fails."""
@@ -231,7 +234,7 @@ class Session:
             request.load, next_length = None, 0
         return protocol.Loaded(message.job, result.is_whole, self.layout.span_start(result.length), next_length)
 
-    def _report(self, request: _Request, admitted: protocol.Admitted, lookup: Future[LookupResult]) -> None:
+    def _report(self, request: _Request, admitted: protocol.Admitted) -> None:
         """Shares the tokens that vLLM did not compute out among the tiers, and passes that on to the ticket."""
         request.load = None
         cached = min(admitted.cached, len(request.prompt) - 1)
@@ -241,7 +244,7 @@ class Session:
             hits[tier] = min(count, unassigned)
             unassigned -= hits[tier]
         hits["ram"] += unassigned
-        report = PromptReport(request.prompt.tolist(), lookup.result(), +hits, request.opened.uncached_reason)
+        report = PromptReport(request.prompt.tolist(), request.lookup.result(), +hits, request.opened.uncached_reason)
         self._host.call_soon(partial(request.ticket.add_report, request.report_index, report))
 
     def _store(self, request: _Request, message: protocol.Store) -> protocol.Stored:
@@ -275,6 +278,10 @@ class Session:
             logger.exception("The cache could not record one of vLLM's requests")
         finally:
             self._requests.pop(message.request, None)
+
+
+def _after(future: Future[Any], callback: Callable[[], object]) -> None:
+    future.add_done_callback(lambda _: callback())
 
 
 def _tokens_that_fit(layout: ChunkLayout, slot_count: int, context: int) -> int:

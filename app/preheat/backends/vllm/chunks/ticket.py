@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -40,7 +41,8 @@ class Ticket:
         self.reports: list[PromptReport | None] = []
         """Each of vLLM's requests has a place here, in the order of their arrival, which its report fills."""
         self.prefill_seconds: float | None = None
-        self.is_closed = False
+        self.closed: Future[None] = Future()
+        """Any thread may follow this."""
         self._stub = TicketStub(self.id, round_trip_tokens)
         self._on_close = on_close
         self._prefixes: PrefixCache | None = None
@@ -83,14 +85,14 @@ class Ticket:
 
     def close(self) -> None:
         """Says that the answer has ended. Its last chunks are still stored. It may be called again."""
-        if not self.is_closed:
-            self.is_closed = True
+        if not self.closed.done():
+            self.closed.set_result(None)
             self._changed.set()
             self._on_close(self)
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
         """Waits until a session's news meets the condition, or the ticket is closed."""
-        while not (condition() or self.is_closed):
+        while not (condition() or self.closed.done()):
             self._changed.clear()
             await self._changed.wait()
 
