@@ -213,6 +213,9 @@ class Device(ABC, Generic[Tensor, Matrix, Vector, Experts]):
     def room_for_pages(self, weight_bytes: int) -> int | None:
         """Returns the bytes left for pages beside so many more bytes of weights, or None if the device cannot tell."""
 
+    def expect_weights(self, weight_bytes: int) -> None:
+        """Learns about how much the model that is loaded next will take, which lets a device pack it closely."""
+
     @abstractmethod
     def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> Matrix:
         """Loads a linear layer or an embedding table of the shape [outputs, inputs].

@@ -80,6 +80,14 @@ class BufferSlice(NamedTuple):
     size: int
     offset: int = 0
 
+    def part(self, start: int, size: int) -> "BufferSlice":
+        """Returns so many of the slice's bytes, from `start` on."""
+        return BufferSlice(self.buffer, size, self.offset + start)
+
+
+Binding: TypeAlias = Buffer | BufferSlice | None
+"""A kernel binds a whole buffer or a slice. None stands for a binding that its constants leave unused."""
+
 
 class Context:
     """Queues kernels and copies, which the GPU runs in order. It turns wgpu's errors into `DeviceError`."""
@@ -161,11 +169,10 @@ class Context:
             offset += target.size
         self.submit(copies)
 
-    def kernel(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
+    def kernel(self, name: str, constants: Constants, *buffers: Binding, checked: bool = True) -> Kernel:
         """Binds buffers to `shaders/<name>.wgsl`, in the order of its bindings. This is slow, so keep the result.
 
-        None stands for a binding that these constants leave unused. Only a kernel whose addresses are in bounds
-        whatever its tensors hold may go without bounds checks.
+        Only a kernel whose addresses are in bounds whatever its tensors hold may go without bounds checks.
         """
         key = (name, *constants.items())
         with _device_errors:
@@ -177,7 +184,7 @@ class Context:
                 )
             pipeline = self._pipelines[key]
             entries = [
-                {"binding": binding, "resource": {"buffer": buffer}}
+                {"binding": binding, "resource": _resource(buffer)}
                 for binding, buffer in enumerate(buffers)
                 if buffer is not None
             ]
@@ -255,12 +262,17 @@ class KernelCache:
         self._context = context
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
-    def get(self, name: str, constants: Constants, *buffers: Buffer | None, checked: bool = True) -> Kernel:
+    def get(self, name: str, constants: Constants, *buffers: Binding, checked: bool = True) -> Kernel:
         key = (name, *constants.items(), *buffers)
         kernel = self._kernels.get(key)
         if kernel is None:
             kernel = self._kernels[key] = self._context.kernel(name, constants, *buffers, checked=checked)
         return kernel
+
+
+def _resource(bound: Buffer | BufferSlice) -> dict[str, object]:
+    """Describes a buffer or a slice as a bind group's entry does."""
+    return bound._asdict() if isinstance(bound, BufferSlice) else {"buffer": bound}
 
 
 def _staging_size(transfer_bytes: int) -> int:

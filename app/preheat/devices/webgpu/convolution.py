@@ -1,7 +1,7 @@
 """Short convolutions on the GPU."""
 
 from preheat.devices.uniform import UnsupportedSpec
-from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
+from preheat.devices.webgpu.context import WORD_BYTES, Buffer, BufferSlice, Context, KernelCache
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch, ceil_div
 from preheat.kv_spec import ConvolutionSpec
 
@@ -21,8 +21,8 @@ class ShortConvolutions:
         self._constants = {"WIDTH": spec.width, "TAPS": spec.taps, "STATE_QUADS": spec.state_bytes // (4 * WORD_BYTES)}
         self._kernels = KernelCache(context)
 
-    def launch(self, inputs: GpuTensor, states: Buffer, taps: Buffer, rows: int) -> GpuTensor:
-        """`states` is the layer's buffer of recurrent states."""
+    def launch(self, inputs: GpuTensor, states: BufferSlice, taps: Buffer, rows: int) -> GpuTensor:
+        """`states` holds the layer's part of every recurrent state."""
         spec = self._spec
         inputs.require_shape(rows, 3 * spec.width)
         if taps.size != (spec.taps + 1) * spec.width * WORD_BYTES:

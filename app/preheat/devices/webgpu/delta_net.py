@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from preheat.devices.base import DeltaNetWeights
 from preheat.devices.uniform import UnsupportedSpec
-from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
+from preheat.devices.webgpu.context import WORD_BYTES, Buffer, BufferSlice, Context, KernelCache
 from preheat.devices.webgpu.plan import Plan
 from preheat.devices.webgpu.shaders import Constants
 from preheat.devices.webgpu.tensors import GpuTensor, Scratch, ceil_div, row_stride
@@ -71,7 +71,7 @@ class DeltaNets:
         self._prefill_rule = _rule(spec, _PREFILL_TILING)
 
     def launch(
-        self, inputs: GpuTensor, gates: GpuTensor, states: Buffer, weights: DeltaNetWeights[Buffer], plan: Plan
+        self, inputs: GpuTensor, gates: GpuTensor, states: BufferSlice, weights: DeltaNetWeights[Buffer], plan: Plan
     ) -> GpuTensor:
         """`states` is the layer's buffer of recurrent states."""
         spec = self._spec

@@ -14,6 +14,7 @@ from preheat.devices.base import (
     Stages,
     Weights,
 )
+from preheat.devices.webgpu.arena import Arena
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
 from preheat.devices.webgpu.experts import ExpertMixer, GpuExperts, load_experts
 from preheat.devices.webgpu.launcher import GpuLauncher
@@ -52,19 +53,23 @@ class GpuDevice(Device[GpuTensor, GpuMatrix, Buffer, GpuExperts]):
         self._mixer = ExpertMixer(context, self.scratch, self.max_batch_tokens)
         self._kernels = KernelCache(context)
         self._scalars: dict[float, Buffer] = {}
+        self._weight_arena = Arena(context)
 
     def room_for_pages(self, weight_bytes: int) -> None:
         """Returns None, since wgpu does not report free memory."""
 
+    def expect_weights(self, weight_bytes: int) -> None:
+        self._weight_arena = Arena(self.context, weight_bytes)
+
     def matrix(self, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool = False) -> GpuMatrix:
-        return load_matrix(self.context, weights, bias, gated=gated)
+        return load_matrix(self._weight_arena, weights, bias, gated=gated)
 
     def experts(self, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> GpuExperts:
         # Experts change kernels at more rows than any other layer does, so the warm-up needs a full batch too.
         full_batch = (self.max_sequences, self.max_batch_tokens // self.max_sequences)
         if not self.context.is_software and full_batch not in self.warm_up_batches:
             self.warm_up_batches = (*self.warm_up_batches, full_batch)
-        return load_experts(self.context, gate_and_up, down, count)
+        return load_experts(self._weight_arena, gate_and_up, down, count)
 
     def vector(self, weights: Weights) -> Buffer:
         return self.context.constant(weights.astype(np.float32))

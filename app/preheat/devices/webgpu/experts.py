@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from preheat.devices.base import MatrixWeights, Routing
+from preheat.devices.webgpu.arena import Arena
 from preheat.devices.webgpu.context import WORD_BYTES, Buffer, Context, KernelCache
 from preheat.devices.webgpu.linear import TILE_OUTPUTS, matvec_shape
 from preheat.devices.webgpu.matrices import GpuMatrix, load_matrix
@@ -33,7 +34,7 @@ class GpuExperts:
     count: int
 
 
-def load_experts(context: Context, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> GpuExperts:
+def load_experts(arena: Arena, gate_and_up: MatrixWeights, down: MatrixWeights, count: int) -> GpuExperts:
     """Uploads the experts. It checks that the shapes agree, since their kernels run without bounds checks."""
     width = gate_and_up.shape[1]
     inner_width = down.shape[1]
@@ -42,8 +43,8 @@ def load_experts(context: Context, gate_and_up: MatrixWeights, down: MatrixWeigh
     if count > _MAX_EXPERTS:
         raise DeviceError(f"a layer has {count} experts, and the GPU kernels take at most {_MAX_EXPERTS}")
     return GpuExperts(
-        load_matrix(context, gate_and_up, gated=True, experts=count),
-        load_matrix(context, down, gated=False, experts=count),
+        load_matrix(arena, gate_and_up, gated=True, experts=count),
+        load_matrix(arena, down, gated=False, experts=count),
         count,
     )
 

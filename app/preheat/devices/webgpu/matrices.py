@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from preheat.devices.base import MatrixWeights, Weights
 from preheat.devices.quantized import QuantizedWeights
-from preheat.devices.webgpu.context import WORD_BYTES, Buffer, BufferSlice, Context
+from preheat.devices.webgpu.arena import Arena
+from preheat.devices.webgpu.context import WORD_BYTES, Binding, Buffer, BufferSlice
 from preheat.devices.webgpu.shaders import Constants
 from preheat.errors import DeviceError
 from preheat.utils.units import MIB
@@ -23,22 +24,22 @@ _UPLOAD_BYTES = 4 * MIB  # Weights are rearranged and uploaded in pieces that fi
 _Outputs = NDArray[np.intp]
 """These are the indices of some outputs, in the order in which the GPU holds them. Their number is a multiple of 4."""
 _Packer = Callable[[_Outputs], NDArray[Any]]
-"""It returns what one buffer holds for those outputs."""
+"""It returns what one binding holds for those outputs."""
 
 
 @dataclass(frozen=True)
 class Slab:
-    """As many of a matrix's outputs as one buffer holds. Their number is a multiple of 4."""
+    """As many of a matrix's outputs as one binding holds. Their number is a multiple of 4."""
 
     first_output: int
     outputs: int
     bias: Buffer | None
-    weights: Buffer
-    scales: Buffer | None = None
-    zeros: Buffer | None = None
+    weights: BufferSlice
+    scales: BufferSlice | None = None
+    zeros: BufferSlice | None = None
 
     @property
-    def bindings(self) -> tuple[Buffer | None, ...]:
+    def bindings(self) -> tuple[Binding, ...]:
         """These are the bindings of include/weights.wgsl."""
         return self.weights, self.scales, self.zeros
 
@@ -65,9 +66,10 @@ class GpuMatrix:
 
 
 def load_matrix(
-    context: Context, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool, experts: int | None = None
+    arena: Arena, weights: MatrixWeights, bias: Weights | None = None, *, gated: bool, experts: int | None = None
 ) -> GpuMatrix:
     """Uploads weights of the shape [outputs, inputs]. If they are a stack of `experts`, a slab holds whole experts."""
+    context = arena.context
     all_outputs, inputs = weights.shape
     if inputs % INPUT_ALIGNMENT:
         raise DeviceError(f"a layer is {inputs} wide, and the GPU kernels need a multiple of {INPUT_ALIGNMENT}")
@@ -79,7 +81,7 @@ def load_matrix(
     order = np.pad(order, (0, -all_outputs % 4), mode="edge")
 
     constants, packers = _quantized_layout(weights) if isinstance(weights, QuantizedWeights) else _dense_layout(weights)
-    # The weights take the largest of a slab's buffers.
+    # The weights take the largest of a slab's bindings.
     outputs_that_fit = context.binding_limit // _bytes_per_output(packers[0])
     if experts:
         slab_outputs = max(outputs_that_fit // outputs, 1) * outputs
@@ -89,8 +91,8 @@ def load_matrix(
     for first in range(0, len(order), slab_outputs):
         slab_order = order[first : first + slab_outputs]
         slab_bias = None if bias is None else context.constant(bias[slab_order].astype(np.float32))
-        buffers = [_upload(context, packer, slab_order) for packer in packers]
-        slabs.append(Slab(first, len(slab_order), slab_bias, *buffers))
+        slices = [_upload(arena, packer, slab_order) for packer in packers]
+        slabs.append(Slab(first, len(slab_order), slab_bias, *slices))
     return GpuMatrix(slabs, inputs, outputs, gated, {"INPUTS": inputs, **constants})
 
 
@@ -128,13 +130,14 @@ def _bytes_per_output(packer: _Packer) -> int:
     return packer(np.zeros(4, np.intp)).nbytes // 4
 
 
-def _upload(context: Context, packer: _Packer, outputs: _Outputs) -> Buffer:
-    """Fills a new buffer piece by piece, so that neither the host nor the GPU ever holds a second copy of it all."""
+def _upload(arena: Arena, packer: _Packer, outputs: _Outputs) -> BufferSlice:
+    """Fills a new slice piece by piece, so that neither the host nor the GPU ever holds a second copy of it all."""
     output_bytes = _bytes_per_output(packer)
-    buffer = context.allocate(len(outputs) * output_bytes)
+    target = arena.allocate(len(outputs) * output_bytes)
     piece_outputs = max(_UPLOAD_BYTES // output_bytes // 4, 1) * 4
     for first in range(0, len(outputs), piece_outputs):
-        context.write(buffer, packer(outputs[first : first + piece_outputs]), first * output_bytes)
+        piece = packer(outputs[first : first + piece_outputs])
+        arena.context.write(target.buffer, piece, target.offset + first * output_bytes)
         # wgpu frees its staging copy only once the write has been submitted and waited for.
-        context.read([BufferSlice(buffer, WORD_BYTES)])
-    return buffer
+        arena.context.read([target.part(0, WORD_BYTES)])
+    return target

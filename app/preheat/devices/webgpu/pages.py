@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from preheat.devices.uniform import UniformSpec
-from preheat.devices.webgpu.context import Buffer, Context
+from preheat.devices.webgpu.arena import allocate_equal_slices
+from preheat.devices.webgpu.context import BufferSlice, Context
 from preheat.devices.webgpu.shaders import Constants
 from preheat.kv_layout import PAGE_SIZE
 
@@ -12,12 +13,12 @@ _FLOAT16_BYTES = 2
 
 @dataclass(frozen=True)
 class Shard:
-    """The two buffers that hold some of one layer's KV heads, for every page."""
+    """The two slices that hold some of one layer's KV heads, for every page."""
 
     layout: Constants
     """These are the parameters of include/pages.wgsl."""
-    keys: Buffer
-    values: Buffer
+    keys: BufferSlice
+    values: BufferSlice
 
 
 class PagedKV:
@@ -42,10 +43,9 @@ class PagedKV:
             }
             for first_head in range(0, shape.kv_heads, self.heads_per_shard)
         ]
-        shard_bytes = self.heads_per_shard * head_bytes
+        slice_count = 2 * len(layouts) * len(shape.spec.attention_layers)
+        slices = iter(allocate_equal_slices(context, slice_count, self.heads_per_shard * head_bytes))
         self.shards: dict[int, list[Shard]] = {}
         """These are each attention layer's shards, by the layer's index in the model."""
         for layer in shape.spec.attention_layers:
-            self.shards[layer] = [
-                Shard(layout, context.allocate(shard_bytes), context.allocate(shard_bytes)) for layout in layouts
-            ]
+            self.shards[layer] = [Shard(layout, next(slices), next(slices)) for layout in layouts]

@@ -6,6 +6,7 @@ import numpy as np
 
 from preheat.devices.base import Bytes
 from preheat.devices.uniform import UniformSpec
+from preheat.devices.webgpu.arena import allocate_equal_slices
 from preheat.devices.webgpu.context import BufferSlice, Context
 from preheat.devices.webgpu.native import Copy
 from preheat.utils.units import MIB
@@ -15,7 +16,7 @@ _UPLOAD_PART_BYTES = MIB  # Several threads share an upload, in parts of this si
 
 
 class RecurrentStates:
-    """Holds a buffer for each recurrent layer, with that layer's part of every state.
+    """Holds a slice of a buffer for each recurrent layer, with that layer's part of every state.
 
     States move by buffer copies, which a recording of a step's launches never includes.
     """
@@ -27,19 +28,20 @@ class RecurrentStates:
         self._zeros = context.allocate(layer_bytes)
         self._in_transit = context.allocate(layer_bytes)
         self.count = min(max_states, context.binding_limit // layer_bytes) if layer_bytes else max_states
-        self.buffers = {layer: context.allocate(self.count * layer_bytes) for layer in shape.spec.state_layers}
-        """These are the buffers, by their layer's index in the model."""
+        slices = allocate_equal_slices(context, len(shape.spec.state_layers), self.count * layer_bytes)
+        self.by_layer = dict(zip(shape.spec.state_layers, slices, strict=True))
+        """These are the slices, by their layer's index in the model."""
 
     def zero(self, state_index: int) -> None:
-        size, offset = self._layer_bytes, self._offset(state_index)
-        self._context.submit([Copy(self._zeros, size, 0, buffer, offset) for buffer in self.buffers.values()])
+        parts = self._slices(state_index, 0, self._state_bytes)
+        self._context.submit([Copy(self._zeros, part.size, 0, part.buffer, part.offset) for part in parts])
 
     def copy(self, source: int, target: int) -> None:
         """Takes each layer through a second buffer, since WebGPU has no copy within one."""
         copies = []
-        for buffer in self.buffers.values():
-            copies.append(Copy(buffer, self._layer_bytes, self._offset(source), self._in_transit, 0))
-            copies.append(Copy(self._in_transit, self._layer_bytes, 0, buffer, self._offset(target)))
+        for buffer, _, layer_offset in self.by_layer.values():
+            copies.append(Copy(buffer, self._layer_bytes, layer_offset + self._offset(source), self._in_transit, 0))
+            copies.append(Copy(self._in_transit, self._layer_bytes, 0, buffer, layer_offset + self._offset(target)))
         self._context.submit(copies)
 
     def read(self, state_index: int, start: int, stop: int) -> Callable[[], Bytes]:
@@ -66,7 +68,7 @@ class RecurrentStates:
             self._context.write_parts(targets, parts, _UPLOAD_PART_BYTES)
 
     def _offset(self, state_index: int) -> int:
-        """Returns where a state starts in each layer's buffer."""
+        """Returns where a state starts in each layer's slice."""
         if not 0 <= state_index < self.count:
             raise IndexError(f"the store has {self.count} recurrent states, and none has the index {state_index}")
         return state_index * self._layer_bytes
@@ -76,10 +78,10 @@ class RecurrentStates:
         if start < 0 or stop > self._state_bytes:
             raise ValueError(f"a recurrent state has {self._state_bytes} bytes, and so none from {start} to {stop}")
         slices = []
-        for index, buffer in enumerate(self.buffers.values()):
+        for index, layer_states in enumerate(self.by_layer.values()):
             layer_start = index * self._layer_bytes
             first = max(start - layer_start, 0)
             end = min(stop - layer_start, self._layer_bytes)
             if first < end:
-                slices.append(BufferSlice(buffer, end - first, self._offset(state_index) + first))
+                slices.append(layer_states.part(self._offset(state_index) + first, end - first))
         return slices

@@ -56,12 +56,12 @@ class GpuStep(Step[GpuTensor, GpuMatrix, Buffer]):
     def short_conv(self, inputs: GpuTensor, layer: int, taps: Buffer) -> GpuTensor:
         store = self._store
         assert isinstance(store.recurrent_layers, ShortConvolutions)
-        return store.recurrent_layers.launch(inputs, store.recurrent_states.buffers[layer], taps, self._rows)
+        return store.recurrent_layers.launch(inputs, store.recurrent_states.by_layer[layer], taps, self._rows)
 
     def delta_net(self, inputs: GpuTensor, gates: GpuTensor, layer: int, weights: DeltaNetWeights[Buffer]) -> GpuTensor:
         store = self._store
         assert isinstance(store.recurrent_layers, DeltaNets)
-        return store.recurrent_layers.launch(inputs, gates, store.recurrent_states.buffers[layer], weights, self._plan)
+        return store.recurrent_layers.launch(inputs, gates, store.recurrent_states.by_layer[layer], weights, self._plan)
 
     def select_rows(self, x: GpuTensor) -> GpuTensor:
         x.require_shape(self._rows, x.width)

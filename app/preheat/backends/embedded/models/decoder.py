@@ -55,6 +55,7 @@ class Decoder(Model, Generic[Config]):
     def load(self, weights: ModelWeights, device: AnyDevice) -> None:
         config = self.config
         self.device = device
+        device.expect_weights(weights.device_bytes(device, weights.quantize))
         root = Loader(weights, device)
         is_multimodal = f"{_TEXT_HALF}.{self.final_norm_name}.weight" in weights
         body_name = _TEXT_HALF if is_multimodal else "model"
