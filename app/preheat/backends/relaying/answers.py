@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-import aiohttp  # it takes less time than httpx for each request, and its pool does not slow down as it grows
+import aiohttp
 
 from preheat.backends.relay import UsageReader
 from preheat.backends.relaying.requests import select_headers
@@ -11,10 +11,6 @@ from preheat.events import RelayedBody, RelayedEvent, RelayEvent
 from preheat.frontend.blocking import run_blocking
 from preheat.utils.safe_json import LARGE_BYTES
 from preheat.utils.sse import split_events
-
-CONNECTION_ERRORS = (aiohttp.ClientError, TimeoutError)
-KEEP_ALIVE_SECONDS = 4
-"""A connection is reused only for this long, since servers commonly close an idle one after 5 seconds."""
 
 _RELAYED_RESPONSE_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-request-id")
 

@@ -5,7 +5,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from preheat.backends.relay import RawRequest
-from preheat.backends.relaying.answers import CONNECTION_ERRORS, read_answer
+from preheat.backends.relaying.answers import read_answer
+from preheat.backends.relaying.connections import CONNECTION_ERRORS
 from preheat.backends.upstream.replica import Replica, describe_connection_error
 from preheat.backends.upstream.rewriter import RequestRewriter
 from preheat.errors import BadGateway

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import aiohttp
 from yarl import URL
 
-from preheat.backends.relaying.answers import CONNECTION_ERRORS, KEEP_ALIVE_SECONDS
+from preheat.backends.relaying.connections import CONNECTION_ERRORS, KEEP_ALIVE_SECONDS, Connections
 from preheat.backends.upstream.kinds import TRAITS, Traits, detect_kind
 from preheat.config import ModelSettings
 from preheat.errors import StartupError
@@ -58,8 +58,7 @@ class Replica:
         self._proxy: str | None = None
         if not urllib.request.proxy_bypass(parsed.host):
             self._proxy = urllib.request.getproxies().get(parsed.scheme)
-        self._session: aiohttp.ClientSession | None = None
-        self._open_responses: set[aiohttp.ClientResponse] = set()
+        self._connections = Connections(self._make_session)
 
     @property
     def traits(self) -> Traits:
@@ -95,7 +94,7 @@ class Replica:
         A route such as "models" lies under /v1. One with a leading slash, such as "/cache", lies beside /v1.
         `timeout` is the longest silence to wait through, in seconds. It defaults to the configured one.
         """
-        session = self._open_session()
+        session = self._connections.session
         url = self._url_of(route)
         timeout = timeout or self._timeout
         # aiohttp's read timeout starts only once the body is sent, and a server may never read the body.
@@ -108,12 +107,8 @@ class Replica:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_SECONDS, sock_read=timeout),
             )
-        async with response:
-            self._open_responses.add(response)
-            try:
-                yield response
-            finally:
-                self._open_responses.remove(response)
+        async with self._connections.reading(response):
+            yield response
 
     async def check_health(self) -> None:
         """Asks for the server's list of models, and updates `fault`, `models` and `kind` from the answer."""
@@ -163,23 +158,15 @@ class Replica:
 
     async def close(self) -> None:
         """Closes the connections, which fails the requests that are in flight."""
-        for response in self._open_responses:  # closing only the session would leave their readers waiting
-            response.close()
-        if self._session:
-            await self._session.close()
+        await self._connections.close()
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        """Returns the HTTP session. It is created at the first request, because aiohttp needs a running event loop."""
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
-                cookie_jar=aiohttp.DummyCookieJar(),  # cookies would pass between tenants
-                headers=self._headers,
-                proxy=self._proxy,
-            )
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError
-        return self._session
+    def _make_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),  # cookies would pass between tenants
+            headers=self._headers,
+            proxy=self._proxy,
+        )
 
     def _url_of(self, route: str) -> URL:
         """Returns the route's full URL, with the configured URL's query string before the route's own."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from preheat.backends.relaying.answers import CONNECTION_ERRORS, KEEP_ALIVE_SECONDS
+from preheat.backends.relaying.connections import CONNECTION_ERRORS, KEEP_ALIVE_SECONDS, Connections
 from preheat.backends.relaying.requests import dump_body
 from preheat.backends.vllm.chunks import Ticket
 from preheat.errors import EngineLost, InvalidRequest, RequestError, Unavailable
@@ -23,8 +23,7 @@ class VllmClient:
 
     def __init__(self, socket_path: Path) -> None:
         self._socket_path = socket_path
-        self._session: aiohttp.ClientSession | None = None
-        self._open_responses: set[aiohttp.ClientResponse] = set()
+        self._connections = Connections(self._make_session)
 
     @asynccontextmanager
     async def send(
@@ -33,12 +32,9 @@ class VllmClient:
         """Posts a body, or with none sends a GET, and yields the response as soon as its headers have come."""
         method = "GET" if body is None else "POST"
         try:
-            async with self._open_session().request(method, path, data=body, headers=headers) as response:
-                self._open_responses.add(response)
-                try:
-                    yield response
-                finally:
-                    self._open_responses.remove(response)
+            response = await self._connections.session.request(method, path, data=body, headers=headers)
+            async with self._connections.reading(response):
+                yield response
         except CONNECTION_ERRORS as error:
             raise EngineLost(ENGINE_NAME) from error
 
@@ -60,22 +56,15 @@ class VllmClient:
 
     async def close(self) -> None:
         """Closes the connections, which fails the requests that are in flight."""
-        for response in self._open_responses:
-            response.close()
-        if self._session:
-            await self._session.close()
+        await self._connections.close()
 
-    def _open_session(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                "http://localhost",
-                connector=aiohttp.UnixConnector(str(self._socket_path), limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
-                headers={"content-type": "application/json"},
-                timeout=aiohttp.ClientTimeout(),
-            )
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError
-        return self._session
+    def _make_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            "http://localhost",
+            connector=aiohttp.UnixConnector(str(self._socket_path), limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
+            headers={"content-type": "application/json"},
+            timeout=aiohttp.ClientTimeout(),
+        )
 
 
 def ticket_fields(ticket: Ticket) -> dict[str, Any]:
