@@ -207,6 +207,8 @@ class GenerationRequest:
     """If this is True, the answer must say which stop string ended a reply, even where that takes more work."""
     logprobs: int | None = None
     """Each token's logprob is reported with this many alternatives. With None, no logprobs are reported."""
+    adapters: Mapping[int, float] | None = None
+    """These are the scales of LoRA adapters, by id, and the others are off. With None, the server's defaults apply."""
     constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
     unrendered: Sequence[str] = ()

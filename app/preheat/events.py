@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-Cause = Literal["first_seen", "diverged", "evicted", "expired", "no_snapshot", "not_written", "recomputed"]
+Cause = Literal[
+    "first_seen", "diverged", "evicted", "expired", "no_snapshot", "not_written", "recomputed", "other_adapters"
+]
 """A cause says why prompt tokens missed the cache. docs/misses.md explains each.
 
 `no_snapshot` means that a checkpoint is lacking. The spelling is part of the API.

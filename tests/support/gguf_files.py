@@ -252,6 +252,24 @@ def write_tiny(path, architecture="llama", seed=0, template=CHATML, markers=(), 
     return write_weights(writer, path, tensors)
 
 
+def write_adapter(path, architecture="llama", seed=0, invocation_tokens=()):
+    """Writes a random LoRA adapter for a tiny model. It changes the first layer, and so the state of all the others.
+
+    With `invocation_tokens`, it is an activated LoRA.
+    """
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    if invocation_tokens:
+        types = (gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32)
+        writer.add_key_value("adapter.alora.invocation_tokens", list(invocation_tokens), *types)
+    random = np.random.default_rng(seed)
+    for name, shape in {"lora_a": (4, 128), "lora_b": (128, 4)}.items():
+        writer.add_tensor(f"blk.0.ffn_down.weight.{name}", random.normal(0, 0.3, shape).astype(np.float32))
+    return finish_model(writer, path)
+
+
 def unique_pieces(text, markers):
     """Cuts text into its markers, and pieces of a few characters of which no two are the same."""
     pieces = []

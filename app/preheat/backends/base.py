@@ -44,6 +44,8 @@ class Capabilities:
     """It answers on the routes of every API that has one of these tasks."""
     media: Collection[str] = ()
     """The types of content part, besides text, that the model reads."""
+    applies_adapters: bool = False
+    """Whether a request may choose LoRA adapters. For a backend that relays, its servers' kind decides instead."""
     answers_repeats: bool = False
     """Whether a prompt that is cached to its end leaves no token to compute."""
     stored_state: StoredState = StoredState.PAGES

@@ -53,6 +53,10 @@ class TokenBackend(GeneratingBackend):
             return True
         return await asyncio.to_thread(check_reply, request.constraint, deltas, may_be_cut=bool(request.stop))
 
+    def narrow_namespace(self, engine_request: EngineRequest) -> EngineRequest:
+        """Returns the prompt in a narrower namespace, if its request has options that change the engine's KV."""
+        return engine_request
+
     def shared_searches(self, engine_request: EngineRequest) -> list[tuple[Namespace, StoredState]]:
         """Returns the namespaces in which the shared tier may hold a prompt, each with the form of its state."""
         return [(engine_request.namespace, self.capabilities.stored_state)]
@@ -171,6 +175,7 @@ class TokenBackend(GeneratingBackend):
         """Tokenizes each prompt, and learns what other replicas have stored of it."""
         input_processor = self.input_processor
         engine_requests = await input_processor.codec.run(input_processor.process, request, scope, may_block=may_block)
+        engine_requests = [self.narrow_namespace(engine_request) for engine_request in engine_requests]
         if self.cache.is_shared:
             searches = [
                 self.cache.discover(namespace, engine_request.tokens, stored_state.value)

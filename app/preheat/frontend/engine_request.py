@@ -40,6 +40,8 @@ class EngineRequest:
     """True if the engine is sent the conversation, and itself separates the reply's reasoning and tool calls."""
     former_namespace: Namespace | None = None
     """An earlier release kept this scope's snapshots in this namespace, and they are still read."""
+    base_namespace: Namespace | None = None
+    """If the engine has LoRA adapters, this is the namespace that the prompt would have with none applied."""
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ MAX_LOGPROBS = 20
 MAX_ALTERNATIVES = 512  # a request's choices times its top logprobs
 MAX_TOOLS = 2048
 MAX_LABEL_LENGTH = 4096
+MAX_ADAPTER_SCALE = 100
 DEFAULT_TTL_SECONDS = 30 * 60.0
 
 _MAX_QUOTED_PATH_LENGTH = 200  # a path can hold a client's own keys, which may be of any length
@@ -180,6 +181,22 @@ def _check_token_limit(limit: int) -> int:
 TokenLimit = Annotated[int, Field(ge=UNLIMITED), AfterValidator(_check_token_limit)]
 
 
+class _Adapter(WireModel):
+    """A LoRA adapter applies with this scale. Its id is its position among those that llama-server has loaded."""
+
+    id: int = Field(ge=0, strict=True)
+    scale: float = Field(ge=-MAX_ADAPTER_SCALE, le=MAX_ADAPTER_SCALE, strict=True)
+
+
+def _check_distinct_ids(adapters: list[_Adapter]) -> list[_Adapter]:
+    if len({adapter.id for adapter in adapters}) < len(adapters):
+        raise ValueError("it names an adapter twice")
+    return adapters
+
+
+_Adapters = Annotated[list[_Adapter], FAIL_FAST, AfterValidator(_check_distinct_ids)]
+
+
 class GenerationBody(Envelope):
     """Every API that generates text has these sampling and caching fields."""
 
@@ -196,6 +213,7 @@ class GenerationBody(Envelope):
     frequency_penalty: _Penalty = 0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
+    lora: _Adapters | None = Field(None, description="The adapters of a GGUF model to apply. The others are off.")
     prompt_cache_options: CacheOptions | None = None
     prompt_cache_retention: RetentionName | None = None
     cache_control: _Breakpoint | None = None
@@ -220,6 +238,7 @@ class GenerationBody(Envelope):
         sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         return {
             "sampling": Sampling(**sampling),
+            "adapters": None if self.lora is None else {adapter.id: adapter.scale for adapter in self.lora},
             "min_tokens": self.min_tokens,
             "ignore_eos": self.ignore_eos,
             "max_tokens": 0 if self.prewarm else max_tokens,

@@ -44,6 +44,10 @@ _ENGINE_FIELDS: Unsupported = {
 """These are the fields of vLLM, SGLang and llama.cpp, which clients that were written for those send on any API."""
 
 
+KINDS_WITHOUT_ADAPTERS = frozenset({"vllm", "sglang", "openai", "ollama"})
+"""These kinds of server are known not to apply `lora`. Most would answer as if it had not been sent."""
+
+
 def refuse_unsupported(fields: Mapping[str, Any], unsupported: Unsupported) -> None:
     """Refuses a body with one of its API's `unsupported` fields, or with one of the other engines' fields."""
     for name, value in fields.items():

@@ -24,13 +24,14 @@ from preheat.api.defaults import with_defaults
 from preheat.api.delivery import Delivery, long_json
 from preheat.api.errors import fail_request, is_anthropic_client
 from preheat.api.openai.responses.store import ResponseHistory, ResponseStore
+from preheat.api.openai.unsupported import KINDS_WITHOUT_ADAPTERS
 from preheat.api.protocol import PROTOCOLS, STORED_RESPONSE, Fields, Protocol, explained_protocol
 from preheat.api.routes.misses import MissView, quote_json
 from preheat.api.routes.stored import STORED_ROUTES, answer_stored
 from preheat.api.translator import Json, TranslatorInput
 from preheat.backends.base import Backend, GeneratingBackend, PoolingBackend, RelayingBackend
 from preheat.backends.relay import RawRequest
-from preheat.errors import NotFound, RequestError
+from preheat.errors import InvalidRequest, NotFound, RequestError
 from preheat.events import Explanation
 from preheat.gateway import Gateway
 from preheat.tenancy.tenants import Tenant
@@ -157,6 +158,9 @@ class InferenceRoutes:
             served = ", ".join(f"/v1/{other.route}" for other in PROTOCOLS if _serves(backend, other))
             message = f"{model} does not answer on /v1/{protocol.route}. It has: {served}."
             raise NotFound(message, code="unsupported_route", param="model")
+        if fields.get("lora") and not _applies_adapters(backend):
+            message = f"{model} cannot apply lora. Only a GGUF model that generates text can, on llama-server."
+            raise InvalidRequest(message, code="unsupported_parameter", param="lora")
 
         if protocol.default_paths is not None:
             fields = with_defaults(fields, gateway.defaults(model), protocol.default_paths)
@@ -208,6 +212,12 @@ def _serves(backend: Backend, protocol: Protocol) -> bool:
     if isinstance(backend, RelayingBackend) and not (protocol.relay or protocol.is_bridged):
         return False
     return protocol.task in backend.capabilities.tasks
+
+
+def _applies_adapters(backend: Backend) -> bool:
+    if isinstance(backend, RelayingBackend):
+        return not backend.server_kinds & KINDS_WITHOUT_ADAPTERS
+    return backend.capabilities.applies_adapters
 
 
 def _explanation_json(explanation: Explanation, tenant: Tenant) -> Json:

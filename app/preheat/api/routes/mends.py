@@ -68,6 +68,8 @@ def mend_from_settings(gateway: Gateway, miss: Miss, capacities: Mapping[str, in
             return Mend(advice, f'cache_max_age = "{_toml_duration(2 * gateway.settings.cache_max_age)}"')
         case "no_snapshot":
             return Mend("This model resumes only from a checkpoint. A cache breakpoint where prompts part makes one.")
+        case "other_adapters":
+            return Mend("Adapters share no KV. Keep a conversation on one choice of lora, with the same scales.")
         case "not_written":
             return Mend("The request's explicit cache mode stores nothing after its last breakpoint.")
     return None

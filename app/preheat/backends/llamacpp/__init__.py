@@ -10,7 +10,8 @@ The package uses these terms:
 - To *rewind* a slot is to send it a prefix of its tokens. llama-server returns to the nearest in-slot checkpoint, and
   computes on from there.
 
-At start-up, `Launcher` starts a `LlamaServer`, and `Probe` tests what its slots can do. Then each request passes:
+At start-up, `Launcher` starts a `LlamaServer`, and `Probe` tests what its slots can do. `Adapters` gives each choice of
+LoRA adapters its own namespace. Then each request passes:
 
     LlamaBackend      turns the request into one SlotGeneration for each choice
     SlotGeneration    waits for a slot, runs the prefill, and streams the reply

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from preheat.backends.base import Capabilities, StoredState
+from preheat.backends.llamacpp.adapter_misses import AdapterMisses, with_adapters_blamed
 from preheat.backends.llamacpp.http.bodies import prompt_body, sampling_body, stops_of_our_own
 from preheat.backends.llamacpp.http.chunks import ReplyReader
 from preheat.backends.llamacpp.http.client import ENGINE_NAME
@@ -22,7 +24,7 @@ from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult
 from preheat.chat import OutputConstraint
 from preheat.errors import EngineLost, RequestError, Unavailable
-from preheat.frontend.engine_request import EngineRequest, SequenceFinished
+from preheat.frontend.engine_request import EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.identity import ModelIdentity, Namespace
 
@@ -81,6 +83,7 @@ class LlamaBackend(TokenBackend):
             **transfer_counts,
             "restarts": self._server.restarts,
             "media_requests": self._media_requests,
+            "adapter_scales": self._launched.adapters.default_scales,
         }
 
     @property
@@ -107,16 +110,33 @@ class LlamaBackend(TokenBackend):
         common_body, prompt = await self._codec.run(self._body_and_prompt, engine_request)
         if prompt.has_media:
             self._media_requests += 1
+        cached_otherwise = await self._adapter_misses.longest_hit(slot_cache, engine_request, prompt)
+        self._adapter_misses.note_use(prompt)
         choices = []
         for choice in range(request.choices):
             body = common_body | sampling_body(engine_request, choice, self.context)
             reader = ReplyReader(request.logprobs, stops_of_our_own(engine_request))
-            choices.append(self._generate_choice(SlotGeneration(slot_cache, prompt, body, reader)))
+            choices.append(self._generate_choice(SlotGeneration(slot_cache, prompt, body, reader), cached_otherwise))
         return choices
 
     async def find(self, engine_request: EngineRequest) -> LookupResult:
-        prompt = await self._codec.run(self._landmarks.slot_prompt, engine_request)
-        return self._slot_cache.add_slot_hits(prompt, await self._slot_cache.find_in_tiers(prompt))
+        prompt = await self._codec.run(self._slot_prompt, engine_request)
+        lookup = self._slot_cache.add_slot_hits(prompt, await self._slot_cache.find_in_tiers(prompt))
+        cached_otherwise = await self._adapter_misses.longest_hit(self._slot_cache, engine_request, prompt)
+        return with_adapters_blamed(lookup, cached_otherwise)
+
+    def narrow_namespace(self, engine_request: EngineRequest) -> EngineRequest:
+        """Moves a prompt to the namespace of its adapters. An earlier release stored only the default ones' KV."""
+        adapters = self._launched.adapters
+        scales = adapters.scales(engine_request.request.adapters)
+        if not scales:
+            return engine_request
+        return replace(
+            engine_request,
+            namespace=adapters.namespace(engine_request.namespace, scales),
+            base_namespace=engine_request.namespace,
+            former_namespace=engine_request.former_namespace if scales == adapters.default_scales else None,
+        )
 
     def unenforced_keywords(self, constraint: OutputConstraint) -> list[str]:
         return lost_places(constraint)
@@ -137,6 +157,7 @@ class LlamaBackend(TokenBackend):
     async def forget(self, tenant: str | None) -> None:
         self._codec.forget(tenant)
         self._landmarks.forget(tenant)
+        self._adapter_misses.forget(tenant)
         await asyncio.to_thread(self._server.staging.drop_spare)
 
     async def close(self) -> None:
@@ -157,7 +178,9 @@ class LlamaBackend(TokenBackend):
         self.capabilities = Capabilities(
             media={part_type for modality, part_type in _PART_TYPES_BY_MODALITY.items() if modalities.get(modality)},
             stored_state=StoredState.PAGES_AND_CHECKPOINTS if needs_checkpoints else StoredState.PAGES,
+            applies_adapters=True,
         )
+        self._adapter_misses = AdapterMisses(launched.adapters)
         self._codec = LlamaPromptCodec(client.blocking, launched.props, vocabulary)
         self._landmarks = Landmarks(self._codec, needs_checkpoints=needs_checkpoints)
         self.input_processor = InputProcessor(
@@ -179,13 +202,20 @@ class LlamaBackend(TokenBackend):
 
     def _body_and_prompt(self, engine_request: EngineRequest) -> tuple[dict[str, Any], SlotPrompt]:
         """Does both blocking steps of starting a prompt, so that they take one trip to a thread."""
-        return prompt_body(engine_request), self._landmarks.slot_prompt(engine_request)
+        return prompt_body(engine_request), self._slot_prompt(engine_request)
+
+    def _slot_prompt(self, engine_request: EngineRequest) -> SlotPrompt:
+        adapter_scales = self._launched.adapters.scales(engine_request.request.adapters)
+        return self._landmarks.slot_prompt(engine_request, adapter_scales)
 
     def _is_in_use(self) -> bool:
         return self._slot_cache.is_busy or any(generation.is_running for generation in self._generations)
 
-    async def _generate_choice(self, generation: SlotGeneration) -> Generation:
-        """Starts a generation, and yields its outputs. Closing the generator tells the generation to stop."""
+    async def _generate_choice(self, generation: SlotGeneration, cached_otherwise: int) -> Generation:
+        """Starts a generation, and yields its outputs. Closing the generator tells the generation to stop.
+
+        `cached_otherwise` is the number of the prompt's tokens that would hit with other adapters.
+        """
         self._server.raise_if_unavailable()
         if generation.slot_cache is not self._slot_cache:  # it was made for a llama-server that has since been replaced
             raise EngineLost(ENGINE_NAME)
@@ -199,6 +229,8 @@ class LlamaBackend(TokenBackend):
                     if self._closing and self.unavailable_reason:  # the shutdown is the real cause
                         raise Unavailable(self.unavailable_reason)
                     raise output
+                if cached_otherwise and isinstance(output, PrefillStarted | PrefillDone):
+                    output = replace(output, lookup=with_adapters_blamed(output.lookup, cached_otherwise))
                 yield output
                 if isinstance(output, SequenceFinished):
                     return

@@ -6,7 +6,7 @@ from functools import partial
 from blake3 import blake3
 
 from preheat.backends.llamacpp.codec_jobs import JobMemory
-from preheat.backends.llamacpp.http.bodies import messages_body
+from preheat.backends.llamacpp.http.bodies import AdapterScales, messages_body
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.slots.checkpoints import LAST_CHECKPOINT_LAG
 from preheat.backends.llamacpp.slots.pool import MEDIA_MARK, SlotPrompt
@@ -33,7 +33,7 @@ class Landmarks:
         self._needs_checkpoints = needs_checkpoints
         self._lengths: JobMemory[bytes, int] = JobMemory(_MAX_REMEMBERED_LENGTHS, codec.jobs)
 
-    def slot_prompt(self, engine_request: EngineRequest) -> SlotPrompt:
+    def slot_prompt(self, engine_request: EngineRequest, adapter_scales: AdapterScales) -> SlotPrompt:
         """Returns the prompt with its landmarks, and with stand-in tokens for any media."""
         conversation = engine_request.conversation
         tokens = list(engine_request.tokens)
@@ -55,6 +55,7 @@ class Landmarks:
         cacheable_ends = {min(end, max_restorable) for end in shared_ends if 0 < end <= write_options.max_cached_tokens}
         return SlotPrompt(
             namespace=engine_request.namespace,
+            adapter_scales=adapter_scales,
             former_namespace=engine_request.former_namespace,
             tokens=tokens,
             text_length=text_length,

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from preheat.backends.llamacpp.adapters import Adapters
 from preheat.backends.llamacpp.model.gguf import ModelFacts, content_hash, shards
 from preheat.backends.llamacpp.model.identity import first_release_identity, model_identity, uses_long_rope
 from preheat.backends.llamacpp.probe import PROBE_LENGTH, Probe, ProbeResult
@@ -56,6 +58,7 @@ class Launched:
     identity: ModelIdentity
     former_identity: ModelIdentity | None
     """The identity under which release 0.1.0 stored this model's state, if that state can still be used."""
+    adapters: Adapters
     has_in_slot_checkpoints: bool
     """False if llama-server's in-slot checkpoints are turned off."""
 
@@ -103,6 +106,7 @@ class Launcher:
             self._size_flags = await self._choose_size_flags(facts)
 
         rules = _checkpoint_rules(self._flags)
+        launched_at_ns = time.time_ns()
         props, probe = await self._start_and_probe(self._size_flags, rules)
         if probe.checkpoints_leak:
             logger.warning(
@@ -120,6 +124,9 @@ class Launcher:
         costs = Costs(prefill_rate, partial(_estimate_slot_bytes, probe, rules, sliding_window))
         engine = SlotEngine(self._server.client, probe, rules, costs)
         identity, former_identity = await asyncio.to_thread(self._identities, fingerprint, props, probe, facts)
+        adapters = await Adapters.read(self._server.client, self._flags, launched_at_ns=launched_at_ns)
+        if former_identity and not _has_default_adapters(former_identity, adapters, self._flags):
+            former_identity = None
         if fingerprint != await asyncio.to_thread(content_hash, model_path):
             raise StartupError(f"{model_path} changed while it was loading. Start again.")
         return Launched(
@@ -129,6 +136,7 @@ class Launcher:
             sliding_window,
             identity,
             former_identity,
+            adapters,
             has_in_slot_checkpoints=rules.limit > 0,
         )
 
@@ -214,6 +222,16 @@ class Launcher:
             fingerprint, build, probe.format, self._flags, facts, context, stored_whole=_was_stored_whole(probe)
         )
         return identity, former_identity
+
+
+def _has_default_adapters(former_identity: ModelIdentity, adapters: Adapters, flags: Flags) -> bool:
+    """Says whether what release 0.1.0 stored under this identity is surely the KV of today's default adapters.
+
+    That release let llama-server apply adapters that were meant to be off, and could miss a file in the flags.
+    """
+    if adapters.fingerprints and flags.has(*flag_names.ADAPTERS_OFF):
+        return False
+    return all(fingerprint in former_identity.settings for fingerprint in adapters.fingerprints)
 
 
 def _slot_context(props: Mapping[str, Any]) -> int:

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from preheat.backends.base import Capabilities, PoolingBackend
+from preheat.backends.llamacpp.adapters import turn_off_unapplied
 from preheat.backends.llamacpp.model.gguf import ModelFacts, Purpose
 from preheat.backends.llamacpp.server import flags as flag_names
 from preheat.backends.llamacpp.server.flags import Flags
@@ -83,6 +84,7 @@ class LlamaPoolingBackend(PoolingBackend):
     async def _set_up(self) -> None:
         """Starts llama-server, at first and after each crash, and notes what the new process reports."""
         props = await self._server.launch(self._launch_flags())
+        await turn_off_unapplied(self._server.client, self._flags)
         self._build = props["build_info"]
         self._slot_count = props["total_slots"]
         self._vocabulary = await self._server.client.vocabulary_size()

@@ -11,8 +11,11 @@ from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.fair_lru import FairLRU
 from preheat.utils.tokens import TOKEN_BYTES, unpack_tokens
 
-Loss = Literal["evicted", "expired", "no_snapshot"]
-"""A loss says why tokens that were cached cannot hit. `no_snapshot` means that no checkpoint follows them."""
+Loss = Literal["evicted", "expired", "no_snapshot", "other_adapters"]
+"""A loss says why tokens that were cached cannot hit. `no_snapshot` means that no checkpoint follows them.
+
+Only a backend can tell that the loss is `other_adapters`, since those tokens are in another namespace.
+"""
 
 _MAX_LOGGED_PAGES = 1 << 18
 

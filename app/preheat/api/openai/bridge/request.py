@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import asdict, replace
 from typing import Any
 
+from preheat.api.openai.unsupported import KINDS_WITHOUT_ADAPTERS
 from preheat.api.translator import Json
 from preheat.backends.relay import DumpJson, PromptPart
 from preheat.chat import Conversation, GenerationRequest, Message, OutputConstraint, Sampling, Tool
@@ -74,6 +75,8 @@ def chat_body(
     elif request.caching.ttl or any(source.ttl for source in conversation.sources):
         skipped.append("cache_control")
 
+    if request.adapters is not None and not kinds & KINDS_WITHOUT_ADAPTERS:
+        body["lora"] = fields["lora"]
     neutral = asdict(Sampling())
     body |= {name: value for name, value in asdict(request.sampling).items() if value != neutral[name]}
     if request.max_tokens is not None:

@@ -10,6 +10,7 @@ const CAUSES = {
   evicted: { label: "evicted", meaning: "This text had been cached, and was pushed out to make room." },
   expired: { label: "expired", meaning: "This text had been cached, and went unused for too long." },
   no_snapshot: { label: "no snapshot", meaning: "The model resumes only at a checkpoint, and had none at this place." },
+  other_adapters: { label: "other adapters", meaning: "This text was cached with other LoRA adapters or scales." },
   not_written: { label: "after the last breakpoint", meaning: "The request asked that this text not be cached." },
   recomputed: { label: "computed again", meaning: "This text was cached, but the engine computed it again." },
 };

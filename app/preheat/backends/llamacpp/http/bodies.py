@@ -8,6 +8,9 @@ from preheat.backends.llamacpp.schemas.rewrite import forced_reply_schema, tools
 from preheat.chat import Conversation, Message
 from preheat.frontend.engine_request import EngineRequest
 
+AdapterScales = tuple[float, ...]
+"""The scale of each LoRA adapter that llama-server has loaded, by its id. It is empty if there are none."""
+
 _ASCII_GRAMMAR = "root ::= [ -~]+"
 _ANY_TOKEN = "!<[2147483647]>"  # every token but one with an id that no model has
 _MAX_REPETITIONS = 1000  # llama-server refuses twice as many in one term of a grammar
@@ -29,6 +32,11 @@ def prefill_body(tokens: Sequence[int], slot: int) -> dict[str, Any]:
         "temperature": 0,
         "grammar": _ASCII_GRAMMAR,
     }
+
+
+def adapters_body(scales: AdapterScales) -> dict[str, Any]:
+    """Returns the field that applies exactly these scales. It lists the zeros, since an empty list means defaults."""
+    return {"lora": [{"id": adapter_id, "scale": scale} for adapter_id, scale in enumerate(scales)]} if scales else {}
 
 
 def messages_body(conversation: Conversation) -> dict[str, Any]:
@@ -68,7 +76,7 @@ def prompt_body(engine_request: EngineRequest) -> dict[str, Any]:
 def sampling_body(engine_request: EngineRequest, choice: int, context: int) -> dict[str, Any]:
     """Returns the sampling fields of one choice.
 
-    They are named one by one, so that no field of a client's can choose a slot or an adapter.
+    They are named one by one, so that no field of a client's can choose a slot, or an adapter that its namespace lacks.
     """
     request = engine_request.request
     sampling = engine_request.sampling(choice)

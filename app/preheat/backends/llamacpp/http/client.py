@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from preheat.backends.llamacpp.http.bodies import prefill_body
+from preheat.backends.llamacpp.http.bodies import AdapterScales, adapters_body, prefill_body
 from preheat.backends.llamacpp.slot_file.staging import StagedFile
 from preheat.errors import EngineLost, InvalidRequest, RequestError, Unavailable
 from preheat.utils.sse import event_data, split_events
@@ -61,7 +61,7 @@ class LlamaClient:
         self._transport = httpx.AsyncHTTPTransport(uds=str(socket_path), limits=limits, verify=False)
         self.blocking = BlockingLlamaClient(socket_path)
 
-    async def call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    async def call(self, path: str, body: object = None) -> Any:
         """Posts a JSON body, or with none sends a GET, and returns the parsed answer."""
         with _detect_engine_loss():
             response = await self._send(path, body)
@@ -102,14 +102,15 @@ class LlamaClient:
         answer = await self.call(f"/slots/{slot}?action=restore", {"filename": file.name})
         return float(answer["timings"]["restore_ms"]) / 1000
 
-    async def clear_checkpoints(self, slot: int, tokens: Sequence[int]) -> None:
+    async def clear_checkpoints(self, slot: int, tokens: Sequence[int], adapter_scales: AdapterScales = ()) -> None:
         """Drops in-slot checkpoints, which can outlive an erase, by sending a tiny prompt that reuses nothing."""
-        await self.call("/completion", prefill_body(tokens[:2], slot) | {"cache_prompt": False})
+        body = prefill_body(tokens[:2], slot) | adapters_body(adapter_scales)
+        await self.call("/completion", body | {"cache_prompt": False})
 
     async def close(self) -> None:
         await self._transport.aclose()
 
-    async def _send(self, path: str, body: Mapping[str, Any] | None) -> httpx.Response:
+    async def _send(self, path: str, body: object) -> httpx.Response:
         request = httpx.Request("GET" if body is None else "POST", f"http://localhost{path}", json=body)
         response = await self._transport.handle_async_request(request)
         if response.status_code != 200:

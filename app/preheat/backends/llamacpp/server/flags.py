@@ -29,6 +29,7 @@ DEVICE = ("-dev", "--device")
 GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
 EMBEDDINGS = ("--embedding", "--embeddings")
 RERANK = ("--rerank", "--reranking")
+ADAPTERS_OFF = ("--lora-init-without-apply",)
 
 # The tables below hold names of options, separated by spaces, in which * stands for any text.
 _REFUSED_BY_REASON = {
@@ -66,6 +67,8 @@ _KV_NEUTRAL = (
     "--top-* --min-p --typical* --repeat-* --presence-penalty --frequency-penalty --dry-* --xtc-* --mirostat* "
     "-mm --mmproj* --no-mmproj* --image-* -md --model-draft --spec-* --draft* -ngld"
 )
+# These are no part of the identity either, since the adapters that apply narrow each request's namespace.
+_ADAPTER_OPTIONS = "--lora --lora-scaled --lora-init-without-apply"
 _CONFIG_LINE = re.compile(r"\s*(?:\[(?P<section>[^]]*)\]|(?P<key>[\w.-]+)\s*=\s*(?P<value>[^;#]*))")
 _FALSE_VALUES = ("false", "off", "0", "disabled")
 _OPTION_NAME = re.compile(r"--?[a-zA-Z]")  # a negative number is a value
@@ -125,7 +128,9 @@ class Flags:
 
     def state_settings(self) -> list[list[str]]:
         """Returns the options that may change KV, for the model's identity. The operator's order does not matter."""
-        relevant = [option for option in self.options if not _is_among(option.name, _KV_NEUTRAL)]
+        relevant = [
+            option for option in self.options if not _is_among(option.name, f"{_KV_NEUTRAL} {_ADAPTER_OPTIONS}")
+        ]
         relevant.sort(key=lambda option: option.name)
         return [[option.name, *with_files_hashed(option.values)] for option in relevant]
 
@@ -133,7 +138,7 @@ class Flags:
 def with_files_hashed(words: Sequence[str]) -> list[str]:
     """Splits the words into their parts, and replaces each part that names a file with the hash of its content.
 
-    An adapter is thus known by what it holds. A word may list several, with scales: `FILE:SCALE,FILE:SCALE`.
+    A control vector is thus known by what it holds. A word may list several, with scales: `FILE:SCALE,FILE:SCALE`.
     """
     parts: list[str] = []
     for word in words:
@@ -200,7 +205,7 @@ def _config_option(key: str, value: str, path: Path) -> Option | None:
                 return None
             raise StartupError(f"{path} sets {key} for llama-server, which is refused: {reason}. Remove that line.")
     # preheat asks only whether these switches are present, so one that is turned off must be absent.
-    if is_turned_off and any(option.name in (*UNIFIED, *EMBEDDINGS, *RERANK) for option in spellings):
+    if is_turned_off and any(option.name in (*UNIFIED, *EMBEDDINGS, *RERANK, *ADAPTERS_OFF) for option in spellings):
         return None
     return next((option for option in spellings if _is_among(option.name, _KV_NEUTRAL)), spellings[0])
 

@@ -120,8 +120,8 @@ class SlotCache:
         # Restored tokens have none, and a restored sliding window cannot go back.
         may_have_checkpoint = slot.contents is not None and slot.shared_length(prompt) > slot.contents.restored_length
         if not (reusable or may_have_checkpoint):
-            await self.engine.clear(slot)
-            slot.contents = self.engine.new_contents(prompt.namespace, [], self.purge_token(prompt))
+            await self.engine.clear(slot, prompt.adapter_scales)
+            slot.contents = self.engine.new_contents(prompt, [], self.purge_token(prompt))
         return Counter(device=reusable)
 
     def release(self, slot: Slot) -> None:
@@ -138,7 +138,8 @@ class SlotCache:
             if slot.contents is None:
                 continue
             if slot.contents.is_void or self._is_expired(slot):
-                self._start_in_background(slot, BackgroundWork.CLEARING, partial(self.engine.clear, slot))
+                clear = partial(self.engine.clear, slot, slot.contents.adapter_scales)
+                self._start_in_background(slot, BackgroundWork.CLEARING, clear)
             elif self._saver and self._saver.is_due(slot):
                 self._start_saving(slot, may_postpone=True)
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from preheat.backends.llamacpp.http.bodies import prefill_body
+from preheat.backends.llamacpp.http.bodies import AdapterScales, adapters_body, prefill_body
 from preheat.backends.llamacpp.http.chunks import Chunk, stop_reason, tokens_so_far
 from preheat.backends.llamacpp.http.client import LlamaClient, NotText
 from preheat.backends.llamacpp.probe import ProbeResult
@@ -13,7 +13,6 @@ from preheat.backends.llamacpp.slots.costs import Costs
 from preheat.backends.llamacpp.slots.pool import Slot, SlotContents, SlotPrompt
 from preheat.cache import PurgeToken
 from preheat.errors import EngineLost, RequestError
-from preheat.identity import Namespace
 from preheat.utils.tokens import common_prefix
 
 _MAX_TOKENS_AFTER_HANG_UP = 256  # llama-server may generate so many more before it notices
@@ -38,10 +37,11 @@ class SlotEngine:
         """True if the model needs checkpoints, and llama-server keeps in-slot ones for a slot to go back to."""
         self._rules = rules if self.can_rewind else rules._replace(limit=0)
 
-    def new_contents(self, namespace: Namespace, restored_tokens: list[int], purge_token: PurgeToken) -> SlotContents:
-        """Returns the record of a slot that has just been restored, or, with no tokens, cleared."""
+    def new_contents(self, prompt: SlotPrompt, restored_tokens: list[int], purge_token: PurgeToken) -> SlotContents:
+        """Returns the record of a slot that has just been restored for a prompt, or, with no tokens, cleared."""
         return SlotContents(
-            namespace,
+            prompt.namespace,
+            prompt.adapter_scales,
             restored_tokens,
             InSlotCheckpoints(self._rules),
             purge_token,
@@ -59,11 +59,15 @@ class SlotEngine:
             return usable
         return contents.checkpoints.deepest(usable)
 
-    async def clear(self, slot: Slot, *, keep_checkpoints: bool = False) -> None:
-        """Erases the slot. Its in-slot checkpoints would outlive that, so they are dropped first unless kept."""
+    async def clear(self, slot: Slot, adapter_scales: AdapterScales, *, keep_checkpoints: bool = False) -> None:
+        """Erases the slot. Its in-slot checkpoints would outlive that, so they are dropped first unless kept.
+
+        The tiny prompt that drops them also switches the slot to these adapters. That must come before a restore,
+        since llama-server discards a slot's tokens when a request changes its adapters.
+        """
         slot.contents = None
-        if not (self.is_paged or keep_checkpoints):
-            await self.client.clear_checkpoints(slot.number, self.probe.tokens)
+        if (adapter_scales or not self.is_paged) and not keep_checkpoints:
+            await self.client.clear_checkpoints(slot.number, self.probe.tokens, adapter_scales)
         try:
             await self.client.erase(slot.number)
         except RequestError as error:
@@ -138,8 +142,9 @@ class SlotEngine:
         reused: int | None = None
         generated = 0
         reply_tokens: list[int] = []
+        body = body | adapters_body(contents.adapter_scales) | {"return_progress": True}
         try:
-            async with aclosing(self.client.stream(path, body | {"return_progress": True})) as chunks:
+            async with aclosing(self.client.stream(path, body)) as chunks:
                 async for chunk in chunks:
                     progress = chunk.get("prompt_progress", {})
                     if reused is None:  # only now, since a request that is refused leaves the slot as it was

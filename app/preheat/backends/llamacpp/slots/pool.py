@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from preheat.backends.llamacpp.http.bodies import AdapterScales
 from preheat.backends.llamacpp.slots.checkpoints import InSlotCheckpoints
 from preheat.backends.scheduling import TenantTurns
 from preheat.cache import Exchange, PurgeToken, WriteOptions
@@ -24,6 +25,7 @@ class SlotPrompt:
     """A request's prompt, as the slots and the cache see it."""
 
     namespace: Namespace
+    adapter_scales: AdapterScales
     former_namespace: Namespace | None
     """The namespace in which release 0.1.0 stored this scope's snapshots, if those can still be used."""
     tokens: list[int]
@@ -54,6 +56,8 @@ class SlotContents:
     """
 
     namespace: Namespace
+    adapter_scales: AdapterScales
+    """All that the slot computes is computed with these, which are the namespace's."""
     tokens: list[int]
     checkpoints: InSlotCheckpoints
     purge_token: PurgeToken

@@ -183,6 +183,7 @@ class Saver:
         # A restore stops short of its prompt's last token, so this prompt has one token to spare.
         prompt = SlotPrompt(
             namespace=rewound.namespace,
+            adapter_scales=rewound.adapter_scales,
             former_namespace=None,
             tokens=[*tokens, 0],
             text_length=len(tokens) + 1,

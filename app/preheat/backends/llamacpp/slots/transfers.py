@@ -131,19 +131,19 @@ class Transfers:
         seconds = time.monotonic() - started
 
         try:
-            await engine.clear(slot, keep_checkpoints=extends_slot)
+            await engine.clear(slot, prompt.adapter_scales, keep_checkpoints=extends_slot)
             seconds += await engine.client.restore(slot.number, prepared.file)
         except RequestError as error:
             await asyncio.to_thread(prepared.file.remove)
-            await engine.clear(slot)
+            await engine.clear(slot, prompt.adapter_scales)
             self._report_failed_restore(error)
-            slot.contents = engine.new_contents(namespace, [], purge_token)
+            slot.contents = engine.new_contents(prompt, [], purge_token)
             return Counter()
         self.counts["restores"] += 1
         if prepared.hits_by_tier.keys() == {"ram"}:  # the slower tiers measure their own reads
             self._costs.record_restore(prepared.size, seconds)
 
-        slot.contents = engine.new_contents(namespace, prompt.tokens[: prepared.length], purge_token)
+        slot.contents = engine.new_contents(prompt, prompt.tokens[: prepared.length], purge_token)
         if extends_slot and previous and engine.probe.checkpoints_outlive_restore:
             slot.contents.checkpoints = previous.checkpoints
         write_context = WriteContext(namespace, replace(prompt.write_options, pins=()), purge_token, may_wait=True)
