@@ -127,3 +127,40 @@ def test_an_error_never_shows_an_api_key(load):
 
 def test_a_relative_cache_folder_is_beside_the_file(load, tmp_path):
     assert load("cache_dir = 'kv'").cache_dir == tmp_path / "kv"
+
+
+def linked(service, port=8000, protocol="tcp"):
+    """Returns what Kubernetes and Docker both set for a service's port, after the `PREHEAT_` that begins its name."""
+    url, name = f"{protocol}://10.0.0.7:{port}", f"{service}PORT_{port}_{protocol.upper()}"
+    parts = {f"{name}_PROTO": protocol, f"{name}_PORT": str(port), f"{name}_ADDR": "10.0.0.7"}
+    return {f"{service}PORT": url, name: url} | parts
+
+
+def kubernetes_service(service="", **options):
+    names = {"SERVICE_HOST": "10.0.0.7", "SERVICE_PORT": "8000", "SERVICE_PORT_HTTP_API": "8000"}
+    return linked(service, **options) | {service + name: value for name, value in names.items()}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"PORT": "tcp://10.0.0.7:8000", "SERVICE_HOST": "10.0.0.7"},
+        kubernetes_service() | {"PORT": "tcp://[fd00::7]:8000"},
+        kubernetes_service(protocol="udp") | linked("", 9000, "sctp"),
+        kubernetes_service("VALKEY_") | kubernetes_service("A_") | kubernetes_service("LLAMA_SERVER_"),
+        linked("") | {"NAME": "/web/preheat", "ENV_PREHEAT_HOST": "0.0.0.0", "PORT_8000_TCP_PORT_END": "8010"},
+        {"1_NAME": "/web/preheat_1", "1_ENV_MODEL": "x/a"},
+    ],
+)
+def test_the_variables_of_a_kubernetes_service_or_a_docker_link_are_ignored(load, caplog, variables):
+    settings = load("port = 9000", **variables)
+    assert (settings.port, settings.host, caplog.text) == (9000, "127.0.0.1", "")
+
+
+def test_beside_a_services_variables_a_setting_still_counts_and_a_typo_is_still_refused(load, caplog):
+    assert load(**kubernetes_service() | {"PORT": "9001"}).port == 9001
+    assert caplog.text == ""
+    with pytest.raises(StartupError, match=r"PREHEAT_PORT: .*integer"):
+        load(PORT="http://10.0.0.7:8000")
+    with pytest.raises(StartupError, match="PREHEAT_PORTS; did you mean PREHEAT_PORT"):
+        load(**kubernetes_service(), PORTS="9001")

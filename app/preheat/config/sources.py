@@ -4,13 +4,14 @@ import codecs
 import logging
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from preheat.config.service_links import without_service_links
 from preheat.config.settings import VLLM_PREFIX, Settings, default_cache_dir, is_vllm
 from preheat.errors import StartupError
 
@@ -32,10 +33,11 @@ def load_settings(flags: Mapping[str, object], config_file: str | None = None) -
     """
     config_file = _chosen_file(config_file)
     values = _read_file(config_file)
-    _check_for_misspelt_variables(file_contents=repr(values))
+    environment = without_service_links(os.environ)
+    _check_for_misspelt_variables(environment, file_contents=repr(values))
     origins: dict[str, str] = {}
     for variable, key in _KEYS_BY_VARIABLE.items():
-        if text := os.environ.get(variable, "").strip():
+        if text := environment.get(variable, "").strip():
             values[key] = text.split(",") if key == "model" else text
             origins[key] = variable
     for key, value in flags.items():
@@ -122,13 +124,13 @@ def _resolve_if_it_exists(table: dict[str, Any], key: str, folder: Path) -> None
             table[key] = prefix + os.path.abspath(folder / path)
 
 
-def _check_for_misspelt_variables(file_contents: str) -> None:
+def _check_for_misspelt_variables(variables: Iterable[str], file_contents: str) -> None:
     """Refuses a variable whose name is close to a setting's, and warns of other unknown ones with our prefix.
 
-    Those are no error, since they may hold secrets or come from Kubernetes. One that the file mentions is in use.
+    Those are no error, since they may hold secrets. One that the file mentions is in use.
     """
     known_names = [variable.removeprefix(_PREFIX) for variable in _KEYS_BY_VARIABLE] + ["CONFIG"]
-    for variable in os.environ:
+    for variable in variables:
         name = variable.removeprefix(_PREFIX)
         is_in_use = name in known_names or variable in _CLIENT_VARIABLES or variable in file_contents
         if is_in_use or not variable.startswith(_PREFIX):
