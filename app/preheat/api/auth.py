@@ -1,7 +1,8 @@
 """Reads a request's key, and keeps strangers away from a server that has no tenants."""
 
 import ipaddress
-from collections.abc import Collection
+import re
+import shlex
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -9,6 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from preheat.api.errors import client_errors, error_response
 from preheat.errors import Forbidden, Unauthorized
+
+_PLAIN_ORIGIN = re.compile(r"file://|[a-z][a-z\d+.-]{0,40}://([\w.-]{1,253}|\[[\da-f:]+\])(:\d+)?", re.ASCII)
 
 
 def api_key(headers: Headers) -> str | None:
@@ -37,31 +40,37 @@ class LocalOnlyMiddleware:
     Any page can post to a loopback port, which shows in `Origin`, or use DNS rebinding, which shows in `Host`.
     """
 
-    def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed_origins: re.Pattern[str]) -> None:
         self._app = app
-        self._origins = origins
+        self._allowed_origins = allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        name = self._find_foreign_header(headers)
-        if name is None:
+        problems = self._problems(Headers(scope=scope))
+        if not problems:
             await self._app(scope, receive, send)
             return
-        message = (
-            f"{name} {headers[name][:200]!r} is not this machine, and the server has no tenants. "
-            "Start it with --allow-remote or --cors-origins, or configure tenants."
-        )
-        await error_response(Forbidden(message, code="remote_not_allowed"), client_errors(scope))(scope, receive, send)
+        error = Forbidden(" ".join(problems), code="remote_not_allowed")
+        await error_response(error, client_errors(scope))(scope, receive, send)
 
-    def _find_foreign_header(self, headers: Headers) -> str | None:
-        """Returns the name of a header that points away from this machine and from the allowed origins, if any."""
-        origin = headers.get("Origin")
-        if origin is not None and not ("*" in self._origins or origin in self._origins or _is_local_url(origin)):
-            return "Origin"
+    def _problems(self, headers: Headers) -> list[str]:
+        """Returns a complaint about each header that is foreign, with the option that would admit it."""
+        problems = []
         host = headers.get("Host")
         if host is not None and not _is_local_url(f"//{host}"):
-            return "Host"
-        return None
+            problems.append(
+                f"Host {host[:200]!r} is not this machine, and the server has no tenants. Configure tenants, or "
+                "start it with `--allow-remote`, which admits anyone who can reach it."
+            )
+        origin = headers.get("Origin")
+        if origin is not None and not (self._allowed_origins.fullmatch(origin) or _is_local_url(origin)):
+            problems.append(f"Origin {origin[:200]!r} is not this machine. {_advice_for_origin(origin)}")
+        return problems
+
+
+def _advice_for_origin(origin: str) -> str:
+    if _PLAIN_ORIGIN.fullmatch(origin):
+        return f"To admit that web page, start the server with `--cors-origins {shlex.quote(origin)}`."
+    return "Such a page has no name to list, so only `--cors-origins '*'` admits it, along with every other."
 
 
 def _is_local_url(url: str) -> bool:

@@ -1,5 +1,6 @@
 """Turns errors into responses. The status is the same on every route, and each protocol chooses the body."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from preheat import errors
+
+_UNDER_A_PREFIX = re.compile(r"(?!/v1/|/cache/)/.+/(v1|cache|health|metrics)(/|$)")
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ async def on_routing_error(request: Request, error: HTTPException) -> JSONRespon
     message = f"{error.detail}: {request.method} {path}."
     if error.status_code == 404 and path.startswith("/v1/v1/"):
         message += " An Anthropic client's base URL must not end in /v1."
+    elif error.status_code == 404 and _UNDER_A_PREFIX.match(path):
+        message += " preheat's routes have no prefix, so a proxy that adds one must remove it."
     elif error.status_code == 404 and not path.startswith("/v1/"):
         message += " An OpenAI client's base_url must end in /v1."
     problem = errors.NotFound(message) if error.status_code == 404 else errors.InvalidRequest(message)

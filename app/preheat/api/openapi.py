@@ -23,6 +23,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
         "Answers under /v1 have OpenAI's shapes, or Anthropic's under /v1/messages. docs/api.md describes the rest."
     )
     document = get_openapi(title=app.title, version=app.version, description=description, routes=app.routes)
+    document["servers"] = [{"url": "."}]  # the routes lie beside this document, under any prefix of a proxy
     schemes = {
         "key": {"type": "http", "scheme": "bearer"},
         "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},

@@ -10,6 +10,7 @@ import click
 import httpx
 
 from preheat.cli.terminal import visible
+from preheat.utils.urls import PERCENT_ENCODING_ADVICE, has_broken_password
 
 Json = dict[str, Any]
 
@@ -152,9 +153,15 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
 def _parse_url(text: str) -> httpx.URL:
     """Reads a server's address. It may lack its scheme, or be an SDK's base URL or the dashboard's address."""
     address = text.strip().rstrip("/").removesuffix("/v1")
+    if "://" not in address:
+        address = f"http://{address}"
+    if has_broken_password(address):
+        raise ValueError(f"{PERCENT_ENCODING_ADVICE}.")
     try:
-        url = httpx.URL(address if "://" in address else f"http://{address}")
+        url = httpx.URL(address)
     except httpx.InvalidURL as error:
+        if "@" in address:  # the error may quote a password
+            raise ValueError(f"write it like {_DEFAULT_URL}, and {PERCENT_ENCODING_ADVICE}.") from None
         raise ValueError(f"{error}. Write it like {_DEFAULT_URL}.") from error
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError(f"write it like {_DEFAULT_URL}.")

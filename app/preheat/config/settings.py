@@ -208,7 +208,9 @@ class Settings(_SettingsTable):
     allow_remote: bool = Field(
         False, description="Without tenants, also serve other machines, containers and web pages."
     )
-    cors_origins: Origins = Field([], description="The web pages that may call the server, separated by commas, or *.")
+    cors_origins: Origins = Field(
+        [], description="The web pages that may call the server, separated by commas. * is a wildcard."
+    )
     log_format: Annotated[LogFormat, one_of(LogFormat)] = Field(
         "plain", description="The format of the log, on standard error."
     )

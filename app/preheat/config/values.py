@@ -10,12 +10,17 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, get_args
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr, StringConstraints
 
+from preheat.config.origins import normalize_origin
 from preheat.utils.patterns import check_line_pattern
 from preheat.utils.units import format_duration, format_size, parse_duration, parse_size
+from preheat.utils.urls import PERCENT_ENCODING_ADVICE
+
+_VALKEY_SCHEMES = ("valkey://", "valkeys://", "redis://", "rediss://", "unix://")
+_VALKEY_TEXT_OPTIONS = ("username=", "password=", "client_name=", "ssl_")  # their values may hold an @
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,11 @@ def _check_valkey_url(secret: SecretStr) -> SecretStr | None:
     url = secret.get_secret_value()
     if url == "0":
         return None
-    if not _is_valkey_url(url):
-        raise ValueError("write it like valkey://host:6379, or with valkeys (TLS), redis, rediss or unix")
-    return secret
+    if _is_valkey_url(url):
+        return secret
+    if url.startswith(_VALKEY_SCHEMES) and ("@" in url or "#" in url):
+        raise ValueError(f"write it like valkey://user:password@host:6379, and {PERCENT_ENCODING_ADVICE}")
+    raise ValueError("write it like valkey://host:6379, or with valkeys (TLS), redis, rediss or unix")
 
 
 def _is_valkey_url(url: str) -> bool:
@@ -92,7 +99,7 @@ def _is_valkey_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
         address = parts.path if parts.scheme == "unix" else parts.hostname
-        if parts.port == 0 or not address:
+        if parts.port == 0 or not address or _has_broken_password(parts):
             return False
         parse_url(url)
     except ValueError:
@@ -100,14 +107,13 @@ def _is_valkey_url(url: str) -> bool:
     return True
 
 
-def _normalize_origin(text: str) -> str:
-    """Returns a CORS origin as a browser sends it: in lower case, and with no slash at its end."""
-    if text.strip() == "*":
-        return "*"
-    parts = urlsplit(text.strip().lower())
-    if not parts.scheme or not parts.netloc or parts.path not in ("", "/"):
-        raise ValueError(f"{text!r} is not an origin; write it like https://chat.example.com")
-    return f"{parts.scheme}://{parts.netloc}"
+def _has_broken_password(parts: SplitResult) -> bool:
+    """Says whether a part of the password has passed for the URL's path, query or fragment."""
+    is_socket_path = parts.scheme == "unix" and not parts.netloc.rpartition("@")[2]
+    if parts.fragment or ("@" in parts.path and not is_socket_path):
+        return True
+    options = parts.query.split("&")
+    return any("@" in option and not option.startswith(_VALKEY_TEXT_OPTIONS) for option in options)
 
 
 ONE_OR_MANY = _list_from_text(lambda text: [text])
@@ -126,7 +132,7 @@ Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(pat
 Secret = Annotated[SecretStr, AfterValidator(_resolve_secret)]
 ValkeyUrl = Annotated[Secret, BeforeValidator(str), AfterValidator(_check_valkey_url), ValueHelp("URL")]
 Origins = Annotated[
-    list[Annotated[str, AfterValidator(_normalize_origin)]],
+    list[Annotated[str, AfterValidator(normalize_origin)]],
     _list_from_text(lambda text: text.replace(",", " ").split()),
     ValueHelp("ORIGINS"),
 ]

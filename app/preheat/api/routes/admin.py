@@ -36,7 +36,7 @@ def admin_routes(gateway: Gateway, metrics: Metrics) -> APIRouter:
         return JSONResponse({"status": "ok"})
 
     router.get("/cache", summary="The dashboard", response_class=HTMLResponse)(dashboard)
-    router.get("/cache/", include_in_schema=False)(dashboard)  # a redirect would leave a proxy's prefix
+    router.get("/cache/", include_in_schema=False)(dashboard)  # so `DELETE /cache/$UNSET` gets 405, and purges nothing
 
     @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
     async def prometheus(request: Request) -> PlainTextResponse:

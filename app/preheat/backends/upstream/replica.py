@@ -16,11 +16,13 @@ from preheat.backends.relaying.connections import CONNECTION_ERRORS, KEEP_ALIVE_
 from preheat.backends.upstream.kinds import TRAITS, Traits, detect_kind
 from preheat.config import ModelSettings
 from preheat.errors import StartupError
+from preheat.utils.urls import has_broken_password
 
 logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_SECONDS = 5
 _HEALTH_CHECK_TIMEOUT_SECONDS = 5
+_URL_ADVICE = "An upstream's URL looks like http://host:port/v1, with no password, and its key goes in api_key."
 
 
 class Replica:
@@ -30,9 +32,12 @@ class Replica:
         try:
             parsed = URL(url)
         except ValueError as error:
+            if "@" in url:  # the error may quote a password
+                raise StartupError(_URL_ADVICE) from None
             raise StartupError(f"An upstream's URL is not valid: {error}.") from error
-        if parsed.scheme not in ("http", "https") or not parsed.host or parsed.user or parsed.password:
-            raise StartupError("An upstream's URL looks like http://host:port/v1, and its key goes in api_key.")
+        has_credentials = parsed.user or parsed.password or has_broken_password(url)
+        if parsed.scheme not in ("http", "https") or not parsed.host or has_credentials:
+            raise StartupError(_URL_ADVICE)
         self._base_url = parsed.with_path(parsed.path.rstrip("/").removesuffix("/chat/completions") or "/v1")
         self._base_query = parsed.raw_query_string
         self._host = parsed.host

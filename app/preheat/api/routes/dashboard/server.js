@@ -2,7 +2,7 @@
 "use strict";
 
 // The page is at /cache or /cache/, perhaps under a proxy's prefix.
-const CACHE_URL = location.origin + location.pathname.replace(/\/$/, "");
+const CACHE_URL = location.origin + location.pathname.replace(/\/+$/, "");
 const POLL_TIMEOUT_MS = 5000;
 
 // Its message can be shown as it is. `status` is null unless preheat itself refused the call.
