@@ -143,6 +143,21 @@ def test_a_generation_that_outlasts_the_drain_time_gets_an_error(start_server):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
+def test_requests_get_their_errors_after_the_drain_even_if_the_engine_is_stuck_in_a_step(start_server, faults):
+    with start_server("--drain-time", "0") as server, ThreadPoolExecutor() as threads:
+        unstreamed = threads.submit(post, server, **ENDLESS)
+        with open_stream(server, **ENDLESS) as response:
+            wait_until(lambda: server.stats()["requests"] == 2)
+            with engine_paused(faults) as wait_for_paused_step:
+                wait_for_paused_step()
+                server.process.terminate()
+                assert "shutting down" in payloads(response.iter_lines())[-1]["error"]["message"]
+                assert "shutting down" in unstreamed.result().json()["error"]["message"]
+        assert (unstreamed.result().status_code, server.process.wait(60)) == (503, 0)
+        assert "Traceback" not in server.log
+
+
 def test_a_relayed_request_that_outlasts_the_drain_time_gets_an_error():
     upstream_may_finish = threading.Event()
     with Upstream() as upstream, Server(upstream.url, "--drain-time", "0") as server, ThreadPoolExecutor() as threads:

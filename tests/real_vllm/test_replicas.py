@@ -1,6 +1,7 @@
 """Tests two replicas of a dense model on real vLLMs over one Valkey: their APIs, their cache, and then their deaths."""
 
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,7 +39,7 @@ from tests.support.chat import (
     words,
 )
 from tests.support.commands import run_client
-from tests.support.managed import LOGPROBS, assert_same_logprobs, details, is_running
+from tests.support.managed import LOGPROBS, assert_same_logprobs, details, is_running, signal_every_process
 from tests.support.server import START_SECONDS, bearer, wait_until
 from tests.support.stores import Valkey
 
@@ -310,6 +311,25 @@ def test_a_damaged_chunk_is_computed_again(aftermath):
     assert cached(answer) < whole_blocks(prompt_tokens(answer))
     assert_same_reply(answer, aftermath.cold)
     assert aftermath.restarted.stats()["tiers"]["disk"]["faults"]["damaged"] > 0
+
+
+def test_sigterm_to_every_process_ends_a_stream_properly_with_no_restart(aftermath):
+    """Before Python 3.12.9, `multiprocessing` unblocks the signal in vLLM, which then fails its requests."""
+    server = aftermath.first
+    traces = Traces(server)
+    log_before = server.log
+    with open_stream(server, max_tokens=100, ignore_eos=True) as response:
+        lines = response.iter_lines()
+        next(lines)
+        signal_every_process(server, signal.SIGTERM)
+        *_, before_last, last = payloads(lines)
+    if last == "[DONE]":
+        assert before_last["choices"][0]["finish_reason"] == "length"
+    else:
+        assert last["error"]["code"] == "engine_lost"
+    assert server.process.wait(60) == 0
+    assert "Starting vLLM" not in server.log.removeprefix(log_before)
+    traces.wait_until_gone()
 
 
 def test_sigterm_leaves_no_process_and_no_shared_memory(aftermath):

@@ -7,7 +7,8 @@ lose    the next step finds its GPU destroyed
 bug     the next step raises, and removes the file
 garble  decoding the next token raises, and removes the file
 
-The server keeps the number of requests that have reached the engine in the file `submitted`.
+After a drain, it waits only a second for the requests that are left. The server keeps the number of requests that have
+reached the engine in the file `submitted`.
 """
 
 import os
@@ -15,6 +16,7 @@ import time
 from itertools import count
 from pathlib import Path
 
+from preheat.api import server
 from preheat.backends.embedded.runner import PendingOutput, Runner
 from preheat.backends.embedded.worker import Worker
 from preheat.cache.tiers import disk
@@ -75,4 +77,5 @@ if __name__ == "__main__":
     Runner.submit = faulty_submit_step
     disk.load = faulty_load_snapshot
     Detokenizer.push = faulty_push_token
+    server._GRACE_SECONDS = 1
     main()

@@ -27,6 +27,13 @@ def details(server):
     return next(iter(server.stats()["models"].values()))
 
 
+def signal_every_process(server, number):
+    """Sends a signal to preheat and to all that it has started, as systemd does by default."""
+    preheat = psutil.Process(server.process.pid)
+    for process in [preheat, *preheat.children(recursive=True)]:
+        process.send_signal(number)
+
+
 def is_running(process):
     """Says whether a process is alive. An orphan that has ended may never be reaped, in a container."""
     try:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from preheat.api.access_log import stats_of
 from preheat.api.errors import ErrorFormat, error_code, fail_request
 from preheat.api.translator import Json
-from preheat.errors import RequestError
+from preheat.errors import RequestError, Unavailable
 from preheat.utils.safe_json import dump_large_json
 
 KEEP_ALIVE_SECONDS = 3.0
@@ -87,6 +87,8 @@ class Delivery(Response):
         super().__init__()
         self._answer = answer
         self._is_streamed = is_streamed
+        self._events: EventStream | None = None
+        self._is_sending_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def deliver() -> None:
@@ -98,9 +100,16 @@ class Delivery(Response):
                 pass
             delivery.cancel()
 
-        async with asyncio.TaskGroup() as tasks:
-            delivery = tasks.create_task(deliver())
-            watcher = tasks.create_task(watch_for_hang_up())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                delivery = tasks.create_task(deliver())
+                watcher = tasks.create_task(watch_for_hang_up())
+        except asyncio.CancelledError:  # uvicorn does that to a request whose engine has not let go after the drain
+            error = Unavailable("The server is shutting down.")
+            if self._events and self._events.has_started:
+                await self._events.write(self._error_ending(scope, error), is_last=True)
+            elif not self._is_sending_whole:
+                await fail_request(scope, error, self._answer.errors)(scope, receive, send)
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         response: Response | None
@@ -112,24 +121,29 @@ class Delivery(Response):
         except RequestError as error:
             response = fail_request(scope, error, self._answer.errors)
         if response is not None:
+            self._is_sending_whole = True
             await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, send: Send) -> Response | None:
         """Sends the stream, or returns the response that replaces it. It raises only while nothing has been sent."""
-        stream = EventStream(send, self._answer.keep_alive)
+        stream = self._events = EventStream(send, self._answer.keep_alive)
         try:
             ending = await self._answer.stream(stream)
         except RequestError as error:
             if not stream.has_started:
                 raise
-            stats_of(scope).error = error_code(error)
-            ending = encode_events(self._answer.error_events(error))
+            ending = self._error_ending(scope, error)
         finally:
             stream.stop_keep_alives()
         if isinstance(ending, Response):
             return ending
         await stream.write(ending, is_last=True)
         return None
+
+    def _error_ending(self, scope: Scope, error: RequestError) -> bytes:
+        """Notes the error for the request's log line, and returns the events that close the stream with it."""
+        stats_of(scope).error = error_code(error)
+        return encode_events(self._answer.error_events(error))
 
 
 def long_json(payload: object) -> Response:

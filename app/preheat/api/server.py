@@ -127,6 +127,8 @@ class _Server(uvicorn.Server):
         seconds = self._gateway.settings.drain_time
         if self.server_state.tasks:
             logger.info("Stopping: %d requests get %g s to finish", len(self.server_state.tasks), seconds)
+        for backend in self._gateway.backends.values():
+            backend.begin_drain()
         drain = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([drain], timeout=seconds)
         await self._gateway.close()

@@ -118,6 +118,9 @@ class Backend(ABC):
     def reload(self, model: ModelSettings) -> None:  # noqa: B027
         """Takes up changed keys."""
 
+    def begin_drain(self) -> None:  # noqa: B027
+        """Notes that the server takes no more requests, and will close the backend once the rest have finished."""
+
     @abstractmethod
     async def close(self) -> None:
         """Fails the requests that are left, saves what is unsaved, and stops. It may be called again."""

@@ -160,6 +160,9 @@ class LlamaBackend(TokenBackend):
         self._adapter_misses.forget(tenant)
         await asyncio.to_thread(self._server.staging.drop_spare)
 
+    def begin_drain(self) -> None:
+        self._server.is_draining = True
+
     async def close(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())

@@ -78,6 +78,9 @@ class LlamaPoolingBackend(PoolingBackend):
         if self._last_scope and tenant in (None, self._last_scope.tenant):
             self._last_scope = None
 
+    def begin_drain(self) -> None:
+        self._server.is_draining = True
+
     async def close(self) -> None:
         await self._server.close()
 

@@ -1,11 +1,12 @@
 """Starts and kills an engine's process, and makes sure that it leaves nothing behind."""
 
+import signal
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -60,14 +61,15 @@ class EngineProcess:
         """Starts the process, in place of any that is running."""
         self.kill()
         try:
-            self._child = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=environment,
-                start_new_session=True,
-            )
+            with _stop_signals_blocked():
+                self._child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=environment,
+                    start_new_session=True,
+                )
         except OSError as error:
             raise StartupError(f"Cannot run {command[0]}: {error.strerror}.") from error
         self._tell_watcher(self._child.pid)
@@ -130,3 +132,17 @@ class EngineProcess:
         if self._watcher.stdin:
             with suppress(OSError):
                 self._watcher.stdin.write(line.encode())
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Blocks the signals that are meant for preheat, in this thread and for good in a child that it starts.
+
+    systemd sends them to every process of a service, but the engine must outlive the drain and the saving of its state.
+    Ignoring them would not do, since an engine installs handlers of its own.
+    """
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

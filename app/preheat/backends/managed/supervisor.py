@@ -1,11 +1,14 @@
 """Runs one engine: starts it, notices when it has crashed or hung, and restarts it."""
 
 import asyncio
+import errno
 import logging
+import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from preheat.backends.managed.process import EngineProcess
@@ -20,6 +23,7 @@ _TICK_SECONDS = 0.1
 _POLL_SECONDS = 0.02
 _HEALTH_CHECK_SECONDS = 2  # both the time between checks and the time-out of one
 _MAX_FAILED_HEALTH_CHECKS = 8  # in a row
+_MAX_REFUSED_CONNECTIONS = 3  # in a row, since macOS also refuses one while the socket's backlog is full
 _FIRST_RETRY_SECONDS = 1.0
 _MAX_RETRY_SECONDS = 30
 
@@ -36,12 +40,15 @@ class Supervisor(ABC):
     name: str
     """Messages call the engine by this name."""
 
-    def __init__(self, process: EngineProcess, model: object) -> None:
+    def __init__(self, process: EngineProcess, socket_path: Path, model: object) -> None:
         """`model` is only named in messages."""
         self.unavailable_reason: str | None = f"{self.name} is starting."
         """The reason why no request can be served now, or None while the server is up."""
         self.restarts = 0
+        self.is_draining = False
+        """True once preheat is stopping. An engine that fails is then ended without delay, and is not restarted."""
         self._process = process
+        self._socket = socket_path
         self._model_name = str(model)
         self._watchers: list[asyncio.Task[None]] = []
 
@@ -83,12 +90,13 @@ class Supervisor(ABC):
 
         A busy engine still answers `/health`, which its computing plays no part in. A starved one uses some CPU.
         """
+        await self._end_if_not_listening()
         pid = self.pid
         cpu_seconds = self._process.cpu_seconds
         for _ in range(probes):
             if await self._answers_within("/health", _HEALTH_CHECK_SECONDS):
                 return
-        if self.pid == pid and self._process.cpu_seconds == cpu_seconds:
+        if pid and self.pid == pid and self._process.cpu_seconds == cpu_seconds:
             self.abort(f"has done nothing for {probes * _HEALTH_CHECK_SECONDS} s")
 
     def abort(self, fault: str) -> None:
@@ -136,8 +144,14 @@ class Supervisor(ABC):
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             await self._tidy()
+            if self.is_draining:
+                await self._end_if_not_listening()
             if self._process.pid:
                 on_tick()
+            elif self.is_draining:
+                logger.warning("%s has ended before the drain has, so its requests fail", self.name)
+                self.stop_supervising()
+                return
             else:
                 await self._restart(set_up, is_in_use)
 
@@ -176,6 +190,16 @@ class Supervisor(ABC):
             if await self._is_stuck(STUCK_SECONDS) and self.pid == pid:
                 self.abort(f"has finished no batch for {time.monotonic() - began:.0f} s")
 
+    async def _end_if_not_listening(self) -> None:
+        """Ends a process that has closed its socket. One that a signal has told to stop leaves its requests hanging."""
+        pid = self.pid
+        for _ in range(_MAX_REFUSED_CONNECTIONS):
+            if not _refuses_connections(self._socket):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        if pid and self.pid == pid:
+            self.abort("has closed its socket")
+
     async def _answers_within(self, path: str, seconds: float) -> bool:
         """Says whether a GET of the path ends in time. An error counts as an answer too."""
         try:
@@ -185,3 +209,10 @@ class Supervisor(ABC):
         except TimeoutError:
             return False
         return True
+
+
+def _refuses_connections(socket_path: Path) -> bool:
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        return connection.connect_ex(str(socket_path)) in (errno.ECONNREFUSED, errno.ENOENT)
+    return False

@@ -150,6 +150,9 @@ class VllmBackend(RelayingBackend):
         if text := self._launcher.files.text:
             text.token_memory.forget(tenant)
 
+    def begin_drain(self) -> None:
+        self._server.is_draining = True
+
     async def close(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())
@@ -185,7 +188,7 @@ class VllmBackend(RelayingBackend):
         self._engine.primer.expire(self.cache.prefixes.max_age)
         if self._engine.chunks.is_linked:
             self._last_linked = time.monotonic()
-        elif time.monotonic() - self._last_linked > _UNLINKED_SECONDS:
+        elif self._server.is_draining or time.monotonic() - self._last_linked > _UNLINKED_SECONDS:
             self._server.abort("has lost its link to the cache")
 
     def _is_in_use(self) -> bool:

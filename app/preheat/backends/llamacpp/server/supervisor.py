@@ -26,9 +26,9 @@ class LlamaServer(Supervisor):
         self.program = program
         self.model = model
         self.staging = Staging()
-        self._socket = self.staging.folders[0] / "llama.sock"
-        self.client = LlamaClient(self._socket)
-        super().__init__(EngineProcess(self.staging.folders, [glob.escape(str(self._socket))]), model)
+        socket_path = self.staging.folders[0] / "llama.sock"
+        self.client = LlamaClient(socket_path)
+        super().__init__(EngineProcess(self.staging.folders, [glob.escape(str(socket_path))]), socket_path, model)
 
     async def launch(self, flags: Sequence[str]) -> Mapping[str, Any]:
         """Replaces any running process, and returns the new one's `/props` once it has loaded the model."""

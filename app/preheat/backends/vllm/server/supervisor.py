@@ -45,11 +45,11 @@ class VllmServer(Supervisor):
         self._program = program
         self._socket_folder = self.folder / "sockets"
         self._socket_folder.mkdir()
-        self._socket = self._socket_folder / "http"
-        self.client = VllmClient(self._socket)
+        socket_path = self._socket_folder / "http"
+        self.client = VllmClient(socket_path)
         self._output = OutputReader()
         files = [f"{glob.escape(str(self._socket_folder))}/*", f"{SHARED_MEMORY}/vllm_offload_{self.engine_id}*"]
-        super().__init__(EngineProcess([self.folder], files, self._output.read_line), model_name)
+        super().__init__(EngineProcess([self.folder], files, self._output.read_line), socket_path, model_name)
 
     async def launch(self, weights: Path, flags: Sequence[str], module_folder: Path) -> int:
         """Replaces any running process, and returns the model's context once the new one has loaded it."""
