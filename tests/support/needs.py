@@ -1,6 +1,7 @@
 """Decides what becomes of a test when this machine lacks something that the test needs."""
 
 import os
+import shutil
 
 import pytest
 
@@ -13,3 +14,8 @@ def missing(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def program(name, source):
+    """Returns the path of a program on PATH. `source` says where a user who lacks it can get it."""
+    return shutil.which(name) or missing(f"{name} is not on PATH; {source}")

@@ -47,7 +47,7 @@ class Server:
         launcher = command or [sys.executable, *map(str, program)]
         command_line = [*launcher, "serve", "--port", "0", *map(str, arguments)]
         self.cache_dir = Path(self._folder.name, "cache")  # a --cache-dir among the arguments overrides this
-        env = clean_environment(PREHEAT_CACHE_DIR=str(self.cache_dir), **env or {})
+        env = clean_environment(**{"PREHEAT_CACHE_DIR": str(self.cache_dir)} | (env or {}))
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command_line, stdout=log, stderr=log, env=env)
         try:
