@@ -2,6 +2,7 @@
 
 import io
 import json
+import random
 import socket
 import sys
 import time
@@ -37,7 +38,7 @@ class HarmfulTenant:
         self._spell_seconds = seconds / SPELLS
         self._open_sockets = ExitStack()
         self._references = {server: references_to_a_stored_item(server, KEY)(9000) for server in servers}
-        self._audio = _silence()
+        self._audio = _long_audio()
         self._actions: list[Callable[[Server], None]] = [
             self._leave_a_stream_unread,
             self._send_nothing,
@@ -103,10 +104,11 @@ class HarmfulTenant:
         self._post(server, "/v1/audio/transcriptions", [200], data={"model": SPEECH_MODEL}, files={"file": self._audio})
 
 
-def _silence() -> bytes:
-    """Returns a long WAV file that is just under the limit on a body."""
+def _long_audio() -> bytes:
+    """Returns a long WAV file that is just under the limit on a body. Silence would reach no model, so it pulses."""
+    one_second = (bytes(_AUDIO_RATE // 2) + random.Random(0).randbytes(_AUDIO_RATE // 2)) * 2
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
         file.setparams((1, 2, _AUDIO_RATE, 0, "NONE", ""))
-        file.writeframes(bytes(2 * _AUDIO_RATE * 60 * _AUDIO_MINUTES))
+        file.writeframes(one_second * 60 * _AUDIO_MINUTES)
     return content.getvalue()

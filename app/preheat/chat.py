@@ -180,6 +180,8 @@ class Speech:
     language: str | None = None
     hint: str = ""
     """The model takes this text for what was said just before the audio."""
+    wants_times: bool = False
+    """If this is True, a model that can time its own segments is asked to."""
 
 
 Prompt = Conversation | Speech | str | tuple[int, ...]

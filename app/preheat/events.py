@@ -132,6 +132,30 @@ class ArgumentsDelta:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """This is one timed stretch of a transcript. Its times are seconds from the start of the recording."""
+
+    start: float
+    end: float
+    text: str
+    tokens: Sequence[int]
+    mean_logprob: float
+    window_start: float
+    """The window of audio in which the model heard it starts here."""
+    no_speech_probability: float
+    """This is the model's own estimate that the window holds no speech, or 0 if it makes none."""
+
+
+@dataclass(frozen=True)
+class TimedTranscript:
+    """Holds what a speech model has learned of a recording, besides its text. The duration is in seconds."""
+
+    language: str
+    duration: float
+    segments: Sequence[Segment]
+
+
+@dataclass(frozen=True)
 class ChoiceEnded:
     """This is the last event of one choice."""
 
@@ -148,6 +172,8 @@ class Finished:
     prompt: PromptUsage
     completion_tokens: int
     reasoning_tokens: int
+    transcript: TimedTranscript | None = None
+    """Only a speech model gives this."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,10 @@ async def read_json(request: Request, limit: int) -> dict[str, Any]:
 
 
 async def read_form(request: Request, limit: int) -> dict[str, Any]:
-    """Returns the fields of a multipart form, with each file as its bytes. An empty field counts as left out."""
+    """Returns the fields of a multipart form, with each file as its bytes. An empty field counts as left out.
+
+    A field whose name ends in `[]` may be repeated, and gives a list.
+    """
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InvalidRequest("Send a multipart form; with curl, write -F file=@speech.mp3.", param="file")
     body = await _read_bytes(request, limit)
@@ -46,11 +49,14 @@ async def read_form(request: Request, limit: int) -> dict[str, Any]:
     except (MultiPartException, ValueError) as error:
         raise InvalidRequest(f"The form cannot be read: {error}", param="file") from None
     fields: dict[str, Any] = {}
-    for name, value in form.items():
-        if isinstance(value, UploadFile):
-            fields[name] = value.file.read()
-        elif value:
-            fields[name] = value
+    for name, value in form.multi_items():
+        content = value.file.read() if isinstance(value, UploadFile) else value
+        if content == "":
+            continue
+        if name.endswith("[]"):
+            fields.setdefault(name, []).append(content)
+        else:
+            fields[name] = content
     return fields
 
 

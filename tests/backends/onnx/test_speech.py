@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -9,13 +10,17 @@ import av
 import numpy as np
 import openai
 import pytest
-from openai.types.audio import Transcription, TranscriptionStreamEvent
+from openai.types.audio import Transcription, TranscriptionStreamEvent, TranscriptionVerbose
 
-from preheat.backends.onnx.audio import read_audio, split_into_windows
+from preheat.api.openai import subtitles
+from preheat.backends.onnx.audio import read_audio
 from preheat.backends.onnx.files import find_export
+from preheat.backends.onnx.timestamps import Timestamps
+from preheat.backends.onnx.voice_activity import cut_to_fit, find_windows
 from preheat.cache.snapshot import snapshot_generated
 from preheat.cache.snapshot.folder import inspect
 from preheat.errors import InvalidRequest, StartupError
+from preheat.events import Segment
 from tests.support.chat import fresh_key, payloads, post, refusal, sdk, strictly
 from tests.support.models import EXPORTS
 from tests.support.needs import missing
@@ -28,7 +33,10 @@ SAMPLES = read_audio(SPEECH, SAMPLE_RATE)
 WHISPER_TINY = "Xenova/whisper-tiny"
 MOONSHINE_TINY = "onnx-community/moonshine-tiny-ONNX"
 ROUTE = "/v1/audio/transcriptions"
+GRANULARITIES = "timestamp_granularities[]"
 CROSS_ATTENTION_TYPE_TAG = 2
+SPOKEN_SECONDS = 3.5
+"""The sentence in `SPEECH` starts at once, and ends after so long."""
 
 
 def audio_file(samples, container="flac", codec="flac", rate=SAMPLE_RATE, layout="mono"):
@@ -48,6 +56,33 @@ def transcribe(server, model, key="key", file=SPEECH, **fields):
     """Returns the transcript, and the tier that had the audio's KV, which is "none" if the encoder ran."""
     raw = sdk(server, key).audio.transcriptions.with_raw_response.create(model=model, file=("audio", file), **fields)
     return strictly(Transcription, json.loads(raw.content)).text, raw.headers["x-preheat-cache-tier"]
+
+
+def transcribe_verbosely(server, model, samples, **fields):
+    """Returns the `verbose_json` of the samples, which must fit the SDK's type exactly."""
+    create = sdk(server).audio.transcriptions.with_raw_response.create
+    raw = create(model=model, file=("audio", audio_file(samples)), response_format="verbose_json", **fields)
+    return strictly(TranscriptionVerbose, json.loads(raw.content))
+
+
+def noise(seconds, decibels, slope=0):
+    """Returns noise of this loudness, against full scale. A slope of 0 is white, 0.5 pink and 1 brown."""
+    length = int(seconds * SAMPLE_RATE)
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=length))
+    samples = np.fft.irfft(spectrum / np.maximum(np.fft.rfftfreq(length, 1 / SAMPLE_RATE), 20) ** slope)
+    return (samples / samples.std() * 10 ** (decibels / 20)).astype(np.float32)
+
+
+def silence(seconds):
+    return np.zeros(int(seconds * SAMPLE_RATE), np.float32)
+
+
+def spoken_at(starts, background):
+    """Returns the background, with the sentence added at each of these seconds."""
+    samples = background.copy()
+    for start in starts:
+        samples[int(start * SAMPLE_RATE) :][: len(SAMPLES)] += SAMPLES
+    return samples
 
 
 def encoder_runs(server, model):
@@ -103,6 +138,67 @@ def test_pretrained_moonshine_transcribes_each_window_of_a_long_recording(pretra
     assert transcribe(pretrained_server, MOONSHINE_TINY, file=file) == (cold_text, "ram")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [WHISPER_TINY, MOONSHINE_TINY])
+def test_pretrained_models_time_each_sentence_of_a_long_recording_and_add_no_words(pretrained_server, model):
+    starts = [5, 48, 53]
+    answer = transcribe_verbosely(pretrained_server, model, spoken_at(starts, noise(117, -55, slope=0.5)))
+    assert (answer.language, answer.duration) == ("en", 117)
+    assert answer.text == " ".join(segment.text for segment in answer.segments)
+    for segment, start in zip(answer.segments, starts, strict=True):
+        assert re.fullmatch(r"[\w' ]+ cold today,? and we are going home\.?", segment.text)
+        assert (segment.start, segment.end) == pytest.approx((start, start + SPOKEN_SECONDS), abs=1)
+        assert -1 < segment.avg_logprob < 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [WHISPER_TINY, MOONSHINE_TINY])
+def test_pretrained_models_hear_a_quiet_sentence_and_nothing_in_the_minute_after_it(pretrained_server, model):
+    file = audio_file(spoken_at([0], silence(64)) / 100)
+    text, _ = transcribe(pretrained_server, model, file=file)
+    assert re.fullmatch(r"[\w' ]+ cold today,? and we are going home\.?", text)
+
+
+@pytest.mark.parametrize("model", ["whisper", "moonshine"])
+@pytest.mark.parametrize("samples", [silence(3), noise(3, -60)], ids=["zeros", "noise"])
+def test_silence_gives_no_words_in_any_format(server, model, samples):
+    create = sdk(server).audio.transcriptions.create
+    fields = {"model": model, "file": ("a.flac", audio_file(samples))}
+    assert create(**fields).text == ""
+    assert [create(response_format=name, **fields) for name in ("text", "srt", "vtt")] == ["\n", "", "WEBVTT\n\n"]
+    assert [event.text for event in create(stream=True, **fields) if event.type == "transcript.text.done"] == [""]
+    verbose = transcribe_verbosely(server, model, samples)
+    assert (verbose.text, verbose.segments, verbose.duration) == ("", [], 3)
+
+
+def test_subtitles_have_the_segments_of_verbose_json(server):
+    samples = spoken_at([2, 70], silence(80))
+    verbose = transcribe_verbosely(server, "whisper", samples, language="de", timestamp_granularities=["segment"])
+    first, second = verbose.segments
+    assert (verbose.language, first.start, second.start) == ("de", 1.75, 69.75)
+
+    create = sdk(server).audio.transcriptions.create
+    fields = {"model": "whisper", "file": ("a.flac", audio_file(samples)), "language": "de"}
+    assert create(response_format="srt", **fields) == (
+        f"1\n00:00:01,750 --> 00:00:05,650\n{first.text}\n\n2\n00:01:09,750 --> 00:01:13,650\n{second.text}\n\n"
+    )
+    assert create(response_format="vtt", **fields).startswith(f"WEBVTT\n\n00:00:01.750 --> 00:00:05.650\n{first.text}")
+
+
+def test_a_segments_text_cannot_break_its_cue():
+    segments = [Segment(59.9996, 3601.5, "a <b>\n\n--> c", (), 0, 0, 0)]
+    assert subtitles.srt(segments) == "1\n00:01:00,000 --> 01:00:01,500\na <b> → c\n\n"
+    assert subtitles.vtt(segments) == "WEBVTT\n\n00:01:00.000 --> 01:00:01.500\na &lt;b&gt; --&gt; c\n\n"
+
+
+def test_a_model_without_timestamps_gives_short_segments_of_unbroken_speech(server):
+    unbroken = np.tile(SAMPLES[: int(SPOKEN_SECONDS * SAMPLE_RATE)], 10)
+    segments = transcribe_verbosely(server, "moonshine", unbroken).segments
+    assert [segment.start for segment in segments] == [0] + [segment.end for segment in segments[:-1]]
+    assert segments[-1].end == 10 * SPOKEN_SECONDS
+    assert max(segment.end - segment.start for segment in segments) <= 10
+
+
 def test_concurrent_requests_run_the_encoder_once_and_other_audio_runs_it_again(server):
     key = fresh_key()
     runs_before = encoder_runs(server, "whisper")
@@ -155,7 +251,10 @@ def test_plain_text_in_a_regional_language_and_a_stream_give_the_same_transcript
         ({"file": ("a.mp3", b"not audio")}, "file"),
         ({"file": ("a.wav", b"")}, "file"),
         ({"language": "xx"}, "language"),
-        ({"response_format": "srt"}, "response_format"),
+        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "srt", "stream": True}, "stream"),
+        ({"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}, GRANULARITIES),
+        ({"timestamp_granularities": ["segment"]}, GRANULARITIES),
         ({"temperature": 9}, "temperature"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -223,12 +322,57 @@ def test_audio_that_is_too_short_or_too_long_is_refused():
     assert refusal_code(audio_file(long_silence)) == "audio_too_long"
 
 
-def test_a_long_recording_is_cut_at_its_pauses():
+def test_a_long_utterance_is_cut_in_its_longest_gaps():
     samples = np.ones(70_000, np.float32)
+    samples[26_000:26_100] = 0
     samples[27_000:27_200] = 0
     samples[55_500:55_700] = 0
-    windows = split_into_windows(samples, sample_rate=1000, window_seconds=30)
-    assert [len(window) for window in windows] == [27_050, 28_450, 14_400]
+    parts = cut_to_fit(samples, slice(0, 70_000), sample_rate=1000, window_samples=30_000)
+    assert list(parts) == [slice(0, 27_100), slice(27_100, 55_600), slice(55_600, 70_000)]
+
+
+def window_times(samples, max_pause_seconds=0):
+    windows = find_windows(samples, SAMPLE_RATE, 30, max_pause_seconds)
+    return [(window.start / SAMPLE_RATE, window.stop / SAMPLE_RATE) for window in windows]
+
+
+def test_steady_sounds_and_clicks_are_not_speech():
+    hum = np.sin(np.arange(5 * SAMPLE_RATE, dtype=np.float32) * (2 * np.pi * 240 / SAMPLE_RATE)) / 100
+    click = np.ones(16, np.float32)
+    sounds = [silence(2), noise(30, -70), noise(30, -40, 0.5), hum, silence(2), click, silence(2), noise(30, -20, 1)]
+    assert window_times(np.concatenate(sounds)) == []
+
+
+@pytest.mark.parametrize(("gain", "background"), [(0.001, silence(12)), (1, noise(12, -22))], ids=["faint", "in noise"])
+def test_speech_is_found_however_faint_or_noisy(gain, background):
+    [times] = window_times(spoken_at([4], background) * gain)
+    assert times == pytest.approx((4, 4 + SPOKEN_SECONDS), abs=0.3)
+
+
+def test_utterances_share_a_window_while_it_has_room_and_their_pauses_are_short():
+    samples = spoken_at([*range(0, 35, 5), 40], silence(50))
+    np.testing.assert_allclose(window_times(samples, 2.5), [(0, 28.5), (30, 33.5), (40, 43.5)], atol=0.3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_constrained_timestamps_give_ordered_segments_within_the_window(seed):
+    timestamps = Timestamps(first_token=20, end_token=10)
+    random = np.random.default_rng(seed)
+    tokens = []
+    for _ in range(40):
+        logits = random.normal(size=1521).astype(np.float32)
+        logits[:10] += 5
+        logits[11:20] += 10  # special tokens, which must never be chosen
+        timestamps.constrain(logits, tokens, window_seconds=8)
+        tokens.append(int(logits.argmax()))
+        if tokens[-1] == timestamps.end_token:
+            break
+    segments = list(timestamps.segments(tokens, window_seconds=8))
+    times = [time for segment in segments for time in (segment.start, segment.end)]
+    assert times == sorted(times)
+    assert 0 <= times[0] <= 1
+    assert times[-1] <= 8
+    assert all(token <= timestamps.end_token for segment in segments for token in tokens[segment.positions])
 
 
 def test_one_tenants_long_files_do_not_hold_up_another_tenants_clip(server):

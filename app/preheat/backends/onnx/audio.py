@@ -1,4 +1,4 @@
-"""This module turns an audio file into what a speech model's encoder takes: windows of samples, or a spectrogram."""
+"""This module turns an audio file into what a speech model's encoder takes: samples, or a spectrogram."""
 
 import io
 from collections.abc import Iterator
@@ -19,10 +19,6 @@ _FFMPEG_OPTIONS = {
     "format_whitelist": "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,caf,amr,mpeg",
     "protocol_whitelist": "none",
 }
-
-_PAUSE_SEARCH_SECONDS = 5  # a window is cut within this time of its greatest length
-_BLOCK_SECONDS = 0.1  # loudness is measured in blocks of this length
-_SILENT_MEAN_SQUARE = 1e-6  # this is 60 dB under full scale
 
 _MIN_POWER = 1e-10
 _DYNAMIC_RANGE_DECADES = 8
@@ -66,40 +62,6 @@ def _audio_frames(container: av.container.InputContainer) -> Iterator[av.AudioFr
     """Yields the decoded frames of the file's first audio stream."""
     for packet in container.demux(audio=0):
         yield from packet.decode()
-
-
-def split_into_windows(samples: Floats, sample_rate: int, window_seconds: int) -> list[Floats]:
-    """Splits a recording into windows of at most `window_seconds`, each cut at the quietest moment near its end.
-
-    The rest of that pause is left out, since Moonshine transcribes nothing of a window that starts with a long silence.
-    """
-    window_samples = window_seconds * sample_rate
-    block_samples = int(_BLOCK_SECONDS * sample_rate)
-    search_start = (window_seconds - _PAUSE_SEARCH_SECONDS) * sample_rate
-    windows = []
-    while len(samples) > window_samples:
-        blocks = samples[search_start : window_samples - block_samples].reshape(-1, block_samples)
-        quietest_block = int(np.square(blocks).sum(axis=1).argmin())
-        pause_start = search_start + quietest_block * block_samples
-        windows.append(samples[: pause_start + block_samples // 2])
-        last_block_start = _last_block_of_pause(samples, pause_start, block_samples)
-        samples = samples[last_block_start + block_samples // 2 :]
-    windows.append(samples)
-    return windows
-
-
-def _last_block_of_pause(samples: Floats, block_start: int, block_samples: int) -> int:
-    """Steps over the silent blocks that follow the one at `block_start`, and returns where the last of them starts.
-
-    It stops two blocks before the recording's end, so that the final window is never too short for an encoder.
-    """
-    while block_start + 3 * block_samples < len(samples):
-        next_start = block_start + block_samples
-        next_block = samples[next_start : next_start + block_samples]
-        if np.square(next_block).sum() > _SILENT_MEAN_SQUARE * block_samples:
-            break
-        block_start = next_start
-    return block_start
 
 
 def log_mel_spectrogram(

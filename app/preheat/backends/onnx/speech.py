@@ -1,30 +1,47 @@
 """This module transcribes audio with an encoder-decoder export, and caches the audio's cross-attention KV."""
 
 import asyncio
-from collections import Counter
+from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 from blake3 import blake3
 
 from preheat.backends.base import Capabilities, GeneratingBackend
-from preheat.backends.onnx.audio import read_audio, split_into_windows
+from preheat.backends.onnx.audio import read_audio
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Array, DecodeSession, open_session, row_layout, runtime_errors
 from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
-from preheat.backends.onnx.speech_models import read_speech_model
+from preheat.backends.onnx.speech_models import read_speech_model, token_logprob
+from preheat.backends.onnx.timestamps import TimedText, Timestamps
+from preheat.backends.onnx.transcript import Transcript
+from preheat.backends.onnx.voice_activity import find_windows
 from preheat.cache import Cache, EncoderConnector, Retention, WriteContext, WriteOptions
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
-from preheat.events import ChatEvent, ChoiceEnded, Explanation, Finished, PromptUsage, Started, TextDelta
+from preheat.events import (
+    ChatEvent,
+    ChoiceEnded,
+    Explanation,
+    Finished,
+    PromptUsage,
+    Segment,
+    Started,
+    TextDelta,
+    TimedTranscript,
+)
 from preheat.frontend.sampling import Sampler
 from preheat.frontend.text_model import read_text_model
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from preheat.kv_layout import CROSS_ATTENTION, PAGE_SIZE, RowLayout
 
 _MAX_RUNNING_PER_TENANT = 2
+_MIN_DETECTION_SECONDS = 3  # a shorter window says too little of its language, and keeps that of the one before
+_MIN_RESUMED_SECONDS = 1
+_MAX_SEGMENT_SECONDS = 10  # for a model that cannot time its own, and whose segments are therefore its windows
 
 
 @dataclass
@@ -87,7 +104,7 @@ class SpeechBackend(GeneratingBackend):
     async def generate(
         self, request: GenerationRequest, scope: CacheScope, may_block: bool
     ) -> AsyncGenerator[ChatEvent, None]:
-        """Transcribes the audio window by window, and then yields the whole text at once."""
+        """Transcribes the speech in the audio window by window, and then yields the whole text at once."""
         speech_model = self._speech_model
         [speech] = request.prompts
         assert isinstance(speech, Speech)
@@ -96,35 +113,84 @@ class SpeechBackend(GeneratingBackend):
         purge_token = self.cache.prefixes.purge_token(scope.tenant)
         write_context = WriteContext(derive_namespace(self.identity, scope), WriteOptions(retention), purge_token)
 
-        texts = []
-        cached_frames_by_tier: Counter[str] = Counter()
-        total_frames = 0
-        prompt_tokens = 0
-        completion_tokens = 0
+        transcript = Transcript()
         async with self._runner.admit(scope.tenant):
             samples = await asyncio.to_thread(read_audio, speech.data, speech_model.sample_rate)
-            for window in split_into_windows(samples, speech_model.sample_rate, speech_model.window_seconds):
-                encoded = await self._encode_window(window, write_context)
-                prompt = speech_model.prompt(speech, encoded.first_logits)
-                max_tokens = speech_model.max_new_tokens(len(window))
-                tokens = await self._decode_window(encoded, prompt, max_tokens, request.sampling)
-                texts.append(speech_model.detokenize(tokens))
-                if encoded.tier:
-                    cached_frames_by_tier[encoded.tier] += encoded.num_frames
-                total_frames += encoded.num_frames
-                prompt_tokens += len(prompt)
-                completion_tokens += len(tokens)
+            windows = deque(await self._find_windows(samples, slice(0, len(samples)), speech))
+            while windows:
+                window = windows.popleft()
+                encoded = await self._encode_window(samples[window], write_context)
+                if unheard := await self._transcribe_window(transcript, window, encoded, speech, request.sampling):
+                    windows.extendleft(reversed(await self._find_windows(samples, unheard, speech)))
+            if speech.wants_times and speech_model.timestamps:
+                await asyncio.to_thread(transcript.trim_pauses, samples, speech_model.sample_rate)
 
-        computed_frames = total_frames - cached_frames_by_tier.total()
+        computed_frames = transcript.frames - transcript.cached_frames_by_tier.total()
         written_frames = computed_frames if self.cache.prefixes.has_lower_tiers else 0
-        usage = PromptUsage(total_frames + prompt_tokens, cached_frames_by_tier, written_frames)
-        yield Started(usage, {"first_seen": computed_frames, "recomputed": prompt_tokens}, (), 1)
-        yield TextDelta(0, " ".join(text for text in texts if text))
+        input_tokens = transcript.frames + transcript.prompt_tokens
+        usage = PromptUsage(input_tokens, transcript.cached_frames_by_tier, written_frames)
+        language = transcript.main_language or speech.language or speech_model.default_language
+        timed = TimedTranscript(language, len(samples) / speech_model.sample_rate, transcript.segments)
+        yield Started(usage, {"first_seen": computed_frames, "recomputed": transcript.prompt_tokens}, (), 1)
+        yield TextDelta(0, transcript.text)
         yield ChoiceEnded(0, "stop")
-        yield Finished(usage, completion_tokens, 0)
+        yield Finished(usage, transcript.completion_tokens, 0, timed)
 
     async def close(self) -> None:
         await self._runner.close()
+
+    async def _find_windows(self, samples: Floats, part: slice, speech: Speech) -> list[slice]:
+        """Returns the windows of speech in one part of the recording."""
+        model = self._speech_model
+        needs_short_windows = speech.wants_times and not model.timestamps
+        window_seconds = _MAX_SEGMENT_SECONDS if needs_short_windows else model.window_seconds
+        windows = await asyncio.to_thread(
+            find_windows, samples[part], model.sample_rate, window_seconds, model.max_pause_seconds
+        )
+        return [slice(part.start + window.start, part.start + window.stop) for window in windows]
+
+    async def _transcribe_window(
+        self, transcript: Transcript, window: slice, encoded: EncodedWindow, speech: Speech, sampling: Sampling
+    ) -> slice | None:
+        """Adds a window to the transcript. Returns the rest of the window, if the model stopped well before its end.
+
+        When it times its segments, Whisper leaves a last one that may be incomplete to the next window.
+        """
+        model = self._speech_model
+        num_samples = window.stop - window.start
+        start, seconds = window.start / model.sample_rate, num_samples / model.sample_rate
+        language = transcript.last_language
+        if language is None or seconds >= _MIN_DETECTION_SECONDS:
+            language = speech.language or model.detect_language(encoded.first_logits)
+        prompt = model.prompt(speech, language)
+        timestamps = model.timestamps if speech.wants_times else None
+        tokens, logprobs = await self._decode_window(encoded, prompt, num_samples, sampling, timestamps)
+
+        transcript.last_language = language
+        transcript.samples_by_language[language] += num_samples
+        if encoded.tier:
+            transcript.cached_frames_by_tier[encoded.tier] += encoded.num_frames
+        transcript.frames += encoded.num_frames
+        transcript.prompt_tokens += len(prompt)
+        transcript.completion_tokens += len(tokens)
+
+        heard_seconds = 0.0
+        for timed in timestamps.segments(tokens, seconds) if timestamps else [TimedText(slice(None), 0, seconds)]:
+            if text := model.detokenize(tokens[timed.positions]):
+                heard_seconds = timed.end
+                segment = Segment(
+                    start=start + timed.start,
+                    end=start + timed.end,
+                    text=text,
+                    tokens=[token for token in tokens[timed.positions] if token not in self._text_model.end_tokens],
+                    mean_logprob=fmean(logprobs[timed.positions]),
+                    window_start=start,
+                    no_speech_probability=model.no_speech_probability(encoded.first_logits),
+                )
+                transcript.segments.append(segment)
+        if min(heard_seconds, seconds - heard_seconds) < _MIN_RESUMED_SECONDS:
+            return None
+        return slice(window.start + round(heard_seconds * model.sample_rate), window.stop)
 
     def _cross_kv_layout(self, num_frames: int) -> RowLayout:
         """Returns the layout that spreads a window's cross-attention KV over the rows of one page."""
@@ -173,24 +239,33 @@ class SpeechBackend(GeneratingBackend):
         return hidden_states
 
     async def _decode_window(
-        self, encoded: EncodedWindow, prompt: list[int], max_tokens: int, sampling: Sampling
-    ) -> list[int]:
-        """Generates the tokens of one window's transcript. Decoding is greedy unless the request sets a temperature."""
+        self,
+        encoded: EncodedWindow,
+        prompt: list[int],
+        num_samples: int,
+        sampling: Sampling,
+        timestamps: Timestamps | None,
+    ) -> tuple[list[int], list[float]]:
+        """Returns one window's tokens and their logprobs. Decoding is greedy unless the request sets a temperature."""
         speech_model = self._speech_model
         session = DecodeSession(self._graph, encoded.encoder_outputs, encoded.cross_kv)
         sampler = Sampler(replace(sampling, top_k=0), Sampling(temperature=0), (), len(encoded.first_logits))
-        max_tokens = min(max_tokens, speech_model.context - len(prompt))
+        max_tokens = min(speech_model.max_new_tokens(num_samples), speech_model.context - len(prompt))
         tokens: list[int] = []
+        logprobs: list[float] = []
         next_input = prompt
         while len(tokens) < max_tokens:
             logits = await self._runner.compute(session.feed, next_input)
             logits[speech_model.suppressed_tokens] = -np.inf
             if not tokens:
                 logits[speech_model.suppressed_first_tokens] = -np.inf
+            if timestamps:
+                timestamps.constrain(logits, tokens, num_samples / speech_model.sample_rate)
             token = sampler.choose(logits)
+            logprobs.append(token_logprob(logits, token))
             sampler.accept(token)
             tokens.append(token)
             if token in self._text_model.end_tokens:
                 break
             next_input = [token]
-        return tokens
+        return tokens, logprobs

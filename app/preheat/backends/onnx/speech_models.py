@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from preheat.backends.onnx.audio import log_mel_spectrogram
+from preheat.backends.onnx.timestamps import Timestamps
 from preheat.chat import Speech
 from preheat.devices.base import Floats
 from preheat.errors import InvalidRequest, StartupError
@@ -21,6 +24,12 @@ class SpeechModel(ABC):
 
     window_seconds = 30
     """The encoder takes at most this much audio at once."""
+    max_pause_seconds = 0.0
+    """Utterances share a window if less than this lies between them. With 0, each is a window, and so a segment."""
+    timestamps: Timestamps | None = None
+    """A model that has these can time the segments within a window."""
+    default_language = "en"
+    """This is reported as the language if the request names none, and the model has detected none."""
     context: int
     """The decoder takes at most this many tokens of prompt and transcript together."""
 
@@ -47,20 +56,32 @@ class SpeechModel(ABC):
         """Raises `InvalidRequest` if the request asks for something that the model cannot do."""
 
     @abstractmethod
-    def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
-        """Returns the decoder's prompt for one window. `first_logits` are those that follow the start token alone."""
+    def prompt(self, speech: Speech, language: str) -> list[int]:
+        """Returns the decoder's prompt for one window."""
+
+    def detect_language(self, first_logits: Floats) -> str:
+        """Returns the code of a window's language. `first_logits` are those that follow the start token alone."""
+        return self.default_language
+
+    def no_speech_probability(self, first_logits: Floats) -> float:
+        """Returns the model's own estimate that a window holds no speech."""
+        return 0.0
 
     def max_new_tokens(self, num_samples: int) -> int:
         """Returns the most tokens to generate for a window of this length."""
         return self.context
 
     def detokenize(self, tokens: list[int]) -> str:
-        """Returns the text of one window's transcript."""
+        """Returns the text of one segment."""
         return self._tokenizer.decode(tokens).strip()
 
 
 class Whisper(SpeechModel):
     """Whisper takes a spectrogram of a padded window, and is told the language and the task by special tokens."""
+
+    max_pause_seconds = (
+        2.5  # a window costs the same however short it is, but a long pause in one invites made-up words
+    )
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(folder, tokenizer)
@@ -68,6 +89,14 @@ class Whisper(SpeechModel):
         tokens_by_spelling = self._generation_config.get("lang_to_id", {})
         self._language_tokens = {spelling[2:-2]: token for spelling, token in tokens_by_spelling.items()}
         """This maps a code such as "de" to the token <|de|>. It is empty for a model that knows only English."""
+        if self._language_tokens:
+            self.default_language = "und"  # ISO 639-2's code for an undetermined language
+        # Checkpoints spell this token in either way.
+        self._no_speech_token = tokenizer.token_id("<|nospeech|>") or tokenizer.token_id("<|nocaptions|>")
+        # The timestamps follow this token in the model's vocabulary, though older tokenizers do not list them.
+        no_timestamps = tokenizer.token_id("<|notimestamps|>")
+        if no_timestamps and no_timestamps + 1 < self._config["vocab_size"]:
+            self.timestamps = Timestamps(no_timestamps + 1, self._special_token("endoftext"))
 
     def features(self, samples: Floats) -> Floats:
         return log_mel_spectrogram(
@@ -85,7 +114,7 @@ class Whisper(SpeechModel):
             message = f"This model does not know the language {speech.language[:40]!r}. It has: {', '.join(languages)}."
             raise InvalidRequest(message, code="unsupported_language", param="language")
 
-    def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
+    def prompt(self, speech: Speech, language: str) -> list[int]:
         tokens = []
         if speech.hint:
             # The hint poses as the previous window's text. With its marker, it may fill half of the context.
@@ -94,11 +123,20 @@ class Whisper(SpeechModel):
             tokens.extend(self._tokenizer.encode(f" {speech.hint}")[-max_hint_tokens:])
         tokens.append(self.start_token)
         if self._language_tokens:
-            detected_language = max(self._language_tokens.values(), key=lambda token: first_logits[token])
-            tokens.append(self._language_tokens.get(speech.language or "", detected_language))
+            tokens.append(self._language_tokens[language])
             tokens.append(self._special_token("transcribe"))
-        tokens.append(self._special_token("notimestamps"))
+        if not (speech.wants_times and self.timestamps):
+            tokens.append(self._special_token("notimestamps"))
         return tokens
+
+    def detect_language(self, first_logits: Floats) -> str:
+        tokens = self._language_tokens
+        return max(tokens, key=lambda language: first_logits[tokens[language]], default=self.default_language)
+
+    def no_speech_probability(self, first_logits: Floats) -> float:
+        if self._no_speech_token is None:
+            return 0.0
+        return float(np.exp(token_logprob(first_logits, self._no_speech_token)))
 
     def detokenize(self, tokens: list[int]) -> str:
         """Leaves out timestamps too. They are not marked as special tokens, but their ids are above the end token's."""
@@ -134,7 +172,7 @@ class Moonshine(SpeechModel):
         The model takes no prompt, and knows one language, which its files do not name.
         """
 
-    def prompt(self, speech: Speech, first_logits: Floats) -> list[int]:
+    def prompt(self, speech: Speech, language: str) -> list[int]:
         return [self.start_token]
 
     def max_new_tokens(self, num_samples: int) -> int:
@@ -142,6 +180,12 @@ class Moonshine(SpeechModel):
 
 
 FAMILIES: dict[str, type[SpeechModel]] = {"whisper": Whisper, "moonshine": Moonshine}
+
+
+def token_logprob(logits: Floats, token: int) -> float:
+    """Returns the log of one token's probability under these logits."""
+    shifted = logits - logits.max()
+    return float(shifted[token] - np.log(np.exp(shifted).sum()))
 
 
 def read_speech_model(folder: Path, tokenizer: ChatTokenizer) -> SpeechModel:
