@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -314,13 +315,15 @@ def test_a_damaged_chunk_is_computed_again(aftermath):
 
 
 def test_sigterm_to_every_process_ends_a_stream_properly_with_no_restart(aftermath):
-    """Before Python 3.12.9, `multiprocessing` unblocks the signal in vLLM, which then fails its requests."""
+    """An older Python's `multiprocessing` unblocks the signal in vLLM, which then fails its requests."""
     server = aftermath.first
     traces = Traces(server)
     log_before = server.log
-    with open_stream(server, max_tokens=100, ignore_eos=True) as response:
+    with open_stream(server, max_tokens=1000, ignore_eos=True) as response:
         lines = response.iter_lines()
         next(lines)
+        engine_core(server).terminate()
+        time.sleep(0.1)  # a core that is the first to act ends its replies as if they were whole
         signal_every_process(server, signal.SIGTERM)
         *_, before_last, last = payloads(lines)
     if last == "[DONE]":

@@ -1,5 +1,6 @@
 """Starts a real preheat that manages its own llama-server, and holds conversations with it."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ def signal_every_process(server, number):
     """Sends a signal to preheat and to all that it has started, as systemd does by default."""
     preheat = psutil.Process(server.process.pid)
     for process in [preheat, *preheat.children(recursive=True)]:
-        process.send_signal(number)
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def is_running(process):

@@ -37,6 +37,7 @@ _REPORT_SECONDS = 1  # a report is sent before the first token, so only a broken
 # Inside a JSON string these quotes would be escaped, so a reply's text cannot match.
 _CACHED_TOKENS = re.compile(rb'"prompt_tokens_details":\{"cached_tokens":(\d+)')
 _TOOL_CALL_ENDING = b'"finish_reason":"tool_calls"'
+_ABORTED_ENDING = b'"finish_reason":"abort"'  # an engine core that is told to stop cuts its replies short with this
 _USAGE_ONLY_CHUNK = b'"choices":[]'
 
 
@@ -112,6 +113,8 @@ class VllmAnswer:
                 await self._raise_if_engine_is_lost()
             async for event in events:
                 server.note_activity()
+                if isinstance(event, RelayedBody | RelayedEvent) and _ABORTED_ENDING in event.content:
+                    raise EngineLost(ENGINE_NAME)
                 if response.status == 200 and is_first:
                     is_first = False
                     for finding in await self._findings(ticket, diagnosis):
