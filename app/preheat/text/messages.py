@@ -40,13 +40,18 @@ def join_messages(messages: Sequence[Message], separator: str = PARAGRAPH_BREAK)
         messages[0],
         content=separator.join(texts),
         text_parts=tuple(text_parts),
-        parts=tuple(part for message in messages for part in _as_parts(message)) if has_media else (),
+        parts=tuple(part for message in messages for part in as_parts(message)) if has_media else (),
         reasoning=separator.join(message.reasoning for message in messages if message.reasoning) or None,
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
     )
 
 
-def _as_parts(message: Message) -> Sequence[Mapping[str, Any]]:
+def as_parts(message: Message) -> Sequence[Mapping[str, Any]]:
+    """Returns a message's content as OpenAI's parts, whether or not it has media."""
     if message.parts or not message.content:
         return message.parts
-    return [{"type": "text", "text": message.content}]
+    return [text_as_part(message.content)]
+
+
+def text_as_part(text: str) -> Mapping[str, Any]:
+    return {"type": "text", "text": text}

@@ -1,10 +1,13 @@
 """A chat template may know nothing of tools. This module then writes them into the messages, in the Hermes format."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from preheat.chat import Conversation, Message
+from preheat.text.messages import as_parts, text_as_part
 
 _TOOL_LIST = "You can call these tools:\n<tools>\n{definitions}\n</tools>\n"
 _HERMES_INSTRUCTIONS = """To call one, reply with this, and its result will follow in <tool_response> tags:
@@ -21,8 +24,7 @@ def with_tools_as_text(conversation: Conversation) -> Conversation:
     messages: list[Message] = []
     for are_results, group in groupby(conversation.messages, lambda message: message.role == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{message.content}\n</tool_response>" for message in group)
-            messages.append(Message("user", "\n".join(results)))
+            messages.append(_results_as_user_message(list(group)))
         else:
             messages += map(_with_calls_as_text, group)
     return _with_instructions(replace(conversation, messages=tuple(messages)), _HERMES_INSTRUCTIONS)
@@ -33,14 +35,25 @@ def with_tools_described(conversation: Conversation, sample_call: str) -> Conver
     return _with_instructions(conversation, f"To call one, reply in this form:\n{sample_call}")
 
 
+def _results_as_user_message(results: Sequence[Message]) -> Message:
+    """Wraps each result in tags, together with any media that it has."""
+    parts: list[Mapping[str, Any]] = []
+    if any(result.parts for result in results):
+        for result in results:
+            opening = "\n<tool_response>\n" if parts else "<tool_response>\n"
+            parts += [text_as_part(opening), *as_parts(result), text_as_part("\n</tool_response>")]
+    text = "\n".join(f"<tool_response>\n{result.content}\n</tool_response>" for result in results)
+    return Message("user", text, parts=tuple(parts))
+
+
 def _with_calls_as_text(message: Message) -> Message:
     if not message.tool_calls:
         return message
-    texts = [message.content] if message.content else []
-    for call in message.tool_calls:
-        call_json = _to_json({"name": call.name, "arguments": call.arguments})
-        texts.append(f"<tool_call>\n{call_json}\n</tool_call>")
-    return replace(message, content="\n".join(texts), tool_calls=())
+    calls = [_to_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls]
+    calls_text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    content = f"{message.content}\n{calls_text}" if message.content else calls_text
+    parts = (*message.parts, text_as_part(calls_text)) if message.parts else ()
+    return replace(message, content=content, parts=parts, tool_calls=())
 
 
 def _with_instructions(conversation: Conversation, how_to_call: str) -> Conversation:
