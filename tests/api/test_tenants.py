@@ -113,7 +113,8 @@ def test_in_open_mode_an_admin_key_limits_other_callers_to_their_own_figures():
 def test_open_mode_refuses_a_foreign_origin_or_host(tiny_server, headers, status):
     response = tiny_server.http.get("/v1/models", headers=headers)
     assert response.status_code == status
-    assert ("--allow-remote" in response.text) == (status == 403)
+    advice = "--cors-origins" if "Origin" in headers else "--allow-remote"
+    assert (advice in response.text) == (status == 403)
 
 
 def test_allow_remote_lets_a_foreign_host_in():
