@@ -214,7 +214,7 @@ class GenerationRequest:
     constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
     unrendered: Sequence[str] = ()
-    """Once the prompt is rendered, these are the JSON paths of the texts for which the template had no place."""
+    """Once the prompt is rendered, these name what the answer does without, such as texts that have no place in it."""
     query: str | None = None
     """If there is a query, the prompts are documents to be ranked against it."""
 

@@ -11,7 +11,6 @@ import pytest
 from preheat.backends.llamacpp.launch import Launcher
 from preheat.backends.llamacpp.server.flags import Flags
 from preheat.backends.llamacpp.server.supervisor import LlamaServer
-from preheat.errors import StartupError
 from tests.support.chat import CHAT, ask, body, cached, explain, fresh_key, post, prompt_tokens, refusal, user
 from tests.support.gguf_files import write_adapter, write_tiny
 from tests.support.llama import PlainLlama
@@ -230,7 +229,18 @@ def test_the_first_releases_cache_is_read_only_if_it_holds_the_default_adapters(
 
 
 @pytest.mark.slow
-def test_an_activated_lora_is_refused(llama_server, gguf, tmp_path):
+def test_an_activated_lora_is_applied_with_no_cache_and_says_so(llama_server, gguf, tmp_path):
     adapter = write_adapter(tmp_path / "activated.gguf", invocation_tokens=[40, 41])
-    with pytest.raises(StartupError, match="is an activated LoRA"):
-        launch(llama_server, gguf["llama"], "--lora", adapter)
+    invoked = [*range(50, 90), 40, 41, *range(50, 70)]
+    requests = [{"prompt": tokens, "max_tokens": 1, "temperature": 0} for tokens in (invoked, [*invoked, 40, 41, 60])]
+    with PlainLlama(llama_server, gguf["llama"], "-t", 1, *EXACT.split(), "--lora", adapter) as plain:
+        cold = [request | {"n_probs": 1, "cache_prompt": False} for request in requests]
+        expected = [plain.http.post("/completion", json=request).json() for request in cold]
+    with serve(gguf["llama"], tmp_path / "cache", f"{EXACT} --lora {adapter}") as server:
+        for request, plain_answer in zip(requests, expected, strict=True):
+            answer = server.http.post("/v1/completions", json=request | {"logprobs": 1})
+            assert (cached(answer.json()), answer.headers["x-preheat-skipped"]) == (0, "cache")
+            logprob = answer.json()["choices"][0]["logprobs"]["token_logprobs"][0]
+            assert logprob == pytest.approx(plain_answer["completion_probabilities"][0]["logprob"], abs=1e-3)
+        base = [server.http.post("/v1/completions", json=requests[0] | {"lora": []}).json() for _ in range(2)]
+        assert cached(base[1]) > 0

@@ -7,6 +7,7 @@ the scale of each adapter, and a slot is only ever reused within one namespace.
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from preheat.backends.llamacpp.server.flags import ADAPTERS_OFF, Flags
 from preheat.errors import InvalidRequest, StartupError
 from preheat.identity import Key, Namespace
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Adapters:
@@ -32,6 +35,8 @@ class Adapters:
     """The hash of each file's content, in hex."""
     default_scales: AdapterScales
     """A request that chooses no adapters gets these."""
+    activated: frozenset[int]
+    """These adapters apply only after their last invocation in a prompt, so a token's KV depends on later ones."""
 
     @classmethod
     async def read(cls, client: LlamaClient, flags: Flags, *, launched_at_ns: int) -> Self:
@@ -39,15 +44,15 @@ class Adapters:
         await turn_off_unapplied(client, flags)
         listed = await client.call("/lora-adapters")
         fingerprints = []
+        activated = set()
         for adapter in listed:
             path = Path(adapter["path"])
             if adapter.get("alora_invocation_tokens"):
-                raise StartupError(
-                    f"{path} is an activated LoRA, whose KV for a token depends on later tokens, and so cannot be "
-                    "cached. Use a plain LoRA, or run llama-server yourself and serve its URL."
-                )
+                activated.add(adapter["id"])
+                logger.warning("%s is an activated LoRA, so the requests that apply it are not cached", path)
             fingerprints.append(await asyncio.to_thread(_fingerprint, path, launched_at_ns))
-        return cls(tuple(fingerprints), tuple(_as_float32(adapter["scale"]) for adapter in listed))
+        default_scales = tuple(_as_float32(adapter["scale"]) for adapter in listed)
+        return cls(tuple(fingerprints), default_scales, frozenset(activated))
 
     def scales(self, chosen: Mapping[int, float] | None) -> AdapterScales:
         """Returns each adapter's scale for a request's choice, or raises `InvalidRequest` for an unknown id."""
@@ -60,6 +65,9 @@ class Adapters:
                 message = f"lora names adapter {adapter_id}, but this model has {known}."
                 raise InvalidRequest(message, code="unknown_adapter", param="lora")
         return tuple(_as_float32(chosen.get(adapter_id, 0)) for adapter_id in range(count))
+
+    def is_cacheable(self, scales: AdapterScales) -> bool:
+        return not any(scales[adapter_id] for adapter_id in self.activated)
 
     def namespace(self, base: Namespace, scales: AdapterScales) -> Namespace:
         """Narrows the base model's namespace to the adapters that apply. What is hashed here is a stored format.

@@ -21,12 +21,12 @@ from preheat.backends.llamacpp.slots.generation import SlotGeneration
 from preheat.backends.llamacpp.slots.pool import SlotPrompt
 from preheat.backends.llamacpp.slots.transfers import COUNTERS
 from preheat.backends.token_backend import Generation, TokenBackend
-from preheat.cache import Cache, LookupResult
+from preheat.cache import Cache, LookupResult, WriteOptions
 from preheat.chat import OutputConstraint
 from preheat.errors import EngineLost, RequestError, Unavailable
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
-from preheat.identity import ModelIdentity, Namespace
+from preheat.identity import ModelIdentity, Namespace, private_namespace
 
 logger = logging.getLogger(__name__)
 
@@ -131,6 +131,8 @@ class LlamaBackend(TokenBackend):
         scales = adapters.scales(engine_request.request.adapters)
         if not scales:
             return engine_request
+        if not adapters.is_cacheable(scales):
+            return self._uncached(engine_request)
         return replace(
             engine_request,
             namespace=adapters.namespace(engine_request.namespace, scales),
@@ -202,6 +204,18 @@ class LlamaBackend(TokenBackend):
     def _on_tick(self) -> None:
         """Lets the present slot cache, which every restart replaces, save and clear its idle slots."""
         self._slot_cache.maintain_idle_slots()
+
+    def _uncached(self, engine_request: EngineRequest) -> EngineRequest:
+        """Returns a prompt that neither reads nor writes any cache, and whose answer says so."""
+        request = engine_request.request
+        return replace(
+            engine_request,
+            request=replace(request, unrendered=(*request.unrendered, "cache")),
+            namespace=private_namespace(self.identity, engine_request.namespace.tenant),
+            former_namespace=None,
+            write_options=WriteOptions(max_cached_tokens=0),
+            breakpoints=(),
+        )
 
     def _body_and_prompt(self, engine_request: EngineRequest) -> tuple[dict[str, Any], SlotPrompt]:
         """Does both blocking steps of starting a prompt, so that they take one trip to a thread."""
