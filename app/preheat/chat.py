@@ -211,12 +211,20 @@ class GenerationRequest:
     """Each token's logprob is reported with this many alternatives. With None, no logprobs are reported."""
     adapters: Mapping[int, float] | None = None
     """These are the scales of LoRA adapters, by id, and the others are off. With None, the server's defaults apply."""
+    echo: bool = False
+    """If this is True, the answer repeats each prompt. With `logprobs`, it has those of the prompt's tokens too."""
+    suffix: str = ""
+    """If there is a suffix, each reply is to fill in what lies between its prompt and this text."""
     constraint: OutputConstraint = OutputConstraint()
     caching: CacheControl = CacheControl()
     unrendered: Sequence[str] = ()
     """Once the prompt is rendered, these name what the answer does without, such as texts that have no place in it."""
     query: str | None = None
     """If there is a query, the prompts are documents to be ranked against it."""
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     @property
     def conversation(self) -> Conversation:

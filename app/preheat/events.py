@@ -82,6 +82,15 @@ class Accepted(PromptFacts):
 
 
 @dataclass(frozen=True)
+class Echo:
+    """Repeats one of a request's prompts."""
+
+    text: str
+    logprobs: Sequence[Logprob] = ()
+    """If the prompt was scored, each of its tokens has an entry. That of the first has only its bytes."""
+
+
+@dataclass(frozen=True)
 class Started:
     """This is the first event of an answer. It comes once every prompt has been prefilled."""
 
@@ -93,6 +102,8 @@ class Started:
     choices: int
     """The answer has this many choices, over all of its prompts."""
     divergence: "Divergence | None" = None
+    echoes: Sequence[Echo] = ()
+    """Each prompt has one, if the request asks for that."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion
 from tests.support.chat import (
     ask,
     cached,
+    complete,
     fresh_key,
     post,
     prompt_tokens,
@@ -23,12 +24,7 @@ from tests.support.chat import (
     words,
 )
 from tests.support.models import altered, tiny, tiny_token
-from tests.support.server import Server, bearer
-
-
-def complete(server, key=None, **fields):
-    """Sends a short, greedy request to /v1/completions, and returns the HTTP response."""
-    return server.http.post("/v1/completions", json={"max_tokens": 6, "temperature": 0} | fields, headers=bearer(key))
+from tests.support.server import Server
 
 
 def test_n_choices_differ_repeat_under_a_seed_and_count_their_prompt_once(local_server):
@@ -104,7 +100,10 @@ def test_completions_share_the_chat_cache_and_take_text_or_tokens(local_server):
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": [1, "a"]}, "prompt"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+        ({"prompt": [1], "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "suffix": 1}, "suffix"),
+        ({"prompt": "a", "suffix": "b", "echo": True}, "echo"),
+        ({"prompt": [1] * 4000, "echo": True, "logprobs": 20, "n": 20}, "echo"),
     ],
     ids=json.dumps,
 )

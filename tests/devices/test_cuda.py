@@ -10,10 +10,10 @@ import pytest
 
 from preheat.chat import Sampling
 from preheat.devices.base import NO_TOKEN
-from preheat.devices.batch import Batch, SequenceChunk
+from preheat.devices.batch import Batch, SequenceChunk, score_token
 from preheat.devices.uniform import UnsupportedSpec
 from preheat.errors import DeviceError
-from preheat.frontend.sampling import Sampler, score_token
+from preheat.frontend.sampling import Sampler
 from preheat.kv_spec import AttentionSpec
 from tests.support.kernels import (
     ATTENTION_TOLERANCE,

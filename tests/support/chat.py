@@ -53,6 +53,11 @@ def ask(server, key=None, **fields):
     return response.json()
 
 
+def complete(server, key=None, **fields):
+    """Sends a short, greedy request to /v1/completions, and returns the HTTP response."""
+    return server.http.post("/v1/completions", json={"max_tokens": 6, "temperature": 0} | fields, headers=bearer(key))
+
+
 def open_stream(server, key=None, **fields):
     """Returns a context manager that sends a streaming chat request and gives its HTTP response."""
     return server.http.stream("POST", CHAT, json=body(stream=True, **fields), headers=bearer(key))

@@ -18,6 +18,8 @@ from preheat.cache.context import CacheContext
 from preheat.cache.tiers.disk import DiskTier
 from preheat.cache.tiers.ram import RamTier
 from preheat.frontend.engine_request import SequenceFinished
+from preheat.frontend.prompt_scores import PromptScores
+from preheat.frontend.text_model import read_text_model
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
 from tests.support.models import tiny
 
@@ -80,9 +82,10 @@ class EngineRig:
         self.scheduler = Scheduler(self.cache, self.pool, max_batch_tokens, max_sequences)
         self.engine = Engine(self.runner, self.scheduler, Outbox())
 
-    def submit(self, prompt, script=(0,), tenant="a"):
+    def submit(self, prompt, script=(0,), tenant="a", scores=None):
         """Queues a prompt whose reply will be the tokens of `script`."""
-        sequence = EngineSequence(prompt, derive_namespace(IDENTITY, CacheScope(tenant)), ScriptedReply(script))
+        namespace = derive_namespace(IDENTITY, CacheScope(tenant))
+        sequence = EngineSequence(prompt, namespace, ScriptedReply(script), scores=scores)
         self.scheduler.add(sequence)
         return sequence
 
@@ -139,6 +142,24 @@ class Reference:
             assert len(sequence.decoder.logits) == len(sequence.decoder.script)
             for position, logits in enumerate(sequence.decoder.logits, sequence.prompt_length - 1):
                 np.testing.assert_allclose(logits, self.logits[position], atol=0.02, rtol=0)
+
+    def scores(self):
+        """Returns empty scores for all the reference's tokens, with three alternatives each."""
+        return PromptScores(self.tokens, 3, read_text_model(tiny(self.family)))
+
+    def check_scores(self, scores):
+        """Asserts that the scores are complete, and are those of these logits."""
+        entries = scores.logprobs
+        self.check_logprobs([each.logprob for each in entries], [[top.logprob for top in each.top] for each in entries])
+
+    def check_logprobs(self, token_logprobs, top_logprobs):
+        """Asserts that each token has the logprob of these logits, and their top three as alternatives."""
+        assert len(token_logprobs) == len(self.tokens)
+        for position, token in enumerate(self.tokens[1:]):
+            if position in self.logits:
+                expected = self.logits[position] - np.logaddexp.reduce(self.logits[position])
+                np.testing.assert_allclose(token_logprobs[position + 1], expected[token], atol=0.02)
+                np.testing.assert_allclose(top_logprobs[position + 1][:3], np.sort(expected)[:-4:-1], atol=0.02)
 
     def check_from_lower_tiers(self, device, folder):
         """Asserts that a prefix gives these logits when it comes from RAM, and from the disk after a restart."""

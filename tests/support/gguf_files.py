@@ -141,10 +141,11 @@ def _token_type(token, visible):
     return gguf.TokenType.CONTROL if is_special else gguf.TokenType.NORMAL
 
 
-def start_model(path, architecture, header, tokens, merges, pre_tokenizer, template, visible=()):
+def start_model(path, architecture, header, tokens, merges, pre_tokenizer, template, visible=(), token_ids=None):
     """Returns a writer that has the model's settings and tokenizer, and no tensors yet.
 
-    The `visible` tokens are added tokens that are not special, as Qwen's `<tool_call>` is.
+    The `visible` tokens are added tokens that are not special, as Qwen's `<tool_call>` is. `token_ids` maps
+    names such as `fim_pre` to the spellings of the tokens that the header is to name so.
     """
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in header.items():
@@ -157,6 +158,8 @@ def start_model(path, architecture, header, tokens, merges, pre_tokenizer, templ
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    for name, spelling in (token_ids or {}).items():
+        writer.add_uint32(f"tokenizer.ggml.{name}_token_id", tokens.index(spelling))
     writer.add_add_bos_token(False)
     writer.add_chat_template(template)
     return writer

@@ -48,6 +48,8 @@ class Capabilities:
     """Whether a request may choose LoRA adapters. For a backend that relays, its servers' kind decides instead."""
     answers_repeats: bool = False
     """Whether a prompt that is cached to its end leaves no token to compute."""
+    scores_prompts: bool = False
+    """Whether it can give the logprobs of a prompt's own tokens."""
     stored_state: StoredState = StoredState.PAGES
     routes_by_tokens: bool = False
     """Whether it chooses a replica by a prompt's tokens, and so needs `RawRequest.conversation`."""

@@ -12,7 +12,18 @@ from preheat.backends.reply_check import check_reply
 from preheat.cache import LookupResult
 from preheat.chat import Conversation, GenerationRequest, OutputConstraint
 from preheat.errors import InvalidRequest
-from preheat.events import Accepted, Cause, ChatEvent, ChoiceEnded, Delta, Explanation, Finished, PromptUsage, Started
+from preheat.events import (
+    Accepted,
+    Cause,
+    ChatEvent,
+    ChoiceEnded,
+    Delta,
+    Echo,
+    Explanation,
+    Finished,
+    PromptUsage,
+    Started,
+)
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.frontend.misses import MissDiagnosis, prompt_key
@@ -21,6 +32,9 @@ from preheat.identity import CacheScope, Namespace
 
 Generation = AsyncGenerator[EngineOutput, None]
 """An engine's outputs for one choice."""
+
+MAX_PROMPT_LOGPROBS = 2**20
+"""An answer may hold this many logprobs of its prompts' tokens and of their alternatives, over all its choices."""
 
 
 class TokenBackend(GeneratingBackend):
@@ -65,6 +79,8 @@ class TokenBackend(GeneratingBackend):
         self, request: GenerationRequest, scope: CacheScope, may_block: bool
     ) -> AsyncGenerator[Accepted | ChatEvent, None]:
         engine_requests = await self._prepare(request, scope, may_block)
+        if request.scores_prompt:
+            self._check_scoring(request, engine_requests)
         generations: list[Generation] = []
         for engine_request in engine_requests:
             generations += await self.open_choices(engine_request)
@@ -94,6 +110,24 @@ class TokenBackend(GeneratingBackend):
             return await super().count_tokens(request, scope, may_block)
         processor = self.input_processor
         return await processor.codec.run(processor.count_tokens, prompt, scope, may_block=may_block)
+
+    def _check_scoring(self, request: GenerationRequest, engine_requests: list[EngineRequest]) -> None:
+        """Refuses to score prompts on an engine that cannot, or if the answer would be too large."""
+        if not self.capabilities.scores_prompts:
+            raise InvalidRequest(
+                f"echo with logprobs needs the logits of every token of the prompt, which {self.kind} does not give "
+                "for this model. The embedded engine does: serve the model's Hugging Face checkpoint.",
+                code="unsupported_parameter",
+                param="echo",
+            )
+        prompt_tokens = sum(len(engine_request.tokens) for engine_request in engine_requests)
+        count = prompt_tokens * request.choices * (1 + (request.logprobs or 0))
+        if count > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequest(
+                f"echo would give {count:,} logprobs, and the limit is {MAX_PROMPT_LOGPROBS:,}. "
+                "Send fewer prompts at a time, or lower logprobs or n.",
+                param="echo",
+            )
 
     async def _events(
         self,
@@ -205,7 +239,13 @@ async def _started(
         first_divergence = first_divergence or divergence
     first = engine_requests[0]
     choices = len(engine_requests) * first.request.choices
-    return Started(PromptUsage(prompt_tokens, hits, written_tokens), lost, first.tokens, choices, first_divergence)
+    echoes = [
+        Echo(engine_request.echoed_text, prefills[index].prompt_logprobs)
+        for index, engine_request in enumerate(engine_requests)
+        if engine_request.request.echo
+    ]
+    usage = PromptUsage(prompt_tokens, hits, written_tokens)
+    return Started(usage, lost, first.tokens, choices, first_divergence, echoes)
 
 
 async def _merged(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, EngineOutput], None]:

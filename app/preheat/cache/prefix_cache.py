@@ -163,21 +163,25 @@ class PrefixCache(CacheFigures):
         write_options: WriteOptions = WriteOptions(),
         *,
         load: bool = True,
+        max_reused: int | None = None,
     ) -> Lease | PendingLoad | None:
         """Leases the longest prefix on the device, and room for the rest. Returns None if leases leave too little.
 
         If `load` is set and the lower tiers have more that is worth loading, it returns a `PendingLoad` instead.
+        With `max_reused`, nothing is loaded, and the lease leaves all but so many tokens to be computed again.
         """
         context = self.context
         with context.lock:
             on_device = self.match(namespace, tokens, pool)
             longest = self._extend_into_lower_tiers(namespace, tokens, on_device)
             try:
-                if load and (plan := plan_load(pool, namespace, tokens, on_device, longest)):
+                if load and max_reused is None and (plan := plan_load(pool, namespace, tokens, on_device, longest)):
                     context.mark_used(plan.nodes)
                     return PendingLoad(pool, namespace, plan, len(tokens))
                 lookup = self.find(namespace, tokens, pool, longest)
-                resume_point = find_resume_point(pool, namespace, tokens, on_device)
+                usable = on_device if max_reused is None else on_device.up_to(min(max_reused, on_device.length))
+                resume_point = find_resume_point(pool, namespace, tokens, usable)
+                resume_point = resume_point._replace(tokens_on_device=on_device.length)
                 context.mark_used(resume_point.match.nodes)
                 lease = Lease(pool, namespace, resume_point, write_options, lookup)
             except PoolFull:

@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeV
 import numpy as np
 from numpy.typing import NDArray
 
-from preheat.devices.batch import Batch, PendingOutput
+from preheat.devices.batch import Batch, PendingOutput, ScoredToken, score_token
 from preheat.devices.batch import Floats as Floats
 from preheat.devices.quantized import QuantizedWeights
 from preheat.kv_spec import CacheSpec
@@ -192,6 +192,10 @@ class Launcher(ABC):
         After `OutOfDeviceMemory` the step can be tried again, unless it may have advanced recurrent state.
         """
 
+    @abstractmethod
+    def submit_all_rows(self, batch: Batch) -> PendingRead:
+        """Starts a step that runs only the layers. Its one result is the last hidden state of each of its tokens."""
+
 
 class Device(ABC, Generic[Tensor, Matrix, Vector, Experts]):
     """A processor and its memory. One thread owns it. Any operation raises `DeviceError` once the device is lost."""
@@ -306,6 +310,11 @@ class Device(ABC, Generic[Tensor, Matrix, Vector, Experts]):
     def download(self, *tensors: Tensor) -> list[Floats]:
         """Waits for all the work that is queued, and returns these tensors."""
         return self.start_download(*tensors)()
+
+    def score(self, logits: Tensor, tokens: Sequence[int], vocabulary: int, top_count: int) -> list[ScoredToken]:
+        """Returns each row's token with its logprob, and the likeliest tokens. Only `vocabulary` columns count."""
+        [rows] = self.download(logits)
+        return [score_token(row[:vocabulary], token, top_count) for row, token in zip(rows, tokens, strict=True)]
 
 
 AnyDevice = Device[Any, Any, Any, Any]

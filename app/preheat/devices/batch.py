@@ -54,6 +54,16 @@ class ScoredToken(NamedTuple):
     """These are the likeliest tokens with their logprobs, in descending order."""
 
 
+def score_token(logits: Floats, token: int, top_count: int) -> ScoredToken:
+    """Returns a token with its logprob, and with those of the `top_count` likeliest tokens."""
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
+    top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
+    top = list(zip(top_tokens.tolist(), logprobs[top_tokens].tolist(), strict=True))
+    return ScoredToken(token, float(logprobs[token]), top)
+
+
 ChunkResult = Floats | int | ScoredToken
 """A step gives a chunk its logits, or its next token if the device has sampled that."""
 
@@ -83,6 +93,8 @@ class SequenceChunk(NamedTuple):
     """Unless this is set for some chunk, a device may leave the last hidden states out of the output."""
     window_table: Sequence[int] = ()
     """This is the page table in the store's `windows`. Pages that lie wholly before the window are `NULL_PAGE`."""
+    is_scored: bool = False
+    """If set, the prompt's own tokens are to be scored, which takes the last hidden state of every row."""
 
     @property
     def end(self) -> int:
@@ -149,6 +161,10 @@ class Batch:
         return Batch([chunk._replace(page_table=chunk.window_table, sampling=None) for chunk in self.chunks])
 
     @property
+    def is_scored(self) -> bool:
+        return any(chunk.is_scored for chunk in self.chunks)
+
+    @property
     def is_decode(self) -> bool:
         """This is true when every chunk is a single token that wants logits."""
         return len(self.logit_rows) == len(self.tokens)
@@ -159,6 +175,8 @@ class ModelOutput(NamedTuple):
 
     last_hidden_states: Sequence[Floats]
     results: Sequence[ChunkResult]
+    all_hidden_states: Floats | None = None
+    """A batch that `is_scored` has the last hidden state of each of its rows here."""
 
 
 class PendingOutput(NamedTuple):

@@ -87,6 +87,9 @@ def locate(processor: InputProcessor, engine_request: EngineRequest, lookup: Loo
     agrees_later = _agrees_after_difference(engine_request, lookup)
     is_related = agrees_later or lookup.known_tokens >= _MAX_PREAMBLE_TOKENS
     conversation = engine_request.conversation
+    if engine_request.request.suffix and codec.infill_format:
+        is_in_suffix = codec.infill_format.ends_in_suffix(engine_request.tokens[: lookup.known_tokens])
+        return difference.at("suffix" if is_in_suffix else "prompt") if is_related else None
     if conversation is None:
         return _locate_in_raw_prompt(engine_request, difference, is_related=is_related)
 

@@ -33,11 +33,15 @@ class EngineRequest:
     breakpoints: tuple[int, ...] = ()
     """The number of tokens before each of the client's cache breakpoints."""
     landmarks: PromptLandmarks = PromptLandmarks()
-    """Later prompts will branch off this one here. They are found only for an engine that asks for them."""
+    """Later prompts will branch off this one here. A conversation's are found only if the engine asks."""
     starts_in_reasoning: bool = False
     """True if the prompt ends with the marker that opens the model's reasoning."""
     is_parsed_by_engine: bool = False
     """True if the engine is sent the conversation, and itself separates the reply's reasoning and tool calls."""
+    echoed_text: str = ""
+    """If the request asks for an echo, this is the prompt's text, even where it came as token ids."""
+    infill_end_tokens: frozenset[int] = frozenset()
+    """If the reply fills in a middle, these tokens end it, beside the model's usual ones."""
     former_namespace: Namespace | None = None
     """An earlier release kept this scope's snapshots in this namespace, and they are still read."""
     base_namespace: Namespace | None = None
@@ -80,6 +84,8 @@ class PrefillDone:
 
     usage: PromptUsage
     lookup: LookupResult
+    prompt_logprobs: Sequence[Logprob] = ()
+    """A choice that scores its prompt has an entry for each of the prompt's tokens."""
 
 
 @dataclass(frozen=True)

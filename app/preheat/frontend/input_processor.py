@@ -18,7 +18,7 @@ from preheat.chat import (
 from preheat.errors import InvalidRequest
 from preheat.frontend.breakpoints import breakpoint_offsets
 from preheat.frontend.engine_request import EngineRequest
-from preheat.frontend.landmarks import find_landmarks
+from preheat.frontend.landmarks import cursor_landmarks, find_landmarks
 from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.frontend.renderer import Renderer
 from preheat.frontend.reply_reading import ReplyReading
@@ -85,6 +85,8 @@ class InputProcessor:
         namespace = derive_namespace(self._identity, scope)
         if isinstance(prompt, Conversation):
             engine_request = self._tokenize_conversation(request, prompt, namespace)
+        elif request.suffix:
+            engine_request = self._tokenize_infill(request, prompt, namespace)
         else:
             tokens = self._tokenize_raw(request, prompt, namespace)
             engine_request = EngineRequest(request, tokens, namespace, WriteOptions(), ToolFormat())
@@ -92,6 +94,9 @@ class InputProcessor:
         if not engine_request.tokens:
             raise InvalidRequest(f"The model makes no tokens of the {field}.", param=field)
         check_room(len(engine_request.tokens), self._context, field)
+        if request.echo:
+            text = prompt if isinstance(prompt, str) else self.codec.decode(engine_request.tokens)
+            engine_request = replace(engine_request, echoed_text=text)
         engine_request = self._with_cache_control(engine_request, scope)
         return self._with_landmarks(engine_request) if self._finds_landmarks else engine_request
 
@@ -116,6 +121,25 @@ class InputProcessor:
             return self.codec.encode_raw(prompt, namespace)
         assert isinstance(prompt, tuple), "speech has a backend of its own"
         return checked_array(prompt, self.codec.vocabulary, request.prompt_field)
+
+    def _tokenize_infill(self, request: GenerationRequest, prompt: Prompt, namespace: Namespace) -> EngineRequest:
+        """Puts a prompt and the request's suffix between the model's fill-in-the-middle tokens."""
+        assert isinstance(prompt, str), "a suffix is refused with any other prompt"
+        infill_format = self.codec.infill_format
+        if infill_format is None:
+            message = "suffix needs a model that has fill-in-the-middle tokens, such as Qwen2.5-Coder. This has none."
+            raise InvalidRequest(message, code="unsupported_parameter", param="suffix")
+        start = self.codec.encode_raw("", namespace)
+        tokens, cursor = infill_format.prompt(start, prompt, request.suffix, self.codec)
+        return EngineRequest(
+            request,
+            tokens,
+            namespace,
+            WriteOptions(),
+            ToolFormat(),
+            landmarks=cursor_landmarks(cursor, len(tokens)),
+            infill_end_tokens=infill_format.end_tokens,
+        )
 
     def _tokenize_conversation(
         self, request: GenerationRequest, conversation: Conversation, namespace: Namespace

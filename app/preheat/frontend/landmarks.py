@@ -16,17 +16,25 @@ Tokenize = Callable[[Conversation], Sequence[int]]
 
 _QUESTION = Message("user", "\ue000")  # a private-use character, with which no real question starts
 _NEXT_TURN = (Message("assistant", "A reply."), Message("user", "A question."))
+_RETYPED_TOKENS = 8  # A keystroke may delete so many of the tokens before the cursor, or cut them differently.
+_CURSOR_GRID = 64  # The checkpoint before a cursor lies on a multiple of this, so that most keystrokes need no new one.
 
 
 class PromptLandmarks(NamedTuple):
     """The defaults are those of a raw prompt, of which it is known only that later ones may continue it."""
 
     system_length: int = 0
-    """A new conversation with the same system prompt and tools would share this many tokens."""
+    """A new conversation with the same system prompt and tools, or an editor's next prompts, share so many tokens."""
     transient_tokens: int = 0
     """This many of the prompt's last tokens are gone once the reply is history, as `<think>` is."""
     keeps_reply: bool = True
     """The next prompt may go on from the reply's end. It cannot if the template is sure to rewrite the turn."""
+
+
+def cursor_landmarks(cursor: int, prompt_length: int) -> PromptLandmarks:
+    """Returns the landmarks of a fill-in-the-middle prompt, whose successors differ from it just before the cursor."""
+    stable_length = max(cursor - _RETYPED_TOKENS, 0) // _CURSOR_GRID * _CURSOR_GRID
+    return PromptLandmarks(stable_length, prompt_length - cursor, keeps_reply=False)
 
 
 def new_conversation_like(conversation: Conversation) -> Conversation:

@@ -87,6 +87,7 @@ class OutputProcessor:
         self._tool_format = engine_request.tool_format
         self._constraint = constraint
         self._only_fills_cache = engine_request.request.max_tokens == 0
+        self._reports_every_token = engine_request.request.scores_prompt
         self._pending_logprobs: list[Logprob] = []
         self._call_indexes: dict[tuple[_CallFinder, int], int] = {}
         self._parser = _parser_for(choice, engine_request)
@@ -119,6 +120,8 @@ class OutputProcessor:
         self.tokens = output.tokens
         if self._constraint.tools or self._constraint.schema is not None:
             self.deltas += deltas
+        if self._reports_every_token and self._pending_logprobs and not deltas:
+            deltas.append(TextDelta(self._choice, ""))
         if deltas and self._pending_logprobs:
             deltas[0] = self._with_logprobs(deltas[0])
         return deltas

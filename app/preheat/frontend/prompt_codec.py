@@ -10,6 +10,7 @@ import numpy as np
 from preheat.chat import Conversation, check_tokens
 from preheat.frontend.blocking import Arguments, Result, run_blocking
 from preheat.identity import Namespace
+from preheat.text.infill import InfillFormat
 from preheat.utils.tokens import common_prefix
 
 
@@ -25,6 +26,8 @@ class PromptCodec(ABC):
     """A checkpoint may declare with this how its replies are read, in the format of the transformers library."""
     vocabulary: int
     """The number of tokens that the model accepts."""
+    infill_format: InfillFormat | None = None
+    """These are the model's fill-in-the-middle tokens, if it has any."""
     media_marker = ""
     """`render` writes this in place of each image or sound."""
 
@@ -62,6 +65,10 @@ class PromptCodec(ABC):
     @abstractmethod
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         """Tokenizes a client's own text. Special spellings become their tokens, and any start token is added."""
+
+    @abstractmethod
+    def encode_text(self, text: str) -> Sequence[int]:
+        """Tokenizes a text in which special spellings stay text. No start token is added."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from preheat.chat import Sampling
 from preheat.devices.base import MAX_BIASES, NO_TOKEN, Floats
-from preheat.devices.batch import SamplingStep, ScoredToken, TokenSet
+from preheat.devices.batch import SamplingStep, TokenSet
 from preheat.errors import Unavailable
 
 _MIN_TEMPERATURE = 1e-5  # Sampling is greedy below this.
@@ -84,7 +84,7 @@ class Sampler:
     def accept(self, token: int) -> None:
         """Notes the next token, whether `choose` or a device sampled it, and prepares for the one after."""
         if token == NO_TOKEN:
-            raise Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
+            raise bad_logits()
         asked = self._asked
         step = self._following_step
         if step.seen is not None:
@@ -101,14 +101,9 @@ class Sampler:
         return step._replace(uniform=self._random.random()) if self._random else step
 
 
-def score_token(logits: Floats, token: int, top_count: int) -> ScoredToken:
-    """Returns a token with its logprob, and with those of the `top_count` likeliest tokens."""
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
-    top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
-    top = list(zip(top_tokens.tolist(), logprobs[top_tokens].tolist(), strict=True))
-    return ScoredToken(token, float(logprobs[token]), top)
+def bad_logits() -> Unavailable:
+    """Returns the error for a request whose logits are not finite."""
+    return Unavailable("The model's logits are not finite; its weights may be damaged.", code="bad_logits")
 
 
 def _least_kept_weight(weights: Floats, step: SamplingStep) -> float:

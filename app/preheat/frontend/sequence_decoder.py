@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from preheat.devices.batch import ChunkResult, SamplingStep, ScoredToken, TokenSet
+from preheat.devices.batch import ChunkResult, SamplingStep, ScoredToken, TokenSet, score_token
 from preheat.errors import RequestError, Unavailable
-from preheat.events import MIN_LOGPROB, Logprob
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, SequenceFinished, TextChunk
+from preheat.frontend.prompt_scores import spell_logprobs
 from preheat.frontend.reply_reading import spelled_end
-from preheat.frontend.sampling import Sampler, score_token
+from preheat.frontend.sampling import Sampler
 from preheat.frontend.text_model import TextModel
 from preheat.text.detokenizer import Detokenizer
 from preheat.text.grammar import Constraint, needs_constraint
@@ -49,6 +49,8 @@ async def constraint_for(engine_request: EngineRequest, text_model: TextModel) -
 
 def _end_tokens(engine_request: EngineRequest, text_model: TextModel) -> frozenset[int]:
     """Returns the model's end tokens, with the one that ends a turn of calls, such as gpt-oss's `<|call|>`."""
+    if engine_request.infill_end_tokens:
+        return text_model.end_tokens | engine_request.infill_end_tokens
     ending = text_model.token_of(engine_request.tool_format.calls.ending)
     if ending is None or ending not in text_model.tokenizer.added or not engine_request.request.constraint.tools:
         return text_model.end_tokens
@@ -81,6 +83,8 @@ class SequenceDecoder:
         self._detokenizer = Detokenizer(text_model.tokenizer, request.stop, engine_request.markers, preceding_tokens)
         self._end_tokens = _end_tokens(engine_request, text_model)
         self._top_logprobs = request.logprobs
+        # Evaluation harnesses ask for one token, and take all entries but the last for the prompt's.
+        self._reports_end_token = request.scores_prompt
         self._max_tokens = engine_request.max_tokens(context)
         self._min_tokens = request.min_tokens
         self._ignores_end_tokens = request.ignore_eos
@@ -140,7 +144,9 @@ class SequenceDecoder:
                 "stop" if has_stopped else "length", self._length, self._detokenizer.stop_string, end_marker
             )
 
-        logprobs = [self._spell_logprobs(scored)] if scored and not is_end_token else []
+        logprobs = []
+        if scored and (self._reports_end_token or not is_end_token):
+            logprobs.append(spell_logprobs(scored, self._text_model.byte_vocabulary.tokens))
         if text or logprobs:
             self.emit(TextChunk(text, self._length, logprobs))
         return token
@@ -181,8 +187,3 @@ class SequenceDecoder:
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             self._mask_failure = error
             return np.ones(self._text_model.vocabulary, bool)
-
-    def _spell_logprobs(self, scored: ScoredToken) -> Logprob:
-        token_bytes = self._text_model.byte_vocabulary.tokens
-        top = [Logprob(token_bytes[token], max(logprob, MIN_LOGPROB)) for token, logprob in scored.top]
-        return Logprob(token_bytes[scored.token], max(scored.logprob, MIN_LOGPROB), top)

@@ -14,6 +14,7 @@ from preheat.chat import Conversation, Sampling
 from preheat.errors import StartupError
 from preheat.frontend.prompt_codec import PromptCodec, checked_array
 from preheat.identity import Namespace
+from preheat.text.infill import find_infill_format
 from preheat.text.template import ChatTemplate
 from preheat.text.token_memory import TokenMemory
 from preheat.text.tokenizer import ChatTokenizer
@@ -51,6 +52,7 @@ class TextModel(PromptCodec):
     def __post_init__(self) -> None:
         self.template = self.tokenizer.template.source if self.tokenizer.template else ""
         self.token_memory = TokenMemory(self.tokenizer)
+        self.infill_format = find_infill_format(self.token_of)
 
     @cached_property
     def byte_vocabulary(self) -> Vocabulary:
@@ -98,6 +100,9 @@ class TextModel(PromptCodec):
 
     def encode_raw(self, text: str, namespace: Namespace) -> Sequence[int]:
         return self._checked(self.tokenizer.encode_raw(text))
+
+    def encode_text(self, text: str) -> Sequence[int]:
+        return self._checked(self.tokenizer.encode(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, special=True)

@@ -17,7 +17,7 @@ _BYTE_LEVEL_SPACE = "Ġ"
 _SENTENCEPIECE_SPACE = "▁"
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-_DUMMY_PREFIX = "\x02"
+DUMMY_PREFIX = "\x02"
 """This character merges with nothing. Put before a text, it takes the space that some tokenizers add at the start."""
 
 
@@ -38,12 +38,12 @@ class Vocabulary:
         self.special_token_ids = list(self.special_tokens.values())
         self.eos_token_id = min(end_tokens, default=0)
         self._tokenizer = tokenizer
-        self._dummy_prefix_tokens = len(tokenizer.encode(_DUMMY_PREFIX))
+        self._dummy_prefix_tokens = len(tokenizer.encode(DUMMY_PREFIX))
         self.llguidance_tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(end_tokens) or None)
 
     def __call__(self, text: str) -> list[int]:
         """Tokenizes text from the middle of a reply, so that its tokens' bytes are exactly those of the text."""
-        return list(self._tokenizer.encode(_DUMMY_PREFIX + text)[self._dummy_prefix_tokens :])
+        return list(self._tokenizer.encode(DUMMY_PREFIX + text)[self._dummy_prefix_tokens :])
 
 
 def _bytes_of_every_token(tokenizer: ChatTokenizer) -> list[bytes]:

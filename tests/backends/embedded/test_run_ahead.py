@@ -14,7 +14,7 @@ from preheat.devices.batch import Batch, PendingOutput, SamplingStep, pending_to
 from preheat.errors import OutOfDeviceMemory
 from preheat.frontend.engine_request import SequenceFinished
 from preheat.identity import CacheScope, derive_namespace
-from tests.support.engine import IDENTITY, EngineRig
+from tests.support.engine import IDENTITY, EngineRig, Reference
 from tests.support.models import HYBRID
 from tests.support.needs import CUDA
 
@@ -65,14 +65,22 @@ class EagerLauncher(Launcher):
     def submit(self, batch):
         if len(batch.tokens) > self.max_tokens:
             raise OutOfDeviceMemory("injected")
+        output = self._launcher.submit(self._with_sampled_tokens(batch)).result()
+        sampled = [int(logits[:250].argmax()) for logits in output.results]
+        self._sampled = {pending_token(row): token for row, token in enumerate(sampled)}
+        return PendingOutput(lambda: output._replace(results=sampled))
+
+    def submit_all_rows(self, batch):
+        hidden_states = self._launcher.submit_all_rows(self._with_sampled_tokens(batch))()
+        self._sampled = {}
+        return lambda: hidden_states
+
+    def _with_sampled_tokens(self, batch):
         chunks = [
             chunk._replace(tokens=[self._sampled[token] if token < 0 else token for token in chunk.tokens])
             for chunk in batch.chunks
         ]
-        output = self._launcher.submit(Batch(chunks)).result()
-        sampled = [int(logits[:250].argmax()) for logits in output.results]
-        self._sampled = {pending_token(row): token for row, token in enumerate(sampled)}
-        return PendingOutput(lambda: output._replace(results=sampled))
+        return Batch(chunks)
 
 
 @pytest.fixture
@@ -113,6 +121,21 @@ def test_a_step_is_submitted_before_the_last_ones_token_is_read_but_a_first_toke
     assert progress == [(20, 1), (21, 1), (22, 2), (23, 3), (24, 4), (25, 5)]
     rig.run()
     assert_as_if_alone(sequence)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "lfm2"])
+def test_a_prompt_is_scored_beside_a_reply_that_runs_ahead(eager_cpu, family):
+    rig = EngineRig(family, eager_cpu)
+    replying = submit(rig, tokens(20), 12)
+    for _ in range(3):
+        rig.engine.step()
+    assert replying.in_flight
+    reference = Reference(family)
+    scores = reference.scores()
+    rig.scheduler.add(EngineSequence(reference.tokens, replying.namespace, GreedyReply(3), scores=scores))
+    rig.run()
+    reference.check_scores(scores)
+    assert_as_if_alone(replying, family)
 
 
 def test_the_step_too_many_is_not_cached(eager_cpu):

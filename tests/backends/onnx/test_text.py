@@ -19,6 +19,7 @@ from tests.support.chat import (
     ENDLESS,
     ask,
     cached,
+    complete,
     explain,
     fresh_key,
     open_stream,
@@ -30,7 +31,7 @@ from tests.support.chat import (
     user,
     words,
 )
-from tests.support.models import EXPORTS, tiny
+from tests.support.models import EXPORTS, tiny, tiny_token
 from tests.support.server import Server
 from tests.support.tools import PLACE
 
@@ -57,6 +58,16 @@ def test_greedy_text_matches_transformers_cold_warm_and_after_a_restart(tmp_path
                     assert raw.headers["x-preheat-cache-tier"] == tier
                     expected_cached = 0 if tier == "none" else len(case["tokens"]) - 1
                     assert completion.usage.prompt_tokens_details.cached_tokens == expected_cached
+
+
+def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_generated(server):
+    key = fresh_key()
+    prompt = [tiny_token(letter) for letter in words(125, "scored").replace(" ", "_")]
+    letter = tiny_token("k")
+    generated = complete(server, key, prompt=prompt, logprobs=0, logit_bias={letter: 100}).json()
+    scored = complete(server, key, prompt=prompt + [letter] * 6, logprobs=0, echo=True, max_tokens=0).json()
+    expected, found = (answer["choices"][0]["logprobs"]["token_logprobs"] for answer in (generated, scored))
+    assert found[125:] == pytest.approx(expected, abs=0.001)
 
 
 def test_a_branch_and_a_next_turn_hit_to_the_token_and_give_the_cold_text(server):

@@ -61,7 +61,8 @@ class TranslatedAnswer(BackendAnswer):
                     weight += _weight(event)
                     self._is_ending = isinstance(event, ChoiceEnded | Finished)
                     # The last events of a stream may repeat the whole answer, so a long one's are made in a thread.
-                    if weight >= _BRIEF_ANSWER and self._is_ending:
+                    # So is the first, if it has the logprobs of long prompts.
+                    if weight >= _BRIEF_ANSWER and (self._is_ending or isinstance(event, Started)):
                         content = await asyncio.to_thread(_encode_long_event, translator, event)
                     else:
                         content = encoder.encode(event)
@@ -187,4 +188,7 @@ def _weight(event: ChatEvent) -> int:
     """Counts an event and its alternative tokens, since the time to write an answer grows with both."""
     if isinstance(event, TextDelta) and event.logprobs:
         return 1 + sum(len(entry.top) for entry in event.logprobs)
+    if isinstance(event, Started) and event.echoes:
+        entries = sum(len(echo.logprobs) * (1 + len(echo.logprobs[-1].top)) for echo in event.echoes if echo.logprobs)
+        return 1 + entries * event.choices // len(event.echoes)
     return 1

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from operator import countOf
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ from preheat.api.openai.unsupported import refuse_unsupported
 from preheat.api.openai.usage import completion_usage
 from preheat.api.translator import GenerationTranslator, Json, TranslatorInput
 from preheat.chat import MAX_CHOICES, GenerationRequest
-from preheat.events import ChatEvent, ChoiceEnded, Finished, Logprob, Started, TextDelta
+from preheat.events import ChatEvent, ChoiceEnded, Echo, Finished, Logprob, Started, TextDelta
 
 _Prompt = str | tuple[int, ...]
 
@@ -49,6 +50,7 @@ class CompletionsBody(GenerationBody):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
+    suffix: str = ""
 
 
 def count_completions(fields: Mapping[str, Any]) -> int:
@@ -70,19 +72,25 @@ class CompletionsTranslator(GenerationTranslator):
     def __init__(self, source: TranslatorInput) -> None:
         super().__init__(source)
         self._body = body = CompletionsBody.read(source.fields)
-        refuse_unsupported(
-            source.fields, {"suffix": ("",), "best_of": (1, body.n), "response_format": ({"type": "text"},)}
-        )
+        refuse_unsupported(source.fields, {"best_of": (1, body.n), "response_format": ({"type": "text"},)})
         total_choices = len(body.prompt) * body.n
         if total_choices > MAX_CHOICES:
             raise invalid("prompt", f"with n, that makes over {MAX_CHOICES} choices")
         check_alternatives(total_choices, body.logprobs or 0, "logprobs")
-        has_token_prompt = not all(isinstance(prompt, str) for prompt in body.prompt)
-        if body.echo and (body.logprobs is not None or has_token_prompt):
-            raise invalid("echo", "it works with text prompts and without logprobs, since a cached prompt has none")
+        if body.suffix and not all(isinstance(prompt, str) for prompt in body.prompt):
+            raise invalid("suffix", "it needs a prompt that is text, and not token ids")
+        if body.suffix and body.echo:
+            raise invalid("echo", "it cannot be combined with a suffix")
+        self._prompt_lengths = [len(prompt) if isinstance(prompt, str) else 0 for prompt in body.prompt]
         self._characters_by_choice: Counter[int] = Counter()  # generated so far, for `text_offset`
         self.request = GenerationRequest(
-            body.prompt, "prompt", body.n, logprobs=body.logprobs, **body.request_options(body.max_tokens)
+            body.prompt,
+            "prompt",
+            body.n,
+            logprobs=body.logprobs,
+            echo=body.echo,
+            suffix=body.suffix,
+            **body.request_options(body.max_tokens),
         )
 
     def whole(self, events: Sequence[ChatEvent]) -> Json:
@@ -96,19 +104,19 @@ class CompletionsTranslator(GenerationTranslator):
                 deltas_by_choice[event.choice].append(event)
             elif isinstance(event, ChoiceEnded):
                 finish_reasons[event.choice] = event.reason
+        echoes = self._echoes(started)
         choices = []
         for choice, deltas in enumerate(deltas_by_choice):
-            echo = self._prompt_text(choice) if self._body.echo else ""
-            text = echo + "".join(delta.text for delta in deltas)
+            text = "".join(delta.text for delta in deltas)
             entries = [entry for delta in deltas for entry in delta.logprobs]
-            choices.append(self._choice(choice, text, entries, finish_reasons[choice]))
+            reply = self._choice(choice, text, entries, finish_reasons[choice])
+            choices.append(_after_echo(echoes[choice], reply) if echoes else reply)
         return self._completion(choices) | {"usage": completion_usage(finished)}
 
     def chunks(self, event: ChatEvent) -> list[Json]:
         match event:
-            case Started(choices=choices) if self._body.echo:
-                echoes = [self._choice(choice, self._prompt_text(choice)) for choice in range(choices)]
-                return [self._completion([echo]) for echo in echoes]
+            case Started():
+                return [self._completion([echo]) for echo in self._echoes(event)]
             case TextDelta(choice, text, logprobs):
                 return [self._completion([self._choice(choice, text, logprobs)])]
             case ChoiceEnded(choice, reason):
@@ -117,10 +125,15 @@ class CompletionsTranslator(GenerationTranslator):
                 return [self._completion([]) | {"usage": completion_usage(event)}]
         return []
 
-    def _prompt_text(self, choice: int) -> str:
-        """Returns the prompt that a choice continues, or an empty string if that prompt is token ids."""
-        prompt = self._body.prompt[choice // self._body.n]
-        return prompt if isinstance(prompt, str) else ""
+    def _echoes(self, started: Started) -> list[Json]:
+        """Returns the start of each choice, which repeats its prompt, or nothing if the body asks for no echo."""
+        choices: list[Json] = []
+        for prompt_index, echo in enumerate(started.echoes):
+            self._prompt_lengths[prompt_index] = len(echo.text)
+            logprobs = _prompt_logprobs(echo) if echo.logprobs else None
+            for _ in range(self._body.n):
+                choices.append({"index": len(choices), "text": echo.text, "logprobs": logprobs, "finish_reason": None})
+        return choices
 
     def _choice(self, choice: int, text: str, entries: Sequence[Logprob] = (), reason: str | None = None) -> Json:
         logprobs = None if self._body.logprobs is None else self._next_logprobs(choice, entries)
@@ -128,21 +141,45 @@ class CompletionsTranslator(GenerationTranslator):
 
     def _next_logprobs(self, choice: int, entries: Sequence[Logprob]) -> Json:
         """Describes a choice's next tokens, and advances its text offset, which counts from the prompt's start."""
-        prompt_length = len(self._prompt_text(choice))
+        prompt_length = self._prompt_lengths[choice // self._body.n]
         offsets = []
         for entry in entries:
             offsets.append(prompt_length + self._characters_by_choice[choice])
             self._characters_by_choice[choice] += _count_characters(entry.token)
-        return {
-            "tokens": [_spelling(entry) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [_top_logprobs(entry) for entry in entries],
-            "text_offset": offsets,
-        }
+        return _logprobs(entries, offsets)
 
     def _completion(self, choices: list[Json]) -> Json:
         header = {"id": f"cmpl-{self.id}", "object": "text_completion", "created": self.created, "model": self.model}
         return header | {"choices": choices}
+
+
+def _after_echo(echo: Json, reply: Json) -> Json:
+    """Joins the two parts of a choice."""
+    logprobs = echo["logprobs"] and {
+        name: values + reply["logprobs"][name] for name, values in echo["logprobs"].items()
+    }
+    return reply | {"text": echo["text"] + reply["text"], "logprobs": logprobs}
+
+
+def _prompt_logprobs(echo: Echo) -> Json:
+    """Describes a prompt's tokens.
+
+    Their offsets are counted back from the text's end, since a tokenizer may add a token or a space at its start.
+    """
+    starts = list(accumulate((_count_characters(entry.token) for entry in echo.logprobs), initial=0))
+    added_characters = starts.pop() - len(echo.text)
+    logprobs = _logprobs(echo.logprobs, [0, *(max(start - added_characters, 0) for start in starts[1:])])
+    logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+    return logprobs
+
+
+def _logprobs(entries: Sequence[Logprob], offsets: list[int]) -> Json:
+    return {
+        "tokens": [_spelling(entry) for entry in entries],
+        "token_logprobs": [entry.logprob for entry in entries],
+        "top_logprobs": [_top_logprobs(entry) for entry in entries],
+        "text_offset": offsets,
+    }
 
 
 def _count_characters(token: bytes) -> int:

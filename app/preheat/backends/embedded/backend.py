@@ -15,6 +15,7 @@ from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult, PrefixCache, StateKind
 from preheat.frontend.engine_request import EngineRequest, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
+from preheat.frontend.prompt_scores import scores_for
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import TextModel
 from preheat.identity import ModelIdentity
@@ -63,7 +64,7 @@ class EmbeddedBackend(TokenBackend):
         self._worker.add(self._engine)
         self._pool = self._engine.scheduler.pool
         stored_state = StoredState.PAGES_AND_CHECKPOINTS if self._pool.state_pool else StoredState.PAGES
-        self.capabilities = Capabilities(answers_repeats=True, stored_state=stored_state)
+        self.capabilities = Capabilities(answers_repeats=True, scores_prompts=True, stored_state=stored_state)
 
     @property
     def unavailable_reason(self) -> str | None:
@@ -108,6 +109,7 @@ class EmbeddedBackend(TokenBackend):
             decoder,
             engine_request.write_options,
             self._checkpoint_plan(engine_request),
+            scores_for(engine_request, choice, self._model.text),
         )
         self._worker.submit(self._engine, sequence)
         try:

@@ -19,6 +19,8 @@ MIN_CHUNK_TOKENS = 64
 # Prefill aims to stall decoding sequences for at most this long in a step. A GPU at idle clocks takes far longer.
 _MAX_STALL_SECONDS = 0.03
 _HEAVY_CONTEXT_TOKENS = 8192  # At this context, a token's attention costs about as much as the rest of its work.
+# A scored token also takes the head and a softmax, so a tenant that scores gets few tokens in a step.
+_MAX_SCORED_TOKENS = 256
 _MIN_SHRUNK_TOKENS = 16
 _SHRUNK_SECONDS = 60.0
 
@@ -51,7 +53,8 @@ class Chunker:
         if decodes:
             rows = self._rows_within(_MAX_STALL_SECONDS - stalled_seconds, prefills)
             budget = min(budget, max(rows - len(decodes), min(MIN_CHUNK_TOKENS, self._max_batch_tokens // 4)))
-        return decodes | _share_between_tenants(list(prefills.values()), budget)
+        max_scored = MIN_CHUNK_TOKENS if decodes else _MAX_SCORED_TOKENS
+        return decodes | _share_between_tenants(list(prefills.values()), budget, max_scored)
 
     def record_step(self, schedule: Schedule, seconds: float) -> None:
         """Learns from the duration of a step that had a chunk of prefill."""
@@ -85,15 +88,20 @@ def _token_cost(sequence: EngineSequence) -> float:
     return 1 + sequence.computed / _HEAVY_CONTEXT_TOKENS
 
 
-def _share_between_tenants(prefills: list[list[EngineSequence]], budget: int) -> Schedule:
+def _share_between_tenants(prefills: list[list[EngineSequence]], budget: int, max_scored: int) -> Schedule:
     """Shares a budget of tokens evenly between the tenants' lists of sequences.
 
     Tenants that need less go first, so that what they leave over goes to the others.
     """
+
+    def need(sequences: list[EngineSequence]) -> int:
+        remaining = sum(sequence.remaining for sequence in sequences)
+        return min(remaining, max_scored) if any(sequence.unfinished_scores for sequence in sequences) else remaining
+
     schedule: Schedule = {}
-    by_need = sorted(prefills, key=lambda sequences: sum(sequence.remaining for sequence in sequences))
+    by_need = sorted(prefills, key=need)
     for tenants_served, sequences in enumerate(by_need):
-        share = budget // (len(by_need) - tenants_served)
+        share = min(budget // (len(by_need) - tenants_served), need(sequences))
         for sequence, tokens in _share_within_tenant(sequences, share).items():
             schedule[sequence] = sequence.limit_to_next_checkpoint(tokens)
             budget -= schedule[sequence]

@@ -161,6 +161,8 @@ class Engine:
         self._last_result_at = time.monotonic()
         schedule = {sequence: len(chunk.tokens) for sequence, chunk in flight.chunks.items()}
         self.scheduler.record_step(schedule, self._last_result_at - started)
+        if output.all_hidden_states is not None:
+            self._score_prompts(flight, output.all_hidden_states)
 
         sampled = [sequence for sequence, chunk in flight.chunks.items() if chunk.wants_logits]
         hidden_states = dict(zip(sampled, output.last_hidden_states, strict=False))
@@ -171,6 +173,23 @@ class Engine:
             sequence.land()
             self._commit(sequence, flight.chunks[sequence], flight.leases[sequence], hidden_states.get(sequence))
         self._end_all(endings)
+
+    def _score_prompts(self, flight: _Flight, all_hidden_states: Floats) -> None:
+        """Scores the prompts' tokens that follow a step's rows. After a preemption, some may be scored already."""
+        chunk_rows = Batch(list(flight.chunks.values())).chunk_rows
+        for (sequence, chunk), rows in zip(flight.chunks.items(), chunk_rows, strict=True):
+            scores = sequence.unfinished_scores
+            if scores is None or flight.leases[sequence].released:
+                continue
+            tokens = scores.next_tokens(chunk.end)
+            first_row = rows.start + scores.position - chunk.start
+            hidden_states = all_hidden_states[first_row : first_row + len(tokens)]
+            try:
+                scores.add(self._runner.score(hidden_states, tokens, scores.vocabulary, scores.top_count))
+            except OutOfDeviceMemory:
+                self._end(sequence, out_of_memory(), trust_device=False)
+            except RequestError as error:
+                self._end(sequence, error, trust_device=False)
 
     def _recover_memory(self, schedule: Schedule, error: OutOfDeviceMemory) -> None:
         """Makes the next step smaller than this one, for which the device had no memory: with less prefill if it can.
@@ -251,10 +270,11 @@ def out_of_memory() -> Unavailable:
 def _can_be_followed(flight: _Flight) -> bool:
     """Says whether the next step can be made without this one's result, which is so if no token of it is needed.
 
-    Nor may it be made before a checkpoint of recurrent state has been taken at this one's end.
+    Nor may it be made before a checkpoint of recurrent state has been taken at this one's end, or after a
+    step that scores a prompt, in which the device samples nothing.
     """
     for sequence, chunk in flight.chunks.items():
-        if sequence.state_position in sequence.checkpoints.positions:
+        if chunk.is_scored or sequence.state_position in sequence.checkpoints.positions:
             return False
         if chunk.wants_logits:
             if chunk.sampling is None:

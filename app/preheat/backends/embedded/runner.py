@@ -1,12 +1,16 @@
 """Takes batches through a model on a device, and warms both up."""
 
 import time
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from preheat.backends.embedded.models.base import Model
 from preheat.cache import PagePool
-from preheat.devices.base import AnyDevice, AnyStore, Floats
-from preheat.devices.batch import Batch, ModelOutput, PendingOutput, SamplingStep, SequenceChunk
+from preheat.devices.base import AnyDevice, AnyStore, Floats, PendingRead
+from preheat.devices.batch import Batch, ModelOutput, PendingOutput, SamplingStep, ScoredToken, SequenceChunk
 from preheat.kv_layout import PAGE_SIZE, pages_for
+
+_MAX_SCORED_ROWS = 64  # Scoring holds the logits of only so many rows at a time.
 
 
 class Runner:
@@ -24,6 +28,8 @@ class Runner:
 
     def submit(self, batch: Batch) -> PendingOutput:
         """Starts a step. Whatever the caller does before it asks for the result overlaps with the device's work."""
+        if batch.is_scored:
+            return PendingOutput(partial(self._collect_all_rows, batch, self._launcher.submit_all_rows(batch)))
         return self._launcher.submit(batch)
 
     def run(self, batch: Batch) -> ModelOutput:
@@ -34,6 +40,24 @@ class Runner:
         """Returns the logits that follow these rows, without running a layer."""
         [logits] = self._device.download(self._model.logits(self._device.upload(last_hidden_states)))
         return logits
+
+    def score(
+        self, last_hidden_states: Floats, tokens: Sequence[int], vocabulary: int, top_count: int
+    ) -> Iterator[ScoredToken]:
+        """Yields each token with the logprobs that follow its row, without running a layer."""
+        device = self._device
+        block_rows = min(_MAX_SCORED_ROWS, device.max_sequences)
+        for start in range(0, len(tokens), block_rows):
+            block = slice(start, start + block_rows)
+            logits = self._model.logits(device.upload(last_hidden_states[block]))
+            yield from device.score(logits, tokens[block], vocabulary, top_count)
+
+    def _collect_all_rows(self, batch: Batch, pending_read: PendingRead) -> ModelOutput:
+        """Finishes a step that ran only the layers. Its chunks get their logits, and are sampled on the host."""
+        [all_hidden_states] = pending_read()
+        last_hidden_states = all_hidden_states[batch.logit_rows]
+        logits = list(self.logits(last_hidden_states)) if batch.logit_rows else []
+        return ModelOutput(list(last_hidden_states), logits, all_hidden_states)
 
     def warm_up(self) -> None:
         """Compiles kernels, and allocates scratch and staging memory, so that the first requests need not."""

@@ -204,6 +204,8 @@ class Scheduler:
 
     def _waits_for_leader(self, sequence: EngineSequence) -> bool:
         """Returns whether a sequence should wait, since a running one is computing a prefix that they share."""
+        if sequence.unfinished_scores:
+            return False
         if sequence.leader:
             leader, shared = sequence.leader
             if leader in self.running and leader.computed < shared:
@@ -233,7 +235,8 @@ class Scheduler:
         is_decoding = any(len(other.tokens) > other.prompt_length for other in self.running)
         if needed <= ready or not pool.offload.queued or not is_decoding:
             return False
-        needed -= self._cache.resumable(pool, sequence.namespace, sequence.tokens) // PAGE_SIZE
+        if not sequence.unfinished_scores:
+            needed -= self._cache.resumable(pool, sequence.namespace, sequence.tokens) // PAGE_SIZE
         if needed <= max(ready, pool.layout.run_pages) or needed > unused:
             return False
         sequence.wanted_room_at = sequence.wanted_room_at or time.monotonic()
@@ -311,7 +314,15 @@ class Scheduler:
 
     def _acquire_pages(self, sequence: EngineSequence, *, load: bool) -> bool:
         """Asks the cache for the sequence's longest prefix and room for the rest. Returns whether there was room."""
-        hold = self._cache.acquire(self.pool, sequence.namespace, sequence.tokens, sequence.write_options, load=load)
+        scores = sequence.unfinished_scores
+        hold = self._cache.acquire(
+            self.pool,
+            sequence.namespace,
+            sequence.tokens,
+            sequence.write_options,
+            load=load,
+            max_reused=scores.position if scores else None,
+        )
         if hold is None:
             return False
         self.running[sequence] = hold

@@ -9,6 +9,7 @@ from preheat.cache import Lease, LookupResult, WriteOptions
 from preheat.devices.batch import SequenceChunk, pending_token
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import PrefillDone, PrefillStarted
+from preheat.frontend.prompt_scores import PromptScores
 from preheat.frontend.sequence_decoder import SequenceDecoder
 from preheat.identity import Namespace
 
@@ -23,6 +24,7 @@ class EngineSequence:
         decoder: SequenceDecoder,
         write_options: WriteOptions = WriteOptions(),
         checkpoints: CheckpointPlan | None = None,
+        scores: PromptScores | None = None,
     ) -> None:
         self.tokens = array("I", prompt)
         self.prompt_length = len(self.tokens)
@@ -30,6 +32,7 @@ class EngineSequence:
         self.tenant = namespace.tenant
         self.decoder = decoder
         self.write_options = write_options
+        self._scores = scores
         self.cancelled = False
         self.computed = 0
         """This many of the tokens have their KV in the sequence's pages. The newest sampled token never has."""
@@ -76,6 +79,11 @@ class EngineSequence:
         """This many tokens are computed or in flight."""
         return self.computed + self.in_flight
 
+    @property
+    def unfinished_scores(self) -> PromptScores | None:
+        """These are the prompt's scores, for as long as some are missing. Those tokens are computed even if cached."""
+        return self._scores if self._scores and not self._scores.is_complete else None
+
     def land(self) -> None:
         """Notes that no step in flight has any of the sequence's tokens any more."""
         self.in_flight = 0
@@ -94,6 +102,8 @@ class EngineSequence:
             sampling = self.decoder.sampling_step if wants_logits else None
         ends_prompt = end == self.prompt_length
         chunk = SequenceChunk(new_tokens, start, lease.pages, wants_logits, sampling, wants_hidden_state=ends_prompt)
+        if self.unfinished_scores:
+            chunk = chunk._replace(is_scored=True)
         if lease.state:
             return chunk._replace(state_index=lease.state.state_index, window_table=lease.state.window_table)
         return chunk
@@ -116,4 +126,4 @@ class EngineSequence:
             cacheable = min(self.prompt_length, self.write_options.max_cached_tokens)
             written = max(cacheable - lease.matched, 0)
             usage = PromptUsage.of(self.prompt_length, lease.cached, self.loaded_tokens, written)
-            self.prefilled = PrefillDone(usage, lease.lookup)
+            self.prefilled = PrefillDone(usage, lease.lookup, self._scores.logprobs if self._scores else ())

@@ -13,6 +13,7 @@ from preheat.backends.llamacpp.http.chunks import ReplyReader
 from preheat.backends.llamacpp.http.client import ENGINE_NAME
 from preheat.backends.llamacpp.landmarks import Landmarks
 from preheat.backends.llamacpp.launch import Launcher
+from preheat.backends.llamacpp.model.gguf import read_infill_format
 from preheat.backends.llamacpp.prompt_codec import LlamaPromptCodec
 from preheat.backends.llamacpp.schemas.rewrite import lost_places
 from preheat.backends.llamacpp.server.flags import Flags
@@ -112,10 +113,11 @@ class LlamaBackend(TokenBackend):
             self._media_requests += 1
         cached_otherwise = await self._adapter_misses.longest_hit(slot_cache, engine_request, prompt)
         self._adapter_misses.note_use(prompt)
+        end_tokens = frozenset() if request.ignore_eos else engine_request.infill_end_tokens
         choices = []
         for choice in range(request.choices):
             body = common_body | sampling_body(engine_request, choice, self.context)
-            reader = ReplyReader(request.logprobs, stops_of_our_own(engine_request))
+            reader = ReplyReader(request.logprobs, stops_of_our_own(engine_request), end_tokens, request.min_tokens)
             choices.append(self._generate_choice(SlotGeneration(slot_cache, prompt, body, reader), cached_otherwise))
         return choices
 
@@ -176,6 +178,7 @@ class LlamaBackend(TokenBackend):
         self._launched = launched
         client = self._server.client
         vocabulary = await client.vocabulary_size()
+        infill_format = await asyncio.to_thread(read_infill_format, self._server.model)
         self.context = launched.context
         self.identity = launched.identity
         needs_checkpoints = launched.engine.needs_checkpoints
@@ -187,6 +190,7 @@ class LlamaBackend(TokenBackend):
         )
         self._adapter_misses = AdapterMisses(launched.adapters)
         self._codec = LlamaPromptCodec(client.blocking, launched.props, vocabulary)
+        self._codec.infill_format = infill_format
         self._landmarks = Landmarks(self._codec, needs_checkpoints=needs_checkpoints)
         self.input_processor = InputProcessor(
             self._codec,

@@ -45,6 +45,9 @@ class Landmarks:
                 shared_ends = [self._system_length(engine_request, conversation), *engine_request.breakpoints]
             if conversation.has_media:
                 tokens += self._media_stand_ins(engine_request, conversation)
+        elif self._needs_checkpoints and (stable_length := engine_request.landmarks.system_length):
+            shared_ends = [stable_length]  # an editor's next prompt shares this much, and nothing after its cursor
+            transient_tokens = len(tokens) - stable_length
 
         # The history ends at least `LAST_CHECKPOINT_LAG - 1` tokens early. llama-server's own last checkpoint is
         # then one token before that end, which is just what going back to it takes.

@@ -74,6 +74,9 @@ class LlamaPromptCodec(PromptCodec):
     def encode_raw(self, text: str, namespace: Namespace) -> list[int]:
         return self.encode(text, namespace)
 
+    def encode_text(self, text: str) -> list[int]:
+        return list(self._call("/tokenize", {"content": text, "add_special": False, "parse_special": False})["tokens"])
+
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._call("/detokenize", {"tokens": list(tokens)})["content"])
 

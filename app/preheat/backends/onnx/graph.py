@@ -163,8 +163,15 @@ class DecodeSession:
         if len(tokens) > 1 and self._has_past and not self._graph.supports_chunked_prefill:
             for token in tokens[:-1]:
                 self._step([token])
-            return self._step(tokens[-1:])
-        return self._step(tokens)
+            tokens = tokens[-1:]
+        last_logits: Floats = self._step(tokens)[0]
+        return last_logits
+
+    def feed_for_all_logits(self, tokens: Sequence[int]) -> Floats:
+        """Appends the tokens, and returns the logits that follow each. Some graphs give only those of the last."""
+        if self._has_past and not self._graph.supports_chunked_prefill:
+            return np.concatenate([self._step([token]) for token in tokens])
+        return self._step(tokens, logit_rows=len(tokens))
 
     def restore(self, rows: Rows) -> None:
         """Replaces the self-attention KV with rows from the cache, one for each token."""
@@ -189,8 +196,8 @@ class DecodeSession:
     def _has_past(self) -> bool:
         return bool(self.length or self.cross_kv)
 
-    def _step(self, tokens: Sequence[int]) -> Floats:
-        """Runs the graph once on the tokens, keeps their KV, and returns the last one's logits."""
+    def _step(self, tokens: Sequence[int], logit_rows: int = 1) -> Floats:
+        """Runs the graph once on the tokens, keeps their KV, and returns the logits of so many of the last."""
         graph = self._graph
         binding = self._binding
         new_length = self.length + len(tokens)
@@ -201,7 +208,7 @@ class DecodeSession:
             "position_ids": positions[None],
             "cache_position": positions,
             "use_cache_branch": np.array([self._has_past]),
-            "num_logits_to_keep": np.array(1, np.int64),
+            "num_logits_to_keep": np.array(logit_rows, np.int64),
         }
         for name in step_inputs.keys() & graph.inputs.keys():
             binding.bind_cpu_input(name, step_inputs[name])
@@ -230,7 +237,7 @@ class DecodeSession:
         if cross_kv:
             self.cross_kv = cross_kv
             self._bind_cross_kv(cross_kv)
-        last_logits: Floats = logits[0, -1].astype(np.float32)
+        last_logits: Floats = logits[0, -logit_rows:].astype(np.float32)
         return last_logits
 
     def _bind_cross_kv(self, arrays: Sequence[Array]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from preheat.backends.base import Capabilities
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import DecodeSession, Graph, row_layout
 from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
@@ -14,10 +15,12 @@ from preheat.backends.scheduling import Prefill
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, CostModel, LookupResult, PagedConnector, WriteContext
 from preheat.devices.base import Floats
+from preheat.devices.batch import score_token
 from preheat.errors import RequestError, StartupError
 from preheat.events import PromptUsage
 from preheat.frontend.engine_request import EngineOutput, EngineRequest, PrefillDone
 from preheat.frontend.input_processor import InputProcessor
+from preheat.frontend.prompt_scores import PromptScores, scores_for
 from preheat.frontend.sequence_decoder import SequenceDecoder, constraint_for
 from preheat.frontend.text_model import read_text_model
 from preheat.identity import ModelIdentity
@@ -51,6 +54,8 @@ class TextBackend(TokenBackend):
         if self._graph.cross_attention:
             raise StartupError(f"{export.decoder.name} attends to an encoder, and there is no encoder_model beside it.")
         vocabulary_size = _probe(self._graph)
+        probe_logits = DecodeSession(self._graph).feed_for_all_logits(_PROBE_PROMPT)
+        self.capabilities = Capabilities(scores_prompts=len(probe_logits) == len(_PROBE_PROMPT))
         self._text_model = read_text_model(export.folder, vocabulary_size)
         self._cost_model = CostModel()
         self.input_processor = InputProcessor(self._text_model, self.identity, self.context)
@@ -96,9 +101,10 @@ class TextBackend(TokenBackend):
         write_context = WriteContext(namespace, engine_request.write_options, purge_token, exchange=exchange)
         session = DecodeSession(self._graph)
         tokens = list(engine_request.tokens)
+        scores = scores_for(engine_request, choice, self._text_model)
         async with self._runner.admit(namespace.tenant):
             try:
-                prompt_logits, prefill_done = await self._prefill(engine_request, session, write_context)
+                prompt_logits, prefill_done = await self._prefill(engine_request, session, write_context, scores)
 
                 def decode_step() -> None:
                     """Appends one sampled token. The first comes from the prefill's logits, with no forward pass."""
@@ -116,18 +122,23 @@ class TextBackend(TokenBackend):
         yield decoder.ending
 
     async def _prefill(
-        self, engine_request: EngineRequest, session: DecodeSession, write_context: WriteContext
+        self,
+        engine_request: EngineRequest,
+        session: DecodeSession,
+        write_context: WriteContext,
+        scores: PromptScores | None,
     ) -> tuple[Floats, PrefillDone]:
         """Fills the session with the prompt's KV by chunked prefill, and returns the last logits and the usage.
 
         A shared prefix is computed once. This waits for the leaders, which are the earlier requests that are computing
-        a prefix of this prompt, and stores its own KV before it lets later requests go on.
+        a prefix of this prompt, and stores its own KV before it lets later requests go on. A prompt that is
+        scored needs the logits of all its tokens, and so takes nothing from the cache.
         """
         tokens = engine_request.tokens
         leaders_finished = [
             finished
             for finished, prefill in self._prefills.items()
-            if prefill.reusable_by(engine_request.namespace, tokens) >= PAGE_SIZE
+            if not scores and prefill.reusable_by(engine_request.namespace, tokens) >= PAGE_SIZE
         ]
         finished = asyncio.Event()
         self._prefills[finished] = Prefill(
@@ -139,13 +150,18 @@ class TextBackend(TokenBackend):
             await self._runner.drain()  # a leader only queues the storing of its KV, even if it has hung up
             lookup = await self.find(engine_request)
             # The last token is always computed, since the cache does not hold its logits.
-            loaded = await asyncio.to_thread(self._connector.fetch, engine_request.namespace, tokens[:-1], 0)
+            loaded = None
+            if not scores:
+                loaded = await asyncio.to_thread(self._connector.fetch, engine_request.namespace, tokens[:-1], 0)
             if loaded:
                 await self._runner.compute(session.restore, loaded.rows)
             cached_tokens = session.length
             for start in range(cached_tokens, len(tokens), _PREFILL_CHUNK_TOKENS):
                 chunk = tokens[start : start + _PREFILL_CHUNK_TOKENS]
-                logits = await self._runner.compute(self._prefill_chunk, session, chunk)
+                if scores:
+                    logits = await self._runner.compute(_score_chunk, session, chunk, scores)
+                else:
+                    logits = await self._runner.compute(self._prefill_chunk, session, chunk)
         finally:
             self._runner.submit(self._store, write_context, tokens, session)
             del self._prefills[finished]
@@ -156,7 +172,7 @@ class TextBackend(TokenBackend):
             cacheable_tokens = min(len(tokens), engine_request.write_options.max_cached_tokens)
             written_tokens = max(cacheable_tokens - lookup.cached, 0)
         usage = PromptUsage.of(len(tokens), cached_tokens, loaded.hits if loaded else {}, written_tokens)
-        return logits, PrefillDone(usage, lookup)
+        return logits, PrefillDone(usage, lookup, scores.logprobs if scores else ())
 
     def _prefill_chunk(self, session: DecodeSession, chunk: Sequence[int]) -> Floats:
         """Feeds one chunk. Full chunks are timed, so that the cost model can weigh loading KV against computing it."""
@@ -169,6 +185,15 @@ class TextBackend(TokenBackend):
     def _store(self, write_context: WriteContext, tokens: Sequence[int], session: DecodeSession) -> None:
         """Stores the KV of as many of the tokens as the session has been fed."""
         self._connector.store(write_context, tokens[: session.length], session.rows)
+
+
+def _score_chunk(session: DecodeSession, chunk: Sequence[int], scores: PromptScores) -> Floats:
+    """Feeds one chunk, scores the prompt's tokens that follow its rows, and returns the logits of the last row."""
+    logits = session.feed_for_all_logits(chunk)
+    rows = zip(logits[:, : scores.vocabulary], scores.next_tokens(session.length), strict=False)
+    scores.add(score_token(row, token, scores.top_count) for row, token in rows)
+    last_logits: Floats = logits[-1].copy()
+    return last_logits
 
 
 def _usable_context(config: Mapping[str, Any]) -> int:

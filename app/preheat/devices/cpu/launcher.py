@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from preheat.devices.base import AnyStore, Launcher, Stages
+from preheat.devices.all_rows import forward_all_rows
+from preheat.devices.base import AnyStore, Launcher, PendingRead, Stages
 from preheat.devices.batch import Batch, ModelOutput, PendingOutput
 
 
@@ -15,6 +16,9 @@ class CpuLauncher(Launcher):
 
     def submit(self, batch: Batch) -> PendingOutput:
         return PendingOutput(partial(self._compute, batch))
+
+    def submit_all_rows(self, batch: Batch) -> PendingRead:
+        return lambda: [forward_all_rows(self._model, self._store.begin_step(batch))]
 
     def _compute(self, batch: Batch) -> ModelOutput:
         model = self._model

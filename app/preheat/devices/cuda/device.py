@@ -1,6 +1,7 @@
 """The card's weights, and its operations that treat every row alike."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -18,12 +19,14 @@ from preheat.devices.base import (
     Stages,
     Weights,
 )
+from preheat.devices.batch import ScoredToken
 from preheat.devices.cuda.context import Context, Tensor, cuda_errors
 from preheat.devices.cuda.experts import CudaExperts, Mixture
 from preheat.devices.cuda.kernels.elementwise import map_elements
 from preheat.devices.cuda.kernels.rows import rms_norm
 from preheat.devices.cuda.launcher import CudaLauncher
 from preheat.devices.cuda.linear import Projector, require_shape
+from preheat.devices.cuda.sampling import find_logprobs
 from preheat.devices.cuda.store import CudaStore
 from preheat.devices.cuda.tiling import unpacking_bytes
 from preheat.devices.cuda.weights import CudaMatrix, load_matrix, load_weights
@@ -159,6 +162,17 @@ class CudaDevice(Device[Tensor, CudaMatrix, Tensor, CudaExperts]):
     @cuda_errors
     def start_download(self, *tensors: Tensor) -> PendingRead:
         return self.context.start_download(*(tensor.float() for tensor in tensors))
+
+    @cuda_errors
+    def score(self, logits: Tensor, tokens: Sequence[int], vocabulary: int, top_count: int) -> list[ScoredToken]:
+        """Works on the card, so that no logits need to reach the host."""
+        on_card = self.context.upload_words(np.array(tokens, np.int32).tobytes())
+        arrays = self.context.start_download(*find_logprobs(logits[:, :vocabulary], on_card, top_count))()
+        rows = zip(tokens, *(array.tolist() for array in arrays), strict=True)
+        return [
+            ScoredToken(token, logprob, list(zip(top_tokens, top_logprobs, strict=True)))
+            for token, [logprob], top_logprobs, top_tokens in rows
+        ]
 
     def _normalize(self, x: Tensor, norm: Norm[Tensor], dtype: torch.dtype) -> Tensor:
         rows, width = x.shape

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
-from preheat.devices.base import Launcher, Stages
+from preheat.devices.all_rows import forward_all_rows
+from preheat.devices.base import Launcher, PendingRead, Stages
 from preheat.devices.batch import Batch, ModelOutput, PendingOutput, SamplingStep
 from preheat.devices.cuda.context import Launches, Tensor, cuda_errors
 from preheat.devices.cuda.plan import Layout
@@ -54,6 +55,15 @@ class CudaLauncher(Launcher):
             return ModelOutput(hidden_rows, read_samples(steps, arrays) if steps else list(arrays[0]))
 
         return PendingOutput(collect)
+
+    @cuda_errors
+    def submit_all_rows(self, batch: Batch) -> PendingRead:
+        """Uses no graph, but pads the batch all the same, since the kernels for those sizes are compiled already."""
+        rows = len(batch.tokens)
+        layout = self._layouts[self._padded(rows)]
+        self._store.upload_plan(batch, layout)
+        hidden_states = forward_all_rows(self._model, CudaStep(self._store, layout))
+        return self._context.start_download(hidden_states[:rows].float())
 
     def _sample(self, steps: Sequence[SamplingStep]) -> list[Tensor]:
         """Runs the head and samples. Returns the tensors that `read_samples` needs."""

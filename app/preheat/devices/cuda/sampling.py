@@ -46,11 +46,15 @@ class CudaSampler:
     def score(self, logits: Tensor, steps: Sequence[SamplingStep]) -> list[Tensor]:
         """Returns the tokens that were sampled from these logits, their logprobs, and the top logprobs and tokens."""
         tokens = self._tokens[: len(steps)]
-        vocabulary = steps[0].vocabulary
-        logprobs = torch.log_softmax(logits[: len(steps), :vocabulary], dim=1)
-        chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
         top_count = max(step.top_logprobs or 0 for step in steps)
-        return [tokens, chosen, *logprobs.topk(min(top_count, vocabulary))]
+        return [tokens, *find_logprobs(logits[: len(steps), : steps[0].vocabulary], tokens, top_count)]
+
+
+def find_logprobs(logits: Tensor, tokens: Tensor, top_count: int) -> list[Tensor]:
+    """Returns a column with the logprob of each row's token, and then each row's top logprobs and their tokens."""
+    logprobs = torch.log_softmax(logits, dim=1)
+    chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
+    return [chosen, *logprobs.topk(min(top_count, logits.shape[1]))]
 
 
 def read_samples(steps: Sequence[SamplingStep], arrays: list[Any]) -> list[int | ScoredToken]:

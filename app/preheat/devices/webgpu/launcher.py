@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from preheat.devices.all_rows import forward_all_rows
 from preheat.devices.base import Launcher, PendingRead, Stages
 from preheat.devices.batch import Batch, ModelOutput, PendingOutput
 from preheat.devices.webgpu.step import GpuStep
@@ -65,6 +66,11 @@ class GpuLauncher(Launcher):
             pending_read = download.start()
             recording = _Recording(step, download) if batch.is_decode else None
         return PendingOutput(partial(self._collect, pending_read, recording, step.samples))
+
+    def submit_all_rows(self, batch: Batch) -> PendingRead:
+        self._recording = None
+        step = self._store.begin_step(batch)
+        return Download(step.context, (forward_all_rows(self._model, step),)).start()
 
     def _collect(self, pending_read: PendingRead, recording: _Recording | None, samples: bool) -> ModelOutput:
         """Prepares the next replay while the device still works, and then waits for this step's output."""

@@ -101,8 +101,13 @@ def sampling_body(engine_request: EngineRequest, choice: int, context: int) -> d
 
 
 def stops_of_our_own(engine_request: EngineRequest) -> tuple[str, ...]:
-    """Returns the stop strings that preheat looks for itself, since in a chat llama-server does not name the one."""
+    """Returns the stop strings that preheat looks for itself, since in a chat llama-server does not name the one.
+
+    A middle may end at a token that llama-server takes for no end, and the text that it held back would then be lost.
+    """
     request = engine_request.request
+    if engine_request.infill_end_tokens:
+        return request.stop
     return request.stop if request.names_stop_string and engine_request.is_parsed_by_engine else ()
 
 

@@ -29,13 +29,21 @@ def stop_reason(chunk: Chunk) -> str | None:
 class ReplyReader:
     """Turns one reply's chunks into outputs."""
 
-    def __init__(self, top_logprobs: int | None, stops: Sequence[str]) -> None:
-        """`stops` are the stop strings that llama-server was not sent, and that are looked for here."""
+    def __init__(
+        self, top_logprobs: int | None, stops: Sequence[str], end_tokens: frozenset[int], min_tokens: int
+    ) -> None:
+        """`stops` and `end_tokens` are unknown to llama-server, and so are looked for here."""
+        self._end_tokens = end_tokens
+        self._min_tokens = min_tokens
         self._top_logprobs = top_logprobs
         self._stop_scanner = StopScanner(stops)
 
     def read(self, chunk: Chunk, generated: int) -> Iterator[ReplyOutput]:
         """Yields what a chunk adds to a reply of `generated` tokens, and then the reply's ending if it has ended."""
+        if generated > self._min_tokens and not self._end_tokens.isdisjoint(chunk.get("tokens", ())):
+            yield from self._held_text(generated)
+            yield SequenceFinished("stop", generated)
+            return
         scanner = self._stop_scanner
         for output in _read_outputs(chunk, generated, self._top_logprobs):
             if isinstance(output, TextChunk):

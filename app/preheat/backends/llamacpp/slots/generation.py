@@ -67,12 +67,21 @@ class SlotGeneration:
 
     async def begin(self, earlier: Sequence["SlotGeneration"]) -> None:
         """Waits for any earlier generation that is computing this one's prefix, then for a slot, and starts."""
+        # An editor abandons a request at each keystroke. Its slot is about to be free, and has most of this prompt.
+        if ending := [other.task for other in earlier if other.task and other._is_leaving_prefix_of(self.prompt)]:
+            await asyncio.wait(ending)
         while found := await self._find_leader(earlier):
             leader, shared = found
             leader._awaited_lengths.add(shared)
             await leader.prefilled.wait()
         slot = await self.slot_cache.acquire(self.prompt)
         self.task = asyncio.create_task(self._run(slot))
+
+    def _is_leaving_prefix_of(self, other: SlotPrompt) -> bool:
+        """Says whether this generation stops at its next chunk, and shares a prefix with another prompt."""
+        if self._is_prefill_needed or self.prompt.namespace != other.namespace:
+            return False
+        return common_prefix(self.prompt.tokens, other.tokens) >= _MIN_SHARED_TOKENS
 
     async def _find_leader(self, earlier: Sequence["SlotGeneration"]) -> tuple["SlotGeneration", int] | None:
         """Returns the generation that is most worth waiting for, if any is, and the length of the prefix it offers."""
