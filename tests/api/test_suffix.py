@@ -134,5 +134,10 @@ def test_typing_in_a_long_file_computes_little_more_than_the_suffix(coder, reque
         answer = complete(coder.server, key, **fields).json()
         beyond_suffix.append(prompt_tokens(answer) - cached(answer) - len(after))
     assert max(beyond_suffix) <= (100 if is_hybrid else 8)
-    [warm], [cold] = answer["choices"], complete(coder.server, **fields).json()["choices"]
-    assert warm["logprobs"]["token_logprobs"] == pytest.approx(cold["logprobs"]["token_logprobs"], abs=0.02)
+
+    # Another tenant never types. It sends the prefix ahead, since llama-server would take the last token of a cold
+    # prompt through its less exact kernel for single tokens.
+    other_key = fresh_key()
+    complete(coder.server, other_key, prompt=prompt, suffix="x")
+    [typing], [other] = answer["choices"], complete(coder.server, other_key, **fields).json()["choices"]
+    assert typing["logprobs"]["token_logprobs"] == pytest.approx(other["logprobs"]["token_logprobs"], abs=0.01)
