@@ -95,6 +95,13 @@ def test_only_flags_that_may_change_the_kv_change_the_identity():
         ("gemma4", "gemma4", ("gemma4", "gemma4")),
         ("gptoss", "gpt_oss", ("openai", None)),
         ("llama3_1", "llama", ("llama3_json", None)),
+        ("olmo3_think", "olmo3", ("olmo3", "olmo3")),
+        ("olmo3_instruct", "olmo3", ("olmo3", None)),
+        ("mistral_medium_3_5", "mistral3", ("mistral", "mistral")),
+        ("laguna_v3", "laguna", ("poolside_v1", "poolside_v1")),
+        ("muse_spark", "muse_spark", ("muse", "muse")),
+        ("muse_glimmer", "muse_glimmer", ("muse_glimmer", "muse_glimmer")),
+        ("inkling", "inkling_mm_model", ("inkling", "inkling")),
         ("smollm2", "llama", (None, None)),
     ],
 )
