@@ -202,6 +202,15 @@ def test_messages_are_counted_cached_and_pinned_at_their_breakpoint(server):
 def test_an_agents_limit_on_the_reply_may_be_more_than_the_context_has_room_for(server, limit):
     fields = {"system": SYSTEM, "max_tokens": limit, "temperature": 1, "seed": 0, "stop_sequences": list("aeio")}
     assert anthropic.create(server, **fields).stop_reason in ("stop_sequence", "end_turn")
+    assert post(server, max_tokens=limit, temperature=1, seed=0, stop=list("aeio")).status_code == 200
+
+
+def test_a_prompt_of_whole_blocks_that_hits_writes_nothing_and_its_echo_has_no_reply(server):
+    key, fields = fresh_key(), {"prompt": "a" * 4 * BLOCK, "add_special_tokens": False, "max_tokens": 0, "echo": True}
+    cold, warm = (server.http.post("/v1/completions", json=fields, headers=bearer(key)).json() for _ in range(2))
+    written = [answer["usage"]["prompt_tokens_details"]["cache_write_tokens"] for answer in (cold, warm)]
+    assert written == [4 * BLOCK, 0]
+    assert warm["choices"][0]["text"] == fields["prompt"]
 
 
 def test_explicit_mode_stores_up_to_the_last_breakpoint_and_without_one_nothing_hits(server):

@@ -1,8 +1,8 @@
 """The values that an upstream is given. They carry what it must know of an API, so that it names none itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from preheat.chat import Conversation, GenerationRequest
@@ -87,4 +87,10 @@ class RawRequest:
     conversation: Conversation | None = None
     """The parsed prompt. It is given only to an upstream that routes by tokens, and only if it can be parsed."""
     parsed: GenerationRequest | None = None
-    """It is given only to a backend that keeps its server's state. It has no prompts if preheat cannot read those."""
+    """It is given only to a backend that keeps its server's state. It has no prompts until those have been read."""
+    read_prompts: Callable[[], Awaitable[GenerationRequest]] | None = None
+    """This returns `parsed` with its prompts, if preheat can read those. That can wait until the request is sent."""
+
+    async def with_prompts(self) -> "RawRequest":
+        """Returns the request with all of it parsed that can be."""
+        return replace(self, parsed=await self.read_prompts(), read_prompts=None) if self.read_prompts else self

@@ -149,6 +149,17 @@ def test_calls_become_blocks_however_the_upstream_streams_them(server, upstreams
     assert (message.usage.input_tokens, message.usage.output_tokens) == (9, 5)
 
 
+def test_white_space_around_calls_makes_no_block_and_any_other_is_kept(server, upstreams):
+    def blocks(*steps):
+        upstreams["vllm"].answer = lambda _: [delta(content="\n"), *steps, FINISH, DONE]
+        return [getattr(block, "text", block.type) for block in stream(server, model="vllm").content]
+
+    calls = [call_piece(0, "{}", id="x"), delta(content="\n"), call_piece(1, "{}", id="y")]
+    assert blocks(*calls) == ["tool_use", "tool_use"]
+    assert blocks(delta(content="So"), delta(content=" "), calls[0]) == ["\nSo ", "tool_use"]
+    assert blocks() == ["\n"]
+
+
 @pytest.mark.parametrize(
     ("answer", "status", "error_type", "quoted"),
     [

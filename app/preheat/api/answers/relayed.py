@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
 from fastapi.responses import Response
 
@@ -99,7 +100,8 @@ class RelayedAnswer(UpstreamAnswer):
         raw = await self._with_deferred_lines()
         if not self._backend.capabilities.keeps_relayed_state:
             return raw
-        return replace(raw, parsed=await run_blocking(self._read_cached_request, raw, inline=self._may_block))
+        read_prompts = partial(run_blocking, self._read_cached_request, raw, inline=self._may_block)
+        return replace(raw, parsed=read_cache_options(raw.fields), read_prompts=read_prompts)
 
     async def _with_deferred_lines(self) -> RawRequest:
         defer_in_body = self._routed.protocol.defer_in_body

@@ -1,11 +1,13 @@
 """Sends one request to vLLM under its ticket, and passes the answer on, with what the prompt found in the cache."""
 
 import asyncio
+import math
 import re
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from preheat.backends.relay import RawRequest
 from preheat.backends.relaying.answers import read_answer
@@ -34,6 +36,7 @@ from preheat.frontend.input_processor import write_options_for
 from preheat.identity import Namespace, private_namespace
 
 _REPORT_SECONDS = 1  # a report is sent before the first token, so only a broken link to vLLM's module takes so long
+_HEAD_START_SECONDS = 0.001  # the event loop sends the request in this time, and vLLM takes longer to read it
 # Inside a JSON string these quotes would be escaped, so a reply's text cannot match.
 _CACHED_TOKENS = re.compile(rb'"prompt_tokens_details":\{"cached_tokens":(\d+)')
 _TOOL_CALL_ENDING = b'"finish_reason":"tool_calls"'
@@ -62,6 +65,7 @@ class VllmAnswer:
         self._prefixes = prefixes
         self._request = request
         self._parsed = request.parsed
+        """It may lack the prompts until `_read_prompts` has been called."""
         self._namespace = namespace
         self._purge_token = prefixes.purge_token(namespace.tenant)
         self._reader = request.rules.usage_reader(request.choices)
@@ -76,6 +80,7 @@ class VllmAnswer:
         engine, request = self._engine, self._request
         options = write_options_for(self._parsed.caching, [], WHOLE_PROMPT)
         if not self._parsed.caching.caches_whole_prompt:  # the breakpoints decide what may be stored at all
+            await self._read_prompts()
             options = await self._options_with_breakpoints()
         if engine.launched.facts.has_checkpoints:
             self._primed = await engine.primer.prime(request.fields, self._namespace, options, self._purge_token)
@@ -83,7 +88,8 @@ class VllmAnswer:
             options = WriteOptions(max_cached_tokens=0)
         with closing(engine.chunks.open_ticket(self._namespace_for(options), options)) as ticket:
             ticket.shared_length = self._primed.length
-            body = await run_blocking(engine_body, request, engine.model_name, ticket, inline=not request.is_large)
+            write_body = partial(engine_body, request, engine.model_name, engine.launched.context, ticket)
+            body = await run_blocking(write_body, inline=not request.is_large)
             diagnosis = asyncio.create_task(self._diagnose(ticket))
             try:
                 async with aclosing(self._answer(body, ticket, diagnosis)) as events:
@@ -168,7 +174,9 @@ class VllmAnswer:
         return await diagnosis
 
     async def _diagnose(self, ticket: Ticket) -> list[RelayEvent]:
-        """Places the breakpoints and explains the miss, while vLLM computes."""
+        """Reads the prompt, places its breakpoints and explains its miss, while vLLM tokenizes and computes."""
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        await self._read_prompts()
         if ticket.write_options.max_cached_tokens == WHOLE_PROMPT:
             ticket.write_options = await self._options_with_breakpoints()
         await ticket.report()
@@ -187,6 +195,11 @@ class VllmAnswer:
         context = self._engine.launched.context
         facts = PromptFacts(started.usage.tokens, prompt_key(started.prompt), context, lifetimes, self._skipped)
         return [facts, started]
+
+    async def _read_prompts(self) -> None:
+        self._request = await self._request.with_prompts()
+        assert self._request.parsed
+        self._parsed = self._request.parsed
 
     async def _options_with_breakpoints(self) -> WriteOptions:
         options, are_placed = await self._engine.prompts.write_options(self._parsed, self._namespace)
@@ -216,6 +229,10 @@ class VllmAnswer:
             hits.update(report.hits)
             lost.update(lost_of_prompt)
             first_divergence = first_divergence or divergence
-            written += max(min(len(report.tokens), stored.max_cached_tokens) // hit_tokens * hit_tokens - cached, 0)
+            # A prompt that hits whole has its last token computed again, which stores nothing.
+            new_blocks = min(len(report.tokens), stored.max_cached_tokens) // hit_tokens - math.ceil(
+                cached / hit_tokens
+            )
+            written += max(new_blocks, 0) * hit_tokens
         usage = PromptUsage(sum(len(report.tokens) for report in reports), hits, written)
         return Started(usage, lost, reports[0].tokens, self._request.choices, first_divergence)

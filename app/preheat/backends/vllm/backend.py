@@ -121,7 +121,7 @@ class VllmBackend(RelayingBackend):
 
     async def explain(self, request: RawRequest, scope: CacheScope) -> Explanation:
         """Looks in the tiers. vLLM's own caches cannot be asked, and hold little that the tiers do not."""
-        request = self._checked(request)
+        request = await self._checked(request).with_prompts()
         assert request.parsed
         engine = self._engine
         if len(request.parsed.prompts) > 1 or has_media(request.fields):
@@ -142,7 +142,7 @@ class VllmBackend(RelayingBackend):
         return Explanation("tokens", len(tokens), tiers, lost, prompt_key(tokens), divergence)
 
     async def count_tokens(self, request: RawRequest) -> int:
-        return len(await self._tokenize(self._checked(request)))
+        return len(await self._tokenize(await self._checked(request).with_prompts()))
 
     async def forget(self, tenant: str | None) -> None:
         """vLLM's own caches cannot drop one tenant's blocks. The next tickets have another salt, so those never hit."""

@@ -18,6 +18,8 @@ _REFUSED_FIELDS = {
     "request_id": "would choose the name under which vLLM knows the request, which could be another tenant's",
     "priority": "would let one tenant's requests hold back another's",
 }
+_LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")
+_UNLIMITED = -1
 _MEDIA_URL_KEYS = ("image_url", "audio_url", "video_url")
 _BREAKPOINT_KEYS = ("cache_control", "prompt_cache_breakpoint")
 _PROMPT_FIELDS = (
@@ -56,7 +58,7 @@ def check_request(request: RawRequest, *, fetches_media: bool) -> None:
             raise InvalidRequest(message, param=json_path)
 
 
-def engine_body(request: RawRequest, model: str, ticket: Ticket) -> bytes:
+def engine_body(request: RawRequest, model: str, context: int, ticket: Ticket) -> bytes:
     """Returns the JSON to send. Fields that preheat does not know pass unchanged."""
     fields = {**request.fields, "model": model, **ticket_fields(ticket)}
     if any(_content_parts(fields)):
@@ -64,10 +66,8 @@ def engine_body(request: RawRequest, model: str, ticket: Ticket) -> bytes:
     if fields.get("stream"):
         options = fields.get("stream_options") or {}
         fields["stream_options"] = {**options, "include_usage": True} if isinstance(options, dict) else options
-    if request.parsed and request.parsed.max_tokens == 0:  # vLLM cannot compute a prompt and generate nothing
-        fields = {name: value for name, value in fields.items() if name not in ("max_completion_tokens", "min_tokens")}
-        fields["max_tokens"] = 1
-    return dump_body(fields, is_large=request.is_large)
+    is_prewarm = bool(request.parsed and request.parsed.max_tokens == 0)
+    return dump_body(_with_engine_limits(fields, context, is_prewarm=is_prewarm), is_large=request.is_large)
 
 
 def wants_streamed_usage(fields: Fields) -> bool:
@@ -78,8 +78,8 @@ def wants_streamed_usage(fields: Fields) -> bool:
 def prompt_fields(fields: Fields) -> dict[str, Any]:
     """Returns the fields that decide a request's tokens, as /tokenize takes them."""
     chosen = {name: fields[name] for name in _PROMPT_FIELDS if fields.get(name) is not None}
-    if any(_content_parts(chosen)):
-        chosen["messages"] = [_with_engine_parts(message, salt="") for message in chosen["messages"]]
+    if isinstance(chosen.get("messages"), list):
+        chosen["messages"] = [_with_reasoning(_with_engine_parts(message, salt="")) for message in chosen["messages"]]
     return chosen
 
 
@@ -113,6 +113,23 @@ def _media_urls(part: Fields) -> list[str]:
     """Returns a part's URLs. vLLM takes each alone or in an object, and whatever the part's type."""
     values = [part[key] for key in _MEDIA_URL_KEYS if part.get(key) is not None]
     return [str(value.get("url") if isinstance(value, dict) else value) for value in values]
+
+
+def _with_engine_limits(fields: Fields, context: int, *, is_prewarm: bool) -> Fields:
+    """Replaces a limit on the reply that vLLM would refuse, though preheat's API takes it."""
+    if is_prewarm or (fields.get("max_tokens") == 0 and "prompt" in fields and not fields.get("echo")):
+        # Unless it is to echo a prompt, vLLM cannot compute one and generate nothing.
+        kept = {name: value for name, value in fields.items() if name not in (*_LIMIT_FIELDS, "min_tokens")}
+        return kept | {"max_tokens": 1}
+    limits = {name: fields[name] for name in _LIMIT_FIELDS if isinstance(fields.get(name), int)}
+    return {**fields, **{name: context for name, limit in limits.items() if limit == _UNLIMITED or limit > context}}
+
+
+def _with_reasoning(message: Any) -> Any:
+    """vLLM's chat route takes `reasoning_content` for `reasoning`, and its /tokenize does not."""
+    if isinstance(message, dict) and message.get("reasoning") is None and message.get("reasoning_content") is not None:
+        return {**message, "reasoning": message["reasoning_content"]}
+    return message
 
 
 def _with_engine_parts(message: Any, salt: str) -> Any:

@@ -126,6 +126,8 @@ class ChatReplyReader:
         self._call_ids: list[str] = []
         self._held_by_call: dict[int, list[ChatEvent]] = {}
         self._held_text: list[ChatEvent] = []
+        self._blank_start: list[TextDelta] | None = []
+        """This holds the text back until it has more than white space, and is None from then on."""
         conversation = request.conversation
         self._prefill = (
             conversation.messages[-1].content if conversation.continues_final_message and repeats_prefill else ""
@@ -159,6 +161,8 @@ class ChatReplyReader:
         if not self._last_choice.finish_reason:
             raise errors.BadGateway("The upstream's answer has no finish reason.", code="upstream_failed")
         held = [event for events in self._held_by_call.values() for event in events] + self._held_text
+        if not self._call_indexes:  # white space around calls is the template's, and would show as an empty message
+            held += self._blank_start or []
         reason: FinishReason = "tool_calls" if self._call_indexes else "stop"
         if self._last_choice.finish_reason == "length" or self._request.max_tokens == 0:
             reason = "length"
@@ -187,13 +191,21 @@ class ChatReplyReader:
         if reasoning := delta.reasoning_content or delta.reasoning:
             texts.append(ReasoningDelta(0, reasoning))
         if text := delta.content or delta.refusal:
-            texts.append(
-                TextDelta(0, text.removeprefix(self._prefill), [each.to_logprob() for each in logprobs.content])
-            )
+            piece = TextDelta(0, text.removeprefix(self._prefill), [each.to_logprob() for each in logprobs.content])
+            texts += self._release_text(piece)
             self._prefill = ""
         for position, call in enumerate(delta.tool_calls):
             events += self._read_call(call, position)
         return events
+
+    def _release_text(self, piece: TextDelta) -> list[TextDelta]:
+        if self._blank_start is None:
+            return [piece]
+        self._blank_start.append(piece)
+        if not piece.text.strip():
+            return []
+        pieces, self._blank_start = self._blank_start, None
+        return pieces
 
     def _read_call(self, call: _Call, position: int) -> list[ChatEvent]:
         """Takes a piece of a call. Some servers give calls no index, or give all of them the same one."""
