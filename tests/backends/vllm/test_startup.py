@@ -15,16 +15,18 @@ from preheat.config import Settings, load_settings
 from preheat.errors import StartupError
 from preheat.gateway import Gateway
 from preheat.utils.units import GIB, MIB
-from tests.support.managed import is_running
+from tests.support.chat import ask, text
+from tests.support.managed import details, is_running
 from tests.support.models import altered, tiny
+from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="vLLM runs only on Linux")
 
 
-def script(folder, text):
+def script(folder, commands):
     path = folder / "bin" / "vllm"
     path.parent.mkdir()
-    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.write_text(f"#!/bin/sh\n{commands}\n")
     path.chmod(0o755)
     return str(path)
 
@@ -99,6 +101,25 @@ def test_a_vllm_that_dies_as_it_loads_is_quoted_and_leaves_nothing_behind(tmp_pa
     environment = (tmp_path / "environment").read_text().splitlines()
     assert "VLLM_NO_USAGE_STATS=1" in environment
     assert "VLLM_API_KEY=secret" not in environment
+
+
+@pytest.mark.slow
+def test_a_vllm_that_loses_its_link_still_answers_and_is_then_restarted(tmp_path):
+    root = Path(__file__).parents[3]
+    program = script(tmp_path, f'cd {root}; exec {sys.executable} -m tests.support.faulty_vllm "$@"')
+    impatient = (
+        "from preheat.backends.vllm import backend; backend._UNLINKED_SECONDS = 0.5; "
+        "from preheat.cli import main; main()"
+    )
+    flags = ["--vllm", program, "--vllm-args", "--kv-offloading-size 0.01"]
+    with Server(f"vllm:{tiny('qwen3')}", *flags, program=["-c", impatient]) as server:
+        unlinked = psutil.Process(details(server)["pid"])
+        assert text(ask(server)) == "Alone."
+        wait_until(lambda: details(server)["restarts"] and server.http.get("/health").is_success)
+        assert not is_running(unlinked)
+        assert server.log.count("has lost its link to the cache") == 1
+        response = server.http.post("/v1/completions", json={"prompt": [1, 2, 3]})
+        assert response.headers["x-preheat-miss-reason"] == "first_seen"
 
 
 def test_the_region_fits_the_shared_memory_and_leaves_room_for_the_ram_tier(monkeypatch):

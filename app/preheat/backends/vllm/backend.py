@@ -190,6 +190,7 @@ class VllmBackend(RelayingBackend):
             self._last_linked = time.monotonic()
         elif self._server.is_draining or time.monotonic() - self._last_linked > _UNLINKED_SECONDS:
             self._server.abort("has lost its link to the cache")
+            self._last_linked = time.monotonic()  # a process that holds a GPU takes a while to end
 
     def _is_in_use(self) -> bool:
         return self._in_flight > 0 or self._engine.primer.is_busy
