@@ -1,6 +1,7 @@
 """Tests how a vllm: model is named, and what start-up says when vLLM cannot serve it. Scripts play a bad vLLM."""
 
 import asyncio
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -138,6 +139,9 @@ def test_the_region_fits_the_shared_memory_and_leaves_room_for_the_ram_tier(monk
             size(shared_memory, flags)
     with pytest.raises(StartupError, match="a number of GiB"):
         size(GIB, ["--kv-offloading-size", "2GiB"])
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(StartupError, match="cannot be written"):
+        size(GIB)
 
 
 def test_the_fingerprint_follows_the_weights_and_the_config_but_not_the_folder(tmp_path):

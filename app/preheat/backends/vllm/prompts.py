@@ -59,7 +59,9 @@ class PromptReader:
         if may_have_diverged(lookup, length, max_cached) and cached <= lookup.known_tokens:
             divergence = await run_blocking(self._locate, prompt, lookup, inline=False)
         # vLLM hits in whole blocks, so no checkpoint would have saved the start of the next one.
-        if lookup.loss == "no_snapshot" and lookup.known_tokens - cached <= self._hit_tokens:
+        # Nor has a partial block been lost, if vLLM's own caches still have what the tiers have dropped.
+        unused = lookup.known_tokens - cached
+        if (lookup.loss == "no_snapshot" and unused <= self._hit_tokens) or (cached and 0 < unused < self._hit_tokens):
             lookup = replace(lookup, tokens_by_tier={"device": lookup.known_tokens})
         lost = count_lost(lookup, length, cached, max_cached, has_diverged=divergence is not None)
         # Nor is a prompt's last block stored unless it is whole, so the cache cannot tell if it has been sent before.

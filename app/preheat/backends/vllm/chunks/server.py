@@ -92,6 +92,8 @@ class ChunkServer:
             "spec_name": "PreheatSpec",
             "spec_module_path": module,
             "cpu_bytes_to_use": region_bytes,
+            "eviction_policy": "PreheatPolicy",
+            "cache_policy_module_path": module,
             "offload_prompt_only": False,
             "secondary_tiers": [{"type": "PreheatTier", "module_path": module, "socket_path": self.socket_path}],
         }

@@ -1,4 +1,4 @@
-"""vLLM loads these three classes by name. They join a `TierClient` to its scheduler and to its offloading."""
+"""vLLM loads these four classes by name. They join a `TierClient` to its scheduler and to its offloading."""
 
 import itertools
 import os
@@ -20,6 +20,7 @@ from vllm.v1.kv_offload.base import (
     ScheduleEndContext,
     make_offload_key,
 )
+from vllm.v1.kv_offload.cpu.policies.base import CachePolicy, order_request_keys
 from vllm.v1.kv_offload.tiering.base import (
     JobResult,
     ParentManager,
@@ -33,6 +34,7 @@ from vllm.v1.request import Request
 
 from .channel import Channel
 from .client import TierClient
+from .eviction import RecentChunks
 from .greeting import WorkerExtents, build_greeting
 from .layout import Chunk
 from .protocol import PARAMS_KEY, Greeting, TicketStub
@@ -44,6 +46,19 @@ class PreheatSpec(TieringOffloadingSpec):
     def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
         self.extents = WorkerExtents.of(self, kv_caches)
         return super().get_worker(kv_caches)
+
+
+class PreheatPolicy(RecentChunks, CachePolicy):
+    """This is the region's eviction policy."""
+
+    def on_request_finished(
+        self,
+        key_groups: Sequence[Sequence[OffloadKey]],
+        insertion_only_keys: set[OffloadKey],
+        reused_keys: set[OffloadKey],
+        req_context: ReqContext,
+    ) -> None:
+        self.on_request_access(order_request_keys(key_groups, req_context), req_context)
 
 
 class PreheatConnector(OffloadingConnector):

@@ -1,6 +1,7 @@
 """Sizes vLLM's offloading region: the shared memory through which all KV passes between the GPU and preheat."""
 
 import math
+import os
 import shutil
 
 from preheat.backends.vllm.server.flags import REGION_SIZE, Flags
@@ -24,6 +25,8 @@ def region_bytes(flags: Flags, settings: Settings, engines: int) -> int:
         free = shutil.disk_usage(SHARED_MEMORY).free
     except OSError as error:
         raise StartupError(f"vLLM needs {SHARED_MEMORY}, which only Linux has: {error.strerror}.") from error
+    if not os.access(SHARED_MEMORY, os.W_OK):
+        raise StartupError(f"vLLM's KV passes through {SHARED_MEMORY}, which cannot be written. Mount a tmpfs there.")
     if flags.has(REGION_SIZE):
         size = _parse_gibibytes(flags.value(REGION_SIZE) or "")
         if size > free:
