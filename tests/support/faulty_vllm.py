@@ -33,6 +33,7 @@ def serve(flags):
         engine.client.close()
         return web.json_response(ANSWER)
 
+    print("ModuleNotFoundError: No module named 'optional'")
     app = web.Application()
     app.router.add_get("/{path:.*}", describe)
     app.router.add_post("/v1/completions", complete)

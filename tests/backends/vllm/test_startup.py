@@ -119,6 +119,7 @@ def test_a_vllm_that_loses_its_link_still_answers_and_is_then_restarted(tmp_path
         wait_until(lambda: details(server)["restarts"] and server.http.get("/health").is_success)
         assert not is_running(unlinked)
         assert server.log.count("has lost its link to the cache") == 1
+        assert "ModuleNotFoundError" not in server.log
         response = server.http.post("/v1/completions", json={"prompt": [1, 2, 3]})
         assert response.headers["x-preheat-miss-reason"] == "first_seen"
 

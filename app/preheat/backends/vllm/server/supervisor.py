@@ -64,6 +64,7 @@ class VllmServer(Supervisor):
             models = await self._run(command, variables, "/v1/models")
         finally:
             progress.cancel()
+        self._output.clear()  # an exception that it has got over is not why it dies later
         return int(models["data"][0]["max_model_len"])
 
     def note_activity(self) -> None:
