@@ -24,6 +24,9 @@ class CountingDevice:
         self.keeps_weights_packed = keeps_weights_packed
         self.loaded_bytes = 0
 
+    def expect_weights(self, weight_bytes):
+        self.expected_bytes = weight_bytes
+
     def matrix(self, weights, bias=None, *, gated=False):
         if isinstance(weights, QuantizedWeights) and self.keeps_weights_packed:
             zero_points = 0 if weights.zeros is None else weights.zeros.size
@@ -42,7 +45,8 @@ class CountingDevice:
 def assert_takes_what_is_expected(weights, keeps_weights_packed):
     device = CountingDevice(keeps_weights_packed)
     describe_model(weights.config).load(weights, device)
-    assert weights.device_bytes(device, weights.quantize) == pytest.approx(device.loaded_bytes, rel=0.04)
+    assert device.expected_bytes == weights.device_bytes(device, weights.quantize)
+    assert device.expected_bytes == pytest.approx(device.loaded_bytes, rel=0.04)
 
 
 @pytest.mark.parametrize("keeps_weights_packed", [True, False])
