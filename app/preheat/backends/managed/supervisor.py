@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from preheat.backends.managed.process import EngineProcess
 from preheat.errors import EngineLost, RequestError, StartupError, Unavailable
@@ -30,6 +30,15 @@ _MAX_RETRY_SECONDS = 30
 SetUp = Callable[[], Awaitable[None]]
 
 
+class EngineClient(Protocol):
+    """This is what a supervisor needs of its engine's HTTP client."""
+
+    async def call(self, path: str) -> Any:
+        """Returns the parsed answer to a GET, or raises a `RequestError`."""
+
+    async def close(self) -> None: ...
+
+
 class Supervisor(ABC):
     """A managed engine, which has an HTTP server.
 
@@ -39,6 +48,7 @@ class Supervisor(ABC):
 
     name: str
     """Messages call the engine by this name."""
+    client: EngineClient
 
     def __init__(self, process: EngineProcess, socket_path: Path, model: object) -> None:
         """`model` is only named in messages."""
@@ -112,11 +122,8 @@ class Supervisor(ABC):
 
     async def close(self) -> None:
         self.stop_supervising()
+        await self.client.close()
         await asyncio.to_thread(self._process.close)
-
-    @abstractmethod
-    async def _get(self, path: str) -> Any:
-        """Returns the parsed answer to a GET, or raises a `RequestError`."""
 
     @abstractmethod
     async def _is_stuck(self, seconds: float) -> bool:
@@ -136,7 +143,7 @@ class Supervisor(ABC):
         self._process.start(command, environment)
         while self._process.pid:
             with suppress(RequestError):
-                return await self._get(ready_path)
+                return await self.client.call(ready_path)
             await asyncio.sleep(_POLL_SECONDS)
         raise EngineLost(self.name)
 
@@ -205,7 +212,7 @@ class Supervisor(ABC):
         try:
             async with asyncio.timeout(seconds):
                 with suppress(RequestError):
-                    await self._get(path)
+                    await self.client.call(path)
         except TimeoutError:
             return False
         return True

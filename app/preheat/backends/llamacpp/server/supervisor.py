@@ -21,6 +21,7 @@ class LlamaServer(Supervisor):
     """A managed llama-server: its process, its client and its private folders."""
 
     name = ENGINE_NAME
+    client: LlamaClient
 
     def __init__(self, program: str, model: Path) -> None:
         self.program = program
@@ -35,14 +36,6 @@ class LlamaServer(Supervisor):
         path_flags = ["--host", str(self._socket), "--slot-save-path", f"{self.staging.folders[0]}/"]
         command = [self.program, "-m", str(self.model), *flags, *_FIXED_FLAGS, *path_flags]
         return dict(await self._run(command, environment(), "/props"))
-
-    async def close(self) -> None:
-        self.stop_supervising()
-        await self.client.close()
-        await super().close()
-
-    async def _get(self, path: str) -> Any:
-        return await self.client.call(path)
 
     async def _is_stuck(self, seconds: float) -> bool:
         """The computing thread itself answers `/slots`, between batches. One that is only slow keeps a CPU busy."""

@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -35,6 +34,7 @@ class VllmServer(Supervisor):
     """A managed vLLM: its processes, its client and its private folder."""
 
     name = ENGINE_NAME
+    client: VllmClient
 
     def __init__(self, program: Path, model_name: str) -> None:
         # A socket's path has at most 107 bytes, so the folder is not under TMPDIR, which may be long.
@@ -70,14 +70,6 @@ class VllmServer(Supervisor):
     def note_activity(self) -> None:
         """Call this when vLLM sends any part of an answer, or is given work while it has none."""
         self._last_activity = time.monotonic()
-
-    async def close(self) -> None:
-        self.stop_supervising()
-        await self.client.close()
-        await super().close()
-
-    async def _get(self, path: str) -> Any:
-        return await self.client.call(path)
 
     async def _is_stuck(self, seconds: float) -> bool:
         """The engine core itself answers `/health_generate`, between batches.
