@@ -21,10 +21,11 @@ from preheat.backends.llamacpp.server.supervisor import LlamaServer
 from preheat.backends.llamacpp.slots.generation import SlotGeneration
 from preheat.backends.llamacpp.slots.pool import SlotPrompt
 from preheat.backends.llamacpp.slots.transfers import COUNTERS
+from preheat.backends.managed.backend import ManagedBackend
 from preheat.backends.token_backend import Generation, TokenBackend
 from preheat.cache import Cache, LookupResult, WriteOptions
 from preheat.chat import OutputConstraint
-from preheat.errors import EngineLost, RequestError, Unavailable
+from preheat.errors import EngineLost, RequestError
 from preheat.frontend.engine_request import EngineRequest, PrefillDone, PrefillStarted, SequenceFinished
 from preheat.frontend.input_processor import InputProcessor
 from preheat.identity import ModelIdentity, Namespace, private_namespace
@@ -39,7 +40,7 @@ _SHUTDOWN_POLL_SECONDS = 0.01
 _PART_TYPES_BY_MODALITY = {"vision": "image_url", "audio": "input_audio"}
 
 
-class LlamaBackend(TokenBackend):
+class LlamaBackend(ManagedBackend, TokenBackend):
     """Serves a GGUF text model. llama-server computes, and a `SlotCache` moves its slots to and from the tiers.
 
     When llama-server is restarted, all that describes the process is made anew: the slot cache, the codec and the
@@ -50,6 +51,7 @@ class LlamaBackend(TokenBackend):
     device = "llama-server"
     context: int
     identity: ModelIdentity
+    _server: LlamaServer
 
     def __init__(self, server: LlamaServer, flags: Flags) -> None:
         self._server = server
@@ -58,11 +60,6 @@ class LlamaBackend(TokenBackend):
         """The generations that are waiting or running, in their order of arrival."""
         self._media_requests = 0
         self._is_attached = False
-        self._closing: asyncio.Task[None] | None = None
-
-    @property
-    def unavailable_reason(self) -> str | None:
-        return self._server.unavailable_reason
 
     @property
     def summary(self) -> str:
@@ -164,14 +161,6 @@ class LlamaBackend(TokenBackend):
         self._adapter_misses.forget(tenant)
         await asyncio.to_thread(self._server.staging.drop_spare)
 
-    def begin_drain(self) -> None:
-        self._server.is_draining = True
-
-    async def close(self) -> None:
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._close())
-        await self._closing
-
     async def _launch(self) -> None:
         """Starts llama-server, and sets up all that depends on what the new process reports."""
         launched = await self._launcher.launch()
@@ -247,8 +236,7 @@ class LlamaBackend(TokenBackend):
             while True:
                 output = await generation.events.get()
                 if isinstance(output, RequestError):
-                    if self._closing and self.unavailable_reason:  # the shutdown is the real cause
-                        raise Unavailable(self.unavailable_reason)
+                    self._raise_if_closing()
                     raise output
                 if cached_otherwise and isinstance(output, PrefillStarted | PrefillDone):
                     output = replace(output, lookup=with_adapters_blamed(output.lookup, cached_otherwise))

@@ -13,6 +13,7 @@ from preheat.backends.llamacpp.server.flags import Flags
 from preheat.backends.llamacpp.server.sizing import MAX_SLOTS, SMALL_CONTEXT
 from preheat.backends.llamacpp.server.supervisor import LlamaServer
 from preheat.backends.llamacpp.slots.pool import SlotPool
+from preheat.backends.managed.backend import ManagedBackend
 from preheat.chat import GenerationRequest, check_tokens
 from preheat.events import Pooled
 from preheat.identity import CacheScope
@@ -20,7 +21,7 @@ from preheat.identity import CacheScope
 _INPUTS_PER_TURN = 16  # a larger request is sent in parts, so that other tenants get their turns in between
 
 
-class LlamaPoolingBackend(PoolingBackend):
+class LlamaPoolingBackend(ManagedBackend, PoolingBackend):
     """Serves a GGUF embedding or reranking model. Tenants take turns at the whole server, a few inputs at a time.
 
     With a decoder model, llama-server reuses the prefix that a slot holds from one input for the next. The slots are
@@ -29,6 +30,7 @@ class LlamaPoolingBackend(PoolingBackend):
 
     kind = "llama.cpp"
     device = "llama-server"
+    _server: LlamaServer
 
     def __init__(self, server: LlamaServer, flags: Flags, facts: ModelFacts, purpose: Purpose) -> None:
         self.capabilities = Capabilities(tasks=(purpose,))
@@ -40,10 +42,6 @@ class LlamaPoolingBackend(PoolingBackend):
         """The whole server counts as one slot here, which gives it the slots' fair queue."""
         self._last_scope: CacheScope | None = None
         """The scope whose inputs the slots may hold. With None, they are erased before the next turn."""
-
-    @property
-    def unavailable_reason(self) -> str | None:
-        return self._server.unavailable_reason
 
     @property
     def summary(self) -> str:
@@ -77,12 +75,6 @@ class LlamaPoolingBackend(PoolingBackend):
     async def forget(self, tenant: str | None) -> None:
         if self._last_scope and tenant in (None, self._last_scope.tenant):
             self._last_scope = None
-
-    def begin_drain(self) -> None:
-        self._server.is_draining = True
-
-    async def close(self) -> None:
-        await self._server.close()
 
     async def _set_up(self) -> None:
         """Starts llama-server, at first and after each crash, and notes what the new process reports."""

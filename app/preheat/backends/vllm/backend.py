@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 
 from preheat.backends.base import Capabilities, RelayingBackend
+from preheat.backends.managed.backend import ManagedBackend
 from preheat.backends.relay import RawRequest
 from preheat.backends.relaying.requests import with_sorted_tools
 from preheat.backends.vllm.answer import Engine, VllmAnswer
@@ -17,7 +18,7 @@ from preheat.backends.vllm.prompts import PromptReader, engine_prompt, prompt_ke
 from preheat.backends.vllm.server.supervisor import VllmServer
 from preheat.cache import Cache
 from preheat.config.settings import UpstreamKind
-from preheat.errors import EngineLost, InvalidRequest, Unavailable
+from preheat.errors import EngineLost, InvalidRequest
 from preheat.events import Explanation, PromptUsage, RelayEvent
 from preheat.frontend.prompt_codec import checked_array
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
@@ -27,7 +28,7 @@ _SHUTDOWN_DRAIN_SECONDS = 30
 _UNLINKED_SECONDS = 10  # a vLLM whose engine core has died gets this long to say why, and to end by itself
 
 
-class VllmBackend(RelayingBackend):
+class VllmBackend(ManagedBackend, RelayingBackend):
     """Serves a checkpoint on vLLM, whose offloading keeps the KV in the tiers.
 
     The other APIs are bridged to chat completions. vLLM's own stored responses would know no tenants and no purges.
@@ -42,6 +43,7 @@ class VllmBackend(RelayingBackend):
     )
     context: int
     identity: ModelIdentity
+    _server: VllmServer
 
     def __init__(
         self, name: str, server: VllmServer, launcher: Launcher, *, sorts_tools: bool, fetches_media: bool
@@ -54,11 +56,6 @@ class VllmBackend(RelayingBackend):
         self._chunks: ChunkServer | None = None
         self._in_flight = 0
         self._last_linked = 0.0
-        self._closing: asyncio.Task[None] | None = None
-
-    @property
-    def unavailable_reason(self) -> str | None:
-        return self._server.unavailable_reason
 
     @property
     def summary(self) -> str:
@@ -113,8 +110,7 @@ class VllmBackend(RelayingBackend):
                 async for event in events:
                     yield event
         except EngineLost:
-            if self._closing and self.unavailable_reason:  # the shutdown is the real cause
-                raise Unavailable(self.unavailable_reason) from None
+            self._raise_if_closing()
             raise
         finally:
             self._in_flight -= 1
@@ -149,14 +145,6 @@ class VllmBackend(RelayingBackend):
         self._engine.primer.forget(tenant)
         if text := self._launcher.files.text:
             text.token_memory.forget(tenant)
-
-    def begin_drain(self) -> None:
-        self._server.is_draining = True
-
-    async def close(self) -> None:
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._close())
-        await self._closing
 
     async def _launch(self) -> None:
         """Starts vLLM, and sets up all that depends on what the new process reports."""
