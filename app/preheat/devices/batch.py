@@ -54,10 +54,16 @@ class ScoredToken(NamedTuple):
     """These are the likeliest tokens with their logprobs, in descending order."""
 
 
+def log_softmax(logits: Floats) -> Floats:
+    """Returns the logprob of each token, from one row of logits."""
+    shifted = logits - logits.max()
+    logprobs: Floats = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
 def score_token(logits: Floats, token: int, top_count: int) -> ScoredToken:
     """Returns a token with its logprob, and with those of the `top_count` likeliest tokens."""
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
+    logprobs = log_softmax(logits)
     top_tokens = np.argpartition(-logprobs, top_count)[:top_count]
     top_tokens = top_tokens[np.argsort(-logprobs[top_tokens])]
     top = list(zip(top_tokens.tolist(), logprobs[top_tokens].tolist(), strict=True))

@@ -14,13 +14,14 @@ from preheat.backends.onnx.audio import read_audio
 from preheat.backends.onnx.files import Export
 from preheat.backends.onnx.graph import Array, DecodeSession, open_session, row_layout, runtime_errors
 from preheat.backends.onnx.runner import DEVICE, KIND, OnnxRunner
-from preheat.backends.onnx.speech_models import read_speech_model, token_logprob
+from preheat.backends.onnx.speech_models import read_speech_model
 from preheat.backends.onnx.timestamps import TimedText, Timestamps
 from preheat.backends.onnx.transcript import Transcript
 from preheat.backends.onnx.voice_activity import find_windows
 from preheat.cache import Cache, EncoderConnector, Retention, WriteContext, WriteOptions
 from preheat.chat import GenerationRequest, Sampling, Speech
 from preheat.devices.base import Floats
+from preheat.devices.batch import log_softmax
 from preheat.errors import InvalidRequest, StartupError
 from preheat.events import (
     ChatEvent,
@@ -262,7 +263,7 @@ class SpeechBackend(GeneratingBackend):
             if timestamps:
                 timestamps.constrain(logits, tokens, num_samples / speech_model.sample_rate)
             token = sampler.choose(logits)
-            logprobs.append(token_logprob(logits, token))
+            logprobs.append(float(log_softmax(logits)[token]))
             sampler.accept(token)
             tokens.append(token)
             if token in self._text_model.end_tokens:

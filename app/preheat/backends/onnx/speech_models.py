@@ -14,6 +14,7 @@ from preheat.backends.onnx.audio import log_mel_spectrogram
 from preheat.backends.onnx.timestamps import Timestamps
 from preheat.chat import Speech
 from preheat.devices.base import Floats
+from preheat.devices.batch import log_softmax
 from preheat.errors import InvalidRequest, StartupError
 from preheat.text.tokenizer import ChatTokenizer
 from preheat.utils.hub import read_json
@@ -79,9 +80,8 @@ class SpeechModel(ABC):
 class Whisper(SpeechModel):
     """Whisper takes a spectrogram of a padded window, and is told the language and the task by special tokens."""
 
-    max_pause_seconds = (
-        2.5  # a window costs the same however short it is, but a long pause in one invites made-up words
-    )
+    # A window costs the same however short it is, but a long pause in one invites made-up words.
+    max_pause_seconds = 2.5
 
     def __init__(self, folder: Path, tokenizer: ChatTokenizer) -> None:
         super().__init__(folder, tokenizer)
@@ -136,7 +136,7 @@ class Whisper(SpeechModel):
     def no_speech_probability(self, first_logits: Floats) -> float:
         if self._no_speech_token is None:
             return 0.0
-        return float(np.exp(token_logprob(first_logits, self._no_speech_token)))
+        return float(np.exp(log_softmax(first_logits)[self._no_speech_token]))
 
     def detokenize(self, tokens: list[int]) -> str:
         """Leaves out timestamps too. They are not marked as special tokens, but their ids are above the end token's."""
@@ -180,12 +180,6 @@ class Moonshine(SpeechModel):
 
 
 FAMILIES: dict[str, type[SpeechModel]] = {"whisper": Whisper, "moonshine": Moonshine}
-
-
-def token_logprob(logits: Floats, token: int) -> float:
-    """Returns the log of one token's probability under these logits."""
-    shifted = logits - logits.max()
-    return float(shifted[token] - np.log(np.exp(shifted).sum()))
 
 
 def read_speech_model(folder: Path, tokenizer: ChatTokenizer) -> SpeechModel:

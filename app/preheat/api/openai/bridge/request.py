@@ -136,9 +136,8 @@ def _tool_choice_fields(constraint: OutputConstraint, offered: int) -> Json:
         return {"tool_choice": "none"}
     if not constraint.must_call:
         return fields
-    if (
-        len(constraint.tools) > 1 or offered == 1
-    ):  # llama-server takes no named tool, so this is better where it will do
+    # llama-server takes no named tool, so this form is better where it will do.
+    if len(constraint.tools) > 1 or offered == 1:
         return fields | {"tool_choice": "required"}
     return fields | {"tool_choice": {"type": "function", "function": {"name": constraint.tools[0].name}}}
 
