@@ -13,7 +13,7 @@ from benchmarks.client import Prompts, timed
 from benchmarks.devices import DEVICES, kv_bytes_per_token
 from tests.support.server import Server
 
-_QUIET_SECONDS = 0.5
+QUIET_SECONDS = 0.5
 _SPARE_DEVICE_TOKENS = 64
 _CONVERSATIONS = 20
 
@@ -25,7 +25,7 @@ def settle(server: Server) -> float:
     start = time.perf_counter()
     last_change = start
     last_tiers = None
-    while time.perf_counter() - last_change < _QUIET_SECONDS:
+    while time.perf_counter() - last_change < QUIET_SECONDS:
         tiers = server.stats()["tiers"]
         if tiers != last_tiers or tiers["disk"].get("queued_bytes"):
             last_tiers = tiers

@@ -16,8 +16,6 @@ from preheat.utils.units import GIB, KIB
 from tests.support.chunk_rig import ChunkRig
 from tests.support.simulated_vllm import STEP_SECONDS, dense_layout
 
-_CHUNK_TOKENS = 16
-
 
 async def longest_stall(work: Awaitable[object]) -> float:
     """Returns the most seconds by which the event loop was late while the work ran."""
@@ -57,7 +55,8 @@ def time_load(rig: ChunkRig, prompt: list[int], tier: str, *, is_cold: bool) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=32768, help="a multiple of 16")
+    parser.add_argument("--tokens", type=int, default=32768, help="a multiple of the block size")
+    parser.add_argument("--block-size", type=int, default=16, help="vLLM's, in tokens")
     parser.add_argument("--token-kib", type=int, default=128, help="128 at the 8B shape, and 32 at the 1B")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--shared-cache", metavar="URL", help="a Valkey with room for the prompt, to measure too")
@@ -75,9 +74,9 @@ def main() -> None:
         only_shared = {"ram_cache": 0, "disk_cache": 0, "shared_cache": arguments.shared_cache}
         cases.append(("load from Valkey", "shared", only_shared))
 
-    layout = dense_layout(arguments.token_kib * KIB * _CHUNK_TOKENS)
+    layout = dense_layout(arguments.token_kib * KIB * arguments.block_size, arguments.block_size)
     tiers = {"ram_cache": room, "disk_cache": room, "shared_cache": arguments.shared_cache}
-    with ChunkRig(layout, 2 * len(prompt) // _CHUNK_TOKENS, len(prompt), **tiers) as rig:
+    with ChunkRig(layout, 2 * len(prompt) // arguments.block_size, len(prompt), **tiers) as rig:
         time_store(rig, prompt, size)
         for case, tier, settings_after_restart in cases:
             if settings_after_restart:

@@ -63,7 +63,7 @@ class SimulatedRequest:
         self._engine.pinned_jobs.add(job)
         return job, [self._engine.ready[self.key(chunk)[0]] for chunk in chunks]
 
-    def reserve(self, chunks):
+    def reserve(self, chunks, earlier):
         engine = self._engine
         lacking = [chunk for chunk in chunks if not self.is_in_region(chunk)]
         reserved = {chunk: (self.key(chunk)[0], engine.free_slots.pop()) for chunk in lacking}

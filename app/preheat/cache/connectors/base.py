@@ -15,7 +15,7 @@ from preheat.cache.index.labels import PartLabel
 from preheat.cache.index.tree import Match, Node
 from preheat.cache.prefix_cache import PrefixCache
 from preheat.cache.tiers.base import TierRead
-from preheat.cache.tiers.cost_model import CostModel, reads_from_fastest_tiers
+from preheat.cache.tiers.cost_model import reads_from_fastest_tiers
 from preheat.cache.write_options import Retention
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, Chunks
@@ -28,10 +28,9 @@ class Connector:
     Its methods wait and copy large arrays, so call them from a worker thread.
     """
 
-    def __init__(self, cache: PrefixCache, cost_model: CostModel) -> None:
+    def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
         self._context = cache.context
-        self._cost_model = cost_model
 
     @contextmanager
     def _indexed_path(

@@ -37,7 +37,8 @@ class PagedConnector(Connector):
     """This connector is for state that can be cut at any token."""
 
     def __init__(self, cache: PrefixCache, layout: RowLayout, cost_model: CostModel) -> None:
-        super().__init__(cache, cost_model)
+        super().__init__(cache)
+        self._cost_model = cost_model
         self._layout = layout
 
     def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:

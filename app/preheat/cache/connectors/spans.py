@@ -9,7 +9,7 @@ A span of 16 tokens has no placeholders, so that a run of them makes one snapsho
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import filterfalse, groupby
 from typing import NamedTuple
@@ -26,6 +26,9 @@ from preheat.cache.tiers.cost_model import CostModel, decline_reads, plan_reads,
 from preheat.identity import Namespace
 from preheat.kv_layout import PAGE_SIZE, Chunks
 from preheat.utils.executor import DaemonExecutor
+
+CostsBetween = Callable[[int, int], CostModel]
+"""It returns the costs of the tokens between two positions, since those further on take longer to compute."""
 
 _PLACEHOLDER = opaque_layout(PAGE_SIZE)
 
@@ -46,10 +49,8 @@ class SpanConnector(Connector):
     from its position. A model with nothing but checkpoints has spans of no bytes.
     """
 
-    def __init__(
-        self, cache: PrefixCache, cost_model: CostModel, span_tokens: int, span_bytes: int, *, has_checkpoints: bool
-    ) -> None:
-        super().__init__(cache, cost_model)
+    def __init__(self, cache: PrefixCache, span_tokens: int, span_bytes: int, *, has_checkpoints: bool) -> None:
+        super().__init__(cache)
         self._span_tokens = span_tokens
         self._span_bytes = span_bytes
         self._layout = opaque_layout(span_bytes) if span_bytes else _PLACEHOLDER
@@ -84,7 +85,9 @@ class SpanConnector(Connector):
             positions = [checkpoint.position for checkpoint in filter(is_stored, checkpoints)]
             return StoredPrefix(length - length % self._span_tokens, positions)
 
-    def plan(self, namespace: Namespace, tokens: Sequence[int], held: int, fixed_tokens: int = 0) -> SpanLoad | None:
+    def plan(
+        self, namespace: Namespace, tokens: Sequence[int], held: int, costs: CostsBetween, fixed_tokens: int
+    ) -> SpanLoad | None:
         """Plans to load what follows the engine's first `held` tokens, as far as that is faster than computing it.
 
         However small it is, a load takes the engine as long as computing `fixed_tokens`.
@@ -92,11 +95,12 @@ class SpanConnector(Connector):
         with self._context.lock:
             match = self._cache.match(namespace, tokens)
             if not self._has_checkpoints:
-                return self._plan_spans(match, held, fixed_tokens)
+                return self._plan_spans(match, held, costs(held, match.length), fixed_tokens)
             for checkpoint in self._checkpoints_along(namespace, tokens, match):
                 if checkpoint.position <= held + fixed_tokens:
                     break
-                if load := self._plan_checkpoint(match, checkpoint, held, fixed_tokens):
+                cost_model = costs(held, checkpoint.position)
+                if load := self._plan_checkpoint(match, checkpoint, held, cost_model, fixed_tokens):
                     return load
         return None
 
@@ -146,23 +150,25 @@ class SpanConnector(Connector):
         first = (held // self._span_tokens + 1) * span_pages - 1
         return match.nodes[first : length // PAGE_SIZE : span_pages] if self._span_bytes else []
 
-    def _plan_spans(self, match: Match, held: int, fixed_tokens: int) -> SpanLoad | None:
+    def _plan_spans(self, match: Match, held: int, cost_model: CostModel, fixed_tokens: int) -> SpanLoad | None:
         span_tokens = self._span_tokens
         pages = self._last_pages(match, held, match.length)
         tiers = self._cache.tiers
-        reads = plan_reads(tiers, pages, len(pages) * span_tokens, self._layout, self._cost_model, 0, span_tokens)
+        reads = plan_reads(tiers, pages, len(pages) * span_tokens, self._layout, cost_model, 0, span_tokens)
         if not reads:
             return None
-        load = SpanLoad(held, reads[-1].nodes[-1].token_end, span_tokens, reads, self._cost_model)
+        load = SpanLoad(held, reads[-1].nodes[-1].token_end, span_tokens, reads, cost_model)
         size = sum(len(read.nodes) for read in reads) * self._span_bytes
         return load if self._is_worth_it(load, size, fixed_tokens) else None
 
-    def _plan_checkpoint(self, match: Match, checkpoint: Checkpoint, held: int, fixed_tokens: int) -> SpanLoad | None:
+    def _plan_checkpoint(
+        self, match: Match, checkpoint: Checkpoint, held: int, cost_model: CostModel, fixed_tokens: int
+    ) -> SpanLoad | None:
         pages = self._last_pages(match, held, checkpoint.position)
         reads = reads_from_fastest_tiers(self._cache.tiers, pages, self._layout) + self._reads_of_checkpoint(checkpoint)
         if sum(len(read.nodes) for read in reads) < len(pages) + len(checkpoint.parts):
             return None
-        load = SpanLoad(held, checkpoint.position, self._span_tokens, reads, self._cost_model)
+        load = SpanLoad(held, checkpoint.position, self._span_tokens, reads, cost_model)
         size = len(pages) * self._span_bytes + PartLabel.unpack(checkpoint.parts[0].tokens).total_bytes
         if not self._is_worth_it(load, size, fixed_tokens):
             return None
@@ -176,7 +182,7 @@ class SpanConnector(Connector):
             return False
         idle_seconds = max(read.seconds_alone - read.seconds for read in load.reads)
         reading_seconds = sum(read.seconds for read in load.reads) + idle_seconds
-        if self._cost_model.favour_loading(size, spared_tokens, reading_seconds):
+        if load.cost_model.favour_loading(size, spared_tokens, reading_seconds):
             return True
         decline_reads(load.reads)
         return False

@@ -9,8 +9,10 @@ tenant-<hash of its name>/<random>.snapshot    holds one run of pages
 
 import json
 import os
+import random
 import re
 import secrets
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -188,6 +190,20 @@ def load(path: str, buffers: BufferPool | None = None) -> Snapshot:
         buffer = (buffers or BufferPool(0)).take(os.fstat(file.fileno()).st_size)
         bytes_read = file.readinto(buffer)
         return decode(buffer[:bytes_read])
+
+
+def is_uncached(path: str, size: int) -> bool:
+    """Says whether a file is known not to be in the operating system's page cache. Only Linux can tell.
+
+    It asks for one byte without waiting. That fetches the byte in the background, so each call chooses another.
+    """
+    if sys.platform == "linux":
+        try:
+            with open(path, "rb", buffering=0) as file:
+                os.preadv(file.fileno(), [bytearray(1)], random.randrange(size), os.RWF_NOWAIT)
+        except OSError as error:  # Any other error is for the read itself to report.
+            return isinstance(error, BlockingIOError)
+    return False
 
 
 def tenant_digest(tenant: str) -> str:

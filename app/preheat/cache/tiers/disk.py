@@ -12,27 +12,35 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from heapq import nlargest
-from math import inf
+from itertools import accumulate
+from math import ceil, inf
 from operator import attrgetter
 from typing import Any
 
 from preheat.cache.context import CacheContext
 from preheat.cache.index.tree import Node
 from preheat.cache.snapshot.codec import Snapshot
-from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, load
+from preheat.cache.snapshot.folder import FolderInUse, SnapshotFolder, is_uncached, load
 from preheat.cache.snapshot.header import DamagedSnapshot, NewerSnapshot
+from preheat.cache.tiers.base import TierRead
 from preheat.cache.tiers.pin_files import PinFiles
+from preheat.cache.tiers.read_rate import ReadRate
 from preheat.cache.tiers.scan import scan_folder
 from preheat.cache.tiers.snapshot_tier import SnapshotTier, StoredSnapshot
 from preheat.cache.write_options import Retention
 from preheat.identity import Key
 from preheat.kv_layout import PAGE_SIZE, RowLayout, Rows
 from preheat.utils.buffers import BufferPool
+from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
 _READER_THREADS = min(os.cpu_count() or 1, 8)
 _MEASURING_SECONDS = 2
+_MEASURED_FILES = 256
+_MEASURED_BYTES = 1024 * MIB
+_PAGE_CACHE_CHECKS = 8
+"""Of the files of one load, at most so many are looked for in the page cache. Each stands for its neighbours."""
 # After a restart, a file's modification time is its pages' last use. It may lag by the smaller of these two.
 _MAX_MTIME_LAG_SECONDS = 60
 _MAX_MTIME_LAG_OF_MAX_AGE = 1 / 100
@@ -45,6 +53,8 @@ class _SnapshotFile(StoredSnapshot):
     path: str
     last_used: float
     is_deleted: bool = False
+    is_uncached: bool = False
+    """It is set if the file was not in the operating system's page cache when a read of it was last planned."""
 
 
 class DiskTier(SnapshotTier[_SnapshotFile]):
@@ -65,6 +75,8 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
         """Indexes the folder, which takes a moment. `model_tags` are those of the models that are being served."""
         super().__init__(context, capacity, max_queued_bytes, _READER_THREADS)
         self.folder = folder
+        self.uncached_read_rate = ReadRate(_READER_THREADS)
+        """This is the disk's own speed. `read_rate` is that of the page cache, which can be ten times as high."""
         self._read_buffers = BufferPool(3 * _READER_THREADS)  # Some are being read, and others copied out.
         self._owns_folder = False
         self._model_tags = model_tags
@@ -111,6 +123,10 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
                     self._remove_snapshot(file)
         return super().make_room(tenant, size, newcomer)
 
+    def reads(self, nodes: Sequence[Node], layout: RowLayout) -> list[TierRead]:
+        _check_page_cache(list(dict.fromkeys(map(self.table.locations.__getitem__, nodes))))
+        return super().reads(nodes, layout)
+
     def touch(self, nodes: Sequence[Node]) -> None:
         """Renews the modification times of the pages' files, so that their age survives a restart."""
         now = self.context.clock()
@@ -144,18 +160,24 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
             self._write_pins()
 
     def measure_reads(self) -> None:
-        """Times the files that were used last. The first round also pays for its buffers, so the second replaces it."""
+        """Times the files that were used last, in three rounds, of which a later replaces an earlier of its kind.
+
+        The first also pays for the buffers. The last reads the second's files again, which are then in the page cache.
+        """
         with self.context.lock:
             written = (file for file in self._files.values() if not file.unwritten)
-            files = nlargest(3 * _READER_THREADS, written, attrgetter("last_used"))
+            files = nlargest(_MEASURED_FILES, written, attrgetter("last_used"))
+        files = files[: 1 + sum(total < _MEASURED_BYTES for total in accumulate(file.size for file in files))]
 
         def read(file: _SnapshotFile) -> bool:
             return bool(load(file.path, self._read_buffers))
 
-        for sample in (files[:_READER_THREADS], files[_READER_THREADS:]):
-            if sample:
-                starts = [partial(self._readers.submit, read, file) for file in sample]
-                self.read_rate.time_reads(starts, sum(file.size for file in sample), _MEASURING_SECONDS)
+        half = len(files) // 2
+        for sample in filter(None, (files[:half], files[half:], files[half:])):
+            _check_page_cache(sample)
+            rate = self.uncached_read_rate if any(file.is_uncached for file in sample) else self.read_rate
+            starts = [partial(self._readers.submit, read, file) for file in sample]
+            rate.time_reads(starts, sum(file.size for file in sample), _MEASURING_SECONDS)
 
     def close(self) -> None:
         with self.context.lock:
@@ -163,6 +185,9 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
         self._flush_or_warn()
         self._stop_threads()
         self.folder.release()
+
+    def _read_rate_of(self, stored: _SnapshotFile) -> ReadRate:
+        return self.uncached_read_rate if stored.is_uncached else self.read_rate
 
     def _size_bound(self, nodes: Sequence[Node], rows: Sequence[Rows], layout: RowLayout) -> int:
         return Snapshot.of(nodes, rows, layout).size_bound
@@ -280,7 +305,7 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
 
     def _fetch(self, file: _SnapshotFile, layout: RowLayout) -> Snapshot | None:
         try:
-            with self.read_rate.measuring(file.size):
+            with self._read_rate_of(file).measuring(file.size):
                 snapshot = load(file.path, self._read_buffers)
             if snapshot.run != file.run or snapshot.layout != layout:
                 raise DamagedSnapshot("it holds other tokens or rows than it did")
@@ -309,3 +334,14 @@ class DiskTier(SnapshotTier[_SnapshotFile]):
         for file in written:
             if file.path not in present:
                 self._drop_pages_of(file)
+
+
+def _check_page_cache(files: Sequence[_SnapshotFile]) -> None:
+    """Notes which of these files would have to come from the disk itself."""
+    group_size = ceil(len(files) / _PAGE_CACHE_CHECKS) or 1
+    for start in range(0, len(files), group_size):
+        neighbours = files[start : start + group_size]
+        largest = max(neighbours, key=attrgetter("size"))
+        are_uncached = is_uncached(largest.path, largest.size)
+        for file in neighbours:
+            file.is_uncached = are_uncached

@@ -92,12 +92,13 @@ class SnapshotTier(Tier[Stored]):
                 reads.append(TierRead(self, wanted, 0.0, partial(completed_read, stored.unwritten.rows[pages])))
             else:
                 start = partial(self._readers.submit, partial(self._read_pages, stored, pages, layout))
-                seconds = self.read_rate.seconds_for(stored.size) or 0.0
+                seconds = self._read_rate_of(stored).seconds_for(stored.size) or 0.0
                 reads.append(TierRead(self, wanted, seconds, start, stored.size, seconds * self._reader_count))
         return reads
 
     def note_declined(self, reads: Sequence[TierRead]) -> None:
-        self.read_rate.probe(reads)
+        for rate, same_rate in groupby(reads, lambda read: self._read_rate_of(self.table.locations[read.nodes[0]])):
+            rate.probe(list(same_rate))
 
     def drop(self, node: Node) -> None:
         stored = self.table.remove(node)
@@ -119,6 +120,9 @@ class SnapshotTier(Tier[Stored]):
 
         If the snapshot is lost or damaged, it reports the fault, drops the pages, and returns None.
         """
+
+    def _read_rate_of(self, stored: Stored) -> ReadRate:
+        return self.read_rate
 
     def _index_pages(self, stored: Stored, parent: Node, last_used: float, retention: Retention) -> list[Node]:
         """Adds a snapshot's pages to the index under `parent`, and returns them. The table gets those that it lacks."""

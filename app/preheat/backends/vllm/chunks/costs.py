@@ -4,69 +4,88 @@ import logging
 import random
 from collections.abc import Awaitable, Callable
 
+from preheat.backends.vllm.chunks.prefill_speed import PrefillSpeed
 from preheat.backends.vllm.plugin.layout import ChunkLayout
 from preheat.cache import CostModel
-from preheat.utils.throughput import MedianThroughput, Throughput
+from preheat.utils.throughput import Throughput
 
 logger = logging.getLogger(__name__)
 
-_ROUND_TRIP_SECONDS = 0.01
-"""However small it is, a load takes a few of vLLM's idle steps: to ask, to fill the region, and to empty it."""
+# These three are fitted to loads into vLLM on an H200, whose host was a slow one.
+_ROUND_TRIP_SECONDS = 0.02
+"""However small it is, a load takes several of vLLM's steps: to ask, to fill the region, to empty it, and to go on."""
 _COPY_BYTES_PER_SECOND = 16e9
 """A load's bytes go to the region, on several threads, and then over the bus to the GPU, at about this rate in all."""
-_SECONDS_PER_CHUNK = 50e-6
-"""The scheduler and the session spend about this long on each chunk that is loaded."""
+_SECONDS_PER_CHUNK = 80e-6
+"""The scheduler, the worker and the session spend about this long on each chunk that is loaded."""
 _MAX_LOAD_SECONDS = 60
 
 _FIRST_PROBE_TOKENS = 64
-_MAX_PROBE_TOKENS = 8192
+_MAX_PROBE_TOKENS = 65536
+_PROBE_FACTOR = 4
 _PROBE_TOKEN_IDS = range(32, 128)
-_TELLING_SECONDS = 0.05
-"""A shorter prefill's time is mostly fixed, and would make vLLM look slower than it is."""
+_LAST_PROBE_SECONDS = 0.25
+"""The probe before one of this length is still long enough to tell. A shorter one's time is mostly fixed."""
 
 
 class Costs:
-    """These are the costs of one model on one vLLM. Any thread may call them."""
+    """These are the costs of one model on one vLLM. Any thread may read them."""
 
     def __init__(self) -> None:
-        self._prefill = MedianThroughput()
-        self._min_measured_tokens = _MAX_PROBE_TOKENS
+        self._prefill = PrefillSpeed()
+        self._min_measured_tokens: int | None = None
+        """Shorter prefills would make vLLM look slower than it is. It is None until the end of a calibration."""
 
-    def model_for(self, layout: ChunkLayout) -> CostModel:
+    def model_for(self, layout: ChunkLayout, start: int, end: int) -> CostModel:
+        """Returns the costs of the tokens between two positions of a prompt."""
+        token_seconds = self._prefill.token_seconds(start, end)
+        compute = Throughput() if token_seconds is None else Throughput(1, token_seconds)
         chunk_bytes = max(group.stored_bytes for group in layout.groups)
         upload = Throughput(chunk_bytes, chunk_bytes / _COPY_BYTES_PER_SECOND + _SECONDS_PER_CHUNK)
-        return CostModel(self._prefill, upload)
+        return CostModel(compute, upload)
 
     @property
     def round_trip_tokens(self) -> int:
-        """Returns how many tokens vLLM computes in the time that even the smallest load takes."""
-        seconds_per_token = self._prefill.seconds_for(1)
-        return int(_ROUND_TRIP_SECONDS / seconds_per_token) if seconds_per_token else 0
+        """Returns about how many tokens vLLM computes in the time that even the smallest load takes."""
+        token_seconds = self._prefill.token_seconds(0, self._min_measured_tokens or 0)
+        return int(_ROUND_TRIP_SECONDS / token_seconds) if token_seconds else 0
 
-    def load_seconds(self, tokens: int) -> float:
+    def load_seconds(self, start: int, end: int) -> float:
         """Returns how long vLLM is to wait for a load. preheat gives a slow one up sooner, unless it has stalled."""
-        computing_seconds = self._prefill.seconds_for(tokens)
-        return _MAX_LOAD_SECONDS if computing_seconds is None else min(2 + 4 * computing_seconds, _MAX_LOAD_SECONDS)
+        token_seconds = self._prefill.token_seconds(start, end)
+        if token_seconds is None:
+            return _MAX_LOAD_SECONDS
+        return min(2 + 4 * (end - start) * token_seconds, _MAX_LOAD_SECONDS)
 
-    def record_prefill(self, tokens: int, seconds: float) -> None:
-        if tokens >= self._min_measured_tokens:
-            self._prefill.record(tokens, seconds)
+    def record_prefill(self, start: int, end: int, seconds: float) -> None:
+        if self._min_measured_tokens and end - start >= self._min_measured_tokens:
+            self._prefill.record(start, end, seconds)
 
     async def calibrate(self, time_prefill: Callable[[list[int]], Awaitable[float | None]], max_tokens: int) -> None:
-        """Times ever longer prompts until one is long enough to tell, so that even the first request is weighed."""
-        max_tokens = min(max_tokens, _MAX_PROBE_TOKENS)
-        self._min_measured_tokens = _MAX_PROBE_TOKENS + 1
-        tokens = min(_FIRST_PROBE_TOKENS, max_tokens)
-        while True:
+        """Times ever longer prompts and keeps the last two, so that even the first request is weighed."""
+        self._min_measured_tokens = None
+        timings: dict[int, float] = {}
+        for tokens in _probe_lengths(min(max_tokens, _MAX_PROBE_TOKENS)):
             # The first prompt of each size may compile kernels.
-            timings = [await time_prefill(random.choices(_PROBE_TOKEN_IDS, k=tokens)) for _ in range(2)]
-            seconds = min(filter(None, timings), default=None)
-            if seconds is None or seconds >= _TELLING_SECONDS or tokens == max_tokens:
+            attempts = [await time_prefill(random.choices(_PROBE_TOKEN_IDS, k=tokens)) for _ in range(2)]
+            seconds = min(filter(None, attempts), default=None)
+            if seconds is None:
                 break
-            tokens = min(4 * tokens, max_tokens)
-        self._min_measured_tokens = tokens
-        if seconds is None:
+            timings[tokens] = seconds
+            if seconds >= _LAST_PROBE_SECONDS:
+                break
+        lengths = list(timings)[-2:]
+        for length in lengths:
+            self._prefill.record(0, length, timings[length])
+            logger.debug("vLLM computes a prompt of %d tokens in %.0f ms", length, timings[length] * 1000)
+        self._min_measured_tokens = min(lengths, default=_FIRST_PROBE_TOKENS)
+        if not timings:
             logger.warning("vLLM's prefill could not be timed, so for now whatever is cached is loaded")
-        else:
-            self.record_prefill(tokens, seconds)
-            logger.debug("vLLM computes %d tokens of a prompt each second", tokens / seconds)
+
+
+def _probe_lengths(longest: int) -> list[int]:
+    """Returns lengths that rise by a constant factor up to the longest."""
+    lengths = [longest]
+    while lengths[0] >= _PROBE_FACTOR * _FIRST_PROBE_TOKENS:
+        lengths.insert(0, lengths[0] // _PROBE_FACTOR)
+    return lengths

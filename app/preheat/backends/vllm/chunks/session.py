@@ -108,13 +108,8 @@ class Session:
     @property
     def connector(self) -> SpanConnector:
         layout = self.layout
-        cost_model = self._host.costs.model_for(layout)
         return SpanConnector(
-            self._host.prefixes,
-            cost_model,
-            layout.span_tokens,
-            layout.span_bytes,
-            has_checkpoints=layout.has_checkpoints,
+            self._host.prefixes, layout.span_tokens, layout.span_bytes, has_checkpoints=layout.has_checkpoints
         )
 
     def serve(self, lines: BinaryIO) -> None:
@@ -150,7 +145,7 @@ class Session:
                     request.is_admitted = True
                     _after(request.lookup, partial(self._report, request, message))
             case protocol.Prefilled() if request := self._requests.get(message.request):
-                self._host.costs.record_prefill(message.computed, message.seconds)
+                self._host.costs.record_prefill(message.start, len(request.prompt), message.seconds)
                 self._host.call_soon(partial(request.ticket.add_prefill, message.seconds))
             case protocol.Closed() if request := self._requests.get(message.request):
                 # The backend may be placing the request's pins until it closes the ticket.
@@ -192,7 +187,7 @@ class Session:
             stored = self.connector.renew(context, tokens)
             length = self._plan(request) if opened.is_waiting else 0
             store_limit = request.store_limit if self._host.prefixes.has_lower_tiers else 0
-            load_seconds = self._host.costs.load_seconds(length - opened.held)
+            load_seconds = self._host.costs.load_seconds(opened.held, length)
             return protocol.Offer(opened.request, length, load_seconds, store_limit, *stored, self._junction(lookup))
         finally:
             request.lookup.set_result(lookup)
@@ -209,8 +204,11 @@ class Session:
             # vLLM can compute the last token again from its KV, but not from a checkpoint after it.
             limit = min(self.region_tokens, len(request.prompt) - self.layout.has_checkpoints)
             tokens = request.named_prompt[:limit]
-            fixed_tokens = self._host.costs.round_trip_tokens
-            request.load = self.connector.plan(context.namespace, tokens, request.opened.held, fixed_tokens)
+            costs = self._host.costs
+            cost_model = partial(costs.model_for, self.layout)
+            request.load = self.connector.plan(
+                context.namespace, tokens, request.opened.held, cost_model, costs.round_trip_tokens
+            )
         return request.load.length if request.load else 0
 
     def _load(self, request: _Request, message: protocol.Load) -> protocol.Loaded:

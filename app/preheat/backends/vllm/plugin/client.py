@@ -51,8 +51,11 @@ class ScheduledRequest(Protocol):
     def pin(self, chunks: Sequence[Chunk]) -> tuple[int, list[int]]:
         """Keeps chunks in the region until the end of a new job, and returns that job and their slots."""
 
-    def reserve(self, chunks: Sequence[Chunk]) -> bool:
-        """Has vLLM find slots for those chunks that the region lacks. Returns whether a call of `load` will follow."""
+    def reserve(self, chunks: Sequence[Chunk], earlier: Sequence[Chunk]) -> bool:
+        """Has vLLM find slots for those chunks that the region lacks. Returns whether a call of `load` will follow.
+
+        None of the `earlier` chunks makes way for them, since they would be of no use without those.
+        """
 
 
 class FinishedJob(NamedTuple):
@@ -72,6 +75,9 @@ class _Request:
     sent_tokens: int = 0
     """preheat has been told so many tokens. It is 0 until the request has been opened."""
     held: int = 0
+    """preheat was told that vLLM's own caches have so many tokens, and loads only what follows them."""
+    on_device: int = 0
+    """The GPU had so many tokens at the last look-up, and the region had the next `from_region`."""
     from_region: int = 0
     waits_until: float = 0
     offer: protocol.Offer | None = None
@@ -133,6 +139,19 @@ class TierClient:
             request.waits_until = request.length_to_load = 0
         return bool(request.waits_until)
 
+    def is_in_short_prefill(self, request_id: str) -> bool:
+        """Says whether a request has few tokens to compute before its first one, and so should store nothing yet.
+
+        vLLM goes through the whole prompt to offload its new blocks. Only a long prefill leaves the CPU time for that.
+        A model with checkpoints cannot wait, since vLLM soon reuses their blocks.
+        """
+        request = self._requests.get(request_id)
+        if request is None or self._layout.has_checkpoints:
+            return False
+        prompt_length = request.scheduled.prompt_length
+        computed = prompt_length - request.on_device - request.from_region
+        return len(request.scheduled.tokens) == prompt_length and computed <= request.stub.round_trip_tokens
+
     def offered_junction(self, request_id: str) -> int:
         """Returns the position at which preheat has seen a request's prompt branch off another, or else 0."""
         request = self._requests.get(request_id)
@@ -143,7 +162,7 @@ class TierClient:
         request = self._requests.get(request_id)
         if request is None or self._channel.is_closed:
             return
-        request.from_region = from_region
+        request.on_device, request.from_region = on_device, from_region
         if request.sent_tokens:
             return
         scheduled = request.scheduled
@@ -244,7 +263,9 @@ class TierClient:
     def _reserve(self, request: _Request, offer: protocol.Offer) -> None:
         request.reserved_length, request.length_to_load = request.length_to_load, 0
         chunks = self._layout.chunks_to_resume(request.held, request.reserved_length)
-        request.waits_until = self._clock() + offer.load_seconds if request.scheduled.reserve(chunks) else 0
+        region_hits = self._layout.chunks_to_resume(request.on_device, request.held) if request.from_region else []
+        is_loading = request.scheduled.reserve(chunks, region_hits)
+        request.waits_until = self._clock() + offer.load_seconds if is_loading else 0
 
     def _store(self, request: _Request, offer: protocol.Offer) -> None:
         """Sends the spans that follow on from what preheat has, and the checkpoints that those lead to."""
@@ -296,11 +317,9 @@ class TierClient:
     def _report_prefills(self) -> None:
         for request_id, started in list(self._prefilling.items()):
             request = self._requests[request_id]
-            prompt_length = request.scheduled.prompt_length
-            has_reply = len(request.scheduled.tokens) > prompt_length
+            has_reply = len(request.scheduled.tokens) > request.scheduled.prompt_length
             if has_reply and started is not None:
-                seconds = self._clock() - started
-                self._channel.send(protocol.Prefilled(request_id, prompt_length - request.cached, seconds))
+                self._channel.send(protocol.Prefilled(request_id, request.cached, self._clock() - started))
             if has_reply or request.is_finished:
                 del self._prefilling[request_id]
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import (
     CanonicalKVCaches,
@@ -28,7 +30,7 @@ from vllm.v1.kv_offload.tiering.base import (
     SecondaryTierRequestContext,
     TransferJob,
 )
-from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
+from vllm.v1.kv_offload.tiering.manager import PendingPromotion, TieringOffloadingManager
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 from vllm.v1.request import Request
 
@@ -38,6 +40,9 @@ from .eviction import RecentChunks
 from .greeting import WorkerExtents, build_greeting
 from .layout import Chunk
 from .protocol import PARAMS_KEY, Greeting, TicketStub
+
+_TIER_INDEX = 0
+"""Ours is the only secondary tier."""
 
 
 class PreheatSpec(TieringOffloadingSpec):
@@ -67,7 +72,7 @@ class PreheatConnector(OffloadingConnector):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
-            self._tier: PreheatTier = self.scheduler.manager.secondary_tiers[0]
+            self._tier: PreheatTier = self.scheduler.manager.secondary_tiers[_TIER_INDEX]
 
     def get_handshake_metadata(self) -> WorkerExtents:
         """Each worker answers this once it has mapped the region."""
@@ -99,6 +104,19 @@ class PreheatConnector(OffloadingConnector):
                 request.shared_prefix_boundary = junction
         return (None, False) if client.is_waiting(request.request_id) else (from_region, is_async)
 
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> KVConnectorMetadata:
+        """Keeps vLLM from offloading anything of a short prefill in this step. It catches up in a later one."""
+        short_prefills = filter(self._tier.client.is_in_short_prefill, scheduler_output.num_scheduled_tokens)
+        states = [self.scheduler._req_status[request_id] for request_id in short_prefills]
+        limits = [state.max_offload_tokens for state in states]
+        for state in states:
+            state.max_offload_tokens = 0
+        try:
+            return super().build_connector_meta(scheduler_output)
+        finally:
+            for state, limit in zip(states, limits, strict=True):
+                state.max_offload_tokens = limit
+
 
 class _OffloadedRequest:
     """This is a `ScheduledRequest` of vLLM's."""
@@ -112,7 +130,7 @@ class _OffloadedRequest:
         self.may_load = not request.skip_reading_external_kv
         self.request = request
         self.reserving: dict[OffloadKey, Chunk] = {}
-        """The tier claims to have these chunks, from `reserve` until vLLM submits their load."""
+        """These chunks have got their slots, and vLLM has yet to submit their load."""
         self._context = context
         self._manager = manager
         self._hash_tokens = hash_tokens
@@ -135,15 +153,19 @@ class _OffloadedRequest:
         job = self._manager.create_store_job([self._key(chunk) for chunk in chunks], self._context)
         return job.job_id, job.chunk_ids.tolist()
 
-    def reserve(self, chunks: Sequence[Chunk]) -> bool:
-        """A look-up that hits in a secondary tier is what makes vLLM reserve a slot."""
-        for chunk in filter(self._is_hashed, chunks):
-            key = self._key(chunk)
-            if self._manager.primary_tier.lookup(key, self._context) is LookupResult.MISS:
-                self.reserving[key] = chunk
-                if self._manager.lookup(key, self._context) is LookupResult.MISS:  # The region is full.
-                    del self.reserving[key]
-                    break
+    def reserve(self, chunks: Sequence[Chunk], earlier: Sequence[Chunk]) -> bool:
+        """Takes all the slots in one call, which evicts no chunk that it names.
+
+        vLLM's own way, with a look-up for each chunk, takes several times as long, and spares none of the others.
+        """
+        by_key = {self._key(chunk): chunk for chunk in filter(self._is_hashed, chunks)}
+        keys = [*map(self._key, filter(self.is_in_region, earlier)), *by_key]
+        while (reserved := self._manager.primary_tier.prepare_write(keys, self._context)) is None:
+            del keys[len(keys) * 7 // 8 :]  # The region is full, so it gets only the start.
+        self.reserving = {key: by_key[key] for key in reserved.keys_to_store}
+        if self.reserving:
+            promotion = PendingPromotion(self._context, reserved.keys_to_store, list(reserved.store_spec.chunk_ids))
+            self._manager._pending_load_submissions.setdefault(_TIER_INDEX, {})[self.id] = promotion
         return bool(self.reserving)
 
     def _is_hashed(self, chunk: Chunk) -> bool:
@@ -189,8 +211,8 @@ class PreheatTier(SecondaryTierManager):
         return SecondaryTierRequestContext()
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
-        request = self._requests.get(req_context.req_id)
-        return LookupResult.HIT if request and key in request.reserving else LookupResult.MISS
+        """No chunk is offered singly. The client reserves all those of a load at once."""
+        return LookupResult.MISS
 
     def submit_load(self, job_metadata: TransferJob) -> None:
         request = self._requests[job_metadata.req_context.req_id]

@@ -117,7 +117,8 @@ class Prefilled(NamedTuple):
     """vLLM has computed the rest of the prompt, and no other prompt meanwhile."""
 
     request: str
-    computed: int
+    start: int
+    """It began at this position."""
     seconds: float
 
 

@@ -23,7 +23,6 @@ _HIDDEN_VARIABLES = (
     "VLLM_API_KEY",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
     "VLLM_KEEP_ALIVE_ON_ENGINE_DEATH",
-    "VLLM_USE_RUST_FRONTEND",
     # These would put prompts, replies or media where no purge reaches them.
     "VLLM_DEBUG_LOG_API_SERVER_RESPONSE",
     "VLLM_MEDIA_CACHE",
