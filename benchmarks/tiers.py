@@ -1,7 +1,6 @@
 """Measures the time to the first token for a hit from each tier, over HTTP, and the room that shared prefixes take."""
 
 import argparse
-import os
 import tempfile
 import time
 from collections import defaultdict
@@ -11,6 +10,7 @@ from statistics import median
 
 from benchmarks.client import Prompts, timed
 from benchmarks.devices import DEVICES, kv_bytes_per_token
+from tests.support.page_cache import drop_from_page_cache
 from tests.support.server import Server
 
 QUIET_SECONDS = 0.5
@@ -36,10 +36,7 @@ def settle(server: Server) -> float:
 
 def forget_files(folder: str) -> None:
     """Has the operating system drop the snapshots from its page cache."""
-    for path in Path(folder).rglob("*.snapshot"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drop_from_page_cache(Path(folder).rglob("*.snapshot"))
 
 
 def store_conversations(server: Server, prompts: Prompts, system_tokens: int) -> int:

@@ -13,12 +13,12 @@ from tests.support.server import Server, bearer, wait_until
 BLOCK = 16
 
 
-def serve(family, cache_dir, *arguments, vllm_args="", with_worker=False, **options):
-    """`with_worker` gives the model a process of its own, as tensor parallelism does. That makes a start slower."""
+def serve(family, cache_dir, *arguments, vllm_args="", in_rust=False, **options):
+    """`in_rust` chooses vLLM's other front end. The model then has a process of its own, as with tensor parallelism."""
     flags = ["--vllm", cpu_vllm.PROGRAM, "--vllm-args", f"{cpu_vllm.FLAGS} --kv-offloading-size 0.125 {vllm_args}"]
     # Without its bytecode cache, each of vLLM's processes would compile PyTorch's modules again.
     environment = cpu_vllm.ENVIRONMENT | {"PYTHONDONTWRITEBYTECODE": ""}
-    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(with_worker))
+    environment["VLLM_USE_RUST_FRONTEND"] = environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(in_rust))
     return Server(f"vllm:{tiny(family)}", "--cache-dir", cache_dir, *flags, *arguments, env=environment, **options)
 
 

@@ -45,6 +45,7 @@ from tests.support.server import START_SECONDS, bearer, wait_until
 from tests.support.stores import Valkey
 
 REPLY = {"max_tokens": 12, "ignore_eos": True, "return_token_ids": True} | LOGPROBS
+SMALL_CACHES = f"--num-gpu-blocks-override 260 --kv-offloading-size {300 * 16 / 2**20}"  # A chunk has 16 KiB.
 SYSTEM = words(900, "system")
 
 
@@ -55,16 +56,16 @@ def team(valkey_server, tmp_path_factory):
         store = stack.enter_context(Valkey(valkey_server))
         shared = ["--shared-cache", store.url, "--shared-timeout", "10s"]
 
-        def start(folder, with_worker):
-            return stack.enter_context(serve("qwen3", folder, *shared, with_worker=with_worker))
+        def start(folder, in_rust):
+            return stack.enter_context(serve("qwen3", folder, *shared, in_rust=in_rust))
 
         first, second = threads.map(start, folders, (False, True))
         yield SimpleNamespace(first=first, second=second, second_folder=folders[1], stack=stack)
 
 
-@pytest.fixture
-def server(team):
-    return team.first
+@pytest.fixture(params=["first", "second"], ids=["front end in Python", "front end in Rust"])
+def server(team, request):
+    return getattr(team, request.param)
 
 
 def chat(question, system=SYSTEM):
@@ -92,6 +93,13 @@ def test_vllm_is_private_and_has_the_models_parser(server):
     assert "tool parser hermes" in server.log
     assert "has been loading qwen3" in server.log
     ask(server, tools=[{"type": "function", "function": {"name": "weather"}}])
+
+
+def test_the_operator_chooses_the_front_end(team):
+    def runs_rust(server):
+        return any("vllm-rs" in child.name() for child in psutil.Process(details(server)["pid"]).children())
+
+    assert (runs_rust(team.first), runs_rust(team.second)) == (False, True)
 
 
 def test_a_second_replica_hits_with_the_same_tokens_and_another_tenant_does_not(team):
@@ -131,6 +139,17 @@ def test_a_reply_is_stored_for_the_next_turn(team):
     longer = [*prompt, *reply["choices"][0]["token_ids"], 1, 2, 3]
     wait_until(lambda: explain(team.second, key, prompt=longer)["cached_tokens"] == whole_blocks(2069))
     assert cached(complete(team.second, prompt=longer, max_tokens=1)) == whole_blocks(2069)
+
+
+@pytest.mark.parametrize("reply_tokens", [1, 5])
+def test_a_short_turn_is_stored_although_that_waits_for_its_first_token(team, reply_tokens):
+    key, messages = fresh_key(), user(words(3000, "turn"))
+    ask(team.first, key, messages=messages, max_tokens=1)
+    messages += [{"role": "assistant", "content": "Yes."}, *user(words(40, "next"))]
+    cold = ask(team.first, key, messages=messages, max_tokens=reply_tokens, ignore_eos=True)
+    assert 0 < cached(cold) < whole_blocks(prompt_tokens(cold))
+    wait_until_stored(team.second, key, messages)
+    assert_same_reply(ask(team.second, key, messages=messages, **REPLY), ask(team.first, messages=messages, **REPLY))
 
 
 def test_a_miss_is_explained_in_real_tokens_before_and_after_it_is_sent(server):
@@ -285,7 +304,7 @@ def aftermath(team):
         next(lines)
         engine_core(first).kill()
         last_event = payloads(lines)[-1]
-    restarted = team.stack.enter_context(serve("qwen3", team.second_folder))
+    restarted = team.stack.enter_context(serve("qwen3", team.second_folder, vllm_args=SMALL_CACHES))
     wait_until(lambda: details(first)["restarts"] and first.http.get("/health").status_code == 200, START_SECONDS)
     return SimpleNamespace(
         first=first,
@@ -321,6 +340,19 @@ def test_a_damaged_chunk_is_computed_again(aftermath):
     assert cached(answer) < whole_blocks(prompt_tokens(answer))
     assert_same_reply(answer, aftermath.cold)
     assert aftermath.restarted.stats()["tiers"]["disk"]["faults"]["damaged"] > 0
+
+
+def test_a_load_into_a_full_region_keeps_the_chunks_that_it_follows_on_from(aftermath):
+    """The second prompt leaves some 20 blocks of the first on the GPU, and 60 as the oldest in the region."""
+    server, key = aftermath.restarted, fresh_key()
+    first, second = user(words(3800, "first")), user(words(3800, "second"))
+    cold = ask(server, key, messages=first, **REPLY)
+    wait_until_stored(server, key, first)
+    ask(server, key, messages=second, **REPLY)
+    wait_until_stored(server, key, second)
+    warm = ask(server, key, messages=first, **REPLY)
+    assert cached(warm) == whole_blocks(prompt_tokens(cold))
+    assert_same_reply(warm, cold)
 
 
 def test_sigterm_to_every_process_ends_a_stream_properly_with_no_restart(aftermath):

@@ -10,6 +10,7 @@ import pytest
 
 from preheat.backends.vllm.plugin.layout import ChunkLayout, Group
 from preheat.cache import SpanConnector
+from preheat.cache.connectors import span_load
 from preheat.cache.tiers import disk, read_ahead
 from preheat.errors import Unavailable
 from preheat.utils.units import KIB
@@ -96,6 +97,7 @@ def test_a_read_that_hangs_keeps_the_pages_before_it(monkeypatch):
 
 
 def test_a_load_stops_where_its_pace_shows_that_computing_the_rest_is_faster(monkeypatch):
+    monkeypatch.setattr(span_load, "_STARTED_READS", 8)
     load = disk.load
     with ChunkRig(DENSE, ram_cache=0) as rig:
         for length in range(128, 1281, 128):
@@ -187,6 +189,24 @@ def test_a_server_that_stops_keeps_its_slots_pinned_until_it_has_copied_them(mon
         rig.run(asyncio.wait([closing]))
         rig.run(rig.engine.settle())
         assert rig.stored_bytes("ram") == 80 * SLOT_BYTES
+
+
+def test_a_look_at_the_tiers_waits_for_the_stores_of_its_own_namespace_only(monkeypatch):
+    async def look_while_storing(rig, is_waiting):
+        await rig.answer(PROMPT, rig.ticket())
+        while not is_waiting.is_set():
+            await rig.engine.step()
+        own = asyncio.create_task(rig.server.find(rig.namespace(), PROMPT))
+        for _ in range(5):
+            assert (await rig.server.find(rig.namespace("b"), PROMPT)).cached == 0
+        assert not own.done()
+        return own
+
+    with ChunkRig(DENSE) as rig:
+        with held_up(monkeypatch, SpanConnector, "store") as is_waiting:
+            own = rig.run(look_while_storing(rig, is_waiting))
+        rig.run(asyncio.wait([own]))
+        assert own.result().cached == 1280
 
 
 def test_the_server_outlives_an_engine_and_unmaps_its_region():

@@ -79,7 +79,7 @@ def test_a_folder_without_a_model_is_refused(tmp_path):
         start(program, tmp_path)
 
 
-def test_a_vllm_that_dies_as_it_loads_is_quoted_and_leaves_nothing_behind(tmp_path, monkeypatch):
+def test_a_vllm_that_dies_as_it_loads_is_quoted_and_leaves_nothing_behind(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
     program = script(
@@ -102,6 +102,7 @@ def test_a_vllm_that_dies_as_it_loads_is_quoted_and_leaves_nothing_behind(tmp_pa
     environment = (tmp_path / "environment").read_text().splitlines()
     assert "VLLM_NO_USAGE_STATS=1" in environment
     assert "VLLM_API_KEY=secret" not in environment
+    assert "vLLM is not given VLLM_API_KEY" in caplog.text
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from preheat.cache.tiers import disk
 from preheat.kv_layout import PAGE_SIZE
 from preheat.utils.tokens import common_prefix
+from tests.support.page_cache import drop_from_page_cache, has_page_cache
 from tests.support.pages import LAYOUT, PAGE_BYTES, Bench, namespace_of, pages
 from tests.support.server import wait_until
 
@@ -242,6 +243,19 @@ def test_a_prefix_that_is_faster_to_compute_is_reported_as_cached_and_a_slow_spe
     wait_until(lambda: bench.disk.read_rate.seconds_for(1e9) < 1e6)
     assert bench.serve("a", pages(40, 1)) == 640
     assert bench.disk_faults() == {}
+
+
+def test_files_are_loaded_from_the_page_cache_and_not_from_a_disk_that_is_slower_than_computing(start_bench, tmp_path):
+    if not has_page_cache(tmp_path):
+        pytest.skip("the folder is in memory, or its file system does not say what the page cache holds")
+    writer = start_bench(disk=500)
+    writer.serve("a", pages(40, 1))
+    writer.serve("b", pages(40, 1))
+    bench = start_bench(disk=500)
+    drop_from_page_cache(bench.disk.folder.scan("b").snapshots)
+    bench.disk.uncached_read_rate.record(1e9, 1e7)
+    bench.pool.cost_model.compute.record(100, 1)
+    assert (bench.serve("a", pages(40, 1)), bench.serve("b", pages(40, 1))) == (640, 0)
 
 
 def test_a_load_that_gains_nothing_is_not_even_begun(start_bench):

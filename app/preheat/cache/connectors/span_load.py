@@ -19,6 +19,8 @@ SpanMemory = Callable[[int], Chunks | None]
 """It returns the engine's memory for the span that ends at a position, or None to pass that span over."""
 
 _COPY_THREADS = min(os.cpu_count() or 1, 8)
+_STARTED_READS = min(max(os.cpu_count() or 1, MAX_STARTED_READS), 16)
+"""The engine is in another process, so more threads than usual can read without holding it up."""
 _MIN_TRIAL_SECONDS = 0.05
 _TRIAL_SHARE = 1 / 4
 """A load's pace is judged once it has taken this share of the time that computing would."""
@@ -64,7 +66,8 @@ class SpanLoad:
         if not wanted:
             return result
         started = time.monotonic()
-        reads = ReadAhead(wanted, self.cost_model, indivisible_tokens=self.length - self.start)
+        tokens = self.length - self.start
+        reads = ReadAhead(wanted, self.cost_model, indivisible_tokens=tokens, max_started=_STARTED_READS)
         copies: deque[futures.Future[None]] = deque()
         taken = 0
         try:
@@ -76,7 +79,7 @@ class SpanLoad:
                 self._count(read, spans, result)
                 taken += 1
                 # Reads that started together end together, so the pace shows only at the end of such a round.
-                is_between_rounds = taken % MAX_STARTED_READS == 0 and taken < len(wanted)
+                is_between_rounds = taken % _STARTED_READS == 0 and taken < len(wanted)
                 if is_between_rounds and self._is_too_slow(time.monotonic() - started, wanted, taken, patience()):
                     read.tier.faults.report("slow_reads", f"The {read.tier.name} tier is slow, so a prompt is computed")
                     break

@@ -35,7 +35,7 @@ from preheat.utils.units import MIB
 
 logger = logging.getLogger(__name__)
 
-_READER_THREADS = min(os.cpu_count() or 1, 8)
+_READER_THREADS = min(os.cpu_count() or 1, 16)
 _MEASURING_SECONDS = 2
 _MEASURED_FILES = 256
 _MEASURED_BYTES = 1024 * MIB

@@ -22,11 +22,17 @@ class ReadAhead:
     """The first read that fails or times out ends the load. The prompt's other tokens are then computed."""
 
     def __init__(
-        self, reads: Sequence[TierRead], cost_model: CostModel, *, indivisible_tokens: int | None = None
+        self,
+        reads: Sequence[TierRead],
+        cost_model: CostModel,
+        *,
+        indivisible_tokens: int | None = None,
+        max_started: int = MAX_STARTED_READS,
     ) -> None:
         """Starts the first reads. If no page is of use without the rest, pass their tokens as `indivisible_tokens`."""
         self.status: LoadStatus = "loading"
         self._indivisible_tokens = indivisible_tokens
+        self._max_started = max_started
         self._cost_model = cost_model
         self._unstarted = deque(reads)
         self._started: deque[tuple[TierRead, ReadFuture]] = deque()
@@ -81,6 +87,6 @@ class ReadAhead:
         return min(max(computing_seconds, _MIN_TIMEOUT_SECONDS), _MAX_TIMEOUT_SECONDS)
 
     def _start_more(self) -> None:
-        while self._unstarted and len(self._started) < MAX_STARTED_READS:
+        while self._unstarted and len(self._started) < self._max_started:
             read = self._unstarted.popleft()
             self._started.append((read, read.start()))

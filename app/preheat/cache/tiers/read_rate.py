@@ -7,6 +7,7 @@ from math import inf
 from typing import Any
 
 from preheat.cache.tiers.base import TierRead
+from preheat.cache.tiers.read_ahead import MAX_STARTED_READS
 from preheat.utils.executor import DaemonExecutor
 from preheat.utils.throughput import Throughput
 from preheat.utils.units import MIB
@@ -30,7 +31,7 @@ class ReadRate(Throughput):
     def __init__(self, parallel_reads: int) -> None:
         super().__init__(lasting_amount=_SAMPLE_BYTES)
         self.record(_SAMPLE_BYTES, _SAMPLE_BYTES / _GUESSED_BYTES_PER_SECOND)
-        self._parallel_reads = parallel_reads
+        self._parallel_reads = min(parallel_reads, MAX_STARTED_READS)
         self._last_probe = -inf
 
     def probe(self, declined: Sequence[TierRead]) -> None:

@@ -1,11 +1,13 @@
 """`PrefillSpeed` predicts how long vLLM takes to compute a stretch of a prompt, from the prefills that it has timed."""
 
-from collections import deque
-from itertools import permutations
+from collections import defaultdict, deque
+from functools import partial
+from itertools import chain, permutations
 from statistics import median
 from typing import NamedTuple
 
-_KEPT_PREFILLS = 15
+_KEPT_PREFILLS = 5
+"""So many are kept at each depth, so that a run of like prompts does not displace what the others have shown."""
 _TELLING_RATIO = 2
 """Two prefills show how the speed falls only if one lies so many times as deep in its prompt as the other."""
 
@@ -24,21 +26,21 @@ class PrefillSpeed:
     """
 
     def __init__(self) -> None:
-        self._prefills: deque[_Prefill] = deque(maxlen=_KEPT_PREFILLS)
+        self._prefills_by_depth: dict[int, deque[_Prefill]] = defaultdict(partial(deque, maxlen=_KEPT_PREFILLS))
         self._first_token_seconds: float | None = None
         self._slope = 0.0
 
     def record(self, start: int, end: int, seconds: float) -> None:
         """Takes note of a prefill from one position to another. Only one thread at a time may call it."""
-        prefills = self._prefills
-        prefills.append(_Prefill((start + end) / 2, seconds / (end - start)))
+        depth = (start + end).bit_length()
+        self._prefills_by_depth[depth].append(_Prefill((start + end) / 2, seconds / (end - start)))
+        prefills = list(chain.from_iterable(self._prefills_by_depth.values()))
         slopes = [
             (deep.token_seconds - shallow.token_seconds) / (deep.position - shallow.position)
             for shallow, deep in permutations(prefills, 2)
             if deep.position >= _TELLING_RATIO * shallow.position
         ]
-        if slopes:  # Otherwise the last slope holds.
-            self._slope = max(median(slopes), 0)
+        self._slope = max(median(slopes), 0) if slopes else 0
         self._first_token_seconds = max(
             median(each.token_seconds - self._slope * each.position for each in prefills), 0
         )

@@ -30,6 +30,7 @@ _LAYOUT_VERSION = 1
 _MODULE_NAME = "preheat_tier"
 _GREETING_SECONDS = 60
 _REPORT_SECONDS = 5
+_STORE_SECONDS = 20
 _CLOSED_TICKET_SECONDS = 10
 """A closed ticket is honoured for this long, since a short answer may overtake the module's first message."""
 _POLL_SECONDS = 0.01
@@ -157,10 +158,18 @@ class ChunkServer:
         return ticket
 
     async def find(self, namespace: Namespace, tokens: Sequence[int]) -> LookupResult:
-        """Reports what the tiers have of a prompt, and changes nothing."""
-        connector = self._running_session().connector
+        """Reports what the tiers have of a prompt, and changes nothing.
+
+        vLLM hands a request's chunks over after its answer, so this first waits for those of the namespace.
+        """
+        session = self._running_session()
+        unstored = session.answered_requests(namespace)
+        deadline = self._loop.time() + _STORE_SECONDS
+        while unstored and self._loop.time() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            unstored &= session.answered_requests(namespace)
         await self._discover(namespace, tokens)
-        return await asyncio.to_thread(connector.find, namespace, tokens)
+        return await asyncio.to_thread(session.connector.find, namespace, tokens)
 
     def checkpoint_position(self, length: int) -> int:
         """Returns the position at which a prompt of this length leaves a checkpoint, or 0 if it is too short."""

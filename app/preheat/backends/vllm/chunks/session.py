@@ -112,6 +112,14 @@ class Session:
             self._host.prefixes, layout.span_tokens, layout.span_bytes, has_checkpoints=layout.has_checkpoints
         )
 
+    def answered_requests(self, namespace: Namespace) -> set[str]:
+        """Returns a namespace's requests that have been answered, and are still on their way to the tiers."""
+        return {
+            request_id
+            for request_id, request in list(self._requests.items())
+            if request.ticket.closed.done() and (context := request.write_context) and context.namespace == namespace
+        }
+
     def serve(self, lines: BinaryIO) -> None:
         """Answers messages until vLLM has gone or `stop` is called, and then waits for the jobs that are left."""
         try:

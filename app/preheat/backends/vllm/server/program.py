@@ -1,5 +1,6 @@
 """Finds the vLLM program, checks its version, and gives it its environment."""
 
+import logging
 import os
 import re
 import shutil
@@ -7,6 +8,8 @@ import subprocess
 from pathlib import Path
 
 from preheat.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 SUPPORTED_RELEASE = "0.35"
 """The interface through which vLLM hands over its KV changes with nearly every release."""
@@ -18,7 +21,6 @@ _INSTALL_ADVICE = (
 _VERSION_LINE = re.compile(r"^\d+\.\d+\S*$", re.MULTILINE)
 _VERSION_TIMEOUT_SECONDS = 300
 _HIDDEN_VARIABLES = (
-    "PREHEAT_",
     # These would lock preheat out, or keep a server up whose engine has died.
     "VLLM_API_KEY",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
@@ -63,8 +65,11 @@ def check_version(version: str) -> None:
 
 def environment(program: Path, module_folder: Path, socket_folder: Path) -> dict[str, str]:
     """Returns vLLM's environment: the operator's, as if vLLM's own had been activated, with our module on its path."""
+    hidden = [name for name in os.environ if name.startswith(_HIDDEN_VARIABLES)]
+    if hidden:
+        logger.warning("vLLM is not given %s, since preheat cannot work safely with that", ", ".join(hidden))
     variables = _DEFAULT_VARIABLES | {
-        name: value for name, value in os.environ.items() if not name.startswith(_HIDDEN_VARIABLES)
+        name: value for name, value in os.environ.items() if name not in hidden and not name.startswith("PREHEAT_")
     }
     for name, folder in (("PATH", program.resolve().parent), ("PYTHONPATH", module_folder)):
         variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
