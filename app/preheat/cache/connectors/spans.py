@@ -31,6 +31,8 @@ CostsBetween = Callable[[int, int], CostModel]
 """It returns the costs of the tokens between two positions, since those further on take longer to compute."""
 
 _PLACEHOLDER = opaque_layout(PAGE_SIZE)
+_COPY_BYTES_PER_SECOND = 20e9
+"""Several threads copy what has been read into the engine's memory at about this rate, while the rest is read."""
 
 _copy_threads = DaemonExecutor("span-store", min(os.cpu_count() or 1, 4))
 
@@ -181,7 +183,7 @@ class SpanConnector(Connector):
         if spared_tokens <= 0:
             return False
         idle_seconds = max(read.seconds_alone - read.seconds for read in load.reads)
-        reading_seconds = sum(read.seconds for read in load.reads) + idle_seconds
+        reading_seconds = max(sum(read.seconds for read in load.reads) + idle_seconds, size / _COPY_BYTES_PER_SECOND)
         if load.cost_model.favour_loading(size, spared_tokens, reading_seconds):
             return True
         decline_reads(load.reads)

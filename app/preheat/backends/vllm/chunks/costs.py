@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 # These three are fitted to loads into vLLM on an H200, whose host was a slow one.
 _ROUND_TRIP_SECONDS = 0.02
 """However small it is, a load takes several of vLLM's steps: to ask, to fill the region, to empty it, and to go on."""
-_COPY_BYTES_PER_SECOND = 16e9
-"""A load's bytes go to the region, on several threads, and then over the bus to the GPU, at about this rate in all."""
-_SECONDS_PER_CHUNK = 80e-6
+_BUS_BYTES_PER_SECOND = 35e9
+"""Once a load is in the region, it goes to the GPU at about this rate."""
+_SECONDS_PER_CHUNK = 70e-6
 """The scheduler, the worker and the session spend about this long on each chunk that is loaded."""
 _MAX_LOAD_SECONDS = 60
 
@@ -41,7 +41,7 @@ class Costs:
         token_seconds = self._prefill.token_seconds(start, end)
         compute = Throughput() if token_seconds is None else Throughput(1, token_seconds)
         chunk_bytes = max(group.stored_bytes for group in layout.groups)
-        upload = Throughput(chunk_bytes, chunk_bytes / _COPY_BYTES_PER_SECOND + _SECONDS_PER_CHUNK)
+        upload = Throughput(chunk_bytes, chunk_bytes / _BUS_BYTES_PER_SECOND + _SECONDS_PER_CHUNK)
         return CostModel(compute, upload)
 
     @property
