@@ -83,9 +83,11 @@ class ModelRun:
         self.bare = replace(bare, environment={**bare.environment, **self._phases.environment})
         self.managed = self._behind_preheat(sum(lengths) * (arguments.rounds + 1) + arguments.length)
 
-    def measure_before_restart(self, bare: Launch, managed: Launch) -> None:
+    def measure_rows(self, bare: Launch, managed: Launch) -> None:
         for row in ("turn", "prefill"):
             self._measure_row(row, bare, managed)
+
+    def measure_before_restart(self, bare: Launch, managed: Launch) -> None:
         call(managed, "DELETE", "/cache")
         all_prompts = self._forgotten_prompts + self._prompts
         for prompt in all_prompts:
@@ -208,6 +210,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm-args", metavar="FLAGS", default="", help="more flags, for both servers")
     parser.add_argument("--length", type=int, default=8192, help="tokens in a prompt; a long one has 4 times as many")
     parser.add_argument("--rounds", type=int, default=3, help="with fewer, vLLM's own caches hit in the place of RAM")
+    parser.add_argument("--no-tiers", dest="tiers", action="store_false", help="time only a turn and cold prefill")
     parser.add_argument("--phases", action="store_true", help="also say where each first token's time goes")
     parser.add_argument("--start-patience", type=float, default=600, help="the most seconds that a start may take")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the servers' logs")
@@ -225,7 +228,11 @@ def main() -> None:
         with ExitStack() as stack:
             launches = start(stack, [server for run in runs for server in (run.bare, run.managed)], arguments)
             for run, bare, managed in zip(runs, launches[::2], launches[1::2], strict=True):
-                run.measure_before_restart(bare, managed)
+                run.measure_rows(bare, managed)
+                if arguments.tiers:
+                    run.measure_before_restart(bare, managed)
+        if not arguments.tiers:
+            return
         with ExitStack() as stack:
             launches = start(stack, [replace(run.managed, variant="restarted") for run in runs], arguments)
             for run, managed in zip(runs, launches, strict=True):
