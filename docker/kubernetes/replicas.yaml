@@ -61,7 +61,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: preheat
-          image: registry.example.com/preheat:0.1.0
+          image: registry.example.com/preheat:0.2.0
           args: [--config, /config/preheat.toml]
           envFrom:
             - secretRef: {name: preheat}

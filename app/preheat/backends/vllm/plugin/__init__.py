@@ -7,5 +7,6 @@ It runs in vLLM's environment, so it imports nothing of preheat's but itself. pr
 
 A *chunk* is one block of one group of layers, with all ranks' heads in it, and a *slot* is its place in the *region*.
 Both processes map the region, so only small messages cross the socket. `client.py` decides what to ask of preheat,
-`eviction.py` what leaves the region, and `connector.py` joins those to vLLM's classes.
+`request.py` what preheat still lacks, and `eviction.py` what leaves the region. `connector.py` joins those to vLLM's
+classes.
 """

@@ -12,12 +12,12 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from . import protocol
 from .channel import Channel
 from .layout import Chunk, ChunkLayout
+from .request import ScheduledRequest, TrackedRequest
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM prints only the loggers under its own.
 
@@ -29,35 +29,6 @@ _MIN_STORE_TOKENS = 256
 """A running request's spans are sent once they have so many tokens, since each store makes a snapshot."""
 
 
-class ScheduledRequest(Protocol):
-    """This is what the client needs of one of vLLM's requests, and of its chunks in the region."""
-
-    id: str
-    prompt_length: int
-    named_length: int | None
-    uncached_reason: str | None
-    may_load: bool
-
-    @property
-    def tokens(self) -> Sequence[int]:
-        """Returns the prompt, and the reply so far."""
-
-    @property
-    def junction(self) -> int:
-        """Returns the position at which vLLM keeps a checkpoint because another prompt branches off, or else 0."""
-
-    def is_in_region(self, chunk: Chunk) -> bool: ...
-
-    def pin(self, chunks: Sequence[Chunk]) -> tuple[int, list[int]]:
-        """Keeps chunks in the region until the end of a new job, and returns that job and their slots."""
-
-    def reserve(self, chunks: Sequence[Chunk], earlier: Sequence[Chunk]) -> bool:
-        """Has vLLM find slots for those chunks that the region lacks. Returns whether a call of `load` will follow.
-
-        None of the `earlier` chunks makes way for them, since they would be of no use without those.
-        """
-
-
 class FinishedJob(NamedTuple):
     job: int
     loaded: Sequence[Chunk] | None = None
@@ -66,36 +37,8 @@ class FinishedJob(NamedTuple):
     """The slots of a load that was given up may not be used again until this is set."""
 
 
-@dataclass
-class _Request:
-    """This is the client's record of one request."""
-
-    scheduled: ScheduledRequest
-    stub: protocol.TicketStub
-    sent_tokens: int = 0
-    """preheat has been told so many tokens. It is 0 until the request has been opened."""
-    held: int = 0
-    """preheat was told that vLLM's own caches have so many tokens, and loads only what follows them."""
-    on_device: int = 0
-    """The GPU had so many tokens at the last look-up, and the region had the next `from_region`."""
-    from_region: int = 0
-    waits_until: float = 0
-    offer: protocol.Offer | None = None
-    length_to_load: int = 0
-    """This is the offer that has yet to be taken up."""
-    reserved_length: int = 0
-    stored_length: int = 0
-    stored_checkpoints: set[int] = field(default_factory=set)
-    cached: int = 0
-    finished_at: float = math.inf
-
-    @property
-    def is_finished(self) -> bool:
-        return self.finished_at < math.inf
-
-
 class _PendingLoad(NamedTuple):
-    request: _Request
+    request: TrackedRequest
     chunks: Sequence[Chunk]
     length: int
     deadline: float
@@ -108,8 +51,8 @@ class TierClient:
         self._channel = channel
         self._layout = layout
         self._clock = clock
-        self._requests: dict[str, _Request] = {}
-        self._due: dict[str, _Request] = {}
+        self._requests: dict[str, TrackedRequest] = {}
+        self._due: dict[str, TrackedRequest] = {}
         """These requests may have something to load or to store in the next step."""
         self._prefilling: dict[str, float | None] = {}
         """Each has the time at which its prefill began, or None if it has shared a step with another's."""
@@ -126,7 +69,7 @@ class TierClient:
         return bool(self._due) or self._channel.has_unsent
 
     def add(self, scheduled: ScheduledRequest, stub: protocol.TicketStub) -> None:
-        self._requests[scheduled.id] = _Request(scheduled, stub)
+        self._requests[scheduled.id] = TrackedRequest(scheduled, stub)
 
     def is_waiting(self, request_id: str) -> bool:
         """Says whether a request is to be passed over in this step, since it waits for an offer or a load."""
@@ -238,7 +181,7 @@ class TierClient:
     def close(self) -> None:
         self._channel.close()
 
-    def _advance(self, request: _Request) -> bool:
+    def _advance(self, request: TrackedRequest) -> bool:
         """Does what is due for a request, and returns False if that has to wait for a later step."""
         if not request.sent_tokens or self._channel.is_closed:
             if request.is_finished:
@@ -256,63 +199,29 @@ class TierClient:
             self._store(request, request.offer)
         if request.is_finished:
             scheduled = request.scheduled
-            self._channel.send(protocol.Closed(scheduled.id, self._take_reply(request), scheduled.junction))
+            self._channel.send(protocol.Closed(scheduled.id, request.take_reply(), scheduled.junction))
             del self._requests[scheduled.id]
         return True
 
-    def _reserve(self, request: _Request, offer: protocol.Offer) -> None:
+    def _reserve(self, request: TrackedRequest, offer: protocol.Offer) -> None:
         request.reserved_length, request.length_to_load = request.length_to_load, 0
         chunks = self._layout.chunks_to_resume(request.held, request.reserved_length)
         region_hits = self._layout.chunks_to_resume(request.on_device, request.held) if request.from_region else []
         is_loading = request.scheduled.reserve(chunks, region_hits)
         request.waits_until = self._clock() + offer.load_seconds if is_loading else 0
 
-    def _store(self, request: _Request, offer: protocol.Offer) -> None:
-        """Sends the spans that follow on from what preheat has, and the checkpoints that those lead to."""
-        layout = self._layout
-        scheduled = request.scheduled
-        limit = min(offer.store_limit, len(scheduled.tokens))
-        start = end = request.stored_length
-        chunks: list[Chunk] = []
-        while end + layout.span_tokens <= limit:
-            span = layout.span_chunks(end + layout.span_tokens)
-            if not all(map(scheduled.is_in_region, span)):
-                break
-            chunks += span
-            end += layout.span_tokens
-
-        checkpoints = []
-        for position in self._likely_checkpoints(request):
-            if position <= limit and layout.span_start(position) <= end:
-                checkpoint = layout.checkpoint_chunks(position)
-                if all(map(scheduled.is_in_region, checkpoint)):
-                    chunks += checkpoint
-                    checkpoints.append(position)
-
+    def _store(self, request: TrackedRequest, offer: protocol.Offer) -> None:
+        """Sends what the region has and preheat lacks, if that is enough for a snapshot or nothing more will come."""
+        start = request.stored_length
+        end, checkpoints, chunks = request.unstored(self._layout, offer.store_limit)
         if chunks and (checkpoints or request.is_finished or end - start >= _MIN_STORE_TOKENS):
-            chunks = list(dict.fromkeys(chunks))  # The windows of two checkpoints may overlap.
+            scheduled = request.scheduled
             job, slots = scheduled.pin(chunks)
             self._store_jobs.add(job)
             request.stored_length = end
             request.stored_checkpoints.update(checkpoints)
             placements = protocol.place(chunks, slots)
-            self._ask(protocol.Store(job, scheduled.id, self._take_reply(request), start, end, checkpoints, placements))
-
-    def _likely_checkpoints(self, request: _Request) -> list[int]:
-        """Returns the positions at which vLLM may have kept a checkpoint that preheat lacks."""
-        if not self._layout.has_checkpoints:
-            return []
-        scheduled = request.scheduled
-        junction = self._layout.span_start(scheduled.junction)
-        lengths = [request.cached, junction, scheduled.prompt_length - 1, scheduled.prompt_length]
-        if request.is_finished:
-            lengths.append(len(scheduled.tokens) - 1)
-        return sorted(set(map(self._layout.hit_position, lengths)) - request.stored_checkpoints - {0})
-
-    def _take_reply(self, request: _Request) -> str:
-        tokens = request.scheduled.tokens[request.sent_tokens :]
-        request.sent_tokens += len(tokens)
-        return protocol.encode_tokens(tokens)
+            self._ask(protocol.Store(job, scheduled.id, request.take_reply(), start, end, checkpoints, placements))
 
     def _report_prefills(self) -> None:
         for request_id, started in list(self._prefilling.items()):
@@ -370,7 +279,7 @@ class TierClient:
             load.request.stored_checkpoints.clear()
         self._load_next(load.request, loaded.next_length)
 
-    def _load_next(self, request: _Request, length: int) -> None:
+    def _load_next(self, request: TrackedRequest, length: int) -> None:
         """Has the next step load up to `length`, if the request still waits. With 0, it ends the wait."""
         if length and request.waits_until and not request.is_finished:
             request.length_to_load = length
