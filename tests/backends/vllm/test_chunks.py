@@ -1,6 +1,7 @@
 """Tests what the module and the chunk server store and load together. The engine checks every byte of each hit."""
 
 import ast
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from preheat.cache import Pin, Retention, WriteOptions
 from preheat.cache.tiers import read_rate
 from preheat.utils.units import KIB
 from tests.support.chunk_rig import ChunkRig
+from tests.support.models import FIXTURES
 from tests.support.pages import pages
 from tests.support.simulated_vllm import STALE, dense_layout
 from tests.support.stores import Valkey
@@ -201,6 +203,16 @@ def test_the_disk_is_timed_at_start_up_so_that_the_first_load_is_not_declined_fo
         rig.calibrate(tokens_per_second=10)
         rig.open_cache()
         assert rig.ask(PROMPT).hits == {"disk": 656}
+
+
+@pytest.mark.parametrize(("name", "layout", "hit"), [("dense", LARGE_BLOCKS, 96), ("hybrid", HYBRID, 112)])
+def test_the_spans_and_checkpoints_that_a_release_stored_still_load(name, layout, hit):
+    """Release 0.2.0 wrote these files for the prompt's first 120 tokens. Never write them again."""
+    with ChunkRig(layout) as rig:
+        released = FIXTURES / "vllm-spans-0.2.0" / name
+        shutil.copytree(released, rig.cache_dir, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        rig.open_cache()
+        assert rig.ask(PROMPT[:120]).hits == {"disk": hit}
 
 
 def test_the_module_imports_only_itself_the_standard_library_and_vllm():
