@@ -78,9 +78,10 @@ class ModelRun:
         self._prompts = [self._new_prompt(length) for length in lengths * arguments.rounds]
         self._forgotten_prompts = [self._new_prompt(length) for length in lengths]
         """These are read only once their files have left the operating system's page cache."""
-        self._phases = PhaseLog(folder / f"{self.setup.name}-phases")
-        [bare] = vllm_servers(self.setup, arguments.vllm, {arguments.vllm_args: ROWS}, 0)
-        self.bare = replace(bare, environment={**bare.environment, **self._phases.environment})
+        [self.bare] = vllm_servers(self.setup, arguments.vllm, {arguments.vllm_args: ROWS}, 0)
+        self._phases = PhaseLog(folder / f"{self.setup.name}-phases") if arguments.phases else None
+        if self._phases:
+            self.bare = replace(self.bare, environment={**self.bare.environment, **self._phases.environment})
         self.managed = self._behind_preheat(sum(lengths) * (arguments.rounds + 1) + arguments.length)
 
     def measure_rows(self, bare: Launch, managed: Launch) -> None:
@@ -164,7 +165,7 @@ class ModelRun:
             self._print(f"{prompt.length} tokens, {case}", f"FAILED: {logprobs} is not {prompt.logprobs}")
 
     def _print_phases(self, ours: list[Stream], theirs: list[Stream]) -> None:
-        if self._arguments.phases:
+        if self._phases:
             medians = [
                 self._phases.medians([(each.sent, each.arrivals[0]) for each in side]) for side in (ours, theirs)
             ]

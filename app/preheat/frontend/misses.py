@@ -11,14 +11,14 @@ from preheat.events import Cause, Divergence
 from preheat.frontend.divergence import locate
 from preheat.frontend.engine_request import EngineRequest
 from preheat.frontend.input_processor import InputProcessor
-from preheat.utils.tokens import pack_tokens
+from preheat.utils.tokens import digest_tokens
 
 
 def prompt_key(engine_request: EngineRequest) -> bytes:
     """Hashes a prompt's tokens. If those are a list, which is slow to pack, it hashes any text in their place."""
     if engine_request.rendered and isinstance(engine_request.tokens, list):
         return blake3(engine_request.rendered.encode()).digest()
-    return blake3(pack_tokens(engine_request.tokens)).digest()
+    return digest_tokens(engine_request.tokens)
 
 
 def may_have_diverged(lookup: LookupResult, length: int, max_cached: int) -> bool:

@@ -1,9 +1,10 @@
-"""These functions pack and compare sequences of token ids."""
+"""These functions pack, hash and compare sequences of token ids."""
 
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
+from blake3 import blake3
 
 TOKEN_BYTES = 4
 
@@ -18,6 +19,11 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 def unpack_tokens(packed: bytes) -> list[int]:
     """Returns the token ids that `pack_tokens` packed."""
     return list(np.frombuffer(packed, "<u4").tolist())
+
+
+def digest_tokens(tokens: Sequence[int]) -> bytes:
+    """Returns a hash that stands for these tokens, whatever kind of sequence holds them."""
+    return blake3(pack_tokens(tokens)).digest()
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

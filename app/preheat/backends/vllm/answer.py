@@ -16,7 +16,7 @@ from preheat.backends.vllm.bodies import engine_body, has_breakpoints, wants_str
 from preheat.backends.vllm.chunks import ChunkServer, PromptReport, Ticket
 from preheat.backends.vllm.launch import Launched
 from preheat.backends.vllm.priming import Primed, Primer
-from preheat.backends.vllm.prompts import WHOLE_PROMPT, PromptReader, engine_prompt, prompt_key
+from preheat.backends.vllm.prompts import WHOLE_PROMPT, PromptReader, engine_prompt
 from preheat.backends.vllm.server.client import ENGINE_NAME
 from preheat.backends.vllm.server.supervisor import VllmServer
 from preheat.cache import PrefixCache, WriteOptions
@@ -34,6 +34,7 @@ from preheat.events import (
 from preheat.frontend.blocking import run_blocking
 from preheat.frontend.input_processor import write_options_for
 from preheat.identity import Namespace, private_namespace
+from preheat.utils.tokens import digest_tokens
 
 _REPORT_SECONDS = 1  # a report is sent before the first token, so only a broken link to vLLM's module takes so long
 _HEAD_START_SECONDS = 0.001  # the event loop sends the request in this time, and vLLM takes longer to read it
@@ -184,7 +185,7 @@ class VllmAnswer:
             await self._has_begun.wait()
         reports = list(filter(None, ticket.reports))
         if len(reports) > 1:  # a prompt's choices share one prefill
-            reports = list({prompt_key(report.tokens): report for report in reversed(reports)}.values())[::-1]
+            reports = list({digest_tokens(report.tokens): report for report in reversed(reports)}.values())[::-1]
         if not reports:
             return []
         options = ticket.write_options = ticket.write_options.up_to(max(len(report.tokens) for report in reports))
@@ -193,7 +194,7 @@ class VllmAnswer:
         max_age = min(self._prefixes.max_age, options.retention.max_age)
         lifetimes = {pin.length: min(pin.seconds, max_age) for pin in sorted(options.pins)}
         context = self._engine.launched.context
-        facts = PromptFacts(started.usage.tokens, prompt_key(started.prompt), context, lifetimes, self._skipped)
+        facts = PromptFacts(started.usage.tokens, digest_tokens(started.prompt), context, lifetimes, self._skipped)
         return [facts, started]
 
     async def _read_prompts(self) -> None:

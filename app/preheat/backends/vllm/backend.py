@@ -14,7 +14,7 @@ from preheat.backends.vllm.bodies import check_request, has_media, prompt_fields
 from preheat.backends.vllm.chunks import ChunkServer
 from preheat.backends.vllm.launch import Launcher
 from preheat.backends.vllm.priming import Primer
-from preheat.backends.vllm.prompts import PromptReader, engine_prompt, prompt_key
+from preheat.backends.vllm.prompts import PromptReader, engine_prompt
 from preheat.backends.vllm.server.supervisor import VllmServer
 from preheat.cache import Cache
 from preheat.config.settings import UpstreamKind
@@ -22,6 +22,7 @@ from preheat.errors import EngineLost, InvalidRequest
 from preheat.events import Explanation, PromptUsage, RelayEvent
 from preheat.frontend.prompt_codec import checked_array
 from preheat.identity import CacheScope, ModelIdentity, derive_namespace
+from preheat.utils.tokens import digest_tokens
 from preheat.utils.units import format_size
 
 _SHUTDOWN_DRAIN_SECONDS = 30
@@ -135,7 +136,7 @@ class VllmBackend(ManagedBackend, RelayingBackend):
         prompt = engine_prompt(request.parsed, tokens, namespace, options)
         lost, divergence = await engine.prompts.diagnose(prompt, lookup, cached)
         tiers = {tier: count for tier, count in hits.items() if count}
-        return Explanation("tokens", len(tokens), tiers, lost, prompt_key(tokens), divergence)
+        return Explanation("tokens", len(tokens), tiers, lost, digest_tokens(tokens), divergence)
 
     async def count_tokens(self, request: RawRequest) -> int:
         return len(await self._tokenize(await self._checked(request).with_prompts()))

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from blake3 import blake3
-
 from preheat.backends.vllm.chunks import EngineFacts
 from preheat.cache import LookupResult, Pin, WriteOptions
 from preheat.chat import Conversation, GenerationRequest
@@ -25,7 +23,6 @@ from preheat.frontend.misses import count_lost, may_have_diverged
 from preheat.frontend.text_model import TextModel
 from preheat.identity import Namespace
 from preheat.text.tool_format import ToolFormat
-from preheat.utils.tokens import pack_tokens
 
 WHOLE_PROMPT = sys.maxsize
 """This stands for a prompt's length until vLLM has reported that."""
@@ -97,10 +94,6 @@ def engine_prompt(
 ) -> EngineRequest:
     """Joins a request to the tokens of its prompt, as the diagnosis takes them."""
     return EngineRequest(request, tokens, namespace, write_options, ToolFormat(), _conversation_of(request))
-
-
-def prompt_key(tokens: Sequence[int]) -> bytes:
-    return blake3(pack_tokens(tokens)).digest()
 
 
 def _conversation_of(request: GenerationRequest) -> Conversation | None:

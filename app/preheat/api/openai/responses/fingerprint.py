@@ -10,7 +10,7 @@ from blake3 import blake3
 from preheat.api.translator import Json
 from preheat.events import Started
 from preheat.identity import CacheScope
-from preheat.utils.tokens import pack_tokens
+from preheat.utils.tokens import digest_tokens
 
 _JSON_DIGEST_BYTES = 16
 
@@ -37,7 +37,7 @@ class PromptFingerprint:
             cache_key_digest=_digest_json(cache_key),
             setting_digests={reason: _digest_json(value) for reason, value in settings_by_miss_reason.items()},
             num_tokens=len(tokens),
-            tokens_digest=_digest_tokens(tokens),
+            tokens_digest=digest_tokens(tokens),
         )
 
     def diagnose(self, earlier: "PromptFingerprint | None", started: Started) -> Json:
@@ -54,7 +54,7 @@ class PromptFingerprint:
             return {"type": "unavailable"}
 
         changes = [reason for reason, old in earlier.setting_digests.items() if self.setting_digests[reason] != old]
-        extends_earlier = _digest_tokens(started.prompt[: earlier.num_tokens]) == earlier.tokens_digest
+        extends_earlier = digest_tokens(started.prompt[: earlier.num_tokens]) == earlier.tokens_digest
         if not extends_earlier or "model_changed" in changes:
             return _miss(changes[0] if changes else "input_changed", earlier, cached_tokens)
         # A backend may compute a prompt's last token again, for its logits.
@@ -72,10 +72,6 @@ def _miss(reason: str, earlier: PromptFingerprint, cached_tokens: int) -> Json:
         "cache_missed_tokens": max(earlier.num_tokens - cached_tokens, 0),
         "comparison_reusable_tokens": earlier.num_tokens,
     }
-
-
-def _digest_tokens(tokens: Sequence[int]) -> bytes:
-    return blake3(pack_tokens(tokens)).digest()
 
 
 def _digest_json(value: object) -> bytes:

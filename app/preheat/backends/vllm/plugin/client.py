@@ -91,9 +91,8 @@ class TierClient:
         request = self._requests.get(request_id)
         if request is None or self._layout.has_checkpoints:
             return False
-        prompt_length = request.scheduled.prompt_length
-        computed = prompt_length - request.on_device - request.from_region
-        return len(request.scheduled.tokens) == prompt_length and computed <= request.stub.round_trip_tokens
+        computed = request.scheduled.prompt_length - request.on_device - request.from_region
+        return not request.has_reply and computed <= request.stub.round_trip_tokens
 
     def offered_junction(self, request_id: str) -> int:
         """Returns the position at which preheat has seen a request's prompt branch off another, or else 0."""
@@ -123,11 +122,7 @@ class TierClient:
     def admit(self, request_id: str, cached: int) -> None:
         """Takes note that a request's prefill begins, after `cached` tokens."""
         request = self._requests.get(request_id)
-        if (
-            request is None
-            or not request.sent_tokens
-            or len(request.scheduled.tokens) > request.scheduled.prompt_length
-        ):
+        if request is None or not request.sent_tokens or request.has_reply:
             return
         request.cached = cached
         self._channel.send(protocol.Admitted(request_id, cached, min(request.from_region, cached)))
@@ -226,10 +221,9 @@ class TierClient:
     def _report_prefills(self) -> None:
         for request_id, started in list(self._prefilling.items()):
             request = self._requests[request_id]
-            has_reply = len(request.scheduled.tokens) > request.scheduled.prompt_length
-            if has_reply and started is not None:
+            if request.has_reply and started is not None:
                 self._channel.send(protocol.Prefilled(request_id, request.cached, self._clock() - started))
-            if has_reply or request.is_finished:
+            if request.has_reply or request.is_finished:
                 del self._prefilling[request_id]
 
     def _release_pushed_jobs(self) -> None:

@@ -71,6 +71,10 @@ class TrackedRequest:
     finished_at: float = math.inf
 
     @property
+    def has_reply(self) -> bool:
+        return len(self.scheduled.tokens) > self.scheduled.prompt_length
+
+    @property
     def is_finished(self) -> bool:
         return self.finished_at < math.inf
 
